@@ -1,0 +1,1 @@
+"""Everything that touches Ray. Imported only as `raydata_stats.actors`."""

@@ -1,0 +1,1 @@
+"""Input pipelines on Ray that tell you where their time goes."""

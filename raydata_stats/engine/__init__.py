@@ -1,0 +1,1 @@
+"""Chunks, the operator contract, measuring, and running a chain in one process."""

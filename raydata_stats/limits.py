@@ -1,0 +1,23 @@
+"""The stated limits. Each is far above real use; past one comes a refusal that names it."""
+
+from raydata_stats.errors import InvalidArgumentError
+
+MAX_NAME_LENGTH = 1024  # characters in a tag, a label or a statistic's name
+MAX_SERIES = 10_000  # histograms, scalars and counter labels under one tag
+MAX_RECORD_BYTES = 1 << 30  # one record, line or row of a file, after decompression
+MAX_NESTING = 32  # tuples and dicts inside one another in an element
+MAX_STAGES = 100  # sources and transformations in a pipeline
+MAX_PARALLEL_CALLS = 1024
+
+
+def checked_name(what: str, name: str) -> str:
+    """Returns `name` if it can serve as a tag, a label or a statistic's name."""
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be a string, not {name!r}")
+    if len(name) > MAX_NAME_LENGTH:
+        raise InvalidArgumentError(f"{what} has {len(name):,} characters; the limit is {MAX_NAME_LENGTH:,}")
+    try:
+        name.encode()
+    except UnicodeEncodeError:
+        raise InvalidArgumentError(f"{what} {name!r} cannot be written as UTF-8") from None
+    return name

@@ -1,0 +1,1 @@
+"""Transformations, a file for each."""

@@ -1,0 +1,1 @@
+"""Rewrites and placement, as pure functions of a plan."""

@@ -1,0 +1,1 @@
+"""What is recorded: histograms, the ledger, totals, telemetry and snapshots."""

@@ -1,0 +1,154 @@
+"""Live measurements of one run. All are cumulative since the run began, and times are in seconds.
+
+Unlike the ledger, these include read-ahead. Each duration is read from one process's monotonic clock.
+"""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from raydata_stats.stats.histogram import Histogram
+
+
+class _Plain:
+    """Converts a dataclass to and from JSON-like data. Unknown fields are ignored, missing ones default."""
+
+    def to_plain(self) -> dict[str, Any]:
+        return {name: _plain(value) for name, value in vars(self).items()}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        known = (item for item in fields(cls) if item.name in plain)  # type: ignore[arg-type]
+        return cls(**{item.name: _revived(item.type, plain[item.name]) for item in known})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.to_plain() if isinstance(value, _Plain | Histogram) else value
+
+
+def _revived(kind: Any, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_revived(kind.__args__[0], item) for item in value]
+    return kind.from_plain(value) if hasattr(kind, "from_plain") else value
+
+
+@dataclass
+class StageStats(_Plain):
+    """One source or transformation."""
+
+    name: str
+    """Unique in its run: `Map`, `Filter_2`, the user's `name=`; `Interleave/Map` in an inner dataset."""
+    kind: str = ""
+    """`Map`, `ParallelMap`, `MapAndBatch`, `Interleave`, `ParallelInterleaveV2`, `Prefetch`, `TFRecord`..."""
+    label: str = ""
+    """The name with its function or files: `Map(decode_jpeg)`."""
+    location: str = ""
+    """Where the user's function is defined, or else where the stage was added: `train.py:41`."""
+    inputs: list[str] = field(default_factory=list)
+    parent: str = ""
+    """For a stage of an inner dataset, the `flat_map` or `interleave` stage that runs it."""
+    process: str = ""
+    """`consumer`, or a name that the stages of one actor share."""
+    node: str = ""
+    """The machine: its host name and the start of its Ray node id."""
+    parallelism: int = 1
+    workers: str = ""
+    """`actors` or `threads` if the stage makes parallel calls."""
+    capacity: int = 0
+    """A prefetch's buffer size, in elements."""
+    autotuned: bool = False
+    passes: int = 0
+    """How many times the stage was opened: `repeat` and `flat_map` open theirs again and again."""
+    cardinality: int = -2
+    """Elements in one pass: -1 if endless, -2 if unknown."""
+    used: dict[str, int] = field(default_factory=dict)
+    """Items used from each input and from the last stage of an inner dataset, by that stage's name."""
+    elements_in: int = 0
+    elements_out: int = 0
+    errors: int = 0
+    bytes_out: int = 0
+    """Estimated from a sample of each chunk."""
+    bytes_read: int = 0
+    """From files."""
+    chunks: int = 0
+    work: float = 0.0
+    """Own wall time, without upstream's or an inner dataset's. Parallel calls add up."""
+    cpu: float = 0.0
+    """The CPU time of `work`."""
+    runnable: float = 0.0
+    """The part of `work` spent ready to run but without a core, where the system tells (Linux)."""
+    starved: float = 0.0
+    """Waiting for an input, or running it if it is in the same process."""
+    blocked: float = 0.0
+    """Waiting to be pulled again."""
+    handoff: float = 0.0
+    """Packing, sending and unpacking this stage's chunks and its workers' tasks."""
+    process_cpu: float = 0.0
+    """On an actor's last stage, all CPU time of that actor; plus, on any stage, that of its worker actors."""
+    startup: float = 0.0
+    """Starting the stage's actor and building its function."""
+    warmup: float = 0.0
+    """Own time spent on the first element. It is left out of `work`, `cpu` and `own_time`."""
+    own_time: Histogram = field(default_factory=Histogram)
+    """Own time per call where the stage calls a function, else per output element."""
+    stuck: float = 0.0
+    """How long the piece of work now in hand has lasted."""
+    fill: float = 0.0
+    """A prefetch's buffer fill (0 to 1), summed over `elements_out` elements."""
+    restarts: int = 0
+
+
+@dataclass
+class ConsumerStats(_Plain):
+    """The loop that takes the elements. The five parts add up to `wall`."""
+
+    wall: float = 0.0
+    startup: float = 0.0
+    """Starting Ray and the actors."""
+    warmup: float = 0.0
+    """Waiting for the first element, once started."""
+    waiting: float = 0.0
+    """Inside `next()`, from the second element on."""
+    stepping: float = 0.0
+    """Outside `next()`."""
+    paused: float = 0.0
+    delivered: int = 0
+    cpu: float = 0.0
+    """CPU time of the consumer's whole process since the first element, outside pauses."""
+    waits: Histogram = field(default_factory=Histogram)
+    steps: Histogram = field(default_factory=Histogram)
+
+
+@dataclass
+class Sample(_Plain):
+    """The consumer's cumulative figures at one moment, and each prefetch's mean fill since the last."""
+
+    wall: float
+    delivered: int
+    waiting: float
+    stepping: float
+    fill: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class RunStats(_Plain):
+    """One pass of an iterator, or of a loader given to `watch`, which has no stages."""
+
+    run: str
+    """A random id."""
+    tag: str = ""
+    rank: int | None = None
+    placement: str = ""
+    cores: float = 1.0
+    """The cores that the run's processes can use: the cluster's, or under `local` the machine's."""
+    machine_cores: float = 1.0
+    """The cores of the consumer's machine, which bound what threads can do."""
+    memory: int = 0
+    """Bytes available on the consumer's machine when the run began."""
+    finished: bool = False
+    restarts: int = 0
+    consumer: ConsumerStats = field(default_factory=ConsumerStats)
+    stages: list[StageStats] = field(default_factory=list)
+    """Each stage comes after its inputs and its inner datasets' stages; the last feeds the consumer."""
+    series: list[Sample] = field(default_factory=list)
