@@ -1,0 +1,81 @@
+"""Arithmetic on telemetry: a run's rates, the sum of several runs, and the difference between two moments."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import TypeVar
+
+from raydata_stats.stats.histogram import Histogram
+from raydata_stats.stats.telemetry import ConsumerStats, RunStats, StageStats
+
+_Stats = TypeVar("_Stats", StageStats, ConsumerStats)
+
+_CUMULATIVE = {
+    StageStats: "passes elements_in elements_out errors bytes_out bytes_read chunks work cpu runnable "
+    "starved blocked handoff process_cpu startup warmup fill restarts",
+    ConsumerStats: "wall startup warmup waiting stepping paused delivered cpu",
+}
+
+
+def active(run: RunStats) -> float:
+    """The loop's seconds without start-up, warm-up and pauses."""
+    return run.consumer.waiting + run.consumer.stepping
+
+
+def waiting_share(run: RunStats) -> float:
+    return run.consumer.waiting / active(run) if active(run) else 0.0
+
+
+def timed_elements(run: RunStats) -> int:
+    """The elements that `active` time paid for: the first one is warm-up."""
+    return max(run.consumer.delivered - bool(run.consumer.warmup), 1)
+
+
+def throughput(run: RunStats) -> float:
+    return timed_elements(run) / active(run) if active(run) and run.consumer.delivered else 0.0
+
+
+def plan_of(run: RunStats) -> tuple[str, ...]:
+    return tuple(stage.label or stage.name for stage in run.stages if not stage.parent)
+
+
+def merged(runs: list[RunStats]) -> RunStats:
+    """Runs of one plan as if they had followed one another, so that its rates are those of a mean rank."""
+    total = runs[0]
+    for run in runs[1:]:
+        others = {stage.name: stage for stage in run.stages}
+        total = replace(
+            total,
+            rank=None,
+            finished=total.finished and run.finished,
+            restarts=total.restarts + run.restarts,
+            consumer=_sum(total.consumer, run.consumer, 1),
+            stages=[_sum(s, others[s.name], 1) if s.name in others else s for s in total.stages],
+            series=[],
+        )
+    return total
+
+
+def since(before: RunStats, now: RunStats) -> RunStats:
+    """What happened between two moments. Histograms stay whole, and so does a stage that made nothing."""
+    earlier = {stage.name: stage for stage in before.stages}
+    stages = [
+        _sum(stage, earlier[stage.name], -1)
+        if stage.name in earlier and stage.elements_out > earlier[stage.name].elements_out
+        else stage
+        for stage in now.stages
+    ]
+    return replace(now, consumer=_sum(now.consumer, before.consumer, -1), stages=stages)
+
+
+def _sum(first: _Stats, second: _Stats, sign: int) -> _Stats:
+    names = _CUMULATIVE[type(first)].split()
+    changes = {name: max(getattr(first, name) + sign * getattr(second, name), 0) for name in names}
+    if isinstance(first, StageStats):
+        combine = Counter.__add__ if sign > 0 else Counter.__sub__
+        changes["used"] = dict(combine(Counter(first.used), Counter(second.used)))
+    for name, value in vars(first).items():
+        if sign > 0 and isinstance(value, Histogram):
+            changes[name] = Histogram()
+            changes[name].merge(value)
+            changes[name].merge(getattr(second, name))
+    return replace(first, **changes)

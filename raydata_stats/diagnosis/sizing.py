@@ -1,0 +1,63 @@
+"""How many parallel calls and how large a buffer are worth having. Advice and AUTOTUNE share this."""
+
+import math
+
+from raydata_stats.diagnosis.model import Load, Model, observed_period
+from raydata_stats.limits import MAX_PARALLEL_CALLS
+from raydata_stats.stats.telemetry import RunStats
+
+INTERLEAVES = ("Interleave", "ParallelInterleaveV2")
+ACTOR_BYTES = 80e6
+_MEMORY_SHARE = 0.25
+_ASSUMED_MEMORY = 4e9
+_NEAR_ENOUGH = 1.04
+
+
+def memory_budget(run: RunStats) -> float:
+    """The bytes that buffers and workers may take on one machine."""
+    return _MEMORY_SHARE * (run.memory or _ASSUMED_MEMORY)
+
+
+def most_actors(run: RunStats) -> int:
+    """How many worker actors fit in the budget, taking a cluster's machines to be like the consumer's."""
+    return int(memory_budget(run) * max(run.cores / run.machine_cores, 1) / ACTOR_BYTES)
+
+
+def fewest_calls(model: Model, ceilings: dict[str, int], headroom: float = 1.0) -> dict[str, int]:
+    """For some parallel stages, the fewest calls that are nearly as fast as their ceilings would be."""
+    for name, ceiling in ceilings.items():
+        load = model.loads[name]
+        model = model.changed(name, parallelism=min(ceiling, MAX_PARALLEL_CALLS), own=load.own * headroom)
+    target = model.period * _NEAR_ENOUGH
+    for name in ceilings:
+        low, high = 1, model.loads[name].parallelism
+        while low < high:
+            middle = (low + high) // 2
+            if model.changed(name, parallelism=middle).period <= target:
+                high = middle
+            else:
+                low = middle + 1
+        model = model.changed(name, parallelism=high)
+    return {name: model.loads[name].parallelism for name in ceilings}
+
+
+def burst_source(run: RunStats, model: Model) -> Load | None:
+    """The stage whose occasional slow elements hold the loop up, although it could keep pace on average."""
+    if model.period > 0.87 * observed_period(run) or model.step < 0.25 * model.period:
+        return None
+    stalls = [
+        load
+        for load in model.loads.values()
+        if load.stage.kind != "Prefetch"
+        and load.stage.own_time.max > max(2 * model.period, 2 * load.stage.own_time.mean)
+    ]
+    return max(stalls, key=lambda load: load.stage.own_time.sum_squares, default=None)
+
+
+def bridging_buffer(run: RunStats, model: Model, load: Load) -> int:
+    """How many of a stage's elements the loop gets through during its longest wait."""
+    return math.ceil(1.25 * max(run.consumer.waits.max, 0.0) / model.period * load.outputs)
+
+
+def affordable_buffer(load: Load, budget: float) -> int:
+    return int(budget / (load.element_bytes + 100))  # a Python object's own size, roughly

@@ -1,0 +1,67 @@
+"""The AUTOTUNE policy: the diagnosis's model, applied to the time since the last change."""
+
+from raydata_stats.diagnosis import sizing
+from raydata_stats.diagnosis.model import Load, Model, measured
+from raydata_stats.diagnosis.runs import active, since, waiting_share
+from raydata_stats.stats.telemetry import RunStats
+
+_SHORTEST_WINDOW = 0.4
+_FEWEST_ELEMENTS = 3
+_NOTICEABLE_WAIT = 0.02
+_GROWTH = 4  # times, in one step
+_HEADROOM = 1.15  # ordered calls never keep every worker busy
+_CALLS_PER_CORE = {"actors": 8, "threads": 32}
+
+
+def tune(before: RunStats, now: RunStats) -> dict[str, int]:
+    """New parallel calls or buffer sizes for the autotuned stages that need them, by stage name."""
+    window = since(before, now)
+    if active(window) < _SHORTEST_WINDOW or window.consumer.delivered < _FEWEST_ELEMENTS:
+        return {}
+    model = measured(window)
+    tuned = [load for load in model.loads.values() if load.stage.autotuned]
+    pools = [load for load in tuned if load.workers]
+    if waiting_share(window) < _NOTICEABLE_WAIT:
+        return _released(model, pools)
+    buffers = [load for load in tuned if load.stage.kind == "Prefetch"]
+    return _more_calls(window, model, pools) | _larger_buffers(window, model, buffers)
+
+
+def _more_calls(window: RunStats, model: Model, pools: list[Load]) -> dict[str, int]:
+    actors = sum(load.parallelism for load in model.loads.values() if load.workers == "actors")
+    spare = max(sizing.most_actors(window) - actors, 0)
+    ceilings = {}
+    for load in pools:
+        cores = window.cores if load.workers == "actors" else window.machine_cores
+        ceiling = min(_GROWTH * load.parallelism, int(_CALLS_PER_CORE.get(load.workers, 1) * max(cores, 1)))
+        if load.workers == "actors":
+            ceiling = min(ceiling, load.parallelism + spare)
+        ceilings[load.stage.name] = max(ceiling, load.parallelism)
+    changes = {}
+    for name, calls in sizing.fewest_calls(model, ceilings, _HEADROOM).items():
+        load = model.loads[name]
+        if load.workers == "actors":
+            calls = min(calls, load.parallelism + spare)
+            spare -= max(calls - load.parallelism, 0)
+        if calls > load.parallelism:
+            changes[name] = calls
+    return changes
+
+
+def _larger_buffers(window: RunStats, model: Model, buffers: list[Load]) -> dict[str, int]:
+    if not buffers or not sizing.burst_source(window, model):
+        return {}
+    budget = sizing.memory_budget(window) / len(buffers)
+    changes = {}
+    for load in buffers:
+        wanted = min(2 * sizing.bridging_buffer(window, model, load), sizing.affordable_buffer(load, budget))
+        if wanted > load.stage.capacity:
+            changes[load.stage.name] = min(wanted, _GROWTH * max(load.stage.capacity, 1))
+    return changes
+
+
+def _released(model: Model, pools: list[Load]) -> dict[str, int]:
+    """Gives back worker actors, keeping twice the need, once three in four of them are idle."""
+    actors = {load.stage.name: load.parallelism for load in pools if load.workers == "actors"}
+    needed = sizing.fewest_calls(model, actors, _HEADROOM)
+    return {name: 2 * calls for name, calls in needed.items() if 4 * calls <= actors[name]}
