@@ -1,0 +1,71 @@
+"""A file's content as a stream of decompressed blocks, which every streaming format starts from."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from raydata_stats.errors import DataLossError, InvalidArgumentError
+from raydata_stats.sources.paths import open_file
+
+BLOCK_BYTES = 1 << 19
+GZIP_MAGIC = b"\x1f\x8b\x08"
+WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
+
+
+def check_compression(compression_type: str | None) -> None:
+    if compression_type not in (None, "", *WINDOW_BITS):
+        raise InvalidArgumentError(
+            f"compression_type must be 'GZIP', 'ZLIB', '' or None, not {compression_type!r}"
+        )
+
+
+def compression_of(path: str, compression_type: str | None) -> str:
+    """The compression in force: `None` leaves it to the file's name."""
+    if compression_type is None:
+        return "GZIP" if path.lower().endswith(".gz") else ""
+    return compression_type
+
+
+def read_blocks(path: str, compression_type: str | None, offset: int = 0) -> Iterator[bytes]:
+    """Yields the decompressed content from `offset` on, at most `BLOCK_BYTES` at a time."""
+    compression = compression_of(path, compression_type)
+    with open_file(path) as file:
+        blocks: Iterator[bytes] = iter(partial(file.read, BLOCK_BYTES), b"")
+        if compression:
+            blocks = _inflate(blocks, path, compression)
+        elif offset and file.seekable():
+            file.seek(offset)
+            offset = 0
+        yield from skip_bytes(blocks, offset)
+
+
+def skip_bytes(blocks: Iterable[bytes], count: int) -> Iterator[bytes]:
+    for block in blocks:
+        if count < len(block):
+            yield block[count:]
+        count = max(0, count - len(block))
+
+
+def _inflate(blocks: Iterable[bytes], path: str, compression: str) -> Iterator[bytes]:
+    """Unlike `gzip.open`, reads ZLIB too and hands over all that precedes a cut."""
+    inflater, offset = None, 0
+    for block in blocks:
+        while True:
+            if inflater is None or inflater.eof:
+                if not (block := block.lstrip(b"\0")):  # Streams may follow each other, or be padded.
+                    break
+                inflater = zlib.decompressobj(WINDOW_BITS[compression])
+            try:
+                content = inflater.decompress(block, BLOCK_BYTES)
+            except zlib.error as error:
+                cause = "is damaged" if offset else "is damaged, or compression_type is wrong"
+                raise DataLossError(
+                    f"{path}, offset {offset}: {compression} data {cause} ({error})"
+                ) from None
+            offset += len(content)
+            yield content
+            block = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            if not block and not content:
+                break
+    if inflater is not None and not inflater.eof:
+        raise DataLossError(f"{path}, offset {offset}: the file is cut short inside its {compression} data")

@@ -1,0 +1,111 @@
+"""Examples through protobuf, one at a time: the encoder, and the decoder that defines what a record means."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
+
+from raydata_stats.errors import InvalidArgumentError
+
+# The wire format of `tensorflow.Example`. Its map is spelled as a list of entries with unopened values, so
+# that entries keep their order, repeated ones are counted, and features nobody asked for are not parsed.
+_SCHEMA = """
+name: "example.proto" syntax: "proto2"
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+message_type {
+  name: "Features" field { name: "entry" number: 1 label: LABEL_REPEATED type_name: "Entry" }
+}
+message_type {
+  name: "Entry"
+  field { name: "key" number: 1 type: TYPE_BYTES }
+  field { name: "value" number: 2 type: TYPE_BYTES }
+}
+message_type {
+  name: "Feature"
+  oneof_decl { name: "kind" }
+  field { name: "bytes_list" number: 1 type_name: "BytesList" oneof_index: 0 }
+  field { name: "float_list" number: 2 type_name: "FloatList" oneof_index: 0 }
+  field { name: "int64_list" number: 3 type_name: "Int64List" oneof_index: 0 }
+}
+message_type {
+  name: "BytesList" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES }
+}
+message_type {
+  name: "FloatList"
+  field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT options { packed: true } }
+}
+message_type {
+  name: "Int64List"
+  field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 options { packed: true } }
+}
+"""
+_POOL = descriptor_pool.DescriptorPool()  # private, since TensorFlow may share the process
+_POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+_Example: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
+_Feature: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Feature"))
+
+DTYPES = {"bytes_list": np.dtype(object), "float_list": np.dtype("f4"), "int64_list": np.dtype("i8")}
+
+
+def encode_example(features: Mapping[str, Any]) -> bytes:
+    """Serializes a dict of numbers, bytes, strings, or lists or arrays of one of these, as an Example.
+
+    Arrays are flattened. Integers and booleans are stored as int64, floats as float32 and strings as
+    UTF-8. `None` and `[]` have no type, and parse as a missing feature.
+    """
+    if not isinstance(features, Mapping):
+        raise TypeError(f"encode_example takes a dict of values by name, not {type(features).__name__}")
+    example = _Example(features={})
+    for name, value in features.items():
+        if not isinstance(name, str):
+            raise TypeError(f"a feature's name must be a string, not {name!r}")
+        try:
+            feature = _feature(value)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"feature {name!r} cannot be stored in an Example: {error}") from None
+        example.features.entry.add(key=name.encode(), value=feature.SerializeToString())
+    return example.SerializeToString()
+
+
+def decode_example(record: bytes, wanted: tuple[tuple[str, str], ...]) -> tuple[int, list[Any]]:
+    """The number of features in `record`, and for each (name, kind of list) its values, or None."""
+    try:
+        entries = _Example.FromString(record).features.entry
+        stored = {entry.key: entry.value for entry in entries}
+        lists = []
+        for name, kind in wanted:
+            feature = _Feature.FromString(stored.get(name.encode(), b""))
+            found = feature.WhichOneof("kind")
+            if found and found != kind:
+                raise InvalidArgumentError(
+                    f"feature {name!r} is stored as {found}, but its dtype needs {kind}"
+                )
+            lists.append(found and getattr(feature, kind).value)
+    except message.DecodeError:
+        raise InvalidArgumentError(f"a record is not a serialized Example: {record[:40]!r}") from None
+    except TypeError:
+        raise InvalidArgumentError(f"a serialized Example is bytes, not {type(record).__name__}") from None
+    return len(entries), lists
+
+
+def _feature(value: Any) -> Any:
+    if isinstance(value, bytearray | memoryview):
+        value = bytes(value)
+    array = np.asarray(value) if hasattr(value, "__array__") else np.array(value, object)
+    items = [] if value is None else array.ravel().tolist()
+    kind = array.dtype.kind
+    if kind == "O":
+        items = [item.item() if getattr(item, "ndim", None) == 0 else item for item in items]
+        if not items:
+            return _Feature()
+        types = set(map(type, items))
+        kind = "i" if types <= {int, bool} else "f" if types <= {int, bool, float} else "S"
+    if kind in "biu":
+        return _Feature(int64_list={"value": list(map(int, items))})
+    if kind == "f":
+        return _Feature(float_list={"value": items})
+    if all(isinstance(item, bytes | str) for item in items):
+        return _Feature(bytes_list={"value": [v.encode() if isinstance(v, str) else v for v in items]})
+    names = ", ".join(sorted({type(item).__name__ for item in items}))
+    raise TypeError(f"it holds {names}, and must be all numbers or all bytes and strings")

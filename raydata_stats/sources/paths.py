@@ -1,0 +1,81 @@
+"""From what a user calls their files to paths that any process can open."""
+
+import glob
+import os
+from typing import IO, Any
+
+import fsspec
+import numpy as np
+
+from raydata_stats.errors import InvalidArgumentError, NotFoundError
+
+
+def expand(patterns: Any) -> list[str]:
+    """The files that a path, a glob or a list of them names. A list keeps its order; a glob's is sorted."""
+    if isinstance(patterns, np.ndarray):
+        patterns = patterns.tolist()
+    if not isinstance(patterns, list | tuple):
+        patterns = [patterns]
+    if not patterns:
+        raise InvalidArgumentError("the list of files is empty")
+    return [path for pattern in patterns for path in _matches(absolute(pattern))]
+
+
+def absolute(path: Any) -> str:
+    """A URL as it is, or a local path that does not depend on the working directory or the user."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"expected a path or a URL, not {path!r}")
+    name = os.fsdecode(path)
+    return name if _is_url(name) else os.path.abspath(os.path.expanduser(name))
+
+
+def open_file(path: str, mode: str = "rb") -> IO[bytes]:
+    """Opens one file. Glob characters in `path` mean nothing here."""
+    filesystem, name = _locate(path)
+    try:
+        return filesystem.open(name, mode)
+    except FileNotFoundError as error:
+        missing = path if "r" in mode else f"the directory of {path}"
+        raise NotFoundError(f"{missing} does not exist") from error
+
+
+def _is_url(path: str) -> bool:
+    return "://" in path
+
+
+def _locate(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    return fsspec.url_to_fs(path) if _is_url(path) else (fsspec.filesystem("file"), path)
+
+
+def _matches(pattern: str) -> list[str]:
+    filesystem, name = _locate(pattern)
+    if filesystem.isfile(name):
+        return [pattern]
+    if filesystem.isdir(name):
+        example = pattern.rstrip("/") + "/*"
+        raise InvalidArgumentError(f"{pattern} is a directory; name its files with a glob, as in {example!r}")
+    if not glob.has_magic(name):
+        raise NotFoundError(f"{pattern} does not exist")
+    if _is_url(pattern):
+        found = filesystem.glob(name, detail=True)
+        files = [_url_of(match, pattern, name) for match, info in found.items() if info["type"] == "file"]
+    else:
+        files = _local_matches(pattern)
+    if not files:
+        raise NotFoundError(f"no file matches {pattern}")
+    return sorted(files)
+
+
+def _local_matches(pattern: str) -> list[str]:
+    """Globs as a shell does, without hidden files, below the deepest directory that exists as written."""
+    root = os.path.dirname(pattern)
+    while not os.path.isdir(root):
+        root = os.path.dirname(root)
+    matches = glob.glob(glob.escape(root) + pattern[len(root) :], recursive=True)
+    return [match for match in matches if not os.path.isdir(match)]
+
+
+def _url_of(match: str, pattern: str, name: str) -> str:
+    """Gives `match` the scheme, host, login and outer URLs that `pattern` has around `name`."""
+    before, _, after = pattern.partition(name.lstrip("/"))
+    return before + match.lstrip("/") + after
