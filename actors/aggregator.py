@@ -1,0 +1,211 @@
+"""The aggregator actor: a `Book` behind a lock, and a thread that saves it and writes event files."""
+
+import json
+import os
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.experimental import internal_kv
+
+from raydata_stats import errors
+from raydata_stats.stats.book import Book
+from raydata_stats.stats.protocol import PROTOCOL_VERSION, Report
+from raydata_stats.stats.reading import Reading
+from raydata_stats.stats.store import Store
+from raydata_stats.stats.summary import encode_summary
+
+if TYPE_CHECKING:
+    from raydata_stats.export.events import EventWriter
+
+NAMESPACE = "raydata_stats"
+_WRITE_INTERVAL = 5.0
+_REST = 10  # the writing thread rests this many times as long as it worked
+
+
+@ray.remote(
+    num_cpus=0,
+    resources={"node:__internal_head__": 0.0001},  # scaling down never takes the head node
+    scheduling_strategy="DEFAULT",  # outside any placement group of its creator
+    max_restarts=-1,
+    max_task_retries=-1,  # every call can be repeated
+    concurrency_groups={"storage": 1},
+)
+class Aggregator:
+    """Answers `call` and `storage_call`. Their first argument and first result are the protocol version."""
+
+    def __init__(self, path: str | None) -> None:
+        context = ray.get_runtime_context()
+        self._key = f"events/{context.get_actor_id()}"
+        self._incarnation = uuid.uuid4().hex
+        self._path = path
+        self._book = Book()
+        self._store: Store | None = None
+        self._events: EventWriter | None = None
+        self._failures: dict[str, str] = {}
+        self._refusal: errors.Error | None = None
+        self._changed = False
+        self._lock = threading.Lock()
+        self._storage_lock = threading.RLock()
+        self._wake = threading.Event()
+        self._load()
+        with warnings.catch_warnings(action="ignore"):  # the property uses a deprecated one
+            restarted = context.was_current_actor_reconstructed
+        if restarted:
+            self._recover()
+        threading.Thread(target=self._keep_writing, daemon=True).start()
+
+    def call(
+        self, version: int, reports: list[tuple[Any, ...]], verb: str, *arguments: Any
+    ) -> tuple[Any, ...]:
+        """Takes the reports, then does what `verb` says."""
+        if version != PROTOCOL_VERSION:
+            return (PROTOCOL_VERSION,)
+        received = [Report(*report) for report in reports]
+        with self._lock:
+            receipts = [tuple(self._book.receive(report)) for report in received]
+            self._changed |= bool(received)
+        if any(report.final for report in received):
+            self._wake.set()
+        result = error = None
+        try:
+            result = getattr(self, f"_do_{verb}")(*arguments)
+        except errors.Error as raised:
+            error = type(raised).__name__, str(raised)
+        return PROTOCOL_VERSION, self._incarnation, list(self._failures.values()), receipts, result, error
+
+    @ray.method(concurrency_group="storage")
+    def storage_call(self, *arguments: Any) -> tuple[Any, ...]:
+        """`call`, on a thread of its own so that slow storage holds up no report."""
+        return self.call(*arguments)
+
+    def __ray_shutdown__(self) -> None:
+        self._do_flush(None)
+
+    def _do_report(self) -> None:
+        """The reports were all."""
+
+    def _do_describe(self) -> dict[str, Any]:
+        if self._refusal:
+            raise self._refusal
+        return {"path": self._path, "pid": os.getpid()}
+
+    def _do_summary(self) -> bytes:
+        return encode_summary(self._read(telemetry=False).snapshot())
+
+    def _do_snapshot(self, tag: str | None, rank: int | None) -> dict[str, Any]:
+        return self._read(tag, rank).to_plain()
+
+    def _do_reset(self, tag: str | None) -> None:
+        with self._lock:
+            self._book.reset(tag)
+            self._changed = True
+        self._wake.set()
+
+    def _do_set_writer(self, logdir: str) -> None:
+        with self._storage_lock:
+            if self._events and self._events.logdir == logdir:
+                return
+            try:
+                self._open_events(logdir)
+            except (OSError, ImportError, ValueError) as error:
+                raise errors.InvalidArgumentError(
+                    f"The aggregator, on the head node, cannot write event files in {logdir}: {error}"
+                ) from error
+
+    def _do_flush(self, step: int | None) -> None:
+        with self._storage_lock:
+            self._save()
+            self._write_events(step)
+
+    def _do_delete(self) -> None:
+        with self._storage_lock:
+            store, self._store, self._events = self._store, None, None
+            internal_kv._internal_kv_del(self._key, namespace=NAMESPACE)
+            if store:
+                self._attempt(f"remove {store.location}", store.remove)
+
+    def _read(self, tag: str | None = None, rank: int | None = None, telemetry: bool = True) -> Reading:
+        with self._lock:
+            reading = self._book.read(tag, rank, telemetry)
+        reading.gaps += list(self._failures.values())
+        return reading
+
+    def _load(self) -> None:
+        if self._path is None:
+            return
+        try:
+            store = Store(self._path)
+            self._book = store.load() or self._book
+            self._store = store
+        except errors.Error as error:
+            self._refusal = error
+        except Exception as error:  # each file system has errors of its own
+            self._refusal = errors.FailedPreconditionError(f"Cannot read {self._path}: {error}")
+
+    def _recover(self) -> None:
+        """Goes on after a restart even if the state cannot be read, since iterators are reporting."""
+        since = " since its last save" if self._store else ""
+        self._book.note_gap(f"The aggregator was restarted; runs that had ended{since} are missing, if any.")
+        if self._refusal:
+            self._failures["load"] = f"The aggregator no longer saves its state: {self._refusal}"
+            self._refusal = None
+        if saved := internal_kv._internal_kv_get(self._key, namespace=NAMESPACE):
+            self._attempt("write event files", lambda: self._open_events(**json.loads(saved)))
+
+    def _keep_writing(self) -> None:
+        while True:
+            self._wake.wait(_WRITE_INTERVAL)
+            self._wake.clear()
+            began = time.thread_time()
+            with self._lock:
+                self._book.fold_silent()
+            with self._storage_lock:
+                changed = self._changed
+                self._save()
+                if changed and self._events and not self._events.user_steps:
+                    self._write_events(None)
+            time.sleep(_REST * (time.thread_time() - began))
+
+    def _save(self) -> None:
+        with self._lock:
+            store = self._store if self._changed or self._failures else None
+            self._changed = False
+            state = self._book.to_plain() if store else {}
+        if store:
+            self._attempt(f"save its state to {store.location}", lambda: store.save(state))
+
+    def _open_events(self, logdir: str, **position: Any) -> None:
+        from raydata_stats.export.events import EventWriter  # most aggregators never need it
+
+        self._events = EventWriter(logdir, **position)
+        self._remember_events(self._events)
+
+    def _write_events(self, step: int | None) -> None:
+        def write(events: "EventWriter") -> None:
+            with self._lock:
+                reading, delivered = self._book.read(), self._book.delivered
+            events.write(reading.snapshot(), delivered, step)
+            self._remember_events(events)
+
+        if events := self._events:
+            self._attempt("write event files", lambda: write(events))
+
+    def _remember_events(self, events: "EventWriter") -> None:
+        """Leaves with Ray what a restarted actor needs to go on writing, with rising steps."""
+        position = {"logdir": events.logdir, "step": events.step, "user_steps": events.user_steps}
+        internal_kv._internal_kv_put(self._key, json.dumps(position), namespace=NAMESPACE)
+
+    def _attempt(self, what: str, action: Callable[[], None]) -> None:
+        """A failure, such as a full disk, is passed on with every answer until `action` works again."""
+        try:
+            action()
+        except Exception as error:
+            reason = getattr(error, "strerror", None) or error
+            self._failures[what] = f"The aggregator could not {what}: {reason}"
+        else:
+            self._failures.pop(what, None)

@@ -1,0 +1,216 @@
+"""Sending totals and telemetry to an aggregator, without ever holding up the elements."""
+
+import atexit
+import dataclasses
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+from raydata_stats.actors.aggregator_link import Call, Link, all_links
+from raydata_stats.actors.start import ray_session
+from raydata_stats.errors import Error, InvalidArgumentError
+from raydata_stats.limits import MAX_SERIES
+from raydata_stats.stats.protocol import Receipt, Report, to_text
+from raydata_stats.stats.stamped import StampedTotals
+from raydata_stats.stats.telemetry import RunStats
+from raydata_stats.stats.totals import Totals
+
+FINISH_WAIT = 2.0
+READ_WAIT = 30.0
+_STALLED_AFTER = 5.0
+_TOO_MANY_SERIES = f"One tag holds at most {MAX_SERIES:,} histograms, scalars and counter labels"
+
+_order = itertools.count()
+
+
+@dataclasses.dataclass
+class _Part:
+    sequence: int
+    content: StampedTotals
+    stamp: int = 0
+    text: str = ""
+
+
+class Channel:
+    """One reporter: one run of one iterator, under one tag and rank. Any thread may call any method."""
+
+    def __init__(self, link: Link, tag: str, rank: int | None) -> None:
+        self._link, self._tag, self._rank = link, tag, rank
+        self._reporter = os.urandom(8).hex()
+        self._order = next(_order)
+        self._lock = threading.RLock()
+        self._unsent = StampedTotals()
+        self._parts: list[_Part] = []
+        self._run: str | None = None
+        self._sequence = self._delivered = self._began = 0
+        self._finished = False
+        self._call: Call | None = None
+        self._called_at = 0.0
+
+    def add(self, delta: Totals, delivered: int) -> None:
+        """Takes what was committed, and counts the elements delivered, since the last `add`."""
+        with self._lock:
+            self._unsent.absorb(StampedTotals(delta))
+            self._delivered += delivered
+
+    def observe(self, run: RunStats) -> None:
+        self._run = to_text(dataclasses.replace(run, tag=self._tag, rank=self._rank).to_plain())
+
+    def send(self) -> None:
+        """Sends everything so far, unless the last report is still on its way. Never waits or raises."""
+        with self._lock, _forgiving(self._link):
+            if self._finished:
+                return
+            if self._call:
+                if not self._call.done() and time.monotonic() - self._called_at < _STALLED_AFTER:
+                    return
+                self._settle(self._link.answer(self._call, 0)[0][0])
+            self._call = self._link.submit("report", reports=[self._report(telemetry=True)])
+            self._called_at = time.monotonic()
+
+    def finish(self) -> None:
+        """Sends the final report, and waits a little for its receipt. Never raises."""
+        with _forgiving(self._link):
+            with self._lock:
+                if self._finished:
+                    return
+                self._finished = True
+                report = self._report(telemetry=True)
+            call = self._link.submit("report", reports=[report])
+            if _patient_answer(self._link, call, FINISH_WAIT)[0].refused:
+                self._warn_of_refusal()
+
+    def _report(self, telemetry: bool) -> Report:
+        with self._lock:
+            self._sequence += 1
+            if len(self._unsent.totals):
+                self._parts.append(_Part(self._sequence, self._unsent))
+                self._unsent = StampedTotals()
+            for part in self._parts:
+                part.text = part.text or part.content.to_text()
+                if part.content.refused:
+                    self._warn_of_refusal()
+            return Report(
+                self._reporter,
+                self._sequence,
+                self._tag,
+                self._rank,
+                [(part.sequence, part.stamp, part.text) for part in self._parts],
+                self._delivered,
+                self._run if telemetry or self._finished else None,
+                self._began,
+                self._finished,
+            )
+
+    def _settle(self, receipt: Receipt) -> None:
+        """Forgets the parts that a reset has wiped, and joins those that are acknowledged into one."""
+        with self._lock:
+            self._began = receipt.began
+            parts = self._parts = [part for part in self._parts if part.sequence > receipt.floor]
+            if not parts or not (parts[0].stamp or parts[0].sequence in receipt.stamps):
+                return
+            first = parts[0]
+            if not first.stamp:
+                first.stamp, first.text = receipt.stamps[first.sequence], ""
+                first.content.written = dict.fromkeys(first.content.totals.scalars, first.stamp)
+            while len(parts) > 1 and parts[1].sequence in receipt.stamps:
+                part = parts.pop(1)
+                first.sequence, first.stamp, first.text = part.sequence, receipt.stamps[part.sequence], ""
+                first.content.absorb(part.content, first.stamp)
+
+    def _warn_of_refusal(self) -> None:
+        self._link.warn(f"{_TOO_MANY_SERIES}; further ones are left out.", topic="series")
+
+
+class Feed(Protocol):
+    def collect(self, telemetry: bool) -> list[Channel]:
+        """Pushes everything up to this instant into its channels, and returns them."""
+
+
+_feeds: "weakref.WeakSet[Feed]" = weakref.WeakSet()
+_feeds_lock = threading.RLock()
+
+
+def register(feed: Feed) -> None:
+    """From now on, whatever this process reads from an aggregator includes the feed's latest."""
+    with _feeds_lock:
+        _feeds.add(feed)
+
+
+def unregister(feed: Feed) -> None:
+    with _feeds_lock:
+        _feeds.discard(feed)
+
+
+def ask(link: Link, verb: str, *arguments: Any, telemetry: bool = False) -> Any:
+    """Delivers this process's reports and makes a call, in one round trip."""
+    channels = _collect(link, telemetry)
+    call = link.submit(verb, *arguments, reports=[channel._report(telemetry) for channel in channels])
+    receipts, result = link.answer(call, READ_WAIT)
+    _settle(channels, receipts)
+    return result
+
+
+def record(link: Link, delta: Totals) -> None:
+    """Adds `delta` to the untagged totals, after whatever this process's iterators have committed."""
+    receipts = []
+    ordered = delta.scalars and not link.stalled_for()  # only for scalars does the order matter
+    channels = _collect(link, telemetry=False) if ordered else []
+    with _forgiving(link):
+        own = Report(os.urandom(8).hex(), 1, "", None, [(1, 0, StampedTotals(delta).to_text())], final=True)
+        call = link.submit("report", reports=[*(channel._report(False) for channel in channels), own])
+        receipts = _patient_answer(link, call, FINISH_WAIT)
+        _settle(channels, receipts)
+    if receipts and receipts[-1].refused:
+        raise InvalidArgumentError(_TOO_MANY_SERIES)
+
+
+def flush(link: Link, step: int | None, wait: float = READ_WAIT) -> None:
+    channels = _collect(link, telemetry=True)
+    with _forgiving(link):
+        call = link.submit("flush", step, reports=[channel._report(True) for channel in channels])
+        _settle(channels, _patient_answer(link, call, wait))
+
+
+def _collect(link: Link | None, telemetry: bool) -> list[Channel]:
+    """The live channels to one aggregator, or to all, oldest first."""
+    with _feeds_lock:
+        feeds = list(_feeds)
+    channels = {channel for feed in feeds for channel in feed.collect(telemetry)}
+    return sorted((each for each in channels if link in (None, each._link)), key=lambda each: each._order)
+
+
+def _settle(channels: Sequence[Channel], receipts: Sequence[Receipt]) -> None:
+    for channel, receipt in zip(channels, receipts, strict=False):
+        channel._settle(receipt)
+
+
+def _patient_answer(link: Link, call: Call, wait: float) -> list[Receipt]:
+    """Waits for the receipts, unless such a wait was already in vain. The call stays on its way."""
+    return link.answer(call, 0 if link.stalled_for() >= wait else wait)[0]
+
+
+@contextmanager
+def _forgiving(link: Link) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if ray_session():
+            link.warn(f"{error}. The run goes on without it.")
+
+
+@atexit.register  # after Ray's own hook, and so run before it
+def _finish_all() -> None:
+    """Keeps the statistics of a script that ends in mid-run, and saves them before its Ray goes."""
+    if ray_session():
+        with suppress(Exception):
+            for channel in _collect(None, telemetry=True):
+                channel.finish()
+            for link in all_links():
+                if link.writes and not link.stalled_for():
+                    flush(link, None)
