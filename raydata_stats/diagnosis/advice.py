@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from raydata_stats.diagnosis import sizing
 from raydata_stats.diagnosis.model import CONSUMER, Load, Model
-from raydata_stats.diagnosis.words import counted, size
+from raydata_stats.diagnosis.words import counted, size, times
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
 _MAPS = ("Map", "ParallelMap", "MapAndBatch", "RandomMap", "ParseExample", "Source")
@@ -54,8 +54,7 @@ class Adviser:
         self, load: Load | None, setting: str, value: int | str, after: Model, action: str, caveat: str = ""
     ) -> Advice:
         speedup = self.model.period / after.period
-        gain = f"{speedup:.1f}" if speedup < 10 else f"{float(f'{speedup:.2g}'):,.0f}"
-        text = f"Try {action}: about {gain}x faster{caveat}. {self._next_limit(after)}"
+        text = f"Try {action}: about {times(speedup)} faster{caveat}. {self._next_limit(after)}"
         return Advice(label(load.stage) if load else None, setting, value, speedup, text)
 
     def _next_limit(self, after: Model) -> str:

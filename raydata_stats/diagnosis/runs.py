@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.telemetry import ConsumerStats, RunStats, StageStats
@@ -69,8 +69,10 @@ def since(before: RunStats, now: RunStats) -> RunStats:
 
 def _sum(first: _Stats, second: _Stats, sign: int) -> _Stats:
     names = _CUMULATIVE[type(first)].split()
-    changes = {name: max(getattr(first, name) + sign * getattr(second, name), 0) for name in names}
-    if isinstance(first, StageStats):
+    changes: dict[str, Any] = {
+        name: max(getattr(first, name) + sign * getattr(second, name), 0) for name in names
+    }
+    if isinstance(first, StageStats) and isinstance(second, StageStats):
         combine = Counter.__add__ if sign > 0 else Counter.__sub__
         changes["used"] = dict(combine(Counter(first.used), Counter(second.used)))
     for name, value in vars(first).items():

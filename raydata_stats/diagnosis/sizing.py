@@ -27,7 +27,8 @@ def fewest_calls(model: Model, ceilings: dict[str, int], headroom: float = 1.0) 
     """For some parallel stages, the fewest calls that are nearly as fast as their ceilings would be."""
     for name, ceiling in ceilings.items():
         load = model.loads[name]
-        model = model.changed(name, parallelism=min(ceiling, MAX_PARALLEL_CALLS), own=load.own * headroom)
+        own = load.cpu + (load.own - load.cpu) * headroom  # only waiting gains from spare workers
+        model = model.changed(name, parallelism=min(ceiling, MAX_PARALLEL_CALLS), own=own)
     target = model.period * _NEAR_ENOUGH
     for name in ceilings:
         low, high = 1, model.loads[name].parallelism

@@ -1,4 +1,4 @@
-"""A verdict's figures as rows of text, for the terminal and for HTML."""
+"""Figures as rows of text, for the terminal and for HTML."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from raydata_stats.diagnosis import runs as rates
 from raydata_stats.diagnosis.advice import label
 from raydata_stats.diagnosis.verdict import Verdict, shares
 from raydata_stats.diagnosis.words import counted, duration, figure, printable, size
+from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats
 
 QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
@@ -90,3 +91,24 @@ def wall_time(verdict: Verdict) -> str:
     )
     whole = duration(verdict.total.consumer.wall / len(verdict.runs))
     return f"Wall time{' per rank' * (len(verdict.runs) > 1)}: {whole}" + (f" = {parts}." if parts else ".")
+
+
+def histogram_table(snapshot: Snapshot) -> Table:
+    rows = []
+    for name, values in sorted(snapshot.histograms.items()):
+        figures = (values.mean, *map(values.quantile, (0, *QUANTILES.values(), 1)))
+        rows.append([name, f"{values.count:,}", *map(figure, figures)])
+    return Table(["Histogram", "Count", "Mean", "Min", *QUANTILES, "Max"], rows)
+
+
+def scalar_table(snapshot: Snapshot) -> Table:
+    return Table(["Scalar", "Value"], [[name, f"{v:,.15g}"] for name, v in sorted(snapshot.scalars.items())])
+
+
+def counter_table(snapshot: Snapshot) -> Table:
+    rows = [
+        [f"{name} {counter_label}".rstrip(), f"{value:,.15g}"]
+        for name, labels in sorted(snapshot.counters.items())
+        for counter_label, value in sorted(labels.items())
+    ]
+    return Table(["Counter", "Value"], rows)

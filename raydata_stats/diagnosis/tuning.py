@@ -10,7 +10,8 @@ _FEWEST_ELEMENTS = 3
 _NOTICEABLE_WAIT = 0.02
 _GROWTH = 4  # times, in one step
 _HEADROOM = 1.15  # ordered calls never keep every worker busy
-_CALLS_PER_CORE = {"actors": 8, "threads": 32}
+_ACTORS_PER_CORE = 8
+_THREADS_PER_CORE = 32
 
 
 def tune(before: RunStats, now: RunStats) -> dict[str, int]:
@@ -29,23 +30,16 @@ def tune(before: RunStats, now: RunStats) -> dict[str, int]:
 
 def _more_calls(window: RunStats, model: Model, pools: list[Load]) -> dict[str, int]:
     actors = sum(load.parallelism for load in model.loads.values() if load.workers == "actors")
-    spare = max(sizing.most_actors(window) - actors, 0)
+    spare = (sizing.most_actors(window) - actors) // max(sum(load.workers == "actors" for load in pools), 1)
     ceilings = {}
     for load in pools:
-        cores = window.cores if load.workers == "actors" else window.machine_cores
-        ceiling = min(_GROWTH * load.parallelism, int(_CALLS_PER_CORE.get(load.workers, 1) * max(cores, 1)))
         if load.workers == "actors":
-            ceiling = min(ceiling, load.parallelism + spare)
-        ceilings[load.stage.name] = max(ceiling, load.parallelism)
-    changes = {}
-    for name, calls in sizing.fewest_calls(model, ceilings, _HEADROOM).items():
-        load = model.loads[name]
-        if load.workers == "actors":
-            calls = min(calls, load.parallelism + spare)
-            spare -= max(calls - load.parallelism, 0)
-        if calls > load.parallelism:
-            changes[name] = calls
-    return changes
+            most = min(_ACTORS_PER_CORE * window.cores, load.parallelism + spare)
+        else:
+            most = _THREADS_PER_CORE * window.machine_cores
+        ceilings[load.stage.name] = max(min(int(most), _GROWTH * load.parallelism), load.parallelism)
+    needed = sizing.fewest_calls(model, ceilings, _HEADROOM)
+    return {name: calls for name, calls in needed.items() if calls > model.loads[name].parallelism}
 
 
 def _larger_buffers(window: RunStats, model: Model, buffers: list[Load]) -> dict[str, int]:

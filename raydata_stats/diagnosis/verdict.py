@@ -7,7 +7,7 @@ from raydata_stats.diagnosis import runs as rates
 from raydata_stats.diagnosis.advice import Advice, Adviser, can_be_parallel, label
 from raydata_stats.diagnosis.model import Load, Model, calibrated, contention, measured, observed_period
 from raydata_stats.diagnosis.sizing import burst_source
-from raydata_stats.diagnosis.words import counted, duration
+from raydata_stats.diagnosis.words import counted, duration, times
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
 INPUT_BOUND = 0.15  # the waiting share from which a loop counts as input bound
@@ -59,13 +59,13 @@ def shares(run: RunStats, model: Model, stage: StageStats) -> tuple[float, ...]:
     consumer = run.consumer
     span = max(consumer.warmup + rates.active(run), 1e-9)
     copies = model.width(stage.parent) if stage.parent in model.loads else 1
-    parts = (
-        (stage.work + stage.warmup) / model.width(stage.name),
-        stage.starved / copies,
-        max(stage.blocked / copies - consumer.paused, 0.0),
-        stage.handoff / copies,
-    )
-    return tuple(min(part / span, 1.0) for part in parts)
+    working = min((stage.work + stage.warmup) / model.width(stage.name) / span, 1.0)
+    handoff = min(stage.handoff / copies / span, 1.0)
+    idle = (stage.starved, max(stage.blocked - consumer.paused, 0.0))
+    scale = min(
+        1 / span, max(1 - working - handoff, 0.0) / max(sum(idle), 1e-9)
+    )  # inner datasets idle together
+    return working, idle[0] * scale, idle[1] * scale, handoff
 
 
 def _enough(run: RunStats) -> bool:
@@ -87,22 +87,22 @@ def _weigh(verdict: Verdict) -> None:
     if verdict.input_bound and run.stages:
         _explain(verdict, run, measured(run, ranks))
     elif verdict.input_bound:
-        most = f"{1 / max(1 - rates.waiting_share(run), 1e-3):.1f}x"
+        most = times(1 / max(1 - rates.waiting_share(run), 1e-3))
         verdict.findings.append(f"A loader that never kept it waiting would make it up to {most} faster.")
 
 
 def _straggler(verdict: Verdict) -> RunStats | None:
-    """Ranks that synchronise take equally long over a step, so the one that waits most is looked for first."""
+    """Ranks that synchronise take equally long over a step, so waits are compared first."""
     ranked = [run for run in verdict.runs if run.rank is not None and _enough(run)]
     if len(ranked) < 2:
         return None
     for what, total in (("waits", lambda run: run.consumer.waiting), ("takes", rates.active)):
-        times = [total(run) / rates.timed_elements(run) for run in ranked]
-        worst = times.index(max(times))
-        usual = median(times[:worst] + times[worst + 1 :])
-        if times[worst] - usual > _BEHIND * observed_period(ranked[worst]):
+        each = [total(run) / rates.timed_elements(run) for run in ranked]
+        worst = each.index(max(each))
+        usual = median(each[:worst] + each[worst + 1 :])
+        if each[worst] - usual > _BEHIND * observed_period(ranked[worst]):
             verdict.findings.append(
-                f"Straggler: rank {ranked[worst].rank} {what} {duration(times[worst])} an element, "
+                f"Straggler: rank {ranked[worst].rank} {what} {duration(each[worst])} an element, "
                 f"against {duration(usual)} on the others."
             )
             return ranked[worst]

@@ -10,6 +10,8 @@ def printable(text: str) -> str:
 
 def figure(value: float) -> str:
     """Three significant digits, or a whole number with separators."""
+    if math.isnan(value):
+        return "-"
     return f"{value:,.0f}" if 99.95 <= abs(value) < 1e15 else f"{value:.3g}"
 
 
@@ -31,3 +33,8 @@ def size(count: float) -> str:
 
 def counted(count: float, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,.10g} {noun}s"
+
+
+def times(speedup: float) -> str:
+    """A speed-up, to the two digits that a prediction can bear."""
+    return f"{speedup:.1f}x" if speedup < 9.95 else f"{float(f'{speedup:.2g}'):,.0f}x"

@@ -1,0 +1,1 @@
+"""Event files, reports and metrics, all made from a snapshot."""
