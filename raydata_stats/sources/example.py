@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.errors import InvalidArgumentError
-from raydata_stats.sources.example_proto import DTYPES, decode_example, encode_example
-from raydata_stats.sources.example_wire import Unusual, decode_batch
+from raydata_stats.sources.example_proto import DTYPES, Wanted, decode_example, encode_example
+from raydata_stats.sources.example_wire import decode_batch
 from raydata_stats.sources.features import (
     Feature,
     FixedLenFeature,
     VarLenFeature,
     checked_features,
     example_spec,
-    list_kind,
 )
+from raydata_stats.sources.wire import Unusual
 from raydata_stats.tensors import SparseTensor
 
 __all__ = [
@@ -32,18 +32,20 @@ __all__ = [
     "parse_single_example",
 ]
 
-# Protobuf is quicker for fewer records than this, and for records with more bytes than this per feature.
-_LOCKSTEP_RECORDS = 12
-_LOCKSTEP_BYTES = 1024
+_LOCKSTEP_RECORDS = 8  # Protobuf is quicker for fewer.
 
 
 def parse_single_example(record: bytes, features: Mapping[str, Feature]) -> dict[str, Any]:
     """Parses one Example. A feature of shape `[]` gives a NumPy scalar, or bytes."""
     features = checked_features(features)
-    wanted = tuple((name, list_kind(feature)) for name, feature in features.items())
+    wanted = tuple((name, feature.list_kind) for name, feature in features.items())
     parsed: dict[str, Any] = {}
     for (name, kind), stored in zip(wanted, decode_example(record, wanted)[1], strict=True):
         feature = features[name]
+        scalar = isinstance(feature, FixedLenFeature) and not feature.shape and stored and len(stored) == 1
+        if scalar and (feature.dtype is bytes or feature.dtype == DTYPES[kind]):
+            parsed[name] = stored[0] if feature.dtype is bytes else feature.dtype.type(stored[0])
+            continue
         values = _cast(name, feature, _joined([stored], kind))
         if isinstance(feature, VarLenFeature):
             parsed[name] = SparseTensor(np.arange(len(values)), values, [len(values)])
@@ -69,7 +71,7 @@ def parse_examples(
             f"expected a batch of serialized Examples, not {type(records).__name__}; "
             "batch the records first, or use parse_single_example"
         )
-    wanted = tuple(sorted(((name, list_kind(f)) for name, f in features.items()), key=itemgetter(1)))
+    wanted = tuple(sorted(((name, f.list_kind) for name, f in features.items()), key=itemgetter(1)))
     present, counts, lists = _decode(records, wanted)
     fewest, most = counts.min(axis=1, initial=1 << 62).tolist(), counts.max(axis=1, initial=0).tolist()
     columns: dict[str, Any] = dict.fromkeys(features)
@@ -85,14 +87,11 @@ def parse_examples(
     return columns, present, np.maximum(counts, 0).sum(axis=0)
 
 
-def _decode(
-    records: Any, wanted: tuple[tuple[str, str], ...]
-) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+def _decode(records: Any, wanted: Wanted) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
     """What `decode_batch` returns, by the quicker way that can read these records."""
-    if len(records) >= _LOCKSTEP_RECORDS and set(map(type, records)) == {bytes}:
-        if sum(map(len, records)) <= _LOCKSTEP_BYTES * len(wanted) * len(records):
-            with suppress(Unusual):
-                return decode_batch(records, wanted)
+    if len(records) >= _LOCKSTEP_RECORDS and set(map(type, records)) <= {bytes, np.bytes_}:
+        with suppress(Unusual):
+            return decode_batch(records, wanted)
     decoded = [decode_example(record, wanted) for record in records]
     columns = [[lists[index] for _, lists in decoded] for index in range(len(wanted))]
     return (
@@ -105,7 +104,10 @@ def _decode(
 
 
 def _joined(lists: list[Any], kind: str) -> np.ndarray:
-    return np.fromiter(chain.from_iterable(filter(None, lists)), DTYPES[kind])
+    filled = list(filter(None, lists))
+    if kind != "bytes_list" and filled and len(filled[0]) > 64:
+        return np.concatenate([np.asarray(stored, DTYPES[kind]) for stored in filled])
+    return np.fromiter(chain.from_iterable([stored[:] for stored in filled]), DTYPES[kind])
 
 
 def _cast(name: str, feature: Feature, values: np.ndarray) -> np.ndarray:

@@ -44,8 +44,14 @@ _POOL = descriptor_pool.DescriptorPool()  # private, since TensorFlow may share 
 _POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
 _Example: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
 _Feature: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Feature"))
+_Entry: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Entry"))
+_Int64List: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Int64List"))
+
+Wanted = tuple[tuple[str, str], ...]
+"""The features to decode: the name of each, and its kind of list."""
 
 DTYPES = {"bytes_list": np.dtype(object), "float_list": np.dtype("f4"), "int64_list": np.dtype("i8")}
+_SCALARS = {bytes: "bytes_list", float: "float_list", int: "int64_list"}
 
 
 def encode_example(features: Mapping[str, Any]) -> bytes:
@@ -57,6 +63,7 @@ def encode_example(features: Mapping[str, Any]) -> bytes:
     if not isinstance(features, Mapping):
         raise TypeError(f"encode_example takes a dict of values by name, not {type(features).__name__}")
     example = _Example(features={})
+    entries = example.features.entry
     for name, value in features.items():
         if not isinstance(name, str):
             raise TypeError(f"a feature's name must be a string, not {name!r}")
@@ -64,12 +71,12 @@ def encode_example(features: Mapping[str, Any]) -> bytes:
             feature = _feature(value)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"feature {name!r} cannot be stored in an Example: {error}") from None
-        example.features.entry.add(key=name.encode(), value=feature.SerializeToString())
+        entries.add(key=name.encode(), value=feature.SerializeToString())
     return example.SerializeToString()
 
 
-def decode_example(record: bytes, wanted: tuple[tuple[str, str], ...]) -> tuple[int, list[Any]]:
-    """The number of features in `record`, and for each (name, kind of list) its values, or None."""
+def decode_example(record: bytes, wanted: Wanted) -> tuple[int, list[Any]]:
+    """The number of features in `record`, and the values of each wanted one, or None."""
     try:
         entries = _Example.FromString(record).features.entry
         stored = {entry.key: entry.value for entry in entries}
@@ -89,7 +96,26 @@ def decode_example(record: bytes, wanted: tuple[tuple[str, str], ...]) -> tuple[
     return len(entries), lists
 
 
+def decode_packed_int64s(packed: bytes) -> np.ndarray | None:
+    """The varints that make up `packed`, or None if it is malformed."""
+    try:
+        return np.array(_Int64List.FromString(_Entry(key=packed).SerializeToString()).value, np.int64)
+    except message.DecodeError:
+        return None
+
+
 def _feature(value: Any) -> Any:
+    feature = _Feature()
+    kind, items = _typed_items(value)
+    if kind:
+        getattr(feature, kind).value.extend(items)
+        getattr(feature, kind).SetInParent()
+    return feature
+
+
+def _typed_items(value: Any) -> tuple[str | None, list[Any]]:
+    if type(value) in _SCALARS:
+        return _SCALARS[type(value)], [value]
     if isinstance(value, bytearray | memoryview):
         value = bytes(value)
     array = np.asarray(value) if hasattr(value, "__array__") else np.array(value, object)
@@ -98,14 +124,14 @@ def _feature(value: Any) -> Any:
     if kind == "O":
         items = [item.item() if getattr(item, "ndim", None) == 0 else item for item in items]
         if not items:
-            return _Feature()
+            return None, []
         types = set(map(type, items))
         kind = "i" if types <= {int, bool} else "f" if types <= {int, bool, float} else "S"
     if kind in "biu":
-        return _Feature(int64_list={"value": list(map(int, items))})
+        return "int64_list", list(map(int, items))
     if kind == "f":
-        return _Feature(float_list={"value": items})
+        return "float_list", items
     if all(isinstance(item, bytes | str) for item in items):
-        return _Feature(bytes_list={"value": [v.encode() if isinstance(v, str) else v for v in items]})
+        return "bytes_list", [item.encode() if isinstance(item, str) else item for item in items]
     names = ", ".join(sorted({type(item).__name__ for item in items}))
     raise TypeError(f"it holds {names}, and must be all numbers or all bytes and strings")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,17 @@ from raydata_stats.tensors import SparseSpec, TensorSpec
 _LISTS = {"b": "int64_list", "i": "int64_list", "u": "int64_list", "f": "float_list", "S": "bytes_list"}
 
 
+class _Typed:
+    dtype: Any
+
+    @cached_property
+    def list_kind(self) -> str:
+        """Which of an Example's three kinds of list holds this feature."""
+        return _LISTS[np.dtype(self.dtype).kind]
+
+
 @dataclass(frozen=True)
-class FixedLenFeature:
+class FixedLenFeature(_Typed):
     """A feature with the same number of values in every record. It is required unless it has a default."""
 
     shape: Any
@@ -48,7 +58,7 @@ class FixedLenFeature:
 
 
 @dataclass(frozen=True)
-class VarLenFeature:
+class VarLenFeature(_Typed):
     """A feature with any number of values. It parses to a `SparseTensor`."""
 
     dtype: Any
@@ -85,11 +95,6 @@ def example_spec(features: Mapping[str, Feature], batched: bool) -> dict[str, Te
         else SparseSpec((*batch, None), feature.dtype)
         for name, feature in features.items()
     }
-
-
-def list_kind(feature: Feature) -> str:
-    """Which of an Example's three kinds of list holds this feature."""
-    return "bytes_list" if feature.dtype is bytes else _LISTS[feature.dtype.kind]
 
 
 def _checked_dtype(dtype: Any) -> Any:

@@ -1,5 +1,6 @@
 """TFRecord files. A record is framed by its length, the length's checksum, and after it its own checksum."""
 
+import io
 import struct
 import zlib
 from collections.abc import Iterator
@@ -53,8 +54,10 @@ class TFRecordFormat:
             if missing > 0:
                 continue
             data = b"".join(held)
-            records, used = _split(data)
-            yield from _verified(records, data, path, offset)
+            records, checksums = _split(data)
+            sizes = np.fromiter(map(len, records), np.int64, len(records)) + _FRAMING
+            yield from _verified(records, checksums, sizes, path, offset)
+            used = int(sizes.sum())
             offset += used
             held = [rest := data[used:]]
             missing = _next_size(rest, path, offset) - len(rest)
@@ -136,23 +139,24 @@ def _length(header: bytes) -> int:
     return _HEADER.unpack(header)[0] if _checksum(header[:8]) == header[8:] else _UNREADABLE
 
 
-def _split(data: bytes) -> tuple[list[bytes], int]:
-    """The whole records with sound headers at the start of `data`, and the bytes they take."""
-    records = []
-    position, last = 0, len(data) - 4
-    while (end := (start := position + 12) + _length(data[position:start])) <= last:
-        records.append(data[start:end])
-        position = end + 4
-    return records, position
+def _split(data: bytes) -> tuple[list[bytes], np.ndarray]:
+    """The whole records with sound headers at the start of `data`, and their stored checksums."""
+    read, limit = io.BytesIO(data).read, limits.MAX_RECORD_BYTES
+    records, checksums = [], []
+    while (length := _length(read(12))) <= limit:
+        records.append(read(length))
+        checksums.append(read(4))
+    if checksums and len(checksums[-1]) < 4:
+        del records[-1], checksums[-1]
+    return records, np.frombuffer(b"".join(checksums), "<u4")
 
 
-def _verified(records: list[bytes], data: bytes, path: str, offset: int) -> Iterator[Piece]:
-    """Yields the `records` cut from `data`, with an error in place of each that fails its checksum."""
-    count = len(records)
-    sizes = np.fromiter(map(len, records), np.int64, count) + _FRAMING
-    ends = sizes.cumsum()
-    stored = np.ndarray(len(data) - 3, "<u4", data, strides=1)[ends - 4]
-    damaged = np.flatnonzero(stored != _masked(np.fromiter(map(crc32c, records), np.uint32, count)))
+def _verified(
+    records: list[bytes], checksums: np.ndarray, sizes: np.ndarray, path: str, offset: int
+) -> Iterator[Piece]:
+    """Yields the `records` from `offset` on, with an error in place of each that fails its checksum."""
+    count, ends = len(records), sizes.cumsum()
+    damaged = np.flatnonzero(checksums != _masked(np.fromiter(map(crc32c, records), np.uint32, count)))
     first = 0
     for index in [*damaged.tolist(), count]:
         if first < index:

@@ -55,23 +55,24 @@ class Histogram:
         self._counts = np.zeros(len(LIMITS), np.int64)
         self.add(values)
 
-    def add(self, values: ArrayLike) -> None:
+    def add(self, values: ArrayLike, times: int = 1) -> None:
         array = np.asarray(values, np.float64).ravel()
         if not array.size:
             return
         low, high = float(array.min()), float(array.max())
         if not -_LARGEST <= low <= high <= _LARGEST:
             finite = array[np.isfinite(array)]
-            self.non_finite += array.size - finite.size
-            self.add(finite)
+            self.non_finite += (array.size - finite.size) * times
+            self.add(finite, times)
             return
         buckets = _FIRST_BUCKET[(array.view(np.uint64) >> np.uint64(48)).view(np.int64)]
         buckets += array >= _EDGES[buckets]
-        self._counts += np.bincount(buckets, minlength=len(LIMITS))
-        self.count += array.size
+        counts = np.bincount(buckets)
+        self._counts[: len(counts)] += counts * times
+        self.count += array.size * times
         with np.errstate(over="ignore", invalid="ignore"):
-            self.sum += float(array.sum())
-            self.sum_squares += float(np.square(array).sum())
+            self.sum += float(array.sum()) * times
+            self.sum_squares += float(np.square(array).sum()) * times
         self.min, self.max = min(self.min, low), max(self.max, high)
 
     def merge(self, other: "Histogram") -> None:

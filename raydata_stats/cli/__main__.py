@@ -1,0 +1,3 @@
+from raydata_stats.cli import main
+
+main(prog_name="raydata-stats")

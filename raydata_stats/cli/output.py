@@ -1,0 +1,72 @@
+"""What the commands print and write."""
+
+import json
+import math
+from typing import Any
+
+import click
+from rich.text import Text
+
+from raydata_stats.diagnosis import Diagnosis, tables
+from raydata_stats.export.report import render_report
+from raydata_stats.stats.histogram import Histogram
+from raydata_stats.stats.snapshot import Snapshot
+
+_STYLES = {
+    r"(?m)^(\[.*\] )?(Input bound|Stuck):": "bold red",
+    r"(?m)^(\[.*\] )?Not input bound:": "bold green",
+    r"(?m)^(Slowest stage|Straggler|Too little data|No data|Gap):": "bold",
+    r"(?m)^Try .*?x faster": "green",
+}
+
+
+def styled(diagnosis: Diagnosis) -> Text:
+    """Colour is laid over finished text, so nothing in a name is read as markup."""
+    text = Text(str(diagnosis))
+    for pattern, style in _STYLES.items():
+        text.highlight_regex(pattern, style)
+    return text
+
+
+def summary_text(snapshot: Snapshot) -> str:
+    every = (tables.histogram_table(snapshot), tables.scalar_table(snapshot), tables.counter_table(snapshot))
+    return "\n\n".join(str(table) for table in every if table.rows)
+
+
+def summary_json(snapshot: Snapshot) -> str:
+    summary = {
+        "histograms": {name: _histogram(histogram) for name, histogram in snapshot.histograms.items()},
+        "scalars": _finite(snapshot.scalars),
+        "counters": {name: _finite(labels) for name, labels in snapshot.counters.items()},
+        "gaps": snapshot.gaps,
+    }
+    return json.dumps(summary, indent=2)
+
+
+def diagnosis_json(diagnosis: Diagnosis) -> str:
+    def public(value: object) -> dict[str, Any]:
+        return {name: item for name, item in vars(value).items() if not name.startswith("_")}
+
+    return json.dumps(diagnosis, default=public, indent=2)
+
+
+def write_report(snapshot: Snapshot, title: str, path: str) -> None:
+    write(render_report(snapshot, title).encode(), path)
+
+
+def write(content: bytes, path: str) -> None:
+    with click.open_file(path, "wb") as file:
+        file.write(content)
+    if path != "-":
+        click.echo(f"Wrote {click.format_filename(path)}", err=True)
+
+
+def _histogram(histogram: Histogram) -> dict[str, float | None]:
+    figures = {"count": histogram.count, "sum": histogram.sum, "non_finite": histogram.non_finite}
+    quantiles = {"min": 0, **tables.QUANTILES, "max": 1}
+    return _finite(figures | {name: histogram.quantile(q) for name, q in quantiles.items()})
+
+
+def _finite(values: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}

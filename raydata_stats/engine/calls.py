@@ -1,0 +1,163 @@
+"""Calling a function on a run of elements: timed, with its errors and its entries kept in place."""
+
+import functools
+import inspect
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, starmap
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydata_stats.engine.chunk import CHUNK_BYTES, Chunk, Failure, Token
+from raydata_stats.engine.keep import Keep
+from raydata_stats.engine.meter import Usage
+from raydata_stats.engine.recording import Recorder
+from raydata_stats.engine.values import estimated_size
+from raydata_stats.stats.ledger import Ledger, Scope
+
+QUICK_CALL = 2e-6
+"""Calls quicker than this are timed in runs, since reading the clock would cost more than they do."""
+LONGEST_RUN = 64
+_SMALL_RESULT_CALL = 4e-6  # too quick to have made anything large
+
+
+def _unwrapped(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def function_name(function: Any) -> str:
+    function = _unwrapped(function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def is_built(function: Any) -> bool:
+    """Whether it is a class whose instances are the function. `int` and `np.float32` are not."""
+    kind = _unwrapped(function)
+    return inspect.isclass(kind) and any("__call__" in vars(base) for base in kind.__mro__)
+
+
+class Task(NamedTuple):
+    items: list[Any]
+    first: int = 0
+    """The position of the first item in its stream."""
+    entropy: tuple[int, ...] | None = None
+    """If set, each call is also given a generator seeded by this and its position."""
+
+
+class Outcome(NamedTuple):
+    """What a worker made of a task."""
+
+    results: Chunk
+    usage: Usage
+    startup: float = 0.0
+    warming: bool = False
+    handoff: float = 0.0
+    process_cpu: float = 0.0
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function, and what its errors and entries are filed under."""
+
+    function: Callable[..., Any]
+    label: str
+    scope: Scope | None
+    spreads_tuples: bool = True
+    keep: Keep | None = None
+    """Where idle instances wait, if `function` is a class to build."""
+
+
+class Caller:
+    """Makes one worker's calls."""
+
+    def __init__(self, call: Call, token: Token, run_length: int = 1) -> None:
+        self.run_length = run_length
+        self._call = call
+        self._token = token
+        self._function = call.function if call.keep is None else None
+        self._warming = True
+
+    def prepare(self) -> float:
+        """Takes or builds this worker's instance. Returns the seconds that took."""
+        if self._function is not None or self._call.keep is None:
+            return 0.0
+        began = time.perf_counter()
+        try:
+            self._function = self._call.keep.contents.pop()
+        except IndexError:
+            self._function = self._call.function()
+        return time.perf_counter() - began
+
+    def close(self) -> None:
+        if self._function is not None and self._call.keep is not None:
+            self._call.keep.contents.append(self._function)
+            self._function = None
+
+    def work(self, task: Task) -> Outcome:
+        """Does all of a task."""
+        startup = self.prepare()
+        began = Usage.now()
+        results = self.call(task)
+        warming, self._warming = self._warming, False
+        return Outcome(results, Usage().plus(began, Usage.now()), startup, warming)
+
+    def call(self, task: Task, deadline: float = math.inf) -> Chunk:
+        """One result for each item, or for as many of the first as fit in a chunk that has a `deadline`."""
+        items, results, breaks = task.items, list[Any](), list[int]()
+        outputs = self._outputs(task)
+        clock, check = time.perf_counter, self._token.check
+        room = CHUNK_BYTES if deadline < math.inf else math.inf
+        length, done, total = self.run_length, 0, len(items)
+        ends, times = [0], [then := clock()]
+        with Recorder(results) as recorder:
+            while done < total:
+                run = items[done : done + length]
+                try:
+                    results.extend(outputs(run))  # keeps the results that came before an error
+                    if len(results) < done + len(run):
+                        raise StopIteration  # the function's own, which `extend` took for the end
+                except Exception as error:
+                    breaks.append(len(results))
+                    results.append(Failure(error, self._call.label))
+                now = clock()
+                each = (now - then) / (len(results) - done)
+                done, then = len(results), now
+                ends.append(done)
+                times.append(now)
+                if each < QUICK_CALL:
+                    length = min(length * 2, LONGEST_RUN)
+                else:
+                    length = 1
+                    check()
+                    if each > _SMALL_RESULT_CALL and room < math.inf:
+                        room -= estimated_size(results[-1])
+                if now > deadline or room <= 0:
+                    break
+        self.run_length = length
+        counts, spans = np.array(ends), np.array(times)
+        counts, spans = counts[1:] - counts[:-1], spans[1:] - spans[:-1]
+        ledger = Ledger((spans / counts).repeat(counts))
+        recorder.write(ledger, self._call.scope)
+        return Chunk(results, breaks, ledger)
+
+    def _outputs(self, task: Task) -> Callable[[list[Any]], Iterator[Any]]:
+        """Gives the function's results for a run of items, lazily, and without a Python frame if it can."""
+        function: Any = self._function
+        if task.entropy is not None:
+            function = _with_generators(function, task.entropy, task.first)
+        kinds = set(map(type, task.items)) if self._call.spreads_tuples else set()
+        if tuple not in kinds:
+            return functools.partial(map, function)
+        if len(kinds) == 1:
+            return functools.partial(starmap, function)
+        return functools.partial(map, lambda item: function(*item) if type(item) is tuple else function(item))
+
+
+def _with_generators(function: Any, entropy: tuple[int, ...], first: int) -> Callable[..., Any]:
+    positions = count(first)
+    return lambda *parts: function(*parts, np.random.default_rng([*entropy, next(positions)]))

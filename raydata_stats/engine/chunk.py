@@ -1,0 +1,167 @@
+"""What a pull returns: items, their ledger, and the snapshots from which they can be made again."""
+
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import cloudpickle
+
+from raydata_stats.errors import OutOfRangeError
+from raydata_stats.stats.ledger import Ledger
+
+CHUNK_SECONDS = 0.02
+CHUNK_BYTES = 4 << 20
+CHUNK_ELEMENTS = 32_768
+POLL_SECONDS = 0.1
+"""The longest that any wait goes without looking whether it was cancelled."""
+
+
+class End:
+    """The last item of a stream."""
+
+    def __reduce__(self) -> str:
+        return "END"
+
+
+END = End()
+
+
+class Failure:
+    """An item that stands where an element could not be made."""
+
+    def __init__(self, error: Exception, stage: str) -> None:
+        if isinstance(error, StopIteration | OutOfRangeError):  # the consumer would take it for the end
+            cause, error = error, RuntimeError(f"{stage} raised {error!r}")
+            error.__cause__ = cause
+        self.error = error
+        self.stage = stage
+        self.trace = ""
+
+    def exception(self) -> Exception:
+        """The error, with a note that names its stage and shows where in another process it was raised."""
+        note = f"Raised in stage {self.stage}" + (f":\n{self.trace}" if self.trace else ".")
+        if note not in getattr(self.error, "__notes__", ()):
+            self.error.add_note(note)
+        return self.error
+
+    def __getstate__(self) -> tuple[list[bytes], str, str, str]:
+        error = self.error
+        forms = []
+        for form in (error, _Rebuilt(type(error), error.args, vars(error)), _Rebuilt(type(error), (str(error),), {})):
+            try:
+                pickled = cloudpickle.dumps(form)
+                if form is not error or str(cloudpickle.loads(pickled)) == str(error):
+                    forms.append(pickled)
+            except Exception:  # the next form asks less of the error
+                continue
+        trace = self.trace or ("".join(traceback.format_exception(error)).rstrip() if error.__traceback__ or error.__cause__ else "")
+        return forms, repr(error), self.stage, trace
+
+    def __setstate__(self, state: tuple[list[bytes], str, str, str]) -> None:
+        forms, text, self.stage, self.trace = state
+        self.error = RuntimeError(text)
+        for form in forms:
+            try:
+                self.error = cloudpickle.loads(form)
+                return
+            except Exception:  # its class may not exist in this process
+                continue
+
+
+class _Rebuilt:
+    """Pickles an exception without calling its constructor, which often takes other arguments than `args`."""
+
+    def __init__(self, kind: type, args: tuple[Any, ...], attributes: dict[str, Any]) -> None:
+        self.parts = (kind, args, attributes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self.parts
+
+
+def _rebuild(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+class Halt(Exception):
+    """The stream cannot go on: the process named `lost` died, or `failure` broke a stage for good."""
+
+    def __init__(self, lost: str = "", failure: Failure | None = None) -> None:
+        super().__init__(lost, failure)
+        self.lost = lost
+        self.failure = failure
+
+
+class Cancelled(Exception):
+    """Nobody wants this stream any more."""
+
+
+class Token:
+    """Cancels the work of a stream and of every stream opened for it."""
+
+    def __init__(self, parent: "Token | None" = None) -> None:
+        self._parent = parent
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def check(self) -> None:
+        if self._cancelled:
+            raise Cancelled
+        if self._parent is not None:
+            self._parent.check()
+
+
+class Opening(NamedTuple):
+    """What opening a stream passes upstream. With the plan, it fixes every element."""
+
+    seed: int
+    """Drawn once per run, for stages that have none."""
+    path: tuple[int, ...]
+    """The epoch, then the pass of each `repeat` and the element of each `flat_map` on the way."""
+    facts: Mapping[str, str]
+    """What is known of steps, by their id: which caches are complete, for one."""
+
+
+Position = tuple[int, Any, int, bool]
+"""Items used since the stream began; a snapshot (None at the start); items used since; whether it ended."""
+
+START: Position = (0, None, 0, False)
+
+
+@dataclass(slots=True)
+class Chunk:
+    items: list[Any] = field(default_factory=list)
+    breaks: list[int] = field(default_factory=list)
+    """The indices of the items that are not elements: failures, and the end."""
+    ledger: Ledger = field(default_factory=lambda: Ledger.blank(0))
+    before: Any = None
+    """A snapshot of the stage, `skipped` items before the first here."""
+    skipped: int = 0
+    after: Any = None
+    """A snapshot after the last item, unless the stage then held entries for the next."""
+    ends: bool = False
+
+    def position(self, count: int, used: int) -> Position:
+        """The position after `used` (at least 1) of these items, which is item `count` of the stream.
+
+        Entries held at a snapshot are not in it. They belong to the next item, so that item is always
+        among those that a resumed stream skips.
+        """
+        if used == len(self.ledger):
+            if self.ends:
+                return (count, None, 0, True)
+            if self.after is not None:
+                return (count, self.after, 0, False)
+        return (count, self.before, self.skipped + used, False)
+
+
+class Stream(Protocol):
+    def pull(self, wait: bool) -> Chunk:
+        """The next chunk, which may be empty. Without `wait` it does not wait for another thread or process."""
+
+    def close(self) -> None: ...

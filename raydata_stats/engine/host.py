@@ -1,0 +1,126 @@
+"""One process's part of a run."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from raydata_stats.engine.ahead import Ahead
+from raydata_stats.engine.calls import Call
+from raydata_stats.engine.chunk import Opening, Position, Stream, Token
+from raydata_stats.engine.crew import Crew, ThreadCrew
+from raydata_stats.engine.meter import Meter
+from raydata_stats.engine.node import Remote, Step
+from raydata_stats.engine.stage import Stage
+from raydata_stats.options import AUTOTUNE
+from raydata_stats.stats.telemetry import StageStats
+
+FIRST_CAPACITY = 2
+"""Where a prefetch under AUTOTUNE starts."""
+
+
+class Edge(Protocol):
+    """The way to a step in another process."""
+
+    def open(self, opening: Opening, position: Position, token: Token) -> Stream: ...
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What every process of a run is told."""
+
+    compile_inner: Callable[[Any, Step], Step]
+    """Turns a dataset made inside a step's function into steps."""
+    cores: float = 1.0
+    careful: bool = False
+    """Set after repeated deaths: little is read ahead, so that little is lost with the next."""
+    history: Mapping[str, StageStats] = field(default_factory=dict)
+    """The telemetry from before the chain was rebuilt."""
+
+    def parallelism(self, step: Step) -> int:
+        if step.path in self.history:
+            return self.history[step.path].parallelism
+        count = step.node.workers.count
+        return min(max(int(self.cores), 2), 4) if count == AUTOTUNE else count
+
+
+class Host:
+    def __init__(self, settings: Settings, process: str, machine: str) -> None:
+        self.compile_inner = settings.compile_inner
+        self.token = Token()
+        self.edges: dict[str, Edge] = {}
+        self.crews: dict[str, Crew] = {}
+        """Worker actors, by their step's name. Other parallel steps get threads."""
+        self._settings = settings
+        self._process = process
+        self._machine = machine
+        self._meters: dict[str, Meter] = {}
+        self._threads: list[threading.Thread] = []
+        self._closing: list[futures.Future[Any]] = []
+        self._lock = threading.Lock()
+
+    def open(self, step: Step | Remote, opening: Opening, position: Position, token: Token) -> Stream:
+        if isinstance(step, Remote):
+            return self.edges[step.name].open(opening, position, token)
+        return Stage(self, step, opening, position, token)
+
+    def crew(self, step: Step, call: Call, token: Token) -> Crew:
+        return self.crews.get(step.path) or ThreadCrew(call, token, self.meter(step).stats, self._closes)
+
+    def meter(self, step: Step) -> Meter:
+        with self._lock:
+            if step.path not in self._meters:
+                stats = self._settings.history.get(step.path) or self._described(step)
+                stats.process, stats.node = self._process, self._machine
+                self._meters[step.path] = Meter(stats, self._settings.careful)
+            return self._meters[step.path]
+
+    def _described(self, step: Step) -> StageStats:
+        node = step.node
+        capacity = getattr(node, "capacity", 0)
+        return StageStats(
+            name=step.path,
+            kind=node.kind,
+            label=step.label,
+            location=node.location,
+            inputs=[source.path if isinstance(source, Step) else source.name for source in step.inputs],
+            parent=step.parent,
+            parallelism=self._settings.parallelism(step),
+            workers="actors" if step.path in self.crews else node.workers.kind and "threads",
+            capacity=FIRST_CAPACITY if capacity == AUTOTUNE else capacity,
+            autotuned=AUTOTUNE in (capacity, node.workers.count),
+            cardinality=step.cardinality,
+        )
+
+    def telemetry(self) -> list[StageStats]:
+        return [meter.read() for meter in list(self._meters.values())]
+
+    def tune(self, values: Mapping[str, int]) -> None:
+        for name in values.keys() & self._meters.keys():
+            stats = self._meters[name].stats
+            if stats.capacity:
+                stats.capacity = values[name]
+            else:
+                stats.parallelism = values[name]
+
+    def started(self, ahead: Ahead) -> Ahead:
+        with self._lock:
+            self._threads = [thread for thread in self._threads if thread.is_alive()]
+            ahead.thread.start()
+            self._threads.append(ahead.thread)
+        return ahead
+
+    def _closes(self, closing: futures.Future[Any]) -> None:
+        with self._lock:
+            self._closing = [*(future for future in self._closing if not future.done()), closing]
+
+    def join(self, seconds: float) -> bool:
+        """After cancelling, waits for this host's threads. Returns whether they all left users' functions."""
+        deadline = time.monotonic() + seconds
+        while running := [thread for thread in self._threads if thread.is_alive()]:
+            if time.monotonic() >= deadline:
+                return False
+            running[0].join(deadline - time.monotonic())
+        return not futures.wait(self._closing, max(deadline - time.monotonic(), 0)).not_done

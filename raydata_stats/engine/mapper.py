@@ -1,0 +1,210 @@
+"""Applying a function to an input in order, in the stage's thread or on its workers."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Generator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from raydata_stats.engine.calls import Call, Task
+from raydata_stats.engine.chunk import CHUNK_SECONDS, POLL_SECONDS, Chunk, End, Failure, Halt
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.crew import Worker, WorkerLost
+from raydata_stats.engine.input import Input
+from raydata_stats.engine.values import estimated_size
+from raydata_stats.errors import StageDiedError
+from raydata_stats.limits import MAX_TRIES
+from raydata_stats.stats.ledger import Ledger
+
+TASKS_IN_FLIGHT = 2
+"""Per worker: one being done and one behind it, so that no worker waits for the stage."""
+TASKS_HELD = 4
+"""Per worker, finished ones included, while an earlier task is not."""
+_INPUT_POLL_SECONDS = 0.004
+_REPLACEMENT_SECONDS = 30.0
+_SPLIT = 8
+
+
+def _failed(failure: Failure) -> Chunk:
+    return Chunk([failure], [0], Ledger.blank(1))
+
+
+class Mapper:
+    """Gives one result for each input item, in order, and leaves it to the operator to use the items."""
+
+    def __init__(
+        self, context: Context, source: Input, call: Call, entropy: tuple[int, ...] | None = None, most: int | None = None
+    ) -> None:
+        """`most` is how many items to call on at once, for operators whose outputs are not the results."""
+        self._context = context
+        self._source = source
+        self._call = call
+        self._entropy = entropy
+        self._most = most
+        self._jobs: deque[_Job] = deque()
+        self._task_size = 1
+        self._input_is_slow = False
+        self._last_result = time.perf_counter()
+        self.active = 1
+        """Workers with a task in hand when the last results came."""
+        self.called = True
+        """Whether the last results came from calls, and were not an upstream failure."""
+
+    def results(self) -> Generator[Chunk, None, None]:
+        """Chunks of results, some of them empty, until the input's end is next."""
+        return self._in_parallel() if self._context.meter.stats.workers else self._in_sequence()
+
+    def _task(self, items: list[Any]) -> Task:
+        return Task(items, self._source.read_count - len(items), self._entropy)
+
+    def _in_sequence(self) -> Generator[Chunk, None, None]:
+        context, source = self._context, self._source
+        caller = context.caller(self._call)
+        try:
+            context.meter.stats.startup += context.stopwatch.exclude(caller.prepare())
+            while not isinstance(got := source.read(self._most or context.room), End):
+                self.called = not isinstance(got, Failure)
+                if isinstance(got, Failure):
+                    yield _failed(got)
+                elif got:
+                    results = context.call(caller, self._task(got))
+                    source.unread(len(got) - len(results.items))
+                    yield results
+                else:
+                    yield Chunk()
+        finally:
+            caller.close()
+
+    def _in_parallel(self) -> Generator[Chunk, None, None]:
+        context, jobs = self._context, self._jobs
+        context.meter.calls_function = True
+        context.stopwatch.delegated_at = self._oldest_start
+        crew = context.host.crew(context.step, self._call, context.token)
+        try:
+            while True:
+                self._collect()
+                workers = list(crew.workers())
+                wants_input = self._submit(workers)
+                if jobs and (results := jobs[0].results) is not None:
+                    self.called = bool(jobs.popleft().task.items)
+                    self.active = max(1, min(len(workers), len({job.worker for job in jobs if job.future})))
+                    yield results
+                    continue
+                if not jobs and workers and isinstance(self._source.peek(), End):
+                    return
+                if not workers and time.perf_counter() - self._last_result > _REPLACEMENT_SECONDS:
+                    raise Halt(lost=context.step.name)
+                if jobs or not workers:
+                    pending = [job.future for job in jobs if job.future]
+                    context.wait(pending, _INPUT_POLL_SECONDS if wants_input else POLL_SECONDS)
+                yield Chunk()
+        finally:
+            crew.close()
+
+    def _oldest_start(self) -> float | None:
+        """When the first unfinished task began. Telemetry calls this from another thread."""
+        jobs = [job for job in self._jobs.copy() if job.future]
+        running = [job for job in jobs if job.future and not job.future.done()]
+        if not running:
+            return None
+        before = [job.finished for job in jobs if job.worker is running[0].worker]
+        return max(running[0].started, *before)
+
+    def _submit(self, workers: list[Worker]) -> bool:
+        """Keeps the workers supplied. Returns whether one could take more than the input has ready."""
+        load = Counter(job.worker for job in self._jobs if job.future)
+        for job in self._jobs if workers else ():
+            if job.future is None and job.results is None:
+                job.start(worker := min(workers, key=load.__getitem__))
+                load[worker] += 1
+        while workers and len(self._jobs) < TASKS_HELD * len(workers):
+            worker = min(workers, key=load.__getitem__)
+            if load[worker] >= TASKS_IN_FLIGHT:
+                break
+            if self._jobs and self._jobs[0].done and not self._source.available and self._input_is_slow:
+                break
+            began = time.perf_counter()
+            coming = self._source.peek(wait=False)
+            self._input_is_slow = time.perf_counter() - began > CHUNK_SECONDS
+            if isinstance(coming, End) or not coming:
+                return not coming
+            held = self._source.available + sum(len(job.task.items) for job in self._jobs if job.future)
+            got = self._source.read(min(self._task_size, math.ceil(held / len(workers)) or 1))
+            if isinstance(got, list):
+                self._jobs.append(job := _Job(self._task(got)))
+                job.start(worker)
+                load[worker] += 1
+            elif isinstance(got, Failure):
+                self._jobs.append(_Job(Task([]), results=_failed(got)))
+        return False
+
+    def _collect(self) -> None:
+        meter = self._context.meter
+        for job in [job for job in self._jobs if job.future and job.future.done()]:
+            if job.future is None or job.worker is None:  # its worker's loss has been dealt with
+                continue
+            self._last_result = time.perf_counter()
+            try:
+                outcome = job.worker.collect(job.future)
+            except WorkerLost:
+                self._redo(job)
+                continue
+            job.future, job.results = None, outcome.results
+            for later in self._jobs:
+                if later.worker is job.worker:
+                    later.started = max(later.started, job.finished)
+            meter.count_outcome(outcome.usage, outcome.results.ledger.cost, outcome.warming)
+            meter.stats.startup += outcome.startup
+            meter.stats.handoff += outcome.handoff
+            meter.stats.process_cpu += outcome.process_cpu
+            count = len(job.task.items)
+            size = max(estimated_size(job.task.items, -1), estimated_size(outcome.results.items, -1))
+            in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall, 1e-9))
+            self._task_size = max(1, min(meter.grown(self._task_size, size / count), in_time, self._most or in_time))
+
+    def _redo(self, suspect: "_Job") -> None:
+        """Takes back a dead worker's tasks, and splits the one it was doing to close in on a fatal element."""
+        self._context.meter.stats.restarts += 1
+        lost = suspect.worker
+        for job in self._jobs:
+            if job.worker is lost and job.future:
+                job.future = job.worker = None
+        items, first, _ = suspect.task
+        if len(items) > 1:
+            size = math.ceil(len(items) / _SPLIT)
+            place = self._jobs.index(suspect)
+            del self._jobs[place]
+            for start in reversed(range(0, len(items), size)):
+                part = suspect.task._replace(items=items[start : start + size], first=first + start)
+                self._jobs.insert(place, _Job(part))
+            return
+        suspect.deaths += 1
+        if suspect.deaths >= MAX_TRIES:
+            reason = f"{self._call.label} lost its worker {MAX_TRIES} times on the element at position {first} of its input"
+            suspect.results = _failed(self._context.failure(StageDiedError(reason)))
+
+
+@dataclass(eq=False)
+class _Job:
+    task: Task
+    results: Chunk | None = None
+    worker: Worker | None = None
+    future: Future[Any] | None = None
+    deaths: int = 0
+    started: float = 0.0
+    _finished: list[float] = field(default_factory=list)
+
+    def start(self, worker: Worker) -> None:
+        self.started = time.perf_counter()
+        self.worker, self.future = worker, worker.submit(self.task)
+        self.future.add_done_callback(lambda _, times=self._finished: times.append(time.perf_counter()))  # type: ignore[misc]
+
+    @property
+    def finished(self) -> float:
+        return self._finished[-1] if self._finished else 0.0
+
+    @property
+    def done(self) -> bool:
+        return self.results is not None or (self.future is not None and self.future.done())

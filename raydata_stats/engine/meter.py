@@ -1,0 +1,169 @@
+"""Where a stage's time goes."""
+
+import copy
+import os
+import threading
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_ELEMENTS
+from raydata_stats.stats.telemetry import StageStats
+
+WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
+GROWTH = 4
+
+_SCHEDULER_FILE = "/proc/thread-self/schedstat"
+_HAS_SCHEDULER_FILE = os.path.exists(_SCHEDULER_FILE)
+_thread = threading.local()
+
+
+class _SchedulerFile:
+    """Stays open for as long as its thread lives."""
+
+    def __init__(self) -> None:
+        self._descriptor = os.open(_SCHEDULER_FILE, os.O_RDONLY)
+
+    def runnable(self) -> float:
+        return int(os.pread(self._descriptor, 80, 0).split()[1]) / 1e9
+
+    def __del__(self) -> None:
+        os.close(self._descriptor)
+
+
+class Usage(NamedTuple):
+    """Seconds of one thread: elapsed, on a core, and waiting for a core."""
+
+    wall: float = 0.0
+    cpu: float = 0.0
+    runnable: float = 0.0
+
+    @classmethod
+    def now(cls) -> "Usage":
+        if not _HAS_SCHEDULER_FILE:
+            return cls(time.perf_counter(), time.thread_time())
+        if not hasattr(_thread, "file"):
+            _thread.file = _SchedulerFile()
+        runnable = _thread.file.runnable()
+        return cls(time.perf_counter(), time.thread_time(), runnable)
+
+    def plus(self, start: "Usage", stop: "Usage") -> "Usage":
+        return Usage(self[0] + stop[0] - start[0], self[1] + stop[1] - start[1], self[2] + stop[2] - start[2])
+
+
+class Meter:
+    """The telemetry and the chunk size of one stage, shared by all its passes in a run."""
+
+    def __init__(self, stats: StageStats, careful: bool) -> None:
+        self.stats = stats
+        self.limit = 1
+        """Elements in the next chunk."""
+        self.run_length = 1
+        """Calls between two readings of the clock."""
+        self.calls_function = False
+        self.stopwatches: set[Stopwatch] = set()
+        self._careful = careful
+        self._chunks = 0
+        self._lock = threading.Lock()
+
+    def count_work(self, usage: Usage, warming: bool) -> None:
+        with self._lock:
+            if warming:
+                self.stats.warmup += usage.wall
+            else:
+                self.stats.work += usage.wall
+                self.stats.cpu += usage.cpu
+                self.stats.runnable += min(usage.runnable, max(usage.wall - usage.cpu, 0.0))
+
+    def count_times(self, seconds: np.ndarray | float, times: int = 1) -> None:
+        with self._lock:
+            self.stats.own_time.add(seconds, times)
+
+    def count_outcome(self, usage: Usage, calls: np.ndarray, warming: bool) -> None:
+        """Counts a worker's task."""
+        self.count_work(usage, warming)
+        if not warming:
+            self.count_times(calls)
+
+    def count_chunk(self, elements: int, errors: int, size: int) -> None:
+        with self._lock:
+            self.stats.elements_out += elements
+            self.stats.errors += errors
+            self.stats.bytes_out += size
+            self.stats.chunks += 1
+            self._chunks += 1
+            self.limit = self.grown(self.limit, size / max(elements, 1))
+
+    def grown(self, limit: int, element_bytes: float) -> int:
+        """The size to follow a chunk or task of `limit` elements.
+
+        After repeated deaths sizes grow slowly, so that what precedes a fatal element is delivered.
+        """
+        ceiling = 1 + self._chunks // 64 if self._careful else CHUNK_ELEMENTS
+        return max(1, min(limit * GROWTH, ceiling, CHUNK_ELEMENTS, int(CHUNK_BYTES / max(element_bytes, 1))))
+
+    def read(self) -> StageStats:
+        """A copy that includes what is going on now."""
+        with self._lock:
+            stats = copy.deepcopy(self.stats)
+        now = time.perf_counter()
+        stats.elements_in = sum(stats.used.values())
+        stats.stuck = 0.0
+        for stopwatch in tuple(self.stopwatches):
+            phase, elapsed = stopwatch.phase, max(now - stopwatch.since, 0.0)
+            stats.starved += elapsed * (phase == STARVED)
+            stats.blocked += elapsed * (phase == BLOCKED)
+            if phase == WORKING:
+                stats.stuck = max(stats.stuck, elapsed)
+            if (delegated := stopwatch.delegated_at()) is not None:
+                stats.stuck = max(stats.stuck, now - delegated)
+        return stats
+
+
+class Stopwatch:
+    """Divides the life of one pass of a stage into phases."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.phase = BLOCKED
+        self.since = time.perf_counter()
+        self.delegated_at = _never
+        """Gives the time at which the oldest unfinished parallel task began."""
+        self._meter = meter
+        self._began = self._worked = Usage()
+        meter.stopwatches.add(self)
+
+    def switch(self, phase: str) -> float:
+        """Returns the time."""
+        if WORKING in (phase, self.phase):
+            usage = Usage.now()
+            if self.phase == WORKING:
+                self._worked = self._worked.plus(self._began, usage)
+            self._began, now = usage, usage.wall
+        else:
+            now = time.perf_counter()
+        elapsed, self.since = now - self.since, now
+        if self.phase == STARVED:
+            self._meter.stats.starved += elapsed
+        elif self.phase == BLOCKED:
+            self._meter.stats.blocked += elapsed
+        self.phase = phase
+        return now
+
+    def exclude(self, seconds: float) -> float:
+        """Leaves the working phase so far out of the work, if it was `seconds` of starting up."""
+        if seconds:
+            self._began = Usage.now()
+        return seconds
+
+    def take_work(self) -> Usage:
+        """The work of the phases that ended since the last call."""
+        worked, self._worked = self._worked, Usage()
+        return worked
+
+    def stop(self) -> None:
+        self._meter.stopwatches.discard(self)
+
+
+def _never() -> float | None:
+    return None

@@ -1,0 +1,157 @@
+"""The operator contract: a `Node` describes one step of a plan, and its `run` carries that step out."""
+
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from raydata_stats.engine.keep import Keep
+from raydata_stats.options import UNKNOWN_CARDINALITY
+from raydata_stats.stats.ledger import Key, Scope
+
+if TYPE_CHECKING:
+    from raydata_stats.engine.context import Context
+
+Steps = Generator[None, None, None]
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Where a node's function runs. `kind` is "actors", "threads", or "" for the node's own thread."""
+
+    count: int = 1
+    kind: str = ""
+    resources: Mapping[str, float] = field(default_factory=dict)
+    in_consumer: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Node:
+    inputs: tuple["Node", ...] = ()
+    name: str | None = None
+    location: str = ""
+    workers: Workers = Workers()
+    keep: Keep | None = None
+
+    @property
+    def kind(self) -> str:
+        """The name in statistics and in `assert_next`."""
+        return type(self).__name__
+
+    @property
+    def detail(self) -> str:
+        """What a label shows in brackets: the function, the files or the main argument."""
+        return ""
+
+    @property
+    def identity(self) -> str:
+        """Everything that a checkpoint must agree on. Checkpoints store it, so its form cannot change."""
+        return f"{type(self).__name__}({self.detail})"
+
+    @property
+    def does_nothing(self) -> bool:
+        """Whether its arguments make it pass every item on as it is."""
+        return False
+
+    @property
+    def needs_writable(self) -> bool:
+        """False if it neither keeps its input's arrays nor passes them to anyone in its process."""
+        return True
+
+    @property
+    def unseeded(self) -> bool:
+        """Whether the order of its elements differs from one process to the next."""
+        return False
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((node.depth for node in self.inputs), default=0)
+
+    @cached_property
+    def size(self) -> int:
+        return 1 + sum(node.size for node in self.inputs)
+
+    def cardinality(self) -> int:
+        return UNKNOWN_CARDINALITY
+
+    def spec(self) -> Any:
+        """A structure of `TensorSpec`, or None if unknown."""
+        return self.inputs[0].spec() if self.inputs else None
+
+    def known(self) -> str | None:
+        """The fact about this node with which a run starts."""
+        return None
+
+    def learn(self, fact: str) -> None:
+        """The consumer has used an item that carried `fact`."""
+
+    def run(self, context: "Context", saved: Any) -> Steps:
+        """Makes the stream: from the start, or from `saved`, a value it once gave to `context.saves`.
+
+        It yields after each small piece of work, at a point where it can be saved, and returns at the end.
+        Saved values are plain data, and checkpoints store them.
+        """
+        raise NotImplementedError
+
+    def walk(self) -> Iterator["Node"]:
+        """Every node, each after its inputs."""
+        order, stack = [], [self]
+        while stack:
+            order.append(stack.pop())
+            stack.extend(order[-1].inputs)
+        return reversed(order)
+
+
+class Probe(NamedTuple):
+    """Records the "latency" or the "bytes" of a step's output."""
+
+    measure: str
+    key: Key
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Stands for a step that runs in another process."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """A source or transformation as it will run: named, and with its watchers turned into probes."""
+
+    node: Node
+    """Without its inputs."""
+    inputs: tuple["Step | Remote", ...]
+    id: str
+    """Its place in the plan. Watchers, names and parallelism do not change it."""
+    name: str
+    """The name in statistics."""
+    scope: Scope | None
+    probes: tuple[Probe, ...]
+    cardinality: int
+    parent: str = ""
+
+    @property
+    def path(self) -> str:
+        """The name in telemetry."""
+        return f"{self.parent}/{self.name}" if self.parent else self.name
+
+    @cached_property
+    def label(self) -> str:
+        return f"{self.name}({self.node.detail})" if self.node.detail else self.name
+
+    def walk(self) -> Iterator["Step"]:
+        """The steps in this process, each after its inputs."""
+        for step in self.inputs:
+            if isinstance(step, Step):
+                yield from step.walk()
+        yield self
+
+    def facts(self) -> dict[str, str]:
+        return {step.id: fact for step in self.walk() if (fact := step.node.known()) is not None}
+
+    def learn(self, step_id: str, fact: str) -> None:
+        for step in self.walk():
+            if step.id == step_id:
+                step.node.learn(fact)

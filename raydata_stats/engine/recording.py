@@ -1,0 +1,64 @@
+"""Statistics recorded from inside a user's function. They count when the element does."""
+
+import threading
+import warnings
+from collections.abc import Sized
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from raydata_stats.limits import checked_name
+from raydata_stats.stats.ledger import COUNTER, HISTOGRAM, SCALAR, Key, Ledger, Scope, Series
+
+_thread = threading.local()
+
+
+class Recorder:
+    """While entered, takes this thread's entries. Each belongs to the call that will extend `results`."""
+
+    def __init__(self, results: Sized) -> None:
+        self._results = results
+        self._entries: dict[tuple[str, str, str], list[tuple[int, np.ndarray]]] = {}
+
+    def __enter__(self) -> "Recorder":
+        self._outer = getattr(_thread, "recorder", None)
+        _thread.recorder = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _thread.recorder = self._outer
+
+    def record(self, kind: str, name: str, label: str, values: np.ndarray) -> None:
+        self._entries.setdefault((kind, name, label), []).append((len(self._results), values))
+
+    def write(self, ledger: Ledger, scope: Scope | None) -> None:
+        """Entries of a call that gave no result, such as a generator's last, go with the last item."""
+        for key, entries in self._entries.items():
+            calls, values = zip(*entries, strict=True)
+            counts = np.bincount(np.minimum(calls, len(ledger) - 1), list(map(len, values)), len(ledger))
+            ledger.add(Key(*key, scope), Series.counted(np.concatenate(values), counts.astype(np.int64)))
+
+
+def _record(kind: str, name: str, label: str, values: ArrayLike) -> None:
+    checked_name("a statistic's name", name)
+    recorder = getattr(_thread, "recorder", None)
+    if recorder is None:
+        advice = "Outside a pipeline's function, use the StatsAggregator's method of the same name"
+        warnings.warn(f"{name!r} was not recorded. {advice}.", stacklevel=3)
+    else:
+        recorder.record(kind, name, label, np.array(values, np.float64).ravel())
+
+
+def add_to_histogram(name: str, values: ArrayLike) -> None:
+    """Inside a pipeline's function, adds a number or an array of numbers to a histogram."""
+    _record(HISTOGRAM, name, "", values)
+
+
+def add_scalar(name: str, value: float) -> None:
+    """Inside a pipeline's function, sets a scalar."""
+    _record(SCALAR, name, "", float(value))
+
+
+def increment_counter(name: str, label: str, value: float = 1) -> None:
+    """Inside a pipeline's function, steps a counter."""
+    _record(COUNTER, name, checked_name("a counter's label", label), float(value))

@@ -1,0 +1,83 @@
+"""`cache`, in memory or in a file."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Node, Steps
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+import numpy as np
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Failure, Opening
+from raydata_stats.engine.keep import Keep
+from raydata_stats.operators.cache_store import FileStore, MemoryStore, Store
+from raydata_stats.stats.ledger import FACT, Key, Ledger, Series
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Cache(Node):
+    """Whether a pass counts as cached is a fact that travels with the end of the pass that filled it.
+
+    That is apart from whether this process still has the elements. If it has not, the filling pass is run
+    again without its entries, and gives the same elements.
+    """
+
+    keep: Keep
+    filename: str
+
+    @property
+    def detail(self) -> str:
+        return self.filename.rpartition("/")[2]
+
+    def cardinality(self) -> int:
+        return self.inputs[0].cardinality()
+
+    def _store(self) -> Store:
+        return FileStore(self.filename) if self.filename else MemoryStore(self.keep)
+
+    def known(self) -> str | None:
+        return self._store().completed()
+
+    def learn(self, fact: str) -> None:
+        self._store().complete(fact)
+
+    def run(self, context: Context, saved: Any) -> Steps:
+        fact, position = saved or (context.opening.facts.get(context.step.id), None)
+        if fact is None:
+            yield from self._fill(context, position)
+            return
+        served = position or 0
+        context.saves(lambda: (fact, served))
+        store, skip = self._store(), served
+        blocks = store.read(skip) if store.has(fact) else self._refilled(context, fact, skip)
+        for elements in blocks:
+            context.emit(elements)
+            served += len(elements)
+            yield
+
+    def _fill(self, context: Context, position: Any) -> Steps:
+        fact = json.dumps([context.opening.seed, context.opening.path])
+        source = context.open(position)
+        context.saves(lambda: (None, source.position()))
+        with closing(self._store().writer(fact, wanted=not source.count)) as writer:
+            for elements in context.elements(source):
+                writer.write(elements)
+                context.forward(source, elements)
+                yield
+            writer.finish()
+        context.output.account(Ledger(np.zeros(1), {Key(FACT, context.step.id, fact): Series.each(np.ones(1))}), 0)
+
+    def _refilled(self, context: Context, fact: str, skip: int) -> Iterator[list[Any]]:
+        seed, path = json.loads(fact)
+        source = context.open(None, opening=Opening(seed, tuple(path), context.opening.facts))
+        with closing(self._store().writer(fact, wanted=True)) as writer:
+            while not isinstance(got := source.read(CHUNK_ELEMENTS), End):
+                elements = [] if isinstance(got, Failure) else got
+                source.discard(1 if isinstance(got, Failure) else len(got))
+                writer.write(elements)
+                yield elements[skip:]
+                skip = max(skip - len(elements), 0)
+            writer.finish()
+        self.learn(fact)

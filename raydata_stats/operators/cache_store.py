@@ -1,0 +1,179 @@
+"""Where a cache keeps its elements: as pickled blocks, so that no reader can change them for the next."""
+
+import json
+import pickle
+import struct
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+import cloudpickle
+import fsspec
+
+from raydata_stats.engine.keep import Keep
+from raydata_stats.errors import DataLossError
+from raydata_stats.sources.tfrecord import TFRecordFormat, frame
+
+FILE_VERSION = 1
+_COUNT = struct.Struct("<Q")
+
+
+class Writer:
+    """Collects one pass. This one drops it, for a pass that resumes in the middle."""
+
+    def write(self, elements: list[Any]) -> None:
+        if elements:
+            self._add(elements)
+
+    def _add(self, elements: list[Any]) -> None:
+        pass
+
+    def finish(self) -> None:
+        """The pass reached its end, though nobody may use that end."""
+
+    def close(self) -> None:
+        pass
+
+
+def _block(elements: list[Any]) -> bytes:
+    return _COUNT.pack(len(elements)) + cloudpickle.dumps(elements, protocol=4)  # 4 loads writable arrays
+
+
+class Store:
+    """A fact names the pass that filled a cache."""
+
+    def completed(self) -> str | None:
+        raise NotImplementedError
+
+    def complete(self, fact: str) -> None:
+        raise NotImplementedError
+
+    def has(self, fact: str) -> bool:
+        raise NotImplementedError
+
+    def _writer(self, fact: str) -> Writer:
+        raise NotImplementedError
+
+    def _blocks(self) -> Iterator[bytes]:
+        raise NotImplementedError
+
+    def writer(self, fact: str, wanted: bool) -> Writer:
+        return self._writer(fact) if wanted else Writer()
+
+    def read(self, skip: int) -> Iterator[list[Any]]:
+        for block in self._blocks():
+            (count,) = _COUNT.unpack_from(block)
+            yield pickle.loads(memoryview(block)[_COUNT.size :])[skip:] if skip < count else []
+            skip = max(skip - count, 0)
+
+
+class MemoryStore(Store):
+    def __init__(self, keep: Keep) -> None:
+        self._keep = keep
+        self._contents = tuple(keep.contents)  # another iterator may replace them
+
+    def completed(self) -> str | None:
+        return self._keep.fact
+
+    def complete(self, fact: str) -> None:
+        self._keep.fact = self._keep.fact or fact
+
+    def has(self, fact: str) -> bool:
+        return self._contents[:1] == (fact,)
+
+    def _writer(self, fact: str) -> Writer:
+        return _MemoryWriter(self._keep, fact)
+
+    def _blocks(self) -> Iterator[bytes]:
+        return iter(self._contents[1])
+
+
+class _MemoryWriter(Writer):
+    def __init__(self, keep: Keep, fact: str) -> None:
+        self._keep = keep
+        self._fact = fact
+        self._blocks: list[bytes] = []
+
+    def _add(self, elements: list[Any]) -> None:
+        self._blocks.append(_block(elements))
+
+    def finish(self) -> None:
+        self._keep.contents = [self._fact, self._blocks]
+
+
+class FileStore(Store):
+    """A TFRecord file: a header, the blocks, then an empty record.
+
+    It is written under a name of its own, becomes `.pending` at the end of the pass, and gets its real name
+    when that end has been used. So a file of the real name is always whole.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._url = path
+        self._files, self._path = fsspec.core.url_to_fs(path)
+
+    def _records(self, suffix: str = "") -> Iterator[bytes]:
+        for piece in TFRecordFormat("").read(self._url + suffix):
+            if isinstance(piece.records, Exception):
+                raise piece.records
+            yield from piece.records
+
+    def _fact(self, suffix: str = "") -> str | None:
+        if not self._files.exists(self._path + suffix):
+            return None
+        try:
+            header = json.loads(next(self._records(suffix)))
+            if header["raydata_stats_cache"] == FILE_VERSION:
+                return str(header["fact"])
+        except (DataLossError, ValueError, LookupError, TypeError, StopIteration):
+            pass
+        raise DataLossError(f"{self._url + suffix} is not a cache that this version can read; move or delete it")
+
+    def completed(self) -> str | None:
+        return self._fact()
+
+    def complete(self, fact: str) -> None:
+        with suppress(FileNotFoundError):  # another process may have been quicker
+            if self._fact(".pending") == fact:
+                self._files.mv(self._path + ".pending", self._path)
+
+    def has(self, fact: str) -> bool:
+        self.complete(fact)
+        return self._fact() is not None
+
+    def _writer(self, fact: str) -> Writer:
+        return _FileWriter(self._files, self._path, fact)
+
+    def _blocks(self) -> Iterator[bytes]:
+        records = self._records()
+        next(records)
+        for record in records:
+            if not record:
+                return
+            yield record
+        raise DataLossError(f"the cache {self._url} is cut short; delete it")
+
+
+class _FileWriter(Writer):
+    def __init__(self, files: Any, path: str, fact: str) -> None:
+        self._files = files
+        self._path = path
+        self._partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
+        files.makedirs(path.rpartition("/")[0], exist_ok=True)
+        self._file: IO[bytes] = files.open(self._partial, "wb")
+        self._file.write(frame(json.dumps({"raydata_stats_cache": FILE_VERSION, "fact": fact}).encode()))
+
+    def _add(self, elements: list[Any]) -> None:
+        self._file.write(frame(_block(elements)))
+
+    def finish(self) -> None:
+        self._file.write(frame(b""))
+        self._file.close()
+        self._files.mv(self._partial, self._path + ".pending")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with suppress(FileNotFoundError):
+            self._files.rm_file(self._partial)

@@ -1,0 +1,27 @@
+"""`ignore_errors`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Node, Steps
+
+import numpy as np
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Failure
+from raydata_stats.errors import StageDiedError
+from raydata_stats.stats.ledger import COUNTER, Ledger, Series
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class IgnoreErrors(Node):
+    def run(self, context: Context, saved: Any) -> Steps:
+        source = context.open(saved)
+        context.saves(source.position)
+        while not isinstance(got := source.read(CHUNK_ELEMENTS), End):
+            if isinstance(got, Failure) and not isinstance(got.error, StageDiedError):
+                key = context.key(COUNTER, context.step.name, f"{got.stage}: {type(got.error).__name__}")
+                source.use(1, 0, Ledger(np.zeros(1), {key: Series.each(np.ones(1))}))
+            else:
+                context.forward(source, got)
+            yield
+        source.use_end()

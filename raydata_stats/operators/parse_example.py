@@ -1,0 +1,51 @@
+"""`parse_example_dataset`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Node, Steps
+
+from collections.abc import Mapping
+import numpy as np
+from raydata_stats.engine import recording
+from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.operators.map import Map
+from raydata_stats.sources.example import example_spec, parse_examples
+
+
+def parse_batch(features: Mapping[str, Any], records: Any) -> dict[str, Any]:
+    if not isinstance(records, np.ndarray | list) or getattr(records, "ndim", 1) != 1:
+        found = type(records).__name__
+        raise InvalidArgumentError(f"parse_example_dataset takes batches of records, not {found}; batch first")
+    parsed, feature_counts, value_counts = parse_examples(records, features)
+    recording.add_to_histogram("features", feature_counts)
+    recording.add_to_histogram("feature-values", value_counts)
+    recording.increment_counter("examples_count", "trainer", len(records))
+    recording.increment_counter("features_count", "trainer", feature_counts.sum())
+    recording.increment_counter("feature_values_count", "trainer", value_counts.sum())
+    return parsed
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class ParseExample(Map):
+    features: Mapping[str, Any]
+
+    @property
+    def kind(self) -> str:
+        return "ParseExample"
+
+    @property
+    def detail(self) -> str:
+        return f"{len(self.features)} features"
+
+    @property
+    def reports_parallel_calls(self) -> bool:
+        return True
+
+    @property
+    def reports_execution_time(self) -> bool:
+        return False
+
+    def spec(self) -> Any:
+        return example_spec(self.features, batched=True)

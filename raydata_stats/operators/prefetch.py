@@ -1,0 +1,36 @@
+"""`prefetch`. The buffer is the engine's, since filling it takes a thread and a clock."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Node, Steps
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Prefetch(Node):
+    capacity: int
+
+    @property
+    def detail(self) -> str:
+        return str(self.capacity) if self.capacity >= 0 else "AUTOTUNE"
+
+    @property
+    def identity(self) -> str:
+        return "Prefetch()"
+
+    @property
+    def does_nothing(self) -> bool:
+        return self.capacity == 0
+
+    def cardinality(self) -> int:
+        return self.inputs[0].cardinality()
+
+    def run(self, context: Context, saved: Any) -> Steps:
+        source = context.open_buffered(saved) if self.capacity else context.open(saved)
+        context.saves(source.position)
+        for elements in context.elements(source):
+            context.forward(source, elements)
+            if source.drained:  # the rest stays in the buffer, and counts as its fill
+                context.cut()
+            yield

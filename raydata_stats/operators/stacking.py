@@ -1,0 +1,128 @@
+"""Making one batch of several elements."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from raydata_stats.engine.values import is_tensor, map_leaves
+from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.tensors import SparseTensor, TensorSpec
+
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+def columns(elements: Sequence[Any]) -> dict[Any, Sequence[Any]] | None:
+    """The elements' parts by key or index, or None if they are not tuples or dicts."""
+    first = elements[0]
+    if not isinstance(first, tuple | dict):
+        return None
+    kind = dict if isinstance(first, dict) else tuple
+    if all(isinstance(element, kind) and len(element) == len(first) for element in elements):
+        if kind is tuple:
+            return dict(enumerate(zip(*elements, strict=True)))
+        try:
+            return {key: [element[key] for element in elements] for key in first}
+        except KeyError:
+            pass
+    raise _unlike("structures", map(_structure, elements))
+
+
+def like(first: Any, parts: dict[Any, Any]) -> Any:
+    """A tuple or dict of the same kind as `first`."""
+    if isinstance(first, dict):
+        return parts
+    return type(first)(*parts.values()) if hasattr(first, "_fields") else tuple(parts.values())
+
+
+def stack(elements: Sequence[Any]) -> Any:
+    if (parts := columns(elements)) is not None:
+        return like(elements[0], {key: stack(column) for key, column in parts.items()})
+    kinds = set(map(type, elements))
+    if kinds == {int}:
+        try:
+            return np.array(array("q", elements), np.int64)
+        except OverflowError:
+            return objects(elements)
+    if any(issubclass(kind, tuple | dict) for kind in kinds):
+        raise _unlike("structures", map(_structure, elements))
+    if kinds == {SparseTensor}:
+        return _stack_sparse(elements)
+    if all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return np.array(elements)
+    if is_tensor(elements[0]) and all(map(is_tensor, elements)):
+        import torch
+
+        _check_shapes(elements)
+        return torch.stack(list(elements))
+    if all(issubclass(kind, (np.ndarray, list, *_NUMBERS)) for kind in kinds):
+        return _stack_arrays(elements)
+    return objects(elements)
+
+
+def objects(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Numbers and numeric lists as NumPy makes them. Anything else as objects, which keep trailing NULs."""
+    if isinstance(value, np.ndarray):
+        return value.astype(object) if value.dtype.kind in "SU" else value
+    if isinstance(value, list) and any(isinstance(part, tuple | dict) for part in value[:1]):
+        return objects(value)
+    if isinstance(value, (list, *_NUMBERS)):
+        try:
+            made = np.array(value)
+        except ValueError:  # its parts differ in length
+            return objects(value)  # type: ignore[arg-type]
+        return made if made.dtype.kind in "biufc" else np.array(value, object)
+    return objects([value]).reshape(())
+
+
+def common_dtype(arrays: Sequence[np.ndarray]) -> np.dtype:
+    """An empty list has no type of its own, though NumPy calls it float."""
+    return np.result_type(*({part.dtype for part in arrays if part.size} or {arrays[0].dtype}))
+
+
+def _stack_arrays(elements: Sequence[Any]) -> np.ndarray:
+    arrays = [as_array(element) for element in elements]
+    _check_shapes(arrays)
+    if arrays[0].ndim == 0:
+        return np.stack(arrays)
+    return np.concatenate(arrays).reshape(len(arrays), *arrays[0].shape)
+
+
+def _stack_sparse(parts: Sequence[SparseTensor]) -> SparseTensor:
+    if len({len(part.dense_shape) for part in parts}) > 1:
+        raise _unlike("ranks", (len(part.dense_shape) for part in parts))
+    rows = np.repeat(np.arange(len(parts)), [len(part.values) for part in parts])
+    values = [part.values for part in parts]
+    return SparseTensor(
+        np.column_stack([rows, np.concatenate([part.indices for part in parts])]),
+        np.concatenate(values, dtype=common_dtype(values), casting="unsafe"),
+        [len(parts), *np.max([part.dense_shape for part in parts], axis=0)],
+    )
+
+
+def _check_shapes(arrays: Sequence[Any]) -> None:
+    if len({part.shape for part in arrays}) > 1:
+        raise _unlike("shapes", (tuple(part.shape) for part in arrays), "; use padded_batch or a collate_fn")
+
+
+def _structure(element: Any) -> str:
+    if isinstance(element, dict):
+        return f"a dict of {sorted(map(str, element))}"
+    return f"a tuple of {len(element)}" if isinstance(element, tuple) else "a single value"
+
+
+def _unlike(what: str, found: Any, advice: str = "") -> InvalidArgumentError:
+    shown = " and ".join(list(dict.fromkeys(map(str, found)))[:2])
+    return InvalidArgumentError(f"cannot batch elements of different {what}: {shown}{advice}")
+
+
+def batched_spec(spec: Any, size: int | None) -> Any:
+    def batched(leaf: TensorSpec) -> TensorSpec:
+        return type(leaf)(None if leaf.shape is None else (size, *leaf.shape), leaf.dtype)
+
+    return None if spec is None else map_leaves(batched, spec)

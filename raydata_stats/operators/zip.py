@@ -1,0 +1,53 @@
+"""`Dataset.zip`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Node, Steps
+
+from raydata_stats.engine.chunk import End, Failure
+from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Zip(Node):
+    """Takes one item from each input in turn, and stops at the first end. A failure stands for its whole row."""
+
+    structure: Any
+    """An `optree.PyTreeSpec` with a leaf for each input."""
+
+    def cardinality(self) -> int:
+        counts = [node.cardinality() for node in self.inputs]
+        if UNKNOWN_CARDINALITY in counts:
+            return UNKNOWN_CARDINALITY
+        return min((count for count in counts if count >= 0), default=INFINITE_CARDINALITY)
+
+    def spec(self) -> Any:
+        specs = [node.spec() for node in self.inputs]
+        return None if None in specs else self.structure.unflatten(specs)
+
+    def run(self, context: Context, saved: Any) -> Steps:
+        positions = saved or [None] * len(context.step.inputs)
+        sources = [context.open(position, index) for index, position in enumerate(positions)]
+        context.saves(lambda: [source.position() for source in sources])
+        while True:
+            count = context.room
+            for index, source in enumerate(sources):
+                coming = source.peek()
+                if isinstance(coming, End):
+                    for earlier in sources[:index]:
+                        earlier.read(1)
+                        earlier.use(1)
+                    source.use_end()
+                    return
+                count = min(count, 1 if isinstance(coming, Failure) else coming)
+                if not count:
+                    break
+            if count:
+                runs: list[Any] = [source.read(count) for source in sources]
+                for source in sources:
+                    source.use(count, None)
+                failure = next((run for run in runs if isinstance(run, Failure)), None)
+                context.emit(failure or list(map(self.structure.unflatten, zip(*runs, strict=True))))
+            yield

@@ -1,0 +1,53 @@
+"""`from_source`: a list of indices, and a map that looks each one up."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Node, Steps
+
+import numpy as np
+from raydata_stats.operators.draws import Draws
+from raydata_stats.operators.map import Map
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Indices(Node):
+    length: int
+    shuffle: bool
+    seed: int | None
+    shard: tuple[int, int]
+
+    @property
+    def identity(self) -> str:
+        return f"Indices({self.length}, shuffle={self.shuffle}, seed={self.seed}, shard={self.shard})"
+
+    @property
+    def unseeded(self) -> bool:
+        return self.shuffle and self.seed is None
+
+    def cardinality(self) -> int:
+        return len(range(self.shard[1], self.length, self.shard[0]))
+
+    def run(self, context: Context, saved: Any) -> Steps:
+        done = saved or 0
+        context.saves(lambda: done)
+        order = Draws(context.entropy(self.seed)).permutation(0, self.length) if self.shuffle else range(self.length)
+        order = order[self.shard[1] :: self.shard[0]]
+        while len(indices := order[done : done + context.room]):
+            context.emit(indices.tolist() if isinstance(indices, np.ndarray) else list(indices))
+            done += len(indices)
+            yield
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Source(Map):
+    source_type: str
+
+    @property
+    def kind(self) -> str:
+        return "Source"
+
+    @property
+    def detail(self) -> str:
+        return self.source_type

@@ -1,0 +1,122 @@
+"""Sources of values that are already in memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Node, Steps
+
+import copy
+import numpy as np
+from raydata_stats.engine.values import flatten, is_tensor, map_leaves
+from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.operators.stacking import as_array, objects
+from raydata_stats.operators.unbatch import row_spec, rows
+from raydata_stats.tensors import SparseSpec, SparseTensor, TensorSpec
+
+
+def _leaf_spec(leaf: Any) -> TensorSpec:
+    if isinstance(leaf, SparseTensor):
+        return SparseSpec(leaf.dense_shape.tolist(), _leaf_spec(leaf.values).dtype)
+    if is_tensor(leaf):
+        return TensorSpec(leaf.shape, np.dtype(np.sctypeDict.get(str(leaf.dtype).removeprefix("torch."), object)))
+    array = as_array(leaf)
+    first = array.flat[0] if array.size else None
+    return TensorSpec(array.shape, bytes if isinstance(first, bytes) else str if isinstance(first, str) else array.dtype)
+
+
+def _fresh(leaf: Any) -> Any:
+    """A copy, so that a function that changes its argument cannot change a later epoch."""
+    if is_tensor(leaf):
+        return leaf.clone()
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+        return np.array(leaf)
+    return copy.deepcopy(leaf)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Range(Node):
+    numbers: range
+
+    @property
+    def identity(self) -> str:
+        return f"Range({self.numbers.start}, {self.numbers.stop}, {self.numbers.step})"
+
+    def cardinality(self) -> int:
+        return max(0, -((self.numbers.start - self.numbers.stop) // self.numbers.step))
+
+    def spec(self) -> Any:
+        return TensorSpec((), np.int64)
+
+    def run(self, context: Context, saved: Any) -> Steps:
+        done = saved or 0
+        context.saves(lambda: done)
+        while numbers := self.numbers[done : done + context.room]:
+            context.emit(list(numbers))
+            done += len(numbers)
+            if self.numbers[done:]:
+                yield
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Tensor(Node):
+    element: Any
+
+    def cardinality(self) -> int:
+        return 1
+
+    def spec(self) -> Any:
+        return map_leaves(_leaf_spec, self.element)
+
+    def run(self, context: Context, saved: Any) -> Steps:
+        context.emit([map_leaves(_fresh, self.element)])
+        yield from ()
+
+
+def sliceable(tensors: Any) -> Any:
+    """`tensors` with each value as something that has rows, all the same number of them."""
+
+    def with_rows(leaf: Any) -> Any:
+        if isinstance(leaf, SparseTensor):
+            return objects(rows(leaf))
+        if not is_tensor(leaf):
+            leaf = as_array(list(leaf) if isinstance(leaf, range) else np.asarray(leaf) if hasattr(leaf, "__array__") else leaf)
+        if not leaf.ndim:
+            raise InvalidArgumentError("from_tensor_slices needs values with a first dimension, not scalars")
+        return leaf
+
+    tensors = map_leaves(with_rows, tensors)
+    lengths = [len(leaf) for leaf in flatten(tensors)[0]]
+    if len(set(lengths)) != 1:
+        raise InvalidArgumentError(f"values must agree in their first dimension, but have {lengths}")
+    return tensors
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class TensorSlice(Node):
+    tensors: Any
+    length: int
+
+    @property
+    def identity(self) -> str:
+        return f"TensorSlice({self.length} rows)"
+
+    def cardinality(self) -> int:
+        return self.length
+
+    def spec(self) -> Any:
+        leaves = flatten(self.tensors)[0]
+        if any(leaf.dtype == object and _leaf_spec(leaf).dtype == np.dtype(object) for leaf in leaves):
+            return None  # the rows may have any structure
+        return map_leaves(lambda leaf: row_spec(_leaf_spec(leaf)), self.tensors)
+
+    def run(self, context: Context, saved: Any) -> Steps:
+        done = saved or 0
+        context.saves(lambda: done)
+        leaves, structure = flatten(self.tensors)
+        while done < self.length:
+            stop = min(done + context.room, self.length)
+            context.emit(rows(structure.unflatten([_fresh(leaf[done:stop]) for leaf in leaves])))
+            done = stop
+            if done < self.length:
+                yield
