@@ -23,6 +23,8 @@ class Advice:
     """An argument's name, `placement`, or the method to add: `prefetch` or `cache`."""
     value: int | str
     predicted_speedup: float
+    workers: str | None = None
+    """With `num_parallel_calls`, the `workers` to pass as well, where the default would not do."""
     _text: str = field(default="", repr=False, compare=False)
 
     def __str__(self) -> str:
@@ -55,7 +57,7 @@ class Adviser:
     ) -> Advice:
         speedup = self.model.period / after.period
         text = f"Try {action}: about {times(speedup)} faster{caveat}. {self._next_limit(after)}"
-        return Advice(label(load.stage) if load else None, setting, value, speedup, text)
+        return Advice(label(load.stage) if load else None, setting, value, speedup, _text=text)
 
     def _next_limit(self, after: Model) -> str:
         limit = after.limits()[0]
@@ -96,14 +98,16 @@ class Adviser:
     def _calls(self, load: Load, after: Model, caveat: str = "") -> Advice:
         stage, calls = load.stage, after.loads[load.stage.name].parallelism
         setting = "num_parallel_reads" if stage.kind in _FILES else "num_parallel_calls"
-        action = f"{setting}={calls}"
-        if self._workers(load) == "threads" and not load.workers and not self._threads_only(stage):
-            action += ', workers="threads"' if stage.kind != "ParseExample" else ""
+        action, workers = f"{setting}={calls}", None
+        chooses = not load.workers and not self._threads_only(stage) and stage.kind != "ParseExample"
+        if chooses and self._workers(load) == "threads":
+            action, workers = f'{action}, workers="threads"', "threads"
         if stage.kind in _FILES:
             caveat += f", given {calls} files or more (their records then alternate)"
         elif stage.kind in sizing.INTERLEAVES:
             caveat += f", given a cycle_length of {calls} or more"
-        return self._advice(load, setting, calls, after, f"{action} {self._place(load)}", caveat)
+        advice = self._advice(load, setting, calls, after, f"{action} {self._place(load)}", caveat)
+        return replace(advice, workers=workers)
 
     def _parallel(self) -> Iterator[Advice]:
         """More calls of the slowest stage, or of the interleave that runs it."""

@@ -37,7 +37,7 @@ def test_waiting_work_goes_to_threads_beyond_the_cores():
     advice = first(run(stage("TFRecord", sleep=2.5), stage("Map", sleep=20), wait=20, cores=2))
     assert change(advice) == ("Map", "num_parallel_calls", 8)
     assert advice.predicted_speedup == pytest.approx(8)
-    assert 'workers="threads"' in str(advice)
+    assert 'workers="threads"' in str(advice) and advice.workers == "threads"
 
 
 def test_the_next_limit_is_named():
