@@ -23,18 +23,20 @@ if TYPE_CHECKING:
     from raydata_stats.export.events import EventWriter
 
 NAMESPACE = "raydata_stats"
-_WRITE_INTERVAL = 5.0
+_WRITE_INTERVAL = 4.0  # after the rest, unless a run ends first
 _REST = 10  # the writing thread rests this many times as long as it worked
+_SHORTEST_REST = 1.0
+_OPTIONS: dict[str, Any] = {
+    "num_cpus": 0,
+    "resources": {"node:__internal_head__": 0.0001},  # scaling down never takes the head node
+    "scheduling_strategy": "DEFAULT",  # outside any placement group of its creator
+    "max_restarts": -1,
+    "max_task_retries": -1,  # every call can be repeated
+    "concurrency_groups": {"storage": 1},
+}
 
 
-@ray.remote(
-    num_cpus=0,
-    resources={"node:__internal_head__": 0.0001},  # scaling down never takes the head node
-    scheduling_strategy="DEFAULT",  # outside any placement group of its creator
-    max_restarts=-1,
-    max_task_retries=-1,  # every call can be repeated
-    concurrency_groups={"storage": 1},
-)
+@ray.remote(**_OPTIONS)
 class Aggregator:
     """Answers `call` and `storage_call`. Their first argument and first result are the protocol version."""
 
@@ -48,7 +50,8 @@ class Aggregator:
         self._events: EventWriter | None = None
         self._failures: dict[str, str] = {}
         self._refusal: errors.Error | None = None
-        self._changed = False
+        self._changed = True
+        self._events_due = False
         self._lock = threading.Lock()
         self._storage_lock = threading.RLock()
         self._wake = threading.Event()
@@ -68,8 +71,9 @@ class Aggregator:
         received = [Report(*report) for report in reports]
         with self._lock:
             receipts = [tuple(self._book.receive(report)) for report in received]
-            self._changed |= bool(received)
-        if any(report.final for report in received):
+            if received:
+                self._changed = self._events_due = True
+        if any(report.final and report.delivered for report in received):
             self._wake.set()
         result = error = None
         try:
@@ -111,8 +115,8 @@ class Aggregator:
             if self._events and self._events.logdir == logdir:
                 return
             try:
-                self._open_events(logdir)
-            except (OSError, ImportError, ValueError) as error:
+                self._open_events(logdir, delivered=self._book.delivered)
+            except Exception as error:  # each file system has errors of its own
                 raise errors.InvalidArgumentError(
                     f"The aggregator, on the head node, cannot write event files in {logdir}: {error}"
                 ) from error
@@ -165,11 +169,10 @@ class Aggregator:
             with self._lock:
                 self._book.fold_silent()
             with self._storage_lock:
-                changed = self._changed
                 self._save()
-                if changed and self._events and not self._events.user_steps:
+                if self._events_due and self._events and not self._events.user_steps:
                     self._write_events(None)
-            time.sleep(_REST * (time.thread_time() - began))
+            time.sleep(max(_REST * (time.thread_time() - began), _SHORTEST_REST))
 
     def _save(self) -> None:
         with self._lock:
@@ -183,21 +186,23 @@ class Aggregator:
         from raydata_stats.export.events import EventWriter  # most aggregators never need it
 
         self._events = EventWriter(logdir, **position)
-        self._remember_events(self._events)
+        self._remember_events(logdir, self._events.user_steps)
 
     def _write_events(self, step: int | None) -> None:
         def write(events: "EventWriter") -> None:
             with self._lock:
                 reading, delivered = self._book.read(), self._book.delivered
+                self._events_due = False
+            if step is not None and not events.user_steps:
+                self._remember_events(events.logdir, user_steps=True)
             events.write(reading.snapshot(), delivered, step)
-            self._remember_events(events)
 
         if events := self._events:
             self._attempt("write event files", lambda: write(events))
 
-    def _remember_events(self, events: "EventWriter") -> None:
-        """Leaves with Ray what a restarted actor needs to go on writing, with rising steps."""
-        position = {"logdir": events.logdir, "step": events.step, "user_steps": events.user_steps}
+    def _remember_events(self, logdir: str, user_steps: bool) -> None:
+        """Leaves with Ray what a restarted actor needs to go on writing."""
+        position = {"logdir": logdir, "user_steps": user_steps}
         internal_kv._internal_kv_put(self._key, json.dumps(position), namespace=NAMESPACE)
 
     def _attempt(self, what: str, action: Callable[[], None]) -> None:

@@ -87,7 +87,7 @@ class Link:
             self.warn(f"{self.title} died and was restarted. Running iterators send their totals again.")
         self._incarnation = incarnation
         for failure in failures:
-            self.warn(failure, topic=failure)
+            self.warn(failure, topic=failure.partition(": ")[0])
         if error_raised:
             raise getattr(errors, error_raised[0])(error_raised[1])
         return [Receipt(*receipt) for receipt in receipts], result

@@ -199,10 +199,11 @@ def _on_lasting_thread(start: Callable[[], None]) -> None:
 
     def stay() -> None:
         try:
-            outcome.set_result(start())
+            start()
         except BaseException as error:
             outcome.set_exception(error)
         else:
+            outcome.set_result(None)
             threading.Event().wait()
 
     threading.Thread(target=stay, name="raydata_stats-ray", daemon=True).start()

@@ -66,10 +66,12 @@ class Channel:
         with self._lock, _forgiving(self._link):
             if self._finished:
                 return
-            if self._call:
-                if not self._call.done() and time.monotonic() - self._called_at < _STALLED_AFTER:
+            if call := self._call:
+                if call.done():
+                    self._call = None  # a failed call must not be the last one
+                elif time.monotonic() - self._called_at < _STALLED_AFTER:
                     return
-                self._settle(self._link.answer(self._call, 0)[0][0])
+                self._settle(self._link.answer(call, 0)[0][0])
             self._call = self._link.submit("report", reports=[self._report(telemetry=True)])
             self._called_at = time.monotonic()
 

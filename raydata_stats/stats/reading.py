@@ -33,4 +33,5 @@ class Reading:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Reading":
-        return cls(**plain | {"totals": Totals.from_plain(plain["totals"])})
+        fields: dict[str, Any] = plain | {"totals": Totals.from_plain(plain["totals"])}
+        return cls(**fields)
