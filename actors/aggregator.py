@@ -33,6 +33,7 @@ _OPTIONS: dict[str, Any] = {
     "max_restarts": -1,
     "max_task_retries": -1,  # every call can be repeated
     "concurrency_groups": {"storage": 1},
+    "enable_task_events": False,  # or Ray would keep a record of every report
 }
 
 
@@ -195,7 +196,7 @@ class Aggregator:
                 self._events_due = False
             if step is not None and not events.user_steps:
                 self._remember_events(events.logdir, user_steps=True)
-            events.write(reading.snapshot(), delivered, step)
+            events.write(reading.snapshot(series=False), delivered, step)
 
         if events := self._events:
             self._attempt("write event files", lambda: write(events))

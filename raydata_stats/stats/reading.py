@@ -17,12 +17,14 @@ class Reading:
     gaps: list[str]
     evicted_tags: int
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, series: bool = True) -> Snapshot:
+        """The runs' time series take most of the decoding, so a reader that ignores them can say so."""
+        left_out: dict[str, Any] = {} if series else {"series": []}
         return Snapshot(
             histograms=self.totals.histograms,
             scalars=self.totals.scalars,
             counters=self.totals.counters,
-            runs=[RunStats.from_plain(json.loads(run)) for run in self.runs],
+            runs=[RunStats.from_plain(json.loads(run) | left_out) for run in self.runs],
             tags=self.tags,
             gaps=self.gaps,
             evicted_tags=self.evicted_tags,
