@@ -107,7 +107,7 @@ class Link:
         mine = object()
         if self._warned.setdefault(topic, mine) is mine:
             try:
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                warnings.warn_explicit(message, RuntimeWarning, "raydata_stats", 0)  # no line is to blame
             except RuntimeWarning:
                 logging.getLogger("raydata_stats").warning(message)
 

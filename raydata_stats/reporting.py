@@ -66,12 +66,11 @@ class Channel:
         with self._lock, _forgiving(self._link):
             if self._finished:
                 return
-            if call := self._call:
-                if call.done():
-                    self._call = None  # a failed call must not be the last one
-                elif time.monotonic() - self._called_at < _STALLED_AFTER:
+            if self._call:
+                if not self._call.done() and time.monotonic() - self._called_at < _STALLED_AFTER:
                     return
-                self._settle(self._link.answer(call, 0)[0][0])
+                # Ray retries whatever can pass, so a failed call is the last, and no parts pile up after it.
+                self._settle(self._link.answer(self._call, 0)[0][0])
             self._call = self._link.submit("report", reports=[self._report(telemetry=True)])
             self._called_at = time.monotonic()
 

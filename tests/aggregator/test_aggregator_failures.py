@@ -80,10 +80,10 @@ def test_with_a_path_totals_stay_exact_through_kills_in_mid_run(create, warned, 
 
 
 def test_a_stalled_aggregator_holds_up_no_loop_and_loses_nothing(create, warned, monkeypatch):
+    stats = create()
+    process = psutil.Process(actor_pid(stats))
     monkeypatch.setattr(reporting, "_STALLED_AFTER", 0.1)
     monkeypatch.setattr(reporting, "READ_WAIT", 0.1)
-    stats = create()
-    process = psutil.Process(stats._link.answer(stats._link.submit("describe"), 60)[1]["pid"])
     process.suspend()
     try:
         loop, sent = Loop(stats), []
@@ -108,6 +108,9 @@ def test_deleting_is_final_for_a_running_loop_and_frees_the_name_and_the_path(cr
     assert not list(tmp_path.iterdir())
     again = create(stats.name, path=tmp_path)
     eventually(lambda: loop.deliver(1).channel.send() or warned())
+    for _ in range(20):
+        loop.deliver(1).channel.send()
+    assert len(loop.channel._parts) == 1
     loop.finish()
     stats.add_scalar("s", 1)
     with pytest.raises(NotFoundError, match="deleted"):
