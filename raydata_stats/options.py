@@ -18,8 +18,9 @@ class _Group:
     def __setattr__(self, name: str, value: Any) -> None:
         known = type(self).__annotations__
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(known)}"
+            public = [option for option in known if not option.startswith("_")]
+            close = difflib.get_close_matches(name, public, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(public)}"
             raise AttributeError(f"{type(self).__name__} has no option {name!r}; {hint}")
         if known[name] is str:
             checked_name(name, value)
@@ -68,6 +69,7 @@ class Options(_Group):
     experimental_latency_all_edges: bool = False
     experimental_stats: StatsOptions
     experimental_optimization: OptimizationOptions
+    _chunk_elements: int = 0  # a smaller bound on chunks than the engine's own, for tests
 
     def __init__(self) -> None:
         self.experimental_stats = StatsOptions()

@@ -45,7 +45,9 @@ class Gate:
 class Ahead:
     """A stream whose chunks are made on a thread of its own, before they are asked for."""
 
-    def __init__(self, open_stream: Callable[[Token], Stream], token: Token, gate: Gate | None = None) -> None:
+    def __init__(
+        self, open_stream: Callable[[Token], Stream], token: Token, gate: Gate | None = None
+    ) -> None:
         self._open_stream = open_stream
         self._token = Token(token)
         self._gate = gate
@@ -113,7 +115,9 @@ class Ahead:
 class Buffer(Ahead):
     """A prefetch's buffer. What is taken from it costs the wait for it, and records the buffer's fill."""
 
-    def __init__(self, open_stream: Callable[[Token], Stream], token: Token, step: Step, stats: StageStats) -> None:
+    def __init__(
+        self, open_stream: Callable[[Token], Stream], token: Token, step: Step, stats: StageStats
+    ) -> None:
         super().__init__(open_stream, token)
         self._step = step
         self._stats = stats

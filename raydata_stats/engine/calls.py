@@ -24,20 +24,20 @@ LONGEST_RUN = 64
 _SMALL_RESULT_CALL = 4e-6  # too quick to have made anything large
 
 
-def _unwrapped(function: Any) -> Any:
+def unwrapped(function: Any) -> Any:
     while isinstance(function, functools.partial):
         function = function.func
     return function
 
 
 def function_name(function: Any) -> str:
-    function = _unwrapped(function)
+    function = unwrapped(function)
     return str(getattr(function, "__name__", type(function).__name__))
 
 
 def is_built(function: Any) -> bool:
     """Whether it is a class whose instances are the function. `int` and `np.float32` are not."""
-    kind = _unwrapped(function)
+    kind = unwrapped(function)
     return inspect.isclass(kind) and any("__call__" in vars(base) for base in kind.__mro__)
 
 

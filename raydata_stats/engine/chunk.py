@@ -48,14 +48,22 @@ class Failure:
     def __getstate__(self) -> tuple[list[bytes], str, str, str]:
         error = self.error
         forms = []
-        for form in (error, _Rebuilt(type(error), error.args, vars(error)), _Rebuilt(type(error), (str(error),), {})):
+        for form in (
+            error,
+            _Rebuilt(type(error), error.args, vars(error)),
+            _Rebuilt(type(error), (str(error),), {}),
+        ):
             try:
                 pickled = cloudpickle.dumps(form)
                 if form is not error or str(cloudpickle.loads(pickled)) == str(error):
                     forms.append(pickled)
             except Exception:  # the next form asks less of the error
                 continue
-        trace = self.trace or ("".join(traceback.format_exception(error)).rstrip() if error.__traceback__ or error.__cause__ else "")
+        trace = self.trace or (
+            "".join(traceback.format_exception(error)).rstrip()
+            if error.__traceback__ or error.__cause__
+            else ""
+        )
         return forms, repr(error), self.stage, trace
 
     def __setstate__(self, state: tuple[list[bytes], str, str, str]) -> None:
@@ -162,6 +170,6 @@ class Chunk:
 
 class Stream(Protocol):
     def pull(self, wait: bool) -> Chunk:
-        """The next chunk, which may be empty. Without `wait` it does not wait for another thread or process."""
+        """The next chunk, which may be empty. Only with `wait` does it wait for a thread or process."""
 
     def close(self) -> None: ...

@@ -11,7 +11,17 @@ import numpy as np
 
 from raydata_stats.engine.ahead import Ahead, Buffer, Gate
 from raydata_stats.engine.calls import Call, Caller, Task
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, START, Chunk, End, Failure, Opening, Position, Stream, Token
+from raydata_stats.engine.chunk import (
+    CHUNK_ELEMENTS,
+    START,
+    Chunk,
+    End,
+    Failure,
+    Opening,
+    Position,
+    Stream,
+    Token,
+)
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.meter import DELEGATING, STARVED, WORKING, Stopwatch
 from raydata_stats.engine.node import Remote, Step
@@ -53,7 +63,9 @@ class Context:
         step = self.step.inputs[index]
         opening = opening or self.opening
         opening = opening._replace(facts={**opening.facts, **self.learned})
-        return self._input(step, opening, position, lambda opener: opener(self.token), self.learned.__setitem__)
+        return self._input(
+            step, opening, position, lambda opener: opener(self.token), self.learned.__setitem__
+        )
 
     def open_buffered(self, position: Position | None) -> Input:
         """Opens the input behind a prefetch's buffer."""
@@ -113,7 +125,9 @@ class Context:
         yield
         self.may_wait, self.chunk_is_cut = before
 
-    def elements(self, source: Input, limit: Callable[[], int] = lambda: CHUNK_ELEMENTS) -> Iterator[list[Any]]:
+    def elements(
+        self, source: Input, limit: Callable[[], int] = lambda: CHUNK_ELEMENTS
+    ) -> Iterator[list[Any]]:
         """Reads runs of elements, some of them empty, for the operator to use. Failures are passed on."""
         while not isinstance(got := source.read(limit()), End):
             if isinstance(got, Failure):

@@ -47,7 +47,9 @@ class ThreadWorker:
 
 
 class ThreadCrew:
-    def __init__(self, call: Call, token: Token, stats: StageStats, closing: Callable[[Future[Any]], None]) -> None:
+    def __init__(
+        self, call: Call, token: Token, stats: StageStats, closing: Callable[[Future[Any]], None]
+    ) -> None:
         self._call = call
         self._token = Token(token)
         self._stats = stats

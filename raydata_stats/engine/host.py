@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from raydata_stats.engine.ahead import Ahead
 from raydata_stats.engine.calls import Call
-from raydata_stats.engine.chunk import Opening, Position, Stream, Token
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Opening, Position, Stream, Token
 from raydata_stats.engine.crew import Crew, ThreadCrew
 from raydata_stats.engine.meter import Meter
 from raydata_stats.engine.node import Remote, Step
@@ -19,6 +19,7 @@ from raydata_stats.stats.telemetry import StageStats
 
 FIRST_CAPACITY = 2
 """Where a prefetch under AUTOTUNE starts."""
+_CAREFUL_SECONDS = 30.0
 
 
 class Edge(Protocol):
@@ -38,12 +39,17 @@ class Settings:
     """Set after repeated deaths: little is read ahead, so that little is lost with the next."""
     history: Mapping[str, StageStats] = field(default_factory=dict)
     """The telemetry from before the chain was rebuilt."""
+    tuned: Mapping[str, int] = field(default_factory=dict)
+    """What AUTOTUNE has arrived at so far, by stage."""
+    chunk_elements: int = 0
 
     def parallelism(self, step: Step) -> int:
-        if step.path in self.history:
-            return self.history[step.path].parallelism
         count = step.node.workers.count
-        return min(max(int(self.cores), 2), 4) if count == AUTOTUNE else count
+        return self.tuned.get(step.path, min(max(int(self.cores), 2), 4)) if count == AUTOTUNE else count
+
+    def capacity(self, step: Step) -> int:
+        capacity = getattr(step.node, "capacity", 0)
+        return self.tuned.get(step.path, FIRST_CAPACITY) if capacity == AUTOTUNE else capacity
 
 
 class Host:
@@ -60,6 +66,15 @@ class Host:
         self._threads: list[threading.Thread] = []
         self._closing: list[futures.Future[Any]] = []
         self._lock = threading.Lock()
+        self._careful_until = time.monotonic() + _CAREFUL_SECONDS * settings.careful
+
+    def careful(self) -> bool:
+        return time.monotonic() < self._careful_until
+
+    def _chunk_ceiling(self, chunks: int) -> int:
+        """After repeated deaths chunks grow slowly, so that what precedes a fatal element is delivered."""
+        most = self._settings.chunk_elements or CHUNK_ELEMENTS
+        return min(1 + chunks // 64, most) if self.careful() else most
 
     def open(self, step: Step | Remote, opening: Opening, position: Position, token: Token) -> Stream:
         if isinstance(step, Remote):
@@ -72,14 +87,15 @@ class Host:
     def meter(self, step: Step) -> Meter:
         with self._lock:
             if step.path not in self._meters:
-                stats = self._settings.history.get(step.path) or self._described(step)
+                stats = self._settings.history.get(step.path) or self.described(step)
                 stats.process, stats.node = self._process, self._machine
-                self._meters[step.path] = Meter(stats, self._settings.careful)
+                stats.parallelism = self._settings.parallelism(step)
+                stats.capacity = self._settings.capacity(step)
+                self._meters[step.path] = Meter(stats, self._chunk_ceiling)
             return self._meters[step.path]
 
-    def _described(self, step: Step) -> StageStats:
+    def described(self, step: Step) -> StageStats:
         node = step.node
-        capacity = getattr(node, "capacity", 0)
         return StageStats(
             name=step.path,
             kind=node.kind,
@@ -87,10 +103,8 @@ class Host:
             location=node.location,
             inputs=[source.path if isinstance(source, Step) else source.name for source in step.inputs],
             parent=step.parent,
-            parallelism=self._settings.parallelism(step),
             workers="actors" if step.path in self.crews else node.workers.kind and "threads",
-            capacity=FIRST_CAPACITY if capacity == AUTOTUNE else capacity,
-            autotuned=AUTOTUNE in (capacity, node.workers.count),
+            autotuned=AUTOTUNE in (getattr(node, "capacity", 0), node.workers.count),
             cardinality=step.cardinality,
         )
 

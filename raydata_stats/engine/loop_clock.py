@@ -12,12 +12,13 @@ from raydata_stats.stats.telemetry import ConsumerStats
 
 
 class LoopClock:
-    """The loop appends the time to `stamps` as it enters `next()` and as it leaves. The rest is done later."""
+    """The loop appends the time to `stamps` as it enters and leaves `next()`. The rest is done later."""
 
     def __init__(self) -> None:
         self.stamps: list[float] = []
+        self.delivered = 0
         self._stats = ConsumerStats()
-        self._last = time.perf_counter()
+        self._began = self._last = time.perf_counter()
         self._folded = 0  # stamps so far; odd while inside `next()`
         self._cpu_mark: float | None = None
         self._pauses = 0
@@ -48,9 +49,18 @@ class LoopClock:
             self._advance()
             self._stopped = True
 
+    @property
+    def age(self) -> float:
+        return time.perf_counter() - self._began
+
+    def fold(self) -> None:
+        with self._lock:
+            self._advance()
+
     def read(self) -> ConsumerStats:
         with self._lock:
             self._advance()
+            self._stats.delivered = self.delivered
             return copy.deepcopy(self._stats)
 
     def _advance(self) -> None:

@@ -35,7 +35,12 @@ class Mapper:
     """Gives one result for each input item, in order, and leaves it to the operator to use the items."""
 
     def __init__(
-        self, context: Context, source: Input, call: Call, entropy: tuple[int, ...] | None = None, most: int | None = None
+        self,
+        context: Context,
+        source: Input,
+        call: Call,
+        entropy: tuple[int, ...] | None = None,
+        most: int | None = None,
     ) -> None:
         """`most` is how many items to call on at once, for operators whose outputs are not the results."""
         self._context = context
@@ -95,7 +100,7 @@ class Mapper:
                 if not jobs and workers and isinstance(self._source.peek(), End):
                     return
                 if not workers and time.perf_counter() - self._last_result > _REPLACEMENT_SECONDS:
-                    raise Halt(lost=context.step.name)
+                    raise Halt(lost=context.step.path)
                 if jobs or not workers:
                     pending = [job.future for job in jobs if job.future]
                     context.wait(pending, _INPUT_POLL_SECONDS if wants_input else POLL_SECONDS)
@@ -162,10 +167,12 @@ class Mapper:
             count = len(job.task.items)
             size = max(estimated_size(job.task.items, -1), estimated_size(outcome.results.items, -1))
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall, 1e-9))
-            self._task_size = max(1, min(meter.grown(self._task_size, size / count), in_time, self._most or in_time))
+            self._task_size = max(
+                1, min(meter.grown(self._task_size, size / count), in_time, self._most or in_time)
+            )
 
     def _redo(self, suspect: "_Job") -> None:
-        """Takes back a dead worker's tasks, and splits the one it was doing to close in on a fatal element."""
+        """Takes back a dead worker's tasks, and splits the one in hand to close in on a fatal element."""
         self._context.meter.stats.restarts += 1
         lost = suspect.worker
         for job in self._jobs:
@@ -182,7 +189,7 @@ class Mapper:
             return
         suspect.deaths += 1
         if suspect.deaths >= MAX_TRIES:
-            reason = f"{self._call.label} lost its worker {MAX_TRIES} times on the element at position {first} of its input"
+            reason = f"{self._call.label} lost its worker {MAX_TRIES} times at position {first} of its input"
             suspect.results = _failed(self._context.failure(StageDiedError(reason)))
 
 

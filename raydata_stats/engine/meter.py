@@ -4,11 +4,12 @@ import copy
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_ELEMENTS
+from raydata_stats.engine.chunk import CHUNK_BYTES
 from raydata_stats.stats.telemetry import StageStats
 
 WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
@@ -55,7 +56,7 @@ class Usage(NamedTuple):
 class Meter:
     """The telemetry and the chunk size of one stage, shared by all its passes in a run."""
 
-    def __init__(self, stats: StageStats, careful: bool) -> None:
+    def __init__(self, stats: StageStats, ceiling: Callable[[int], int]) -> None:
         self.stats = stats
         self.limit = 1
         """Elements in the next chunk."""
@@ -63,7 +64,7 @@ class Meter:
         """Calls between two readings of the clock."""
         self.calls_function = False
         self.stopwatches: set[Stopwatch] = set()
-        self._careful = careful
+        self._ceiling = ceiling
         self._chunks = 0
         self._lock = threading.Lock()
 
@@ -96,12 +97,10 @@ class Meter:
             self.limit = self.grown(self.limit, size / max(elements, 1))
 
     def grown(self, limit: int, element_bytes: float) -> int:
-        """The size to follow a chunk or task of `limit` elements.
-
-        After repeated deaths sizes grow slowly, so that what precedes a fatal element is delivered.
-        """
-        ceiling = 1 + self._chunks // 64 if self._careful else CHUNK_ELEMENTS
-        return max(1, min(limit * GROWTH, ceiling, CHUNK_ELEMENTS, int(CHUNK_BYTES / max(element_bytes, 1))))
+        """The size to follow a chunk or task of `limit` elements."""
+        return max(
+            1, min(limit * GROWTH, self._ceiling(self._chunks), int(CHUNK_BYTES / max(element_bytes, 1)))
+        )
 
     def read(self) -> StageStats:
         """A copy that includes what is going on now."""

@@ -1,6 +1,6 @@
 """The operator contract: a `Node` describes one step of a plan, and its `run` carries that step out."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -131,6 +131,8 @@ class Step:
     probes: tuple[Probe, ...]
     cardinality: int
     parent: str = ""
+    taken_names: Collection[str] = ()
+    """Those of its plan, which an inner dataset's steps must avoid."""
 
     @property
     def path(self) -> str:

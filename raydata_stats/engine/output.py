@@ -80,7 +80,9 @@ class Output:
 def _one_each(used: list[tuple[int, Ledger, Owners]]) -> bool:
     expected = 0
     for start, ledger, owners in used:
-        if start != expected or not (owners is None or (isinstance(owners, int) and len(ledger) == 1 and not owners)):
+        if start != expected or not (
+            owners is None or (isinstance(owners, int) and len(ledger) == 1 and not owners)
+        ):
             return False
         expected += len(ledger)
     return True

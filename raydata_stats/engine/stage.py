@@ -133,5 +133,7 @@ def _probed(probe: Probe, chunk: Chunk) -> Series:
         counted[-1] = 0
         return Series.counted(microseconds, counted)
     counted[chunk.breaks] = 0
-    elements: list[Any] = [chunk.items[index] for index in np.flatnonzero(counted)] if chunk.breaks else chunk.items
+    elements: list[Any] = (
+        [chunk.items[index] for index in np.flatnonzero(counted)] if chunk.breaks else chunk.items
+    )
     return Series.counted(np.fromiter(map(values.size, elements), np.float64, len(elements)), counted)

@@ -36,7 +36,9 @@ def pack(chunk: Chunk, stage: str) -> Parcel:
 def unpack(parcel: Parcel, writable: bool = True) -> Chunk:
     """Unless `writable`, large arrays are read-only views of the parcel."""
     data, *buffers = parcel.buffers
-    chunk, others = pickle.loads(data, buffers=buffers) if writable else _Viewer(io.BytesIO(data), buffers=buffers).load()
+    chunk, others = (
+        pickle.loads(data, buffers=buffers) if writable else _Viewer(io.BytesIO(data), buffers=buffers).load()
+    )
     for index, item in zip(chunk.breaks, others, strict=True):
         chunk.items.insert(index, item)
     return chunk
@@ -127,7 +129,10 @@ def _columns(items: Any) -> Any:
         return items
     first = items[0]
     kind = type(first)
-    if not isinstance(first, tuple | dict | np.ndarray | np.number | np.bool_) or len(set(map(type, items))) > 1:
+    if (
+        not isinstance(first, tuple | dict | np.ndarray | np.number | np.bool_)
+        or len(set(map(type, items))) > 1
+    ):
         return items
     if kind is tuple and first and len(set(map(len, items))) == 1:
         return _Unpickled(_tuples, [_columns(column) for column in zip(*items, strict=True)])

@@ -1,15 +1,15 @@
 """`batch`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
-from collections.abc import Callable
 import numpy as np
+
 from raydata_stats.engine.calls import Task
 from raydata_stats.engine.chunk import End, Failure
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Node, Steps
 from raydata_stats.operators.stacking import batched_spec, stack
 
 
@@ -49,7 +49,7 @@ class Batch(Node):
         return (self.collate_fn or stack)(elements)
 
     def run(self, context: Context, saved: Any) -> Steps:
-        """Elements are used only when their batch is made, so the input's position is all there is to save."""
+        """Elements are used only when their batch is made, so only the input's position needs saving."""
         source, size = context.open(saved), self.batch_size
         context.saves(source.position)
         caller = context.caller(context.describe(self.collate))

@@ -1,17 +1,17 @@
 """`cache`, in memory or in a file."""
 
-from dataclasses import dataclass
-from typing import Any
-
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
 import json
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
+
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Failure, Opening
+from raydata_stats.engine.context import Context
 from raydata_stats.engine.keep import Keep
+from raydata_stats.engine.node import Node, Steps
 from raydata_stats.operators.cache_store import FileStore, MemoryStore, Store
 from raydata_stats.stats.ledger import FACT, Key, Ledger, Series
 
@@ -67,7 +67,9 @@ class Cache(Node):
                 context.forward(source, elements)
                 yield
             writer.finish()
-        context.output.account(Ledger(np.zeros(1), {Key(FACT, context.step.id, fact): Series.each(np.ones(1))}), 0)
+        context.output.account(
+            Ledger(np.zeros(1), {Key(FACT, context.step.id, fact): Series.each(np.ones(1))}), 0
+        )
 
     def _refilled(self, context: Context, fact: str, skip: int) -> Iterator[list[Any]]:
         seed, path = json.loads(fact)

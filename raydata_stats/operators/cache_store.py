@@ -128,7 +128,9 @@ class FileStore(Store):
                 return str(header["fact"])
         except (DataLossError, ValueError, LookupError, TypeError, StopIteration):
             pass
-        raise DataLossError(f"{self._url + suffix} is not a cache that this version can read; move or delete it")
+        raise DataLossError(
+            f"{self._url + suffix} is not a cache that this version can read; move or delete it"
+        )
 
     def completed(self) -> str | None:
         return self._fact()

@@ -5,7 +5,6 @@ from typing import Any
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-
 from raydata_stats.engine.values import flatten
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 from raydata_stats.tensors import TensorSpec
@@ -16,7 +15,9 @@ def common_spec(nodes: tuple[Node, ...]) -> Any:
     specs = [node.spec() for node in nodes]
     known = [flatten(spec) for spec in specs if spec is not None]
     for leaves, structure in known[1:]:
-        if structure != known[0][1] or [leaf.dtype for leaf in leaves] != [leaf.dtype for leaf in known[0][0]]:
+        if structure != known[0][1] or [leaf.dtype for leaf in leaves] != [
+            leaf.dtype for leaf in known[0][0]
+        ]:
             raise TypeError(f"datasets of different structures or types cannot be joined: {specs}")
     if len(known) < len(specs):
         return None

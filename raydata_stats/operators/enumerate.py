@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-
-import numpy as np
 from raydata_stats.tensors import TensorSpec
 
 

@@ -1,15 +1,15 @@
 """`filter`."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
-from itertools import compress
 import numpy as np
+
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Chunk
+from raydata_stats.engine.context import Context
 from raydata_stats.engine.mapper import Mapper
+from raydata_stats.engine.node import Steps
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.map import Calling
 from raydata_stats.stats.ledger import TALLY, Series, running_total
@@ -21,7 +21,7 @@ class Filter(Calling):
         position, kept, dropped = saved or (None, 0, 0)
         source = context.open(position)
         context.saves(lambda: (source.position(), kept, dropped))
-        name, call = context.step.name, self.call(context.step.label, context.step.scope)
+        name, call = context.step.name, self.call(context.step)
         for results in Mapper(context, source, call, most=CHUNK_ELEMENTS).results():
             if results.items:
                 passes = _verdicts(context, results)  # failures pass too

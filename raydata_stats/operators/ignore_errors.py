@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Failure
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-
-import numpy as np
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Failure
 from raydata_stats.errors import StageDiedError
 from raydata_stats.stats.ledger import COUNTER, Ledger, Series
 

@@ -1,21 +1,20 @@
 """`interleave`, and `flat_map`, which is an interleave of one dataset at a time."""
 
-from dataclasses import dataclass
-from typing import Any
-
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
 from collections import deque
 from collections.abc import Generator
 from contextlib import closing
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
 import numpy as np
+
 from raydata_stats.engine.ahead import Gate
 from raydata_stats.engine.calls import Call, Task
 from raydata_stats.engine.chunk import Chunk, End, Failure, Position
+from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.mapper import Mapper
+from raydata_stats.engine.node import Steps
 from raydata_stats.operators.map import Calling, note_parallel_calls
 from raydata_stats.operators.weaving import WORTH_WEAVING, weave
 from raydata_stats.stats.ledger import Ledger
@@ -33,14 +32,16 @@ class Interleave(Calling):
 
     @property
     def identity(self) -> str:
-        return f"Interleave({self.detail}, cycle_length={self.cycle_length}, block_length={self.block_length})"
+        return (
+            f"Interleave({self.detail}, cycle_length={self.cycle_length}, block_length={self.block_length})"
+        )
 
     def spec(self) -> Any:
         return self.output_signature
 
     def run(self, context: Context, saved: Any) -> Steps:
         position, slots, turn, taken = saved or (None, [None] * self.cycle_length, 0, 0)
-        opener = _Opener(context, self.call(context.step.label, context.step.scope), self.cycle_length)
+        opener = _Opener(context, self.call(context.step), self.cycle_length)
         cycle: list[_Slot | None] = []
         for slot in slots:
             cycle.append((yield from opener.reopened(*slot)) if slot else None)
@@ -65,8 +66,10 @@ class Interleave(Calling):
                     note_parallel_calls(context, notes, max(opener.gate.active, 1))
                 yield
 
-    def _take(self, context: Context, cycle: list["_Slot | None"], last: bool, turn: int, taken: int) -> tuple[int, int]:
-        """Outputs what is ready from the slot whose turn it is, and from those after it. Returns the new turn."""
+    def _take(
+        self, context: Context, cycle: list["_Slot | None"], last: bool, turn: int, taken: int
+    ) -> tuple[int, int]:
+        """Outputs what is ready, from the slot whose turn it is on. Returns the new turn."""
         order = [index % len(cycle) for index in range(turn, turn + len(cycle))]
         order = [index for index in order if cycle[index] or not last]
         sources = [slot and slot.source for slot in map(cycle.__getitem__, order)]
@@ -106,7 +109,7 @@ class _Slot(NamedTuple):
 
 
 class _Opener:
-    """Turns input elements into open datasets. In parallel, it keeps a cycle's worth open before their turn."""
+    """Turns input elements into open datasets. In parallel, it opens a cycle's worth ahead."""
 
     def __init__(self, context: Context, call: Call, cycle_length: int) -> None:
         self._context = context

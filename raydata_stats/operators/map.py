@@ -1,18 +1,18 @@
 """`map`, `random_map`, and the base of every node that calls a function on each element."""
 
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
-from collections.abc import Callable, Iterator
-from contextlib import closing
 import numpy as np
+
 from raydata_stats.engine.calls import Call, function_name
 from raydata_stats.engine.chunk import Chunk
+from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.mapper import Mapper
+from raydata_stats.engine.node import Node, Step, Steps
 from raydata_stats.stats.ledger import HISTOGRAM, SCALAR, Ledger, Series
 
 
@@ -24,8 +24,8 @@ class Calling(Node):
     def detail(self) -> str:
         return function_name(self.function)
 
-    def call(self, label: str, scope: Any) -> Call:
-        return Call(self.function, label, scope, keep=self.keep)
+    def call(self, step: Step) -> Call:
+        return Call(self.function, step.label, step.scope, keep=self.keep)
 
 
 def note_parallel_calls(context: Context, notes: Ledger, active: int) -> None:
@@ -65,7 +65,7 @@ class Map(Calling):
 
     def results(self, context: Context, source: Input, most: int | None = None) -> Iterator[Chunk]:
         """The mapper's results, with this stage's entries."""
-        mapper = Mapper(context, source, self.call(context.step.label, context.step.scope), self.entropy(context), most)
+        mapper = Mapper(context, source, self.call(context.step), self.entropy(context), most)
         timing = context.key(HISTOGRAM, f"{context.step.name}::{self.detail}::execution_time")
         with closing(mapper.results()) as all_results:
             for results in all_results:

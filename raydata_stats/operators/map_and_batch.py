@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
 from raydata_stats.engine.calls import Caller, Task
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Failure
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Steps
 from raydata_stats.operators.batch import batches_in
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.stacking import batched_spec, stack

@@ -1,13 +1,11 @@
 """`padded_batch`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
-from collections.abc import Sequence
 import numpy as np
+
 from raydata_stats.engine.values import is_tensor
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.operators.batch import Batch
@@ -31,7 +29,9 @@ class PaddedBatch(Batch):
 
 def _part(argument: Any, key: Any, name: str) -> Any:
     """The argument for one part of an element. A single value, or None, serves every part."""
-    if not isinstance(argument, tuple | dict | list) or (name == "padding_values" and isinstance(argument, list)):
+    if not isinstance(argument, tuple | dict | list) or (
+        name == "padding_values" and isinstance(argument, list)
+    ):
         return argument
     try:
         return argument[key]
@@ -50,7 +50,10 @@ def _sizes(shape: Any, rank: int) -> list[int | None]:
 
 def _padded_spec(spec: Any, shapes: Any) -> Any:
     if (parts := columns([spec])) is not None:
-        return like(spec, {key: _padded_spec(part, _part(shapes, key, "padded_shapes")) for key, (part,) in parts.items()})
+        return like(
+            spec,
+            {key: _padded_spec(part, _part(shapes, key, "padded_shapes")) for key, (part,) in parts.items()},
+        )
     if spec.shape is None or shapes is None:
         return spec
     sizes = zip(_sizes(shapes, len(spec.shape)), spec.shape, strict=True)
@@ -74,7 +77,9 @@ def _pad(elements: Sequence[Any], shape: Any, value: Any) -> Any:
     asked = zip(_sizes(shape, len(longest)), longest, strict=True)
     sizes = [most if size is None else size for size, most in asked]
     if any(most > size for most, size in zip(longest, sizes, strict=True)):
-        raise DataLossError(f"a value of shape {tuple(longest)} would be cut to the padded shape {tuple(sizes)}")
+        raise DataLossError(
+            f"a value of shape {tuple(longest)} would be cut to the padded shape {tuple(sizes)}"
+        )
     batch = _filled(arrays, (len(arrays), *sizes), value)
     for row, array in enumerate(arrays):
         batch[(row, *map(slice, array.shape), ...)] = array

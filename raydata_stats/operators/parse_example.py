@@ -1,13 +1,11 @@
 """`parse_example_dataset`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
-from collections.abc import Mapping
 import numpy as np
+
 from raydata_stats.engine import recording
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.map import Map
@@ -17,7 +15,9 @@ from raydata_stats.sources.example import example_spec, parse_examples
 def parse_batch(features: Mapping[str, Any], records: Any) -> dict[str, Any]:
     if not isinstance(records, np.ndarray | list) or getattr(records, "ndim", 1) != 1:
         found = type(records).__name__
-        raise InvalidArgumentError(f"parse_example_dataset takes batches of records, not {found}; batch first")
+        raise InvalidArgumentError(
+            f"parse_example_dataset takes batches of records, not {found}; batch first"
+        )
     parsed, feature_counts, value_counts = parse_examples(records, features)
     recording.add_to_histogram("features", feature_counts)
     recording.add_to_histogram("feature-values", value_counts)

@@ -5,7 +5,6 @@ from typing import Any
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 
@@ -37,7 +36,9 @@ class Repeat(Node):
                 context.forward(source, elements)
                 fruitful = fruitful or bool(elements)
                 yield
-            if self.count < 0 and not fruitful:  # an input that has never given an element would spin for ever
+            if (
+                self.count < 0 and not fruitful
+            ):  # an input that has never given an element would spin for ever
                 return
             number, position, source = number + 1, None, None
             yield

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-
-import numpy as np
-from raydata_stats.engine.chunk import End
 from raydata_stats.operators.concatenate import common_spec, total_cardinality
 from raydata_stats.operators.draws import Draws
 from raydata_stats.operators.weaving import WORTH_WEAVING, weave
@@ -22,7 +22,8 @@ class Sample(Node):
 
     @property
     def identity(self) -> str:
-        return f"Sample({list(self.weights)}, seed={self.seed}, stop_on_empty_dataset={self.stop_on_empty_dataset})"
+        stops = f"stop_on_empty_dataset={self.stop_on_empty_dataset}"
+        return f"Sample({list(self.weights)}, seed={self.seed}, {stops})"
 
     @property
     def unseeded(self) -> bool:
@@ -30,7 +31,11 @@ class Sample(Node):
 
     def cardinality(self) -> int:
         endless = all(node.cardinality() == INFINITE_CARDINALITY for node in self.inputs)
-        return UNKNOWN_CARDINALITY if self.stop_on_empty_dataset and not endless else total_cardinality(self.inputs)
+        return (
+            UNKNOWN_CARDINALITY
+            if self.stop_on_empty_dataset and not endless
+            else total_cardinality(self.inputs)
+        )
 
     def spec(self) -> Any:
         return common_spec(self.inputs)

@@ -1,15 +1,15 @@
 """`shuffle`."""
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
-from collections import deque
 import numpy as np
+
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Failure, Position
+from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
+from raydata_stats.engine.node import Node, Steps
 from raydata_stats.operators.draws import Draws
 
 
@@ -41,7 +41,9 @@ class Shuffle(Node):
 
     def run(self, context: Context, saved: Any) -> Steps:
         fact = context.opening.facts.get(context.step.id)
-        pool = _Pool(self.buffer_size, Draws(context.entropy(int(fact) if fact else self.seed, self.reshuffle)))
+        pool = _Pool(
+            self.buffer_size, Draws(context.entropy(int(fact) if fact else self.seed, self.reshuffle))
+        )
         anchor, pool.taken, position, drained = saved or (None, 0, None, 0)
         source = context.open(anchor)
         pool.mark(source)

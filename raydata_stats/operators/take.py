@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 
@@ -35,7 +34,11 @@ class Take(Node):
             return
         source = context.open(position)
         context.saves(lambda: (source.position(), left))
-        for elements in context.elements(source, lambda: left if left > 0 else CHUNK_ELEMENTS):
+
+        def wanted() -> int:
+            return left if left > 0 else CHUNK_ELEMENTS
+
+        for elements in context.elements(source, wanted):
             context.forward(source, elements)
             left -= len(elements)
             if not left:
@@ -60,7 +63,11 @@ class Skip(Node):
         elements = self.inputs[0].cardinality()
         if self.count < 0:
             return 0
-        return elements if elements in (INFINITE_CARDINALITY, UNKNOWN_CARDINALITY) else max(elements - self.count, 0)
+        return (
+            elements
+            if elements in (INFINITE_CARDINALITY, UNKNOWN_CARDINALITY)
+            else max(elements - self.count, 0)
+        )
 
     def run(self, context: Context, saved: Any) -> Steps:
         position, left = saved or (None, self.count)

@@ -1,13 +1,13 @@
 """`unbatch`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-
-from collections.abc import Sequence
-import numpy as np
 from raydata_stats.engine.values import flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.tensors import SparseTensor, TensorSpec
@@ -18,7 +18,9 @@ def rows(batch: Any) -> list[Any]:
     leaves, structure = flatten(batch)
     parts = [_leaf_rows(leaf) for leaf in leaves]
     if len(set(map(len, parts))) != 1:
-        raise InvalidArgumentError(f"values must agree in their first dimension, but have {list(map(len, parts))}")
+        raise InvalidArgumentError(
+            f"values must agree in their first dimension, but have {list(map(len, parts))}"
+        )
     return list(parts[0] if structure.is_leaf() else map(structure.unflatten, zip(*parts, strict=True)))
 
 
@@ -26,7 +28,9 @@ def _leaf_rows(leaf: Any) -> Sequence[Any]:
     if isinstance(leaf, SparseTensor) and len(leaf.dense_shape):
         row_of = leaf.indices[:, 0]
         picks = (row_of == row for row in range(leaf.dense_shape[0]))
-        return [SparseTensor(leaf.indices[pick, 1:], leaf.values[pick], leaf.dense_shape[1:]) for pick in picks]
+        return [
+            SparseTensor(leaf.indices[pick, 1:], leaf.values[pick], leaf.dense_shape[1:]) for pick in picks
+        ]
     if isinstance(leaf, list) or ((isinstance(leaf, np.ndarray) or is_tensor(leaf)) and leaf.ndim):
         return list(leaf)
     raise InvalidArgumentError(f"a single {type(leaf).__name__} has no first dimension to slice along")

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
+from raydata_stats.engine.node import Node
 from raydata_stats.options import Options
 from raydata_stats.stats.ledger import Scope
 

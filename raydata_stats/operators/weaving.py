@@ -13,7 +13,7 @@ WORTH_WEAVING = 16
 
 
 def weave(context: Context, sources: Sequence[Input | None], picks: np.ndarray) -> int:
-    """Outputs an element of `sources[pick]` for each pick, up to the first that is not ready. Returns how many."""
+    """Outputs an element of `sources[pick]` for each pick, while they are ready. Returns how many."""
     places = [np.flatnonzero(picks == index) for index in range(len(sources))]
     count = len(picks)
     for source, at in zip(sources, places, strict=True):

@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from raydata_stats.engine.chunk import End, Failure
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-
-from raydata_stats.engine.chunk import End, Failure
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Zip(Node):
-    """Takes one item from each input in turn, and stops at the first end. A failure stands for its whole row."""
+    """Takes an item from each input in turn, up to the first end. A failure stands for its whole row."""
 
     structure: Any
     """An `optree.PyTreeSpec` with a leaf for each input."""

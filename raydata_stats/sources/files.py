@@ -1,15 +1,15 @@
 """The source that reads files of any format."""
 
-from dataclasses import dataclass
-from typing import Any
-
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
+
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Node, Steps
 from raydata_stats.errors import NotFoundError
 from raydata_stats.sources.format import Format, Piece
 from raydata_stats.stats.ledger import COUNTER, Ledger, Series
@@ -46,8 +46,8 @@ class Files(Node):
             yield from self.format.read(path, cursor)
         except NotFoundError as error:
             reason = (
-                f"{error}. It was there for the process that built the dataset, but is not for this stage, on "
-                f"{machine}. Either it has been removed, or only the driver can see that path: on a cluster, "
+                f"{error}. It was there for the process that built the dataset, but not for this stage, on "
+                f"{machine}. Either it was removed, or only the driver can see that path: on a cluster, "
                 "use a shared folder or an object store"
             )
             yield Piece(NotFoundError(reason), [0], None)

@@ -1,17 +1,17 @@
 """`from_generator`."""
 
-from dataclasses import dataclass
-from typing import Any
-
-from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice
+from typing import Any
+
 import numpy as np
+
 from raydata_stats.engine.calls import Task, function_name
 from raydata_stats.engine.chunk import END, Failure
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Node, Steps
 from raydata_stats.engine.values import is_tensor
 from raydata_stats.errors import StageDiedError
 
@@ -28,7 +28,9 @@ def _checksum(value: Any, before: int) -> int:
         for part in value[:64]:
             before = _checksum(part, before)
         return before
-    content = value[:4096] if isinstance(value, bytes | str) else value if isinstance(value, int | float) else None
+    content = (
+        value[:4096] if isinstance(value, bytes | str) else value if isinstance(value, int | float) else None
+    )
     return zlib.crc32(ascii(content).encode(), before)
 
 
@@ -66,8 +68,12 @@ class Generator(Node):
         try:
             while True:
                 replaying = made < wanted
-                results = context.call(caller, Task([None] * (min(wanted - made, 1024) if replaying else context.room)))
-                count = next((index for index, item in enumerate(results.items) if item is END), len(results.items))
+                results = context.call(
+                    caller, Task([None] * (min(wanted - made, 1024) if replaying else context.room))
+                )
+                count = next(
+                    (index for index, item in enumerate(results.items) if item is END), len(results.items)
+                )
                 for item in islice(results.items, count):
                     checksum = _checksum(None if isinstance(item, Failure) else item, checksum)
                 made += count

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-
-import numpy as np
 from raydata_stats.operators.draws import Draws
 from raydata_stats.operators.map import Map
 
@@ -32,7 +32,11 @@ class Indices(Node):
     def run(self, context: Context, saved: Any) -> Steps:
         done = saved or 0
         context.saves(lambda: done)
-        order = Draws(context.entropy(self.seed)).permutation(0, self.length) if self.shuffle else range(self.length)
+        order = (
+            Draws(context.entropy(self.seed)).permutation(0, self.length)
+            if self.shuffle
+            else range(self.length)
+        )
         order = order[self.shard[1] :: self.shard[0]]
         while len(indices := order[done : done + context.room]):
             context.emit(indices.tolist() if isinstance(indices, np.ndarray) else list(indices))

@@ -1,13 +1,13 @@
 """Sources of values that are already in memory."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-
-import copy
-import numpy as np
 from raydata_stats.engine.values import flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.stacking import as_array, objects
@@ -19,10 +19,14 @@ def _leaf_spec(leaf: Any) -> TensorSpec:
     if isinstance(leaf, SparseTensor):
         return SparseSpec(leaf.dense_shape.tolist(), _leaf_spec(leaf.values).dtype)
     if is_tensor(leaf):
-        return TensorSpec(leaf.shape, np.dtype(np.sctypeDict.get(str(leaf.dtype).removeprefix("torch."), object)))
+        return TensorSpec(
+            leaf.shape, np.dtype(np.sctypeDict.get(str(leaf.dtype).removeprefix("torch."), object))
+        )
     array = as_array(leaf)
     first = array.flat[0] if array.size else None
-    return TensorSpec(array.shape, bytes if isinstance(first, bytes) else str if isinstance(first, str) else array.dtype)
+    return TensorSpec(
+        array.shape, bytes if isinstance(first, bytes) else str if isinstance(first, str) else array.dtype
+    )
 
 
 def _fresh(leaf: Any) -> Any:
@@ -80,7 +84,13 @@ def sliceable(tensors: Any) -> Any:
         if isinstance(leaf, SparseTensor):
             return objects(rows(leaf))
         if not is_tensor(leaf):
-            leaf = as_array(list(leaf) if isinstance(leaf, range) else np.asarray(leaf) if hasattr(leaf, "__array__") else leaf)
+            leaf = as_array(
+                list(leaf)
+                if isinstance(leaf, range)
+                else np.asarray(leaf)
+                if hasattr(leaf, "__array__")
+                else leaf
+            )
         if not leaf.ndim:
             raise InvalidArgumentError("from_tensor_slices needs values with a first dimension, not scalars")
         return leaf

@@ -1,0 +1,148 @@
+"""The one kind of actor that pipelines run on. A lease gives it a job, and afterwards it is reused."""
+
+import sys
+import threading
+from collections.abc import Callable, Collection
+from typing import Any
+
+import ray
+
+from raydata_stats.actors.edge import Reply
+from raydata_stats.actors.jobs import Reading, Replies
+from raydata_stats.actors.shipping import Surroundings
+from raydata_stats.engine.chunk import Cancelled, Failure, Halt, Opening, Position, Token
+from raydata_stats.engine.keep import Keep
+
+_REFUSED = Reply(Halt(lost="a stream that is closed"), True)
+
+
+class _Stream:
+    def __init__(self, number: int, token: Token) -> None:
+        self.number = number
+        self.token = token
+        self.replies: Replies | None = None
+        self.index = -1
+        self.reply = _REFUSED
+
+    def close(self) -> None:
+        self.token.cancel()
+        replies, self.replies = self.replies, None
+        if replies is not None:
+            replies.close()
+
+
+@ray.remote(num_cpus=0, concurrency_groups={"control": 1, "hold": 1}, enable_task_events=False)
+class PipelineActor:
+    """`load`, `pull` and `work` share one thread. The other calls are answered even while that is stuck."""
+
+    def __init__(self) -> None:
+        self._job: Any = None
+        self._lease = self._stopped = self._cancelled = 0
+        self._stream = _Stream(0, Token())
+        self._keeps: dict[str, Keep] = {}
+        self._busy = threading.Lock()
+        self._changed = threading.Condition()
+
+    def __repr__(self) -> str:
+        """Ray puts this before the lines that users print."""
+        return "raydata_stats"
+
+    def load(self, lease: int, surroundings: Surroundings, make: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns None, or a `Failure` if the job cannot be made here."""
+        with self._busy:
+            try:
+                surroundings.adopt()
+                job = make(*arguments)
+            except Exception as error:
+                return Failure(error, "")
+            self._keeps.update({keep.id: keep for keep in job.keeps if keep})
+            with self._changed:
+                if self._stopped < lease:
+                    self._job, self._lease, self._cancelled = job, lease, 0
+        return None
+
+    def pull(
+        self, lease: int, number: int, index: int, start: tuple[Opening, Position] | None = None
+    ) -> Reply:
+        """Chunk `index` of stream `number`. Asked for again, the last reply is repeated."""
+        with self._busy:
+            if not self._holds(lease):
+                return _REFUSED
+            if start is not None and number > self._stream.number:
+                self._stream.close()
+                self._stream = _Stream(number, Token(self._job.token))
+            stream = self._stream
+            if number != stream.number or number <= self._cancelled:
+                return _REFUSED
+            if index == stream.index + 1 and not (index and stream.reply.last):
+                stream.index, reply = index, self._attempt(self._next, stream, start)
+                stream.reply = Reply(reply, True) if isinstance(reply, Halt) else reply
+            return stream.reply if index == stream.index else _REFUSED
+
+    def _next(self, stream: _Stream, start: tuple[Opening, Position]) -> Reply:
+        stream.replies = stream.replies or self._job.open(*start, stream.token)
+        return stream.replies.next()
+
+    def work(self, lease: int, *task: Any) -> Any:
+        with self._busy:
+            return self._attempt(self._job.work, *task) if self._holds(lease) else _REFUSED.content
+
+    def _attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except Cancelled:
+            return _REFUSED.content
+        except Halt as halt:
+            return Halt(halt.lost, halt.failure)  # without its traceback, and the chunks that holds
+        except Exception as error:
+            return Halt(failure=Failure(error, self._job.label))
+
+    def _holds(self, lease: int) -> bool:
+        return self._stopped < lease == self._lease
+
+    @ray.method(concurrency_group="control")
+    def cancel(self, lease: int, number: int) -> None:
+        if self._holds(lease):
+            self._cancelled = max(self._cancelled, number)
+            if (stream := self._stream).number <= number:
+                stream.token.cancel()
+
+    @ray.method(concurrency_group="control")
+    def read(self, lease: int) -> Reading | None:
+        return self._job.read() if self._holds(lease) else None
+
+    @ray.method(concurrency_group="control")
+    def tune(self, lease: int, *changes: Any) -> None:
+        if self._holds(lease):
+            self._job.tune(*changes)
+
+    @ray.method(concurrency_group="control")
+    def stop(self, lease: int, read: bool) -> Reading | None:
+        """Ends a lease, and can give its last telemetry."""
+        with self._changed:
+            reading = self._job.read() if read and self._holds(lease) else None
+            if self._holds(lease):
+                self._job.token.cancel()
+            self._stopped = max(self._stopped, lease)
+            self._changed.notify_all()
+        return reading
+
+    @ray.method(concurrency_group="control")
+    def retain(self, lease: int, keeps: Collection[str]) -> None:
+        """Lets go of caches and built functions whose datasets are gone."""
+        if lease == self._stopped >= self._lease:
+            self._keeps = {identity: keep for identity, keep in self._keeps.items() if identity in keeps}
+
+    @ray.method(concurrency_group="hold")
+    def hold(self, lease: int) -> bool:
+        """Returns once the lease has ended, with whether the actor is fit for another.
+
+        This call's failure is how the owner hears at once of the actor's death.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped >= lease)
+        with self._busy:
+            self._stream.close()
+            job, self._job, self._stream = self._job, None, _Stream(0, Token())
+            sys.stdout.flush()
+            return job is None or bool(job.close())

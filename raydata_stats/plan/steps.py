@@ -1,0 +1,76 @@
+"""From a dataset's nodes to the steps that run: named, scoped, and with watchers turned into probes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raydata_stats.engine.node import Node, Probe, Step
+from raydata_stats.operators.watchers import BytesProducedStats, LatencyStats, SetStatsAggregator, Watcher
+from raydata_stats.options import Options
+from raydata_stats.plan.rewrites import options_of, rewritten
+from raydata_stats.stats.ledger import HISTOGRAM, Key, Scope
+
+
+@dataclass(frozen=True)
+class Plan:
+    step: Step
+    options: Options
+    scopes: list[Scope]
+    """Those of `set_stats_aggregator`, the outermost last."""
+
+
+def compile_plan(node: Node) -> Plan:
+    options = options_of(node)
+    compiler = _Compiler(None)
+    step = compiler.step(rewritten(node, options), None)
+    return Plan(step, options, compiler.scopes)
+
+
+def compile_inner(dataset: Any, parent: Step) -> Step:
+    """The steps of a dataset that the function of `flat_map` or `interleave` returned."""
+    node = getattr(dataset, "_node", None)
+    if not isinstance(node, Node):
+        raise TypeError(f"the function must return a Dataset, not {type(dataset).__name__}")
+    if node.inputs:
+        node = rewritten(node, options_of(node))
+    return _Compiler(parent).step(node, parent.scope)
+
+
+class _Compiler:
+    def __init__(self, parent: Step | None) -> None:
+        self.scopes: list[Scope] = []
+        self._parent = parent
+        self._names = set(parent.taken_names if parent else ())
+        self._steps = 0
+
+    def step(self, node: Node, scope: Scope | None) -> Step:
+        if isinstance(node, SetStatsAggregator):
+            step = self.step(node.inputs[0], node.scope)
+            self.scopes.append(node.scope)
+            return step
+        if isinstance(node, Watcher):
+            step = self.step(node.inputs[0], scope)
+            if not isinstance(node, LatencyStats | BytesProducedStats):
+                return step
+            measure = "latency" if isinstance(node, LatencyStats) else "bytes"
+            return replace(step, probes=(*step.probes, Probe(measure, Key(HISTOGRAM, node.tag, "", scope))))
+        inputs = tuple(self.step(source, scope) for source in node.inputs)
+        number, self._steps = self._steps, self._steps + 1
+        return Step(
+            node=replace(node, inputs=()) if inputs else node,
+            inputs=inputs,
+            id=f"{self._parent.id}/{number}" if self._parent else str(number),
+            name=self._unique(node.name or node.kind),
+            scope=scope,
+            probes=(),
+            cardinality=node.cardinality(),
+            parent=self._parent.path if self._parent else "",
+            taken_names=self._names,
+        )
+
+    def _unique(self, wanted: str) -> str:
+        name, number = wanted, 1
+        while name in self._names:
+            number += 1
+            name = f"{wanted}_{number}"
+        self._names.add(name)
+        return name

@@ -1,0 +1,1 @@
+"""One pass of an iterator, in the consumer's process."""

@@ -1,0 +1,49 @@
+"""The format of `Iterator.state_dict()`: plain data, with a version."""
+
+import copy
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from raydata_stats.engine.chunk import Opening, Position
+from raydata_stats.engine.node import Step
+from raydata_stats.errors import InvalidArgumentError
+
+VERSION = 1
+_MARK = "raydata_stats_checkpoint"
+
+
+def _identities(step: Step) -> list[str]:
+    return [each.node.identity for each in step.walk()]
+
+
+def saved(step: Step, opening: Opening, position: Position) -> dict[str, Any]:
+    return {
+        _MARK: VERSION,
+        "pipeline": _identities(step),
+        "seed": opening.seed,
+        "epoch": opening.path[0],
+        "facts": dict(opening.facts),
+        "position": copy.deepcopy(position),
+    }
+
+
+def loaded(step: Step, state: Any) -> tuple[Opening, Position]:
+    if not isinstance(state, Mapping) or _MARK not in state:
+        raise InvalidArgumentError("this is not a state that Iterator.state_dict() returned")
+    if state[_MARK] != VERSION:
+        raise InvalidArgumentError(
+            f"this state has format version {state[_MARK]!r}, and this release of raydata_stats reads up to "
+            f"{VERSION}; upgrade it"
+        )
+    try:
+        theirs = list(map(str, state["pipeline"]))
+        count, snapshot, skip, ended = copy.deepcopy(state["position"])
+        opening = Opening(int(state["seed"]), (int(state["epoch"]),), dict(state["facts"]))
+        position = (int(count), snapshot, int(skip), bool(ended))
+    except (KeyError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"this state is damaged: {error!r}") from None
+    if theirs != (ours := _identities(step)):
+        lines = "\n".join(line for line in difflib.ndiff(theirs, ours) if not line.startswith("?"))
+        raise InvalidArgumentError(f"this state is from a different pipeline (- saved, + here):\n{lines}")
+    return opening, position

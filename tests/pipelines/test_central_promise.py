@@ -1,0 +1,78 @@
+"""Random pipelines against the plain-Python model, under every placement and after resuming."""
+
+import itertools
+import json
+
+import pytest
+from helpers import items, placed
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from model import OPERATORS, Model, build, exact, random_recipe
+
+seeds = st.integers(0, 10**6)
+chunks = st.sampled_from([0, 1, 2, 3, 8, 50])
+stops = st.lists(st.integers(0, 40), max_size=3)
+MOST = 3000
+
+
+def check(stats, recipe, placement, chunk, steps):
+    model = Model()
+    expected = model.run(recipe)
+    stats.reset()
+    with iter(placed(build(recipe), placement, chunk)) as iterator:
+        stats.subscribe(iterator)
+        for count in [*steps, MOST]:
+            assert items(iterator, count) == list(itertools.islice(expected, count))
+            assert exact(stats.snapshot()) == model.recorded
+
+
+@settings(max_examples=400)
+@given(seed=seeds, size=st.integers(2, 7), chunk=chunks, steps=stops)
+def test_in_process_equals_the_model(two_aggregators, seed, size, chunk, steps):
+    check(two_aggregators[0], random_recipe(seed, size), "local", chunk, steps)
+
+
+@settings(max_examples=40)
+@given(seed=seeds, chunk=chunks, steps=stops)
+def test_every_placement_equals_the_model(two_aggregators, seed, chunk, steps):
+    for placement in ("actors", "fused", "local"):
+        check(two_aggregators[0], random_recipe(seed, 5), placement, chunk, steps)
+
+
+def check_resuming(stats, recipe, legs):
+    """Each leg is a new dataset and iterator, as in another process, with its own placement and chunks."""
+    model, state = Model(), None
+    expected = model.run(recipe)
+    stats.reset()
+    for placement, chunk, count in legs:
+        with iter(placed(build(recipe), placement, chunk)) as iterator:
+            stats.subscribe(iterator)
+            if state is not None:
+                iterator.load_state_dict(state)
+            assert items(iterator, count) == list(itertools.islice(expected, count))
+            state = iterator.state_dict()
+            assert state == iterator.state_dict()
+            state = json.loads(json.dumps(state))
+        assert exact(stats.snapshot()) == model.recorded
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_every_operator_resumes_anywhere(stats, operator):
+    for seed in range(3):
+        recipe = random_recipe(seed, 3, last=operator)
+        length = len(list(Model().run(recipe)))
+        counts = [0, 1, 0, length // 2, max(length - length // 2 - 1, 0), 1, 1]
+        check_resuming(stats, recipe, [("local", seed * 2, count) for count in counts])
+
+
+@settings(max_examples=200)
+@given(seed=seeds, legs=st.lists(st.tuples(st.just("local"), chunks, st.integers(0, 30)), max_size=4))
+def test_random_pipelines_resume(two_aggregators, seed, legs):
+    check_resuming(two_aggregators[0], random_recipe(seed), [*legs, ("local", 0, MOST)])
+
+
+@settings(max_examples=15)
+@given(seed=seeds, order=st.permutations(["actors", "fused", "local"]), count=st.integers(1, 12))
+def test_resuming_under_another_placement(two_aggregators, seed, order, count):
+    legs = [(order[0], 0, count), (order[1], 3, count), (order[2], 0, MOST)]
+    check_resuming(two_aggregators[0], random_recipe(seed, 5), legs)
