@@ -8,8 +8,11 @@ import raydata_stats as rs
 from benchmarks.workloads import FLOATS, INTS, Pipeline, Workload, decode, even, triple
 
 PLACEMENTS = ("actors", "fused", "local")
-IMAGE_WORKERS = {"actors": "threads", "fused": "threads", "local": "threads"}
-"""Where `decode` runs under each placement: on "threads" or on "actors"."""
+WORKERS = {
+    "image": {"actors": "threads", "fused": "threads", "local": "threads"},
+    "table": {"actors": "actors", "fused": "actors", "local": "threads"},
+}
+"""Where a workload's two parallel calls run under each placement: on "threads" or on "actors"."""
 
 
 def pipeline(workload: Workload, placement: str, statistics: bool = True) -> Pipeline:
@@ -17,13 +20,13 @@ def pipeline(workload: Workload, placement: str, statistics: bool = True) -> Pip
         dataset = rs.Dataset.range(workload.size).map(triple).filter(even).batch(workload.batch)
     elif workload.name == "image":
         dataset = rs.TFRecordDataset(workload.files())
-        dataset = dataset.map(decode, num_parallel_calls=2, workers=IMAGE_WORKERS[placement])
+        dataset = dataset.map(decode, num_parallel_calls=2, workers=WORKERS["image"][placement])
         dataset = dataset.batch(workload.batch)
     else:
         features = {name: rs.FixedLenFeature([], np.float32) for name in FLOATS}
         features |= {name: rs.FixedLenFeature([], np.int64) for name in INTS}
         dataset = rs.TFRecordDataset(workload.files()).batch(workload.batch)
-        dataset = dataset.apply(rs.parse_example_dataset(features, num_parallel_calls=2))
+        dataset = dataset.apply(rs.parse_example_dataset(features, 2, workers=WORKERS["table"][placement]))
     dataset = finished(dataset, placement, statistics)
     return lambda: dataset
 

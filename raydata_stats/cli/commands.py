@@ -1,8 +1,9 @@
 """The commands and their options."""
 
 import functools
+import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 import click
@@ -60,7 +61,8 @@ def _print_diagnosis(snapshot: Snapshot, as_json: bool) -> None:
     if as_json:
         click.echo(output.diagnosis_json(diagnose(snapshot)))
     else:
-        Console().print(output.styled(diagnose(snapshot)), soft_wrap=True)
+        console = Console()
+        console.print(output.styled(diagnose(snapshot), console), soft_wrap=not console.is_terminal)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -167,6 +169,7 @@ def delete(name: str, address: str | None) -> None:
 )
 @click.option("-o", "--output", "path", type=_FILE, help="Also write the HTML report.")
 @_json
+@_plain_errors
 def profile(
     target: str, limit: int | None, seconds: float | None, step: float, path: str | None, as_json: bool
 ) -> None:
@@ -174,7 +177,8 @@ def profile(
 
     TARGET is module:function or file.py:function; the function returns a Dataset. Ctrl-C ends the run early.
     """
-    snapshot = profiling.drain(profiling.build(target), limit, seconds, step)
+    with redirect_stdout(sys.stderr):  # what the pipeline prints is no part of the answer
+        snapshot = profiling.drain(profiling.build(target), limit, seconds, step)
     _print_diagnosis(snapshot, as_json)
     if path:
-        _plain_errors(output.write_report)(snapshot=snapshot, title=target, path=path)
+        output.write_report(snapshot, target, path)

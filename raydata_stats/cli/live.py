@@ -22,7 +22,7 @@ from raydata_stats.stats.snapshot import Snapshot
 def top(source: Source, interval: float, frames: int | None) -> None:
     console = Console()
     snapshot = source.latest()
-    frame = _frame(source, Snapshot(), snapshot)
+    frame = _frame(source, console, Snapshot(), snapshot)
     if not console.is_terminal:
         frames = frames or 1
     with Live(console=console, auto_refresh=False) as live:
@@ -35,17 +35,17 @@ def top(source: Source, interval: float, frames: int | None) -> None:
                 return
             time.sleep(interval)
             before, snapshot = snapshot, source.latest()
-            frame = _frame(source, before, snapshot)
+            frame = _frame(source, console, before, snapshot)
 
 
-def _frame(source: Source, before: Snapshot, now: Snapshot) -> Group:
+def _frame(source: Source, console: Console, before: Snapshot, now: Snapshot) -> Group:
     running = [run for run in now.runs if not run.finished]
     status = [printable(source.name), time.strftime("%H:%M:%S"), f"{len(running)} of {len(now.runs)} running"]
     earlier = {run.run: run for run in before.runs}
     loops = [since(earlier[run.run], run).consumer for run in running if run.run in earlier]
     if loops := [loop for loop in loops if loop.wall]:
         status.append(f"{figure(sum(loop.delivered / loop.wall for loop in loops))} elements a second now")
-    return Group(Text("  ".join(status), "reverse"), Text(), styled(diagnose(now)))
+    return Group(Text("  ".join(status), "reverse"), Text(), styled(diagnose(now), console))
 
 
 def serve(source: Source, host: str, port: int) -> None:

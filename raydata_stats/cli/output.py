@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import click
+from rich.console import Console
 from rich.text import Text
 
 from raydata_stats.diagnosis import Diagnosis, tables
@@ -20,9 +21,9 @@ _STYLES = {
 }
 
 
-def styled(diagnosis: Diagnosis) -> Text:
+def styled(diagnosis: Diagnosis, console: Console) -> Text:
     """Colour is laid over finished text, so nothing in a name is read as markup."""
-    text = Text(str(diagnosis))
+    text = Text(diagnosis._text(_width(console)))
     for pattern, style in _STYLES.items():
         text.highlight_regex(pattern, style)
     return text
@@ -30,7 +31,7 @@ def styled(diagnosis: Diagnosis) -> Text:
 
 def summary_text(snapshot: Snapshot) -> str:
     every = (tables.histogram_table(snapshot), tables.scalar_table(snapshot), tables.counter_table(snapshot))
-    return "\n\n".join(str(table) for table in every if table.rows)
+    return "\n\n".join(str(table.fitted(_width(Console()))) for table in every if table.rows)
 
 
 def summary_json(snapshot: Snapshot) -> str:
@@ -59,6 +60,10 @@ def write(content: bytes, path: str) -> None:
         file.write(content)
     if path != "-":
         click.echo(f"Wrote {click.format_filename(path)}", err=True)
+
+
+def _width(console: Console) -> float:
+    return console.width if console.is_terminal else math.inf
 
 
 def _histogram(histogram: Histogram) -> dict[str, float | None]:

@@ -1,6 +1,7 @@
 """The `profile` command: drains a user's dataset under a private aggregator."""
 
 import importlib
+import inspect
 import os
 import sys
 import time
@@ -26,6 +27,8 @@ def build(target: str) -> Dataset:
         raise click.BadParameter(f"{target!r} is not module:function", param_hint="TARGET")
     sys.path.insert(0, os.getcwd())
     if where.endswith(".py"):
+        if not os.path.isfile(where):
+            raise click.BadParameter(f"there is no file {where!r}", param_hint="TARGET")
         sys.path.insert(0, str(Path(where).resolve().parent))
         where = Path(where).stem
     try:
@@ -36,6 +39,12 @@ def build(target: str) -> Dataset:
         raise click.BadParameter(f"there is no module {where!r}", param_hint="TARGET") from None
     if not callable(function := getattr(module, name, None)):
         raise click.BadParameter(f"{where} has no function {name!r}", param_hint="TARGET")
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        raise click.BadParameter(
+            f"{name} must take no arguments, or have defaults", param_hint="TARGET"
+        ) from None
     if not isinstance(dataset := function(), Dataset):
         raise click.BadParameter(
             f"{name}() returned {type(dataset).__name__}, not a Dataset", param_hint="TARGET"
@@ -45,14 +54,17 @@ def build(target: str) -> Dataset:
 
 def drain(dataset: Dataset, limit: int | None, seconds: float | None, step: float) -> Snapshot:
     """Iterates to the end, a limit or Ctrl-C, sleeping `step` seconds after each element."""
-    stats, options = StatsAggregator(), Options()
-    options.experimental_stats.aggregator = stats
+    stats = StatsAggregator()
+    for aggregator in (None, stats):  # None unsets the dataset's own, with which ours would clash
+        options = Options()
+        options.experimental_stats.aggregator = aggregator
+        dataset = dataset.with_options(options)
     known = [count for count in (dataset.cardinality(), limit) if count is not None and count >= 0]
     console = Console(stderr=True)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task = progress.add_task("", total=min(known, default=None))
-    with suppress(KeyboardInterrupt), progress, iter(dataset.with_options(options)) as iterator:
+    with suppress(KeyboardInterrupt), progress, iter(dataset) as iterator:
         began = drawn = 0.0
         for count, _ in enumerate(iterator, 1):
             if step:

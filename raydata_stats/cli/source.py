@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raydata_stats.actors.start import join_ray
 from raydata_stats.aggregator import StatsAggregator
@@ -39,6 +39,12 @@ class Source:
         if self.tag is not None and self.tag not in snapshot.tags:
             known = ", ".join(map(repr, snapshot.tags)) or "none"
             raise NotFoundError(f"{self.name} has no tag {self.tag!r}. Its tags: {known}.")
+        if self.rank is not None and not snapshot.runs:
+            ranks = sorted(
+                {run.rank for run in replace(self, rank=None).latest().runs if run.rank is not None}
+            )
+            known = ", ".join(map(str, ranks)) or "none"
+            raise NotFoundError(f"{self.name} has no rank {self.rank}. Its ranks: {known}.")
         return snapshot
 
     def aggregator(self) -> StatsAggregator:

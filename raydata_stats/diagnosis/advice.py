@@ -99,8 +99,7 @@ class Adviser:
         stage, calls = load.stage, after.loads[load.stage.name].parallelism
         setting = "num_parallel_reads" if stage.kind in _FILES else "num_parallel_calls"
         action, workers = f"{setting}={calls}", None
-        chooses = not load.workers and not self._threads_only(stage) and stage.kind != "ParseExample"
-        if chooses and self._workers(load) == "threads":
+        if self._workers(load) == "threads" and not load.workers and not self._threads_only(stage):
             action, workers = f'{action}, workers="threads"', "threads"
         if stage.kind in _FILES:
             caveat += f", given {calls} files or more (their records then alternate)"

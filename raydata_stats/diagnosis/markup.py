@@ -24,7 +24,7 @@ def el(tag: str, *children: Element | str, **attributes: str | float) -> Element
 
 def table(figures: Table) -> Element:
     def row(tag: str, cells: list[str]) -> Element:
-        first = el(tag, cells[0], style="text-align:left;white-space:pre")
+        first = el(tag, cells[0], style="text-align:left;white-space:pre-wrap")
         return el("tr", first, *(el(tag, cell) for cell in cells[1:]))
 
     body = (row("td", cells) for cells in figures.rows)

@@ -1,5 +1,6 @@
 """What `diagnose` returns."""
 
+import math
 from collections.abc import Iterator
 
 from raydata_stats.diagnosis import markup
@@ -45,9 +46,14 @@ class Diagnosis:
         if self._caveats:
             yield self._caveats
 
+    def _text(self, width: float) -> str:
+        return "\n\n".join(
+            str(block.fitted(width)) if isinstance(block, Table) else "\n".join(map(printable, block))
+            for block in self._blocks()
+        )
+
     def __str__(self) -> str:
-        blocks = self._blocks()
-        return "\n\n".join(str(b) if isinstance(b, Table) else "\n".join(map(printable, b)) for b in blocks)
+        return self._text(math.inf)
 
     __repr__ = __str__
 

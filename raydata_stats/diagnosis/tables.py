@@ -13,6 +13,7 @@ from raydata_stats.stats.telemetry import RunStats
 
 QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 SHARES = ("Working", "Starved", "Blocked", "Hand-off")
+_EXPENDABLE = ("p95", "Wait p95", "Bytes", "In", "p99", "p50", "Out", "Blocked", "Mean", "Min", "Wait p99")
 
 
 class Table(NamedTuple):
@@ -31,6 +32,16 @@ class Table(NamedTuple):
             text.append("  ".join((line[0] + gaps[0], *figures)).rstrip())
         return "\n".join(text)
 
+    def fitted(self, width: float) -> "Table":
+        """Without its least telling columns, as far as that is needed to fit in `width`."""
+        table = self
+        for name in _EXPENDABLE:
+            if name in table.header and max(map(cell_len, str(table).splitlines())) > width:
+                at = table.header.index(name)
+                header, *rows = (row[:at] + row[at + 1 :] for row in (table.header, *table.rows))
+                table = Table(header, rows)
+        return table
+
 
 def stage_table(verdict: Verdict) -> Table:
     run = verdict.total
@@ -47,7 +58,7 @@ def stage_table(verdict: Verdict) -> Table:
             f"{stage.elements_out:,}",
             size(stage.bytes_out),
             duration(load.own),
-            *(duration(stage.own_time.quantile(q)) for q in QUANTILES.values()),
+            *("-" if stage.capacity else duration(stage.own_time.quantile(q)) for q in QUANTILES.values()),
             *(f"{share:.0%}" for share in shares(run, verdict.model, stage)),
         ]
         if on_cluster:

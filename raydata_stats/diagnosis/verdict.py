@@ -61,11 +61,9 @@ def shares(run: RunStats, model: Model, stage: StageStats) -> tuple[float, ...]:
     copies = model.width(stage.parent) if stage.parent in model.loads else 1
     working = min((stage.work + stage.warmup) / model.width(stage.name) / span, 1.0)
     handoff = min(stage.handoff / copies / span, 1.0)
-    idle = (stage.starved, max(stage.blocked - consumer.paused, 0.0))
-    scale = min(
-        1 / span, max(1 - working - handoff, 0.0) / max(sum(idle), 1e-9)
-    )  # inner datasets idle together
-    return working, idle[0] * scale, idle[1] * scale, handoff
+    idle, waited = max(1 - working - handoff, 0.0), stage.starved + max(stage.blocked - consumer.paused, 0.0)
+    starved = stage.starved * min(1 / span, idle / max(waited, 1e-9))  # inner datasets idle together
+    return working, starved, max(idle - starved, 0.0), handoff  # between its passes, a stage is blocked too
 
 
 def _enough(run: RunStats) -> bool:

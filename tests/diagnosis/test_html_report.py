@@ -1,8 +1,5 @@
-"""The report as a browser builds it."""
+"""The report of constructed snapshots. tests/cli opens that of a real run in a browser."""
 
-import os
-import shutil
-import subprocess
 from collections import Counter
 from html.parser import HTMLParser
 
@@ -13,10 +10,6 @@ from raydata_stats.export.report import render_report
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-FLAGS += "--disable-component-update --disable-sync"
 
 
 class Page(HTMLParser):
@@ -33,26 +26,9 @@ class Page(HTMLParser):
         self.texts.append(data)
 
 
-@pytest.fixture
-def browse(tmp_path):
-    if CHROMIUM is None:
-        pytest.skip("no Chromium on PATH")
-
-    def browse(html):
-        path = tmp_path / "report.html"
-        path.write_text(html, encoding="utf-8")
-        command = [CHROMIUM, *FLAGS.split(), f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-        if hasattr(os, "geteuid") and os.geteuid() == 0:
-            command.append("--no-sandbox")
-        done = subprocess.run([*command, path.as_uri()], capture_output=True, check=True, timeout=120)
-        return Page(done.stdout.decode())
-
-    return browse
-
-
-def test_the_report_holds_every_part_and_loads_nothing(browse):
+def test_the_report_holds_every_part_and_loads_nothing():
     runs = [slow_map(wait=0.1, step=19.9, rank=0), slow_map(rank=1)]
-    page = browse(render_report(Snapshot({"record_bytes": Histogram([10, 2000])}, runs=runs), "digits"))
+    page = Page(render_report(Snapshot({"record_bytes": Histogram([10, 2000])}, runs=runs), "digits"))
     assert (
         "Input bound: the loop waited for data 40% of the time over 2 ranks, and 80% on rank 1." in page.texts
     )
@@ -63,9 +39,9 @@ def test_the_report_holds_every_part_and_loads_nothing(browse):
     assert not {"src", "href"} & {name for name, _ in page.attributes}
 
 
-def test_names_stay_text_in_a_browser(browse):
+def test_names_stay_text():
     snapshot = hostile_snapshot()
-    page = browse(render_report(snapshot, snapshot.tags[0]))
+    page = Page(render_report(snapshot, snapshot.tags[0]))
     assert not page.tags["script"] and not page.tags["img"]
     assert any(text.startswith("Slowest stage: </text></td></title><script>") for text in page.texts)
 

@@ -1,7 +1,6 @@
 """The report's sections, in reading order."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 from xml.etree.ElementTree import Element
 
 from raydata_stats.diagnosis import markup, tables
@@ -18,7 +17,7 @@ from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats, Sample
 
 _WALL_COLOURS = ("line5", "hand-off", "starved", "working", "blocked")
-_MOST_POINTS = 100
+_FEW_ELEMENTS = 10
 
 
 def render_report(snapshot: Snapshot, title: str) -> str:
@@ -125,7 +124,7 @@ def _over_time(verdict: Verdict) -> Iterator[Element]:
     for title, hint, series, top in (
         ("Throughput", "Elements a second.", rates, 0),
         ("Waiting", "The share of the loop's time.", waits, 1),
-        ("Buffer fill", "An empty buffer means a slow input.", fills, 1),
+        ("Buffer fill", "Counts the element being taken.", fills, 1),
     ):
         if any(len(points) > 1 for points in series.values()):
             if len(series) > charts.MOST_LINES:
@@ -134,7 +133,15 @@ def _over_time(verdict: Verdict) -> Iterator[Element]:
 
 
 def _intervals(run: RunStats) -> Iterator[tuple[Sample, Sample]]:
-    return pairwise([Sample(0.0, 0, 0.0, 0.0), *run.series[:: -(len(run.series) // _MOST_POINTS + 1)][::-1]])
+    """Each long enough to hold several elements, so that a slow loop's rate does not jump about."""
+    before = Sample(0.0, 0, 0.0, 0.0)
+    for now in run.series:
+        if (
+            now.delivered - before.delivered >= _FEW_ELEMENTS
+            or now.wall - before.wall >= run.consumer.wall / 20
+        ):
+            yield before, now
+            before = now
 
 
 def _short(value: float) -> str:

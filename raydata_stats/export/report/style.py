@@ -43,7 +43,8 @@ svg .soft { fill: var(--soft); font-size: 12px; }
 svg .slowest { fill: var(--bad); font-weight: 700; }
 svg .grid { stroke: var(--line); }
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums; width: 100%; }
-th, td { border-bottom: 1px solid var(--line); padding: 6px 8px; text-align: right; white-space: nowrap; }
+th, td { border-bottom: 1px solid var(--line); padding: 6px 5px; text-align: right; white-space: nowrap; }
+th:first-child { min-width: 11em; }
 th { color: var(--soft); font-weight: 600; }
 tbody tr:last-child td { border-bottom: 0; }
 """
