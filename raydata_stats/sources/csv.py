@@ -53,9 +53,7 @@ class CsvFormat(LineFormat):
         dialect = Dialect(self.delimiter)
         place, names, types = cursor or self._start(path, dialect)
         header = place is None and self.column_names is None
-        for rows in self._rows(path, place, dialect.has_content, dialect.join):
-            if header:
-                rows, header = rows.without_first(), False
+        for rows in self._rows(path, place, dialect.has_content, dialect.join, header):
             types = dict(types)  # Earlier cursors keep theirs.
             for piece in rows.pieces(*self._records(rows.texts, dialect, names, types)):
                 yield piece._replace(cursor=[piece.cursor, names, types])
@@ -122,11 +120,12 @@ class CsvFormat(LineFormat):
                 cell = column[index].as_py()
                 fault = f"column {name!r} holds {cell[:60]!r}, which cannot be read as {types[name]}"
                 if not declared:
-                    wider = (
-                        "float"
-                        if (types[name], infer_type(column[index : index + 1])) == ("int", "float")
-                        else "str"
+                    fraction = (
+                        types[name] == "int" and not convert(column[index : index + 1], "float", False)[1]
                     )
-                    fault += f" like the rows before it; pass column_types={{{name!r}: {wider}}}"
+                    wider = "float" if fraction else "str"
+                    fault += (
+                        f", the type that its first rows suggest; pass column_types={{{name!r}: {wider}}}"
+                    )
                 faults.setdefault(index, fault)
         return [dict(zip(types, row, strict=False)) for row in zip(*columns, strict=True)], faults

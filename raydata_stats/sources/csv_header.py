@@ -18,7 +18,7 @@ def check_delimiter(path: str, dialect: Dialect, rows: list[bytes]) -> None:
     for other in map(Dialect, _DELIMITERS.replace(dialect.delimiter, "")):
         other_first, other_usual = other.width(rows[0]) or 0, _usual_width(other, rows)
         in_header = other_first > max(first, 1) and (first <= 1 or other_first == other_usual)
-        below_title = first <= 1 and other_usual > max(usual, 2)
+        below_title = first <= 1 and other_usual > max(usual, 1)
         if in_header or below_title:
             raise InvalidArgumentError(
                 f"{path}: cells are separated by {other.delimiter!r}, not {dialect.delimiter!r}; "
@@ -39,7 +39,7 @@ def header_names(path: str, dialect: Dialect, rows: list[bytes], lines: list[int
         )
         if line := next(headers, None):
             raise InvalidArgumentError(
-                f"{place} names {sum(map(bool, names))} columns, but the rows below have {usual}. "
+                f"{place} names {sum(map(bool, names))} of the {usual} columns below it. "
                 f"If it is a title and the header is on line {line}, pass skip_rows={line - 1}"
             )
     if not names:

@@ -23,6 +23,9 @@ _DECLARED = {
     "int": r"[+-]?\d+",
     "float": rf"[+-]?((\d+\.?\d*|\.\d+){_EXPONENT}|{_SPECIAL})",
 }
+# Numbers as spreadsheets show them: grouped digits, a decimal comma, and other ways to write a minus.
+_DIGITS = r"(\d{1,3}([,.'\x{a0}\x{202f} ]\d{3})+|\d+)([.,]\d+)?"
+_FORMATTED = rf"[+\x{{2212}}-]?{_DIGITS}|{_DIGITS}-|\({_DIGITS}\)|{_DECLARED['float']}"
 _NAMES = {"bool": "bool", "int": "int", "uint": "int", "float": "float", "double": "float"}
 _NAMES |= {"str": "str", "string": "str"}
 _MAX_DIGITS = 4000  # Python refuses to convert many more.
@@ -39,14 +42,27 @@ def type_name(column: str, declared: Any) -> str:
 
 
 def infer_type(cells: Any) -> str | None:
-    """The narrowest type that holds all these cells, or None if they are all empty."""
+    """The type that these cells are meant to have, or None if they are all empty.
+
+    That is the narrowest that holds them all. But a few stray cells, or numbers in a spreadsheet's format,
+    do not turn a column of numbers into text: they are errors, as they would be further down the file.
+    """
     if first_filled(cells) is None:
         return None
     values = _trimmed(cells).drop_null()
-    fitting = (
-        name for name, pattern in _INFERRED.items() if len(values) and not len(_misfits(values, pattern))
-    )
-    return next(fitting, "str")
+    if not len(values):  # It says that values are missing, which text columns seldom do.
+        return "float"
+    misfits = {name: len(_misfits(values, pattern)) for name, pattern in _INFERRED.items()}
+    best = min(misfits, key=misfits.__getitem__)
+    if not misfits[best]:
+        return best
+    if len(_misfits(values, _DECLARED["float"])) < misfits["float"]:  # codes, such as 007
+        return "str"
+    if misfits[best] <= max(1, len(values) // 10) and 2 * misfits[best] < len(values):
+        return best
+    if len(_misfits(values, _FORMATTED)):
+        return "str"
+    return "int" if best == "int" else "float"
 
 
 def first_filled(cells: Any) -> int | None:

@@ -37,7 +37,7 @@ class JsonLinesFormat(LineFormat):
             lines, faults = self._decoded(rows.texts)
             if at_start and lines[0].strip() in ("[", "{"):
                 raise InvalidArgumentError(
-                    f"{rows.place(0)}: this is one JSON document spread over lines, not an object on each line"
+                    f"{rows.place(0)}: this is one JSON document over many lines, not an object on each line"
                 )
             at_start = False
             records: list[Any] = [None] * len(lines)

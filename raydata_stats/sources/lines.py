@@ -11,10 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats import limits
 from raydata_stats.errors import DataLossError, InvalidArgumentError, whole_number
 from raydata_stats.sources.blocks import GZIP_MAGIC, check_compression, read_blocks, skip_bytes
 from raydata_stats.sources.format import Piece
+
+MAX_ROW_BYTES = 64 << 20  # Lower than for a record, whose length is known before it is read.
+
+_OTHER_MAGICS = {b"\x28\xb5\x2f\xfd": "Zstandard", b"\xfd7zXZ\0": "XZ", b"PK\x03\x04": "ZIP or Excel"}
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,6 @@ class Rows:
 
     def place(self, index: int) -> str:
         return f"{self.path}, line {self.line(index)} (offset {self.ends[index] - len(self.texts[index])})"
-
-    def without_first(self) -> "Rows":
-        sizes = self.sizes[1:].copy()
-        sizes[:1] += self.sizes[0]
-        return Rows(self.path, self.texts[1:], sizes, self.ends[1:], self.last_lines[1:])
 
     def pieces(self, records: list[Any], faults: Mapping[int, str]) -> Iterator[Piece]:
         """Yields `records`, one for each row, with an error in place of those that have a fault."""
@@ -80,26 +78,28 @@ class LineFormat:
         cursor: Any,
         keep: Callable[[bytes], Any] | None = None,
         join: Callable[[list[bytes], bool], list[bytes]] | None = None,
+        header: bool = False,
     ) -> Iterator[Rows]:
-        """Streams the rows after `cursor` for which `keep` holds.
+        """Streams the rows after `cursor` for which `keep` holds, without the first if that is a `header`.
 
         A row is a line, unless `join` makes rows of lines. It is told whether the file ends with them, and
         if not may leave out an unfinished last row.
         """
         offset, line = cursor or (0, 0)
         reported, held, size, retry_size = offset, list[bytes](), 0, 0
-        blocks, final = self._utf8_blocks(path, offset), False
+        blocks, final, ended = self._utf8_blocks(path, offset), False, False
         while not final:
             block = next(blocks, b"")
             final = not block
-            if size > limits.MAX_RECORD_BYTES:
+            if size > MAX_ROW_BYTES:
                 raise DataLossError(
                     f"{path}, line {line + 1} (offset {offset}): "
-                    f"a row is longer than the limit of {limits.MAX_RECORD_BYTES:,} bytes"
+                    f"a row is longer than the limit of {MAX_ROW_BYTES:,} bytes"
                 )
             held.append(block)
             size += len(block)
-            if not final and (size < retry_size or not (b"\n" in block or b"\r" in block)):
+            ended = ended or b"\n" in block or b"\r" in block
+            if not final and (size < retry_size or not ended):
                 continue
             data, start = b"".join(held), offset
             lines = data.splitlines(keepends=True)
@@ -120,12 +120,14 @@ class LineFormat:
             if texts:
                 offset, line = int(ends[-1]), int(last_lines[-1])
             held = [data[offset - start :]]
-            size = len(held[0])
-            retry_size = 0 if texts else min(2 * size, limits.MAX_RECORD_BYTES)  # keeps long rows linear
+            size, ended = len(held[0]), False
+            retry_size = 0 if texts else min(2 * size, MAX_ROW_BYTES)  # keeps long rows linear
 
             if keep and not all(map(keep, texts)):
                 kept = [bool(keep(text)) for text in texts]
                 texts, ends, last_lines = list(compress(texts, kept)), ends[kept], last_lines[kept]
+            if texts and header:
+                texts, ends, last_lines, header = texts[1:], ends[1:], last_lines[1:], False
             if texts:
                 yield Rows(path, texts, np.diff(ends, prepend=reported), ends, last_lines)
                 reported = int(ends[-1])
@@ -142,7 +144,7 @@ class LineFormat:
         return strings, faults
 
     def _undecodable(self) -> str:
-        return f"the text is not valid {self._encoding}; pass the file's encoding, as in encoding='cp1252'"
+        return f"the text is not valid {self._encoding}; pass encoding, such as 'cp1252' or 'utf-16'"
 
     def _utf8_blocks(self, path: str, offset: int) -> Iterator[bytes]:
         if codecs.lookup(self._encoding).name in ("utf-8", "utf-8-sig"):
@@ -158,5 +160,6 @@ class LineFormat:
     def _check_start(self, path: str, first: bytes) -> None:
         if first.startswith(GZIP_MAGIC):
             raise DataLossError(f"{path} is compressed; pass compression_type='GZIP'")
-        if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise InvalidArgumentError(f"{path} begins with a UTF-16 byte-order mark; pass encoding='utf-16'")
+        for magic, name in _OTHER_MAGICS.items():
+            if first.startswith(magic):
+                raise DataLossError(f"{path} is in {name} format; only plain, GZIP and ZLIB text is read")

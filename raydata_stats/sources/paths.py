@@ -44,7 +44,11 @@ def _is_url(path: str) -> bool:
 
 
 def _locate(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    return fsspec.url_to_fs(path) if _is_url(path) else (fsspec.filesystem("file"), path)
+    if not _is_url(path):
+        return fsspec.filesystem("file"), path
+    filesystem, name = fsspec.url_to_fs(path)
+    filesystem.invalidate_cache()  # An old listing would hide new files, and cut short those that grew.
+    return filesystem, name
 
 
 def _matches(pattern: str) -> list[str]:

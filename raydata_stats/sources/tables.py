@@ -13,9 +13,7 @@ def arrow(module: str = "pyarrow") -> Any:
     try:
         importlib.import_module("pyarrow")
     except ImportError as error:
-        raise ImportError(
-            'reading this format needs pyarrow; in your clone of raydata_stats, run: pip install ".[arrow]"'
-        ) from error
+        raise ImportError("CSV and Parquet files are read with pyarrow; run: pip install pyarrow") from error
     return importlib.import_module(module)
 
 

@@ -66,7 +66,7 @@ class Wire:
         All first items come first, then all second items, and so on.
         """
         owner = np.arange(len(start))
-        steps = [(owner[:0],) * 4]
+        steps: list[tuple[Array, ...]] = [(owner[:0],) * 4]
         while len(owner):
             going = start < stop
             if np.count_nonzero(going) < len(owner):
