@@ -92,10 +92,9 @@ class Link:
             raise getattr(errors, error_raised[0])(error_raised[1])
         return [Receipt(*receipt) for receipt in receipts], result
 
-    def look_up(self) -> None:
-        """Raises `NotFoundError` unless Ray knows the actor. The actor itself is not asked."""
-        with held_session() as session:
-            self._found(session)
+    @property
+    def was_reached(self) -> bool:
+        return bool(self._session)
 
     def stalled_for(self) -> float:
         """The longest that anyone has waited in vain for a call that is still unanswered."""

@@ -114,22 +114,13 @@ class StatsAggregator:
 
     @property
     def _address(self) -> str:
-        return self._link.address
-
-    @classmethod
-    def _at(cls, address: str) -> Self:
-        handle = cls._over(aggregator_link.link_at(address))
-        handle._connected().look_up()
-        return handle
+        """Where to report to. Whoever reports needs Ray, also if nothing else in the process does."""
+        return self._connected().address
 
     @classmethod
     def _existing(cls, name: str) -> Self:
-        return cls._over(aggregator_link.find_existing(checked_name("name", name)))
-
-    @classmethod
-    def _over(cls, link: aggregator_link.Link) -> Self:
         handle = cls.__new__(cls)
-        handle._link = link
+        handle._link = aggregator_link.find_existing(checked_name("name", name))
         return handle
 
     def _channel(self, tag: str, rank: int | None) -> reporting.Channel:
@@ -141,16 +132,16 @@ class StatsAggregator:
         return self._link
 
     def __getstate__(self) -> str:
-        return self._address
+        return self._link.address
 
     def __setstate__(self, address: str) -> None:
         self._link = aggregator_link.link_at(address)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, StatsAggregator) and other._address == self._address
+        return isinstance(other, StatsAggregator) and other._link.address == self._link.address
 
     def __hash__(self) -> int:
-        return hash(self._address)
+        return hash(self._link.address)
 
     def __repr__(self) -> str:
         return f"StatsAggregator({'' if self.name is None else repr(self.name)})"

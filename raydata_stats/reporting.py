@@ -201,7 +201,7 @@ def _forgiving(link: Link) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if ray_session():
+        if ray_session() or not link.was_reached:  # a Ray that the user has shut down is no news
             link.warn(f"{error}. The run goes on without it.")
 
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 @pytest.fixture(scope="module")
-def shared(ray_running):
+def shared():
     stats = StatsAggregator("test-calls")
     yield stats
     stats.delete()

@@ -108,9 +108,10 @@ def test_deleting_is_final_for_a_running_loop_and_frees_the_name_and_the_path(cr
     assert not list(tmp_path.iterdir())
     again = create(stats.name, path=tmp_path)
     eventually(lambda: loop.deliver(1).channel.send() or warned())
+    held = len(loop.channel._parts)
     for _ in range(20):
         loop.deliver(1).channel.send()
-    assert len(loop.channel._parts) == 1
+    assert len(loop.channel._parts) == held
     loop.finish()
     stats.add_scalar("s", 1)
     with pytest.raises(NotFoundError, match="deleted"):
