@@ -61,7 +61,7 @@ class ParquetFormat:
         read, done = 0, skip
         try:
             if row_bytes > limits.MAX_RECORD_BYTES:
-                raise ValueError(
+                raise DataLossError(
                     f"rows of {row_bytes:,} bytes are past the limit of {limits.MAX_RECORD_BYTES:,}"
                 )
             columns = self.columns and list(self.columns)
@@ -73,7 +73,7 @@ class ParquetFormat:
                     done = read
                     yield Piece(records, sizes, [group, done])
             if done < rows:
-                raise ValueError("its data ends early")
+                raise DataLossError("its data ends early")
         except Exception as error:
             if not _is_damage(error):
                 raise
@@ -90,5 +90,5 @@ class ParquetFormat:
 def _is_damage(error: Exception) -> bool:
     """Tells bad data, which pyarrow often reports as a bare OSError, from a failing disk or network."""
     if isinstance(error, OSError):
-        return type(error) is OSError and error.errno is None
-    return isinstance(error, ValueError | OverflowError | NotImplementedError)
+        return type(error) in (OSError, DataLossError) and error.errno is None
+    return isinstance(error, arrow().ArrowInvalid | UnicodeError | OverflowError | NotImplementedError)

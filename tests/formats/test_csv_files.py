@@ -9,7 +9,7 @@ import pytest
 from format_reading import assert_resumes, items, records
 
 from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.sources import blocks
+from raydata_stats.sources import blocks, lines
 from raydata_stats.sources import csv as csv_format
 from raydata_stats.sources.csv import CsvFormat
 
@@ -151,6 +151,14 @@ def test_a_missing_argument_is_named(content, message, options, write):
     with pytest.raises(InvalidArgumentError, match=message):
         records(CsvFormat(), path)
     assert [row["a"] for row in records(CsvFormat(**options), path)] == [1, 2]
+
+
+def test_the_limit_holds_for_a_quote_that_never_closes(write, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(lines, "MAX_ROW_BYTES", 1000)
+    first, error = items(CsvFormat(), write('a,b\n1,x\n2,"y\n' + "3,z\n" * 1000))
+    assert first == {"a": 1, "b": "x"}
+    assert "line 3 (offset 8): a row is longer than the limit" in str(error)
 
 
 def test_one_column_of_text_may_hold_other_delimiters(write):
