@@ -5,7 +5,6 @@ BIN := .venv/bin
 
 install: .venv/.installed
 
-# The tests need PyTorch, but only its CPU code.
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[dev]'
