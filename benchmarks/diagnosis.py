@@ -53,7 +53,8 @@ def _loop(
             if case.step:
                 time.sleep(case.step)
     timed = [moment for moment in times if moment - times[0] >= skip]
-    return (len(timed) - 1) / (timed[-1] - timed[0]), times[-1] - began
+    count = (len(timed) - 1) // case.cycle * case.cycle or len(timed) - 1
+    return count / (timed[count] - timed[0]), times[-1] - began
 
 
 def run(case: Case, stats: rs.StatsAggregator, seconds: float, skip: float = _SETTLING) -> Run:

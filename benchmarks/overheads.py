@@ -13,7 +13,6 @@ from statistics import median
 from typing import Any
 
 import click
-import numpy as np
 import psutil
 from ray._private import state
 
@@ -21,7 +20,7 @@ import raydata_stats as rs
 from benchmarks import ours, peers
 from benchmarks.figures import machine, spread, target
 from benchmarks.isolation import Isolated, family
-from benchmarks.workloads import WORKLOADS, Workload, even, triple
+from benchmarks.workloads import WORKLOADS, Workload, eight_megabytes, even, triple
 from raydata_stats.diagnosis.words import duration, size
 
 _FIRST_INPUT = 10_000
@@ -108,13 +107,9 @@ def first(placement: str, repeats: int, scale: float) -> None:
     target(f"{placement}, the first element 5x sooner than from Ray Data", found, ratio >= 5)
 
 
-def _eight_megabytes(number: int) -> np.ndarray:
-    return np.full(1_000_000, number)
-
-
 def _seconds_of_a_pass(element: str, count: int, placement: str) -> float:
     dataset = rs.Dataset.range(count)
-    dataset = dataset.map(triple).batch(256) if element == "8-byte" else dataset.map(_eight_megabytes)
+    dataset = dataset.map(triple).batch(256) if element == "8-byte" else dataset.map(eight_megabytes)
     return _drain(ours.finished(dataset, placement))
 
 

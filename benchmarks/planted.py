@@ -52,6 +52,8 @@ class Case:
     ranks: int = 1
     slow_rank: int = 0
     """The other ranks run the culprit at no cost."""
+    cycle: int = 1
+    """The elements after which the timing repeats."""
 
     def dataset(self, rank: int) -> rs.Dataset:
         dataset: Any = rs.Dataset
@@ -100,8 +102,8 @@ def compute(seconds: float, element: Any) -> Any:
     return element
 
 
-def stall(seconds: float, every: int, number: int) -> int:
-    return wait(seconds * (number % every == every - 1), number)
+def stall(seconds: float, every: int, number: int) -> np.ndarray:
+    return inflate(2_500_000, wait(seconds * (number % every == every - 1), number))
 
 
 def one_in(every: int, number: int) -> bool:
@@ -206,11 +208,11 @@ def _in_interleave(build: _Builder) -> None:
 
 
 def _bursts(build: _Builder) -> None:
-    """On average the pipeline is faster than the loop."""
-    every, step = build.random.randint(30, 50), build.random.uniform(0.003, 0.005)
+    """On average the pipeline outruns the loop. Its elements are large, or chunks would bridge the bursts."""
+    every, step = build.random.randint(25, 35), build.random.uniform(0.012, 0.016)
     build.source()
-    build.plant("map", partial(stall, every * step * build.random.uniform(0.55, 0.75), every))
-    build.facts["step"] = step
+    build.plant("map", partial(stall, every * step * build.random.uniform(0.55, 0.7), every))
+    build.facts.update(step=step, cycle=every, placement=build.random.choice(("fused", "local")))
 
 
 def _hand_off(build: _Builder) -> None:

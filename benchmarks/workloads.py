@@ -106,6 +106,10 @@ def even(x: Any) -> Any:
     return x % 2 == 0
 
 
+def eight_megabytes(number: int) -> np.ndarray:
+    return np.full(1_000_000, number)
+
+
 def decode(jpeg: bytes) -> np.ndarray:
     cv2 = _opencv()
     image: np.ndarray = cv2.resize(

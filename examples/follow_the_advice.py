@@ -42,7 +42,9 @@ def main() -> None:
     diagnosis = stats.diagnose()
     print(diagnosis)
 
-    advice = diagnosis.advice[0]
+    advice = next((each for each in diagnosis.advice if each.setting == "num_parallel_calls"), None)
+    if advice is None:
+        raise SystemExit("This machine is too busy for parallel calls to help.")
     settings = {advice.setting: advice.value} | ({"workers": advice.workers} if advice.workers else {})
     print(f"\n--- Again, with {settings} on {advice.stage} ---\n")
     after = train(make_dataset(**settings), stats)

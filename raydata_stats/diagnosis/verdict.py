@@ -66,6 +66,11 @@ def shares(run: RunStats, model: Model, stage: StageStats) -> tuple[float, ...]:
     return working, starved, max(idle - starved, 0.0), handoff  # between its passes, a stage is blocked too
 
 
+def _busy(run: RunStats, model: Model, stage: StageStats) -> float:
+    working, _, _, handoff = shares(run, model, stage)
+    return working + handoff
+
+
 def _enough(run: RunStats) -> bool:
     return run.consumer.delivered >= _FEWEST_ELEMENTS and rates.active(run) >= _SHORTEST_RUN
 
@@ -113,7 +118,10 @@ def _explain(verdict: Verdict, run: RunStats, model: Model) -> None:
     if not limits:
         return
     limit = max(limits, key=lambda limit: sum(limit.shares.values()))
-    slowest = burst or model.loads[limit.stage or ""]
+    name = limit.stage or ""
+    if limit.kind == "cores":  # on crowded cores every stage is slowed, and the busiest one sets the pace
+        name = max(limit.shares, key=lambda each: _busy(run, model, model.loads[each].stage))
+    slowest = burst or model.loads[name]
     stage = verdict.bottleneck = slowest.stage
     verdict.findings.append(_slowest(run, model, slowest))
     fitted = calibrated(model, observed_period(run), bursty=bool(burst))
@@ -136,8 +144,7 @@ def _explain(verdict: Verdict, run: RunStats, model: Model) -> None:
 def _slowest(run: RunStats, model: Model, load: Load) -> str:
     stage = load.stage
     each = stage.own_time.mean if stage.own_time.count else stage.work / max(stage.elements_out, 1)
-    working, _, _, handoff = shares(run, model, stage)
-    busy = f"busy {min(working + handoff, 1):.0%} of the time"
+    busy = f"busy {min(_busy(run, model, stage), 1):.0%} of the time"
     if load.workers:
         busy += f" on {counted(load.parallelism, load.workers.removesuffix('s'))}"
     return f"Slowest stage: {_located(stage)}, {duration(each)} an element, {busy}."

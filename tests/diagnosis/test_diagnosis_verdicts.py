@@ -172,3 +172,9 @@ def test_diagnosing_changes_nothing_and_the_result_pickles():
     diagnosis = diagnose(snapshot)
     assert [each.to_plain() for each in snapshot.runs] == before
     assert str(pickle.loads(pickle.dumps(diagnosis))) == str(diagnosis)
+
+
+def test_on_crowded_cores_the_busiest_stage_is_named_rather_than_the_hungriest():
+    fetch = stage("Map", cpu=1, sleep=18, runnable=6, label="Map(fetch)")
+    hungry = stage("Map_2", cpu=6, sleep=6, runnable=6, process_cpu=30)
+    assert judged(run(fetch, hungry, prefetch(), wait=19, step=1, cores=2)).bottleneck == "Map(fetch)"
