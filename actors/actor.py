@@ -13,6 +13,7 @@ from raydata_stats.actors.shipping import Surroundings
 from raydata_stats.engine.chunk import Cancelled, Failure, Halt, Opening, Position, Token
 from raydata_stats.engine.keep import Keep
 
+_OPTIONS: dict[str, Any] = {"concurrency_groups": {"control": 1, "hold": 1}, "enable_task_events": False}
 _REFUSED = Reply(Halt(lost="a stream that is closed"), True)
 
 
@@ -31,7 +32,7 @@ class _Stream:
             replies.close()
 
 
-@ray.remote(num_cpus=0, concurrency_groups={"control": 1, "hold": 1}, enable_task_events=False)
+@ray.remote(**_OPTIONS)
 class PipelineActor:
     """`load`, `pull` and `work` share one thread. The other calls are answered even while that is stuck."""
 

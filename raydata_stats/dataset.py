@@ -218,8 +218,12 @@ class Dataset:
     ) -> "Dataset":
         """Like `map`, with a NumPy generator as the last argument, fixed by seed, epoch and position."""
         crew = workers_of(num_parallel_calls, workers, num_cpus, num_gpus, resources)
-        fields = calling(self._node, map_func, name, 1) | {"seed": optional_seed(seed)}
-        return Dataset(RandomMap(workers=crew, output_signature=signature(output_signature), **fields))
+        fields = calling(self._node, map_func, name, 1)
+        return Dataset(
+            RandomMap(
+                seed=optional_seed(seed), workers=crew, output_signature=signature(output_signature), **fields
+            )
+        )
 
     def filter(self, predicate: Function, name: str | None = None) -> "Dataset":
         """Keeps the elements for which `predicate` is true."""

@@ -5,7 +5,7 @@ from raydata_stats.errors import InvalidArgumentError
 MAX_NAME_LENGTH = 1024  # characters in a tag, a label or a statistic's name
 MAX_SERIES = 10_000  # histograms, scalars and counter labels under one tag
 MAX_TAGS = 1000  # in one aggregator; past it the oldest finished tags are evicted
-MAX_RECORD_BYTES = 1 << 30  # one record, line or row of a file, after decompression
+MAX_RECORD_BYTES = 1 << 30  # one record of a binary file, after decompression
 MAX_NESTING = 32  # tuples and dicts inside one another in an element
 MAX_DEPTH = 100  # nodes from a source to the end of a pipeline, watchers included
 MAX_NODES = 1000  # nodes in all the branches of a pipeline

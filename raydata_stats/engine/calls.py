@@ -100,6 +100,7 @@ class Caller:
 
     def work(self, task: Task) -> Outcome:
         """Does all of a task."""
+        self._token.check()
         startup = self.prepare()
         began = Usage.now()
         results = self.call(task)

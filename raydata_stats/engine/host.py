@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -64,7 +63,6 @@ class Host:
         self._machine = machine
         self._meters: dict[str, Meter] = {}
         self._threads: list[threading.Thread] = []
-        self._closing: list[futures.Future[Any]] = []
         self._lock = threading.Lock()
         self._careful_until = time.monotonic() + _CAREFUL_SECONDS * settings.careful
 
@@ -82,7 +80,7 @@ class Host:
         return Stage(self, step, opening, position, token)
 
     def crew(self, step: Step, call: Call, token: Token) -> Crew:
-        return self.crews.get(step.path) or ThreadCrew(call, token, self.meter(step).stats, self._closes)
+        return self.crews.get(step.path) or ThreadCrew(call, token, self.meter(step).stats, self.start)
 
     def meter(self, step: Step) -> Meter:
         with self._lock:
@@ -119,22 +117,20 @@ class Host:
             else:
                 stats.parallelism = values[name]
 
-    def started(self, ahead: Ahead) -> Ahead:
+    def start(self, thread: threading.Thread) -> None:
         with self._lock:
-            self._threads = [thread for thread in self._threads if thread.is_alive()]
-            ahead.thread.start()
-            self._threads.append(ahead.thread)
+            thread.start()
+            self._threads = [*(running for running in self._threads if running.is_alive()), thread]
+
+    def started(self, ahead: Ahead) -> Ahead:
+        self.start(ahead.thread)
         return ahead
 
-    def _closes(self, closing: futures.Future[Any]) -> None:
-        with self._lock:
-            self._closing = [*(future for future in self._closing if not future.done()), closing]
-
     def join(self, seconds: float) -> bool:
-        """After cancelling, waits for this host's threads. Returns whether they all left users' functions."""
+        """After cancelling, waits for this host's threads. Returns whether they all ended."""
         deadline = time.monotonic() + seconds
         while running := [thread for thread in self._threads if thread.is_alive()]:
             if time.monotonic() >= deadline:
                 return False
             running[0].join(deadline - time.monotonic())
-        return not futures.wait(self._closing, max(deadline - time.monotonic(), 0)).not_done
+        return True

@@ -82,7 +82,7 @@ class _Pickler(cloudpickle.Pickler):
         if type(value) is np.ndarray and not value.dtype.hasobject:
             if not value.nbytes:
                 return np.empty, (value.shape, value.dtype)
-            buffer = pickle.PickleBuffer(value.ravel().view(np.uint8))
+            buffer = pickle.PickleBuffer(value.ravel().view(np.uint8).data)
             return _array, (buffer, value.dtype, value.shape)
         if is_tensor(value) and type(value).__name__ == "Tensor":
             try:  # a tensor's own pickle is slow, and holds the whole storage of which it is a view
@@ -127,10 +127,10 @@ def _columns(items: Any) -> Any:
     """Something that unpickles as `items`, and does so faster if they are alike and hold NumPy values."""
     if len(items) < _COLUMN_ITEMS:
         return items
-    first = items[0]
+    first: Any = items[0]
     kind = type(first)
     if (
-        not isinstance(first, tuple | dict | np.ndarray | np.number | np.bool_)
+        not issubclass(kind, tuple | dict | np.ndarray | np.number | np.bool_)
         or len(set(map(type, items))) > 1
     ):
         return items

@@ -12,7 +12,7 @@ from raydata_stats.actors import cluster
 from raydata_stats.actors.deployment import Cargo, Deployment
 from raydata_stats.actors.jobs import Reading, connect
 from raydata_stats.actors.post import SHUT_DOWN
-from raydata_stats.actors.start import ensure_ray, ray_session
+from raydata_stats.actors.start import ensure_ray, find_ray, ray_session
 from raydata_stats.engine.chunk import Chunk, Halt, Opening, Position, Stream, Token
 from raydata_stats.engine.host import Host, Settings
 from raydata_stats.errors import FailedPreconditionError, StageDiedError
@@ -78,6 +78,8 @@ class Chain:
         if self._cargo is not None:
             ensure_ray()
             self._session = ray_session()
+        elif self._plan.scopes:  # an unpickled dataset may be the first thing here to need its aggregator
+            find_ray()
         self._deploy({}, False)
 
     def _deploy(self, history: dict[str, StageStats], careful: bool) -> None:

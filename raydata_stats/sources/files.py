@@ -34,8 +34,10 @@ class Files(Node):
 
     @property
     def identity(self) -> str:
-        listing = zlib.crc32("\n".join(self.paths).encode(errors="surrogateescape"))
-        files = f"{self.paths[0]} and {len(self.paths) - 1} more, list {listing:08x}" if self.paths else ""
+        """Only the files' own names count: a folder may move, and a URL may hold a login."""
+        names = [path.partition("?")[0].rpartition("/")[2] for path in self.paths]
+        listing = zlib.crc32("\n".join(names).encode(errors="surrogateescape"))
+        files = f"{names[0]} and {len(names) - 1} more, list {listing:08x}"
         return f"{self.format!r} of {files}, stride={self.stride}"
 
     def spec(self) -> Any:
@@ -60,8 +62,8 @@ class Files(Node):
         context.saves(lambda: (file, cursor, done, seen))
         while file < len(self.paths):
             with closing(self._pieces(self.paths[file], cursor, context.meter.stats.node)) as pieces:  # type: ignore[type-var]
-                for records, sizes, following in pieces:
-                    sizes = np.asarray(sizes, np.int64)
+                for records, listed, following in pieces:
+                    sizes = np.asarray(listed, np.int64)
                     while done < len(sizes):
                         stop = min(done + context.room * self.stride[0], len(sizes))
                         notes = self._notes(context, sizes[done:stop], not isinstance(records, Exception))

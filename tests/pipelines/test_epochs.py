@@ -1,0 +1,91 @@
+"""What differs from one epoch to the next, and what lasts."""
+
+import functools
+import os
+
+import pytest
+from helpers import note, notes, placed
+
+import raydata_stats as rs
+
+
+class Loaded:
+    def __init__(self, log):
+        note(log)
+
+    def __call__(self, x):
+        return x
+
+
+@pytest.mark.parametrize("calls", [None, 2])
+def test_three_epochs_reshuffle_augment_afresh_and_cache_and_load_once(placement, calls, tmp_path):
+    dataset = rs.Dataset.range(40).map(lambda x: note(tmp_path / "decoded") or x).cache().shuffle(40, seed=1)
+    dataset = dataset.map(functools.partial(Loaded, tmp_path / "loaded"), calls)
+    dataset = placed(dataset.random_map(lambda x, rng: (x, rng.random()), seed=2).prefetch(1), placement)
+    epochs = [list(dataset) for _ in range(3)]
+    assert len({tuple(x for x, _ in epoch) for epoch in epochs}) == 3
+    assert len({noise for epoch in epochs for _, noise in epoch}) == 120
+    assert len(notes(tmp_path / "decoded")) == 40
+    assert 1 <= len(notes(tmp_path / "loaded")) <= (calls or 1)
+    assert list(dataset.make_one_shot_iterator(epoch=1)) == epochs[1]
+    assert list(dataset) == epochs[2]
+
+
+def test_a_second_epoch_starts_no_new_actor(ray_running):
+    dataset = rs.Dataset.from_generator(lambda: [os.getpid()]).map(lambda pid: (pid, os.getpid()))
+    assert list(dataset) == list(dataset)
+
+
+@pytest.mark.parametrize("seed", [None, 5])
+def test_a_shuffle_told_not_to_reshuffle(placement, seed):
+    dataset = placed(
+        rs.Dataset.range(30).shuffle(10, seed, reshuffle_each_iteration=False).repeat(2), placement
+    )
+    first = list(dataset)
+    assert first[:30] == first[30:] != list(range(30))
+    assert list(dataset) == first
+
+
+def test_random_map_repeats_under_any_parallelism(ray_running):
+    def noisy(**parallelism):
+        return list(rs.Dataset.range(200).random_map(lambda _, rng: rng.random(), seed=3, **parallelism))
+
+    assert noisy() == noisy(num_parallel_calls=2) == noisy(num_parallel_calls=3, workers="threads")
+
+
+def test_a_cache_that_was_only_read_ahead_is_not_complete(stats, placement):
+    cached = rs.Dataset.range(5).apply(rs.latency_stats("made")).cache()
+    dataset = placed(cached.prefetch(9).apply(rs.set_stats_aggregator(stats)), placement)
+    with iter(dataset) as iterator:
+        assert [next(iterator) for _ in range(5)] == list(range(5))
+    for _ in range(2):
+        assert list(dataset) == list(range(5))
+    assert stats.snapshot().histograms["made"].count == 10
+
+
+def test_a_file_cache_serves_another_dataset_and_is_never_half_valid(placement, tmp_path):
+    def cached(offset):
+        return placed(rs.Dataset.range(50).map(lambda x: x + offset).cache(tmp_path / "cache"), placement)
+
+    with iter(cached(100)) as abandoned:
+        next(abandoned)
+    assert not (tmp_path / "cache").exists()
+    assert list(cached(0)) == list(cached(200)) == list(range(50))
+
+
+def test_a_killed_cache_writer_leaves_nothing_valid(ray_running, tmp_path):
+    def dies_once(x):
+        if x == 30 and not notes(tmp_path / "died"):
+            note(tmp_path / "died")
+            os._exit(1)
+        return x
+
+    dataset = placed(rs.Dataset.range(50).map(dies_once).cache(tmp_path / "cache"), "fused")
+    assert [list(dataset) for _ in range(3)] == [list(range(50))] * 3
+
+
+def test_a_file_that_is_not_a_cache_is_left_alone(tmp_path):
+    (tmp_path / "notes").write_text("precious")
+    with pytest.raises(rs.errors.DataLossError, match="not a cache"):
+        list(placed(rs.Dataset.range(3).cache(tmp_path / "notes")))
+    assert (tmp_path / "notes").read_text() == "precious"
