@@ -50,6 +50,7 @@ class Member:
                 num_cpus=resources.pop("CPU", 0),
                 num_gpus=resources.pop("GPU", 0),
                 resources=resources,
+                memory=1,  # Ray puts an actor that asks for nothing on a random node, whatever its affinity
                 scheduling_strategy=strategy,
             )
             self.post = Post(actor.remote(), 0)
