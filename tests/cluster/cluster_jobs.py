@@ -1,0 +1,198 @@
+"""Checks that run as jobs on the test cluster: python cluster_jobs.py FUNCTION..."""
+
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+from ray.autoscaler.v2.sdk import get_cluster_status
+
+import raydata_stats as rs
+
+
+def here():
+    return ray.get_runtime_context().get_node_id()
+
+
+def node(name):
+    return next(each["NodeID"] for each in ray.nodes() if name in each["Resources"])
+
+
+def patient(dataset, seconds=200, placement="actors"):
+    options = rs.Options()
+    options.startup_timeout, options.placement = seconds, placement
+    return dataset.with_options(options)
+
+
+def subscribed(dataset, stats):
+    iterator = iter(patient(dataset))
+    stats.subscribe(iterator)
+    return iterator
+
+
+def where(x):
+    time.sleep(0.01)
+    return here()
+
+
+@dataclass
+class Visit:
+    number: int
+    nodes: list
+
+
+def visit(value):
+    return Visit(value.number, [*value.nodes, here()])
+
+
+def stages_on_different_nodes():
+    """The functions and the elements' class are `__main__`'s."""
+    stats = rs.StatsAggregator()
+    dataset = (
+        rs.Dataset.range(50)
+        .map(lambda x: Visit(x, [here()]), resources={"a": 1}, name="First")
+        .map(visit, resources={"b": 1}, name="Second")
+        .map(visit, name="Third")
+    )
+    route = [node("a"), node("b"), node("head")]
+    assert list(subscribed(dataset, stats)) == [Visit(x, route) for x in range(50)]
+    named = {stage.name: stage.node for stage in stats.snapshot().stages}
+    expected = dict(zip(["First", "Second", "Third", "Range"], [*route, here()], strict=True))
+    assert named.keys() == expected.keys()
+    assert all(named[name].endswith(f"({expected[name][:8]})") for name in named), named
+
+
+def workers_spread():
+    for asked in ({}, {"num_cpus": 1}):
+        dataset = rs.Dataset.range(100).map(where, num_parallel_calls=2, **asked)
+        assert set(patient(dataset)) == {node("a"), node("b")}, asked
+
+
+def a_path_that_only_the_driver_sees():
+    with tempfile.TemporaryFile() as file:
+        file.write(b"line\n")
+        file.flush()
+        dataset = rs.TextLineDataset(f"/proc/self/fd/{os.dup2(file.fileno(), 900)}")
+        assert list(patient(dataset, placement="local")) == [b"line"]
+        with pytest.raises(rs.errors.NotFoundError, match=r"/proc/self/fd/900.*only the driver can see"):
+            list(patient(dataset))
+
+
+def demand():
+    asked = Counter()
+    demands = get_cluster_status(os.environ["RAY_ADDRESS"]).resource_demands.ray_task_actor_demand
+    for request in (request for each in demands for request in each.bundles_by_count):
+        asked.update({name: amount * request.count for name, amount in request.bundle.items()})
+    return +asked
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 100
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def missing_resources():
+    dataset = rs.Dataset.range(3).map(where, num_parallel_calls=3, num_gpus=1)
+    with pytest.raises(rs.errors.FailedPreconditionError) as raised:
+        list(patient(dataset, 1))
+    for part in ("Map(where)", "needs 1 GPU", "has 0 GPU", "options.startup_timeout"):
+        assert part in str(raised.value)
+
+    iterator = dataset.make_initializable_iterator()
+    with ThreadPoolExecutor() as threads:
+        threads.submit(lambda: (iterator.initialize(), next(iterator)))
+        try:
+            eventually(lambda: demand()["GPU"] == 3)
+        finally:
+            iterator.close()
+    eventually(lambda: not demand())
+
+
+def a_working_dir():
+    """The folder is gone once it has been uploaded, as it would be on another machine."""
+    folder = Path(tempfile.mkdtemp())
+    (folder / "shipped.py").write_text("def scale(x):\n    return 7 * x\n")
+    ray.shutdown()
+    ray.init(runtime_env={"working_dir": str(folder)})
+    sys.path.append(str(folder))
+    import shipped
+
+    shutil.rmtree(folder)
+    dataset = rs.Dataset.range(20).map(shipped.scale, num_parallel_calls=2)
+    assert list(patient(dataset)) == list(range(0, 140, 7))
+
+
+def record():
+    """The aggregator is created from a worker node."""
+
+    @ray.remote(num_cpus=0, resources={"b": 1})
+    def create():
+        return rs.StatsAggregator("kept")
+
+    stats = ray.get(create.remote())
+    dataset = rs.Dataset.range(101).filter(lambda x: x % 3 == 0).apply(rs.latency_stats("wait"))
+    assert len(list(subscribed(dataset, stats))) == 34
+    actors = ray._private.state.actors().values()
+    assert [actor["Address"]["NodeID"] for actor in actors if "kept" in actor["Name"]] == [node("head")]
+
+
+def heavy(x):
+    """Its results are too large to travel in a reply, so they are lost with their node."""
+    time.sleep(0.005)
+    rs.add_to_histogram("seen", x)
+    return x, np.full(20_000, x), here()
+
+
+def lose_a_node():
+    """Node "b" has one of the workers and, being the only one with room, a stage too."""
+    occupant = Occupant.remote()
+    ray.get(occupant.__ray_ready__.remote())
+    stats = rs.StatsAggregator()
+    dataset = (
+        rs.Dataset.range(1800)
+        .filter(lambda x: x % 3 == 0)
+        .shuffle(50, seed=1)
+        .map(heavy, num_parallel_calls=2)
+        .map(lambda *parts: (*parts, here()), num_cpus=1, name="Pinned")
+        .apply(rs.bytes_produced_stats("bytes"))
+    )
+    expected = list(patient(rs.Dataset.range(0, 1800, 3).shuffle(50, seed=1), placement="local"))
+    iterator = subscribed(dataset, stats)
+    before = [next(iterator) for _ in range(100)]
+    assert {worker for _, _, worker, _ in before} == {node("a"), node("b")}
+    assert {stage for *_, stage in before} == {node("b")}
+    ray.kill(occupant)
+    print("ready", flush=True)
+    input()
+
+    elements = [*before, *iterator]
+    assert [x for x, *_ in elements] == expected
+    assert all((array == x).all() for x, array, *_ in elements)
+    assert elements[-1][2:] == (node("a"), node("a"))
+    snapshot = stats.snapshot()
+    assert snapshot.runs[0].restarts >= 1
+    assert snapshot.scalars["Filter::filtered_elements"] == 600
+    assert snapshot.scalars["Filter::dropped_elements"] == 1200
+    assert (snapshot.histograms["seen"].count, snapshot.histograms["seen"].sum) == (600, sum(expected))
+    assert snapshot.histograms["bytes"].sum == 600 * (8 + 160_000 + 2 * len(here()))
+
+
+@ray.remote(num_cpus=2, resources={"a": 1})
+class Occupant:
+    pass
+
+
+if __name__ == "__main__":
+    ray.init(logging_level="ERROR", log_to_driver=False)
+    for name in sys.argv[1:]:
+        globals()[name]()
