@@ -14,6 +14,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
+from scipy import ndimage
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
@@ -41,8 +42,6 @@ def parse(record: bytes) -> tuple[np.ndarray, Any]:
 
 def augment(image: np.ndarray, label: Any, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
     """Turns, scales and moves a digit a little."""
-    from scipy import ndimage
-
     angle, scale = rng.normal(0, 0.12), rng.uniform(0.93, 1.07)
     matrix = scale * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
     offset = 3.5 - matrix @ [3.5, 3.5] + rng.normal(0, 0.25, 2)

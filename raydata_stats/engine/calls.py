@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, starmap
+from itertools import count, islice, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +15,13 @@ from raydata_stats.engine.chunk import CHUNK_BYTES, Chunk, Failure, Token
 from raydata_stats.engine.keep import Keep
 from raydata_stats.engine.meter import Usage
 from raydata_stats.engine.recording import Recorder
-from raydata_stats.engine.values import estimated_size
+from raydata_stats.engine.values import are_ints, estimated_size
 from raydata_stats.stats.ledger import Ledger, Scope
 
 QUICK_CALL = 2e-6
 """Calls quicker than this are timed in runs, since reading the clock would cost more than they do."""
 LONGEST_RUN = 64
-_SMALL_RESULT_CALL = 4e-6  # too quick to have made anything large
+_SLOW_CALL = 4e-6  # a quicker one cannot have made anything large
 
 
 def unwrapped(function: Any) -> Any:
@@ -109,18 +109,17 @@ class Caller:
 
     def call(self, task: Task, deadline: float = math.inf) -> Chunk:
         """One result for each item, or for as many of the first as fit in a chunk that has a `deadline`."""
-        items, results, breaks = task.items, list[Any](), list[int]()
-        outputs = self._outputs(task)
+        results, breaks, total = list[Any](), list[int](), len(task.items)
+        outputs, extend = self._outputs(task), results.extend
         clock, check = time.perf_counter, self._token.check
         room = CHUNK_BYTES if deadline < math.inf else math.inf
-        length, done, total = self.run_length, 0, len(items)
+        length, done = self.run_length, 0
         ends, times = [0], [then := clock()]
         with Recorder(results) as recorder:
             while done < total:
-                run = items[done : done + length]
                 try:
-                    results.extend(outputs(run))  # keeps the results that came before an error
-                    if len(results) < done + len(run):
+                    extend(islice(outputs, length))  # keeps the results that came before an error
+                    if len(results) < done + length and len(results) < total:
                         raise StopIteration  # the function's own, which `extend` took for the end
                 except Exception as error:
                     breaks.append(len(results))
@@ -130,14 +129,16 @@ class Caller:
                 done, then = len(results), now
                 ends.append(done)
                 times.append(now)
-                if each < QUICK_CALL:
-                    length = min(length * 2, LONGEST_RUN)
-                else:
-                    length = 1
+                if each >= QUICK_CALL:
+                    length = (
+                        1 if each > _SLOW_CALL else length // 2 or 1
+                    )  # one late run may be the scheduler's doing
                     check()
-                    if each > _SMALL_RESULT_CALL and room < math.inf:
-                        room -= estimated_size(results[-1])
-                if now > deadline or room <= 0:
+                    if each > _SLOW_CALL and (room := room - estimated_size(results[-1])) <= 0:
+                        break
+                elif length < LONGEST_RUN:
+                    length *= 2
+                if now > deadline:
                     break
         self.run_length = length
         counts, spans = np.array(ends), np.array(times)
@@ -146,17 +147,20 @@ class Caller:
         recorder.write(ledger, self._call.scope)
         return Chunk(results, breaks, ledger)
 
-    def _outputs(self, task: Task) -> Callable[[list[Any]], Iterator[Any]]:
-        """Gives the function's results for a run of items, lazily, and without a Python frame if it can."""
+    def _outputs(self, task: Task) -> Iterator[Any]:
+        """The function's results, lazily, and without a Python frame if it can. It goes on after an error."""
         function: Any = self._function
         if task.entropy is not None:
             function = _with_generators(function, task.entropy, task.first)
-        kinds = set(map(type, task.items)) if self._call.spreads_tuples else set()
-        if tuple not in kinds:
-            return functools.partial(map, function)
+        if (
+            not self._call.spreads_tuples
+            or are_ints(task.items)
+            or tuple not in (kinds := set(map(type, task.items)))
+        ):
+            return map(function, task.items)
         if len(kinds) == 1:
-            return functools.partial(starmap, function)
-        return functools.partial(map, lambda item: function(*item) if type(item) is tuple else function(item))
+            return starmap(function, task.items)
+        return map(lambda item: function(*item) if type(item) is tuple else function(item), task.items)
 
 
 def _with_generators(function: Any, entropy: tuple[int, ...], first: int) -> Callable[..., Any]:

@@ -10,9 +10,9 @@ import cloudpickle
 from raydata_stats.errors import OutOfRangeError
 from raydata_stats.stats.ledger import Ledger
 
-CHUNK_SECONDS = 0.02
-CHUNK_BYTES = 4 << 20
-CHUNK_ELEMENTS = 32_768
+CHUNK_SECONDS = 0.05
+CHUNK_BYTES = 8 << 20
+CHUNK_ELEMENTS = 65_536
 POLL_SECONDS = 0.1
 """The longest that any wait goes without looking whether it was cancelled."""
 

@@ -1,6 +1,7 @@
 """Everything an operator can ask of the engine."""
 
 import functools
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent import futures
@@ -191,10 +192,12 @@ class Context:
         return results
 
     def wait(self, pending: list[futures.Future[Any]], seconds: float) -> None:
-        """Waits a while for one of the workers' tasks, unless outputs are ready."""
-        if self.output.items or not self.may_wait:
+        """Waits a while for one of the workers' tasks; with outputs ready, not past the chunk's deadline."""
+        if not self.may_wait or (self.output.items and not pending):
             self.cut()
             return
+        if self.output.items:
+            seconds = min(seconds, max(self.deadline - time.perf_counter(), 0))
         self.stopwatch.switch(DELEGATING)
         futures.wait(pending or [futures.Future()], seconds, futures.FIRST_COMPLETED)
         self.stopwatch.switch(WORKING)

@@ -72,7 +72,7 @@ class Input:
         count = min(coming, limit) if isinstance(coming, int) else 1
         self._offset += count
         self.read_count += count
-        return self._reading.items[self._offset - count : self._offset] if isinstance(coming, int) else coming
+        return self.last_read(count) if isinstance(coming, int) else coming
 
     def unread(self, count: int) -> None:
         """Gives back the last elements of the last read."""
@@ -80,8 +80,9 @@ class Input:
         self.read_count -= count
 
     def last_read(self, count: int) -> list[Any]:
-        """The last items of the last read."""
-        return self._reading.items[self._offset - count : self._offset]
+        """The last items of the last read. Nobody may change the list, which may be the chunk's own."""
+        items = self._reading.items
+        return items if count == len(items) else items[self._offset - count : self._offset]
 
     def use(self, count: int, owners: Owners = 0, notes: Ledger | None = None) -> None:
         """The next `count` items went into the outputs `owners`. `notes` are the entries made for each."""

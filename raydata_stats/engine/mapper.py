@@ -25,6 +25,7 @@ TASKS_HELD = 4
 _INPUT_POLL_SECONDS = 0.004
 _REPLACEMENT_SECONDS = 30.0
 _SPLIT = 8
+_TASK_GROWTH = 4  # slower than a chunk's, since no deadline cuts a task short
 
 
 def _failed(failure: Failure) -> Chunk:
@@ -168,7 +169,13 @@ class Mapper:
             size = max(estimated_size(job.task.items, -1), estimated_size(outcome.results.items, -1))
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall, 1e-9))
             self._task_size = max(
-                1, min(meter.grown(self._task_size, size / count), in_time, self._most or in_time)
+                1,
+                min(
+                    meter.grown(self._task_size, size / count),
+                    _TASK_GROWTH * self._task_size,
+                    in_time,
+                    self._most or in_time,
+                ),
             )
 
     def _redo(self, suspect: "_Job") -> None:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_stats.engine.chunk import CHUNK_BYTES
+from raydata_stats.stats.ledger import runs
 from raydata_stats.stats.telemetry import StageStats
 
 WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
-GROWTH = 4
+GROWTH = 16
 
 _SCHEDULER_FILE = "/proc/thread-self/schedstat"
 _HAS_SCHEDULER_FILE = os.path.exists(_SCHEDULER_FILE)
@@ -79,7 +80,9 @@ class Meter:
 
     def count_times(self, seconds: np.ndarray | float, times: int = 1) -> None:
         with self._lock:
-            self.stats.own_time.add(seconds, times)
+            self.stats.own_time.add(
+                *((isinstance(seconds, np.ndarray) and runs(seconds)) or (seconds, times))
+            )
 
     def count_outcome(self, usage: Usage, calls: np.ndarray, warming: bool) -> None:
         """Counts a worker's task."""

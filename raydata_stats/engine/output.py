@@ -16,6 +16,7 @@ class Output:
     def __init__(self) -> None:
         self.items: list[Any] = []
         self.size = 0
+        self._borrowed = False
         self._breaks: list[int] = []
         self._used: list[tuple[int, Ledger, Owners]] = []
         self._notes: list[tuple[int, Ledger]] = []
@@ -30,7 +31,10 @@ class Output:
         start = len(self.items)
         if breaks:
             self._breaks += [start + index for index in breaks]
-        self.items += items
+        if start and not self._borrowed:
+            self.items += items
+        else:  # copying a list touches every element, and most chunks are one list
+            self.items, self._borrowed = self.items + items if start else items, not start
         if notes is not None:
             self.annotate(notes)
 

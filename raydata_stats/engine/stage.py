@@ -129,7 +129,7 @@ def _probed(probe: Probe, chunk: Chunk) -> Series:
     if probe.measure == "latency":
         microseconds = chunk.ledger.cost[: len(chunk.items) - chunk.ends] * 1e6
         if not chunk.ends:
-            return Series.each(microseconds)
+            return Series(microseconds)
         counted[-1] = 0
         return Series.counted(microseconds, counted)
     counted[chunk.breaks] = 0

@@ -1,7 +1,7 @@
 """The structure and size of elements. Tuples and dicts are structure; a list is one value."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import cloudpickle
@@ -18,6 +18,14 @@ _FIXED_SIZES = {bool: 1, int: 8, float: 8, complex: 16}
 def is_tensor(value: Any) -> bool:
     """Whether it is a PyTorch tensor, without importing PyTorch."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def are_ints(values: Sequence[Any]) -> bool:
+    """Whether the first is an int and the rest are ints or bools. Adding is quicker than asking each."""
+    try:
+        return bool(values) and type(values[0]) is type(values[-1]) is int and type(sum(values)) is int
+    except Exception:
+        return False
 
 
 def flatten(element: Any) -> tuple[list[Any], optree.PyTreeSpec]:

@@ -11,10 +11,11 @@ import numpy as np
 from raydata_stats.engine.chunk import Chunk, Failure
 from raydata_stats.engine.values import is_tensor
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.stats.ledger import Ledger, Series, runs
 
 _SEPARATE_BYTES = 64 << 10  # larger arrays travel beside the pickle, uncopied
-_COLUMN_BYTES = 8 << 10  # smaller arrays of one shape are stacked
-_COLUMN_ITEMS = 8
+_COLUMN_BYTES = 16 << 10  # smaller arrays of one shape are stacked
+_COLUMN_ITEMS = 4
 
 
 class Parcel(NamedTuple):
@@ -50,7 +51,21 @@ def _pack(chunk: Chunk) -> Parcel:
         elements = elements.copy()
         for index in reversed(chunk.breaks):
             del elements[index]
-    return _dump((replace(chunk, items=_columns(elements)), [chunk.items[index] for index in chunk.breaks]))
+    packed = replace(chunk, items=_columns(elements), ledger=_compact(chunk.ledger))
+    return _dump((packed, [chunk.items[index] for index in chunk.breaks]))
+
+
+def _compact(ledger: Ledger) -> Ledger:
+    """One that unpickles as `ledger`, with runs of equal values stored once."""
+
+    def compact(values: np.ndarray) -> Any:
+        found = None if values.dtype == object else runs(values)
+        return values if found is None else _Unpickled(np.repeat, *found)
+
+    return Ledger(
+        compact(ledger.cost),
+        {key: Series(compact(values), marks) for key, (values, marks) in ledger.series.items()},
+    )
 
 
 def _picklable(item: Any, stage: str) -> Any:

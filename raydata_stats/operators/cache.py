@@ -67,9 +67,7 @@ class Cache(Node):
                 context.forward(source, elements)
                 yield
             writer.finish()
-        context.output.account(
-            Ledger(np.zeros(1), {Key(FACT, context.step.id, fact): Series.each(np.ones(1))}), 0
-        )
+        context.output.account(Ledger(np.zeros(1), {Key(FACT, context.step.id, fact): Series(np.ones(1))}), 0)
 
     def _refilled(self, context: Context, fact: str, skip: int) -> Iterator[list[Any]]:
         seed, path = json.loads(fact)

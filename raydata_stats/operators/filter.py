@@ -1,5 +1,6 @@
 """`filter`."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -33,6 +34,7 @@ class Filter(Calling):
                     passes[results.breaks] = False
                     keeps = running_total(passes)
                     passes[results.breaks] = True
+                    items = items.copy()
                     for index in results.breaks:
                         items[index] = results.items[index]
                 notes.add(context.key(TALLY, name, "filtered_elements"), _tally(kept, keeps))
@@ -50,6 +52,9 @@ def _tally(before: int, marks: np.ndarray) -> Series:
 
 def _verdicts(context: Context, results: Chunk) -> np.ndarray:
     """The truth of each result. One that has none becomes a failure."""
+    if type(results.items[0]) is bool:
+        with suppress(Exception):  # if they are all bools, as is usual, they are their own bytes
+            return np.frombuffer(bytearray(results.items), np.uint8) > 0
     try:
         return np.frombuffer(bytearray(map(bool, results.items)), np.bool_)
     except Exception:

@@ -20,7 +20,7 @@ class IgnoreErrors(Node):
         while not isinstance(got := source.read(CHUNK_ELEMENTS), End):
             if isinstance(got, Failure) and not isinstance(got.error, StageDiedError):
                 key = context.key(COUNTER, context.step.name, f"{got.stage}: {type(got.error).__name__}")
-                source.use(1, 0, Ledger(np.zeros(1), {key: Series.each(np.ones(1))}))
+                source.use(1, 0, Ledger(np.zeros(1), {key: Series(np.ones(1))}))
             else:
                 context.forward(source, got)
             yield

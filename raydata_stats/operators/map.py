@@ -31,7 +31,7 @@ class Calling(Node):
 def note_parallel_calls(context: Context, notes: Ledger, active: int) -> None:
     for name, value in (("num", context.meter.stats.parallelism), ("active", active)):
         key = context.key(SCALAR, f"{context.step.name}::{name}_parallel_calls")
-        notes.add(key, Series.each(np.full(len(notes), value, np.int16)))
+        notes.add(key, Series(np.full(len(notes), value, np.int16)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -72,7 +72,7 @@ class Map(Calling):
                 if results.items and self.reports_parallel_calls:
                     note_parallel_calls(context, results.ledger, mapper.active)
                 if results.items and self.reports_execution_time and mapper.called:
-                    results.ledger.add(timing, Series.each(results.ledger.cost * 1e9))
+                    results.ledger.add(timing, Series(results.ledger.cost * 1e9))
                 yield results
 
     def run(self, context: Context, saved: Any) -> Steps:

@@ -1,12 +1,12 @@
 """Making one batch of several elements."""
 
-from array import array
+import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.values import is_tensor, map_leaves
+from raydata_stats.engine.values import are_ints, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.tensors import SparseTensor, TensorSpec
 
@@ -39,12 +39,14 @@ def like(first: Any, parts: dict[Any, Any]) -> Any:
 def stack(elements: Sequence[Any]) -> Any:
     if (parts := columns(elements)) is not None:
         return like(elements[0], {key: stack(column) for key, column in parts.items()})
-    kinds = set(map(type, elements))
-    if kinds == {int}:
+    if are_ints(elements):
         try:
-            return np.array(array("q", elements), np.int64)
-        except OverflowError:
+            return np.frombuffer(bytearray(struct.pack(f"{len(elements)}q", *elements)), np.int64)
+        except struct.error:
             return objects(elements)
+    kinds = set(map(type, elements))
+    if kinds == {bytes}:
+        return objects(elements)
     if any(issubclass(kind, tuple | dict) for kind in kinds):
         raise _unlike("structures", map(_structure, elements))
     if kinds == {SparseTensor}:

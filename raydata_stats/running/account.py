@@ -87,8 +87,8 @@ class Account:
         for key, parts in self._pending.items():
             scope = key.scope or self._default
             assert scope is not None
-            folded = any(part.dtype == object for part in parts)
-            for values in parts if folded else [np.concatenate(parts)]:
+            apart = any(part.dtype == object or len(part) > _MOST_PENDING // 8 for part in parts)
+            for values in parts if apart else [np.concatenate(parts)]:
                 commit(key, values, deltas.setdefault(scope, Totals()), scope, self._delimiter)
         for scope, delta in deltas.items():
             self._channel(scope).add(delta, 0)

@@ -85,9 +85,9 @@ class Files(Node):
     def _notes(self, context: Context, sizes: np.ndarray, whole: bool) -> Ledger:
         context.meter.stats.bytes_read += int(sizes.sum())
         notes, name = Ledger.blank(len(sizes)), context.step.name
-        notes.add(context.key(COUNTER, name, "bytes_read"), Series.each(sizes))
+        notes.add(context.key(COUNTER, name, "bytes_read"), Series(sizes))
         if whole:
-            notes.add(context.key(COUNTER, name, "records_read"), Series.each(np.ones(len(sizes), np.uint8)))
+            notes.add(context.key(COUNTER, name, "records_read"), Series(np.ones(len(sizes), np.uint8)))
         return notes
 
     def _emit(self, context: Context, records: list[Any], notes: Ledger, seen: int) -> None:

@@ -55,24 +55,27 @@ class Histogram:
         self._counts = np.zeros(len(LIMITS), np.int64)
         self.add(values)
 
-    def add(self, values: ArrayLike, times: int = 1) -> None:
+    def add(self, values: ArrayLike, times: int | np.ndarray = 1) -> None:
+        """Adds each value `times` times, or as often as its own entry in `times` says."""
         array = np.asarray(values, np.float64).ravel()
         if not array.size:
             return
+        weights = None if isinstance(times, int) and times == 1 else np.broadcast_to(times, array.shape)
         low, high = float(array.min()), float(array.max())
         if not -_LARGEST <= low <= high <= _LARGEST:
-            finite = array[np.isfinite(array)]
-            self.non_finite += (array.size - finite.size) * times
-            self.add(finite, times)
+            finite, weights = np.isfinite(array), np.broadcast_to(times, array.shape)
+            self.non_finite += int(weights[~finite].sum())
+            self.add(array[finite], weights[finite])
             return
-        buckets = _FIRST_BUCKET[(array.view(np.uint64) >> np.uint64(48)).view(np.int64)]
-        buckets += array >= _EDGES[buckets]
-        counts = np.bincount(buckets)
-        self._counts[: len(counts)] += counts * times
-        self.count += array.size * times
+        buckets = _FIRST_BUCKET.take((array.view(np.uint64) >> np.uint64(48)).view(np.int64))
+        buckets += array >= _EDGES.take(buckets)
+        counts = np.bincount(buckets, weights).astype(np.int64, copy=False)
+        self._counts[: len(counts)] += counts
+        self.count += array.size if weights is None else int(weights.sum())
         with np.errstate(over="ignore", invalid="ignore"):
-            self.sum += float(array.sum()) * times
-            self.sum_squares += float(np.square(array).sum()) * times
+            weighted = array if weights is None else array * weights
+            self.sum += float(weighted.sum())
+            self.sum_squares += float((weighted * array).sum())
         self.min, self.max = min(self.min, low), max(self.max, high)
 
     def merge(self, other: "Histogram") -> None:

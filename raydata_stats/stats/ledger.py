@@ -17,6 +17,7 @@ FACT = "fact"
 """Not a statistic: something that becomes true of the step `name` once the item is used."""
 
 FOLD_ABOVE = 4096
+_WORTH_RUNS = 2048
 
 
 class Scope(NamedTuple):
@@ -35,22 +36,25 @@ class Key(NamedTuple):
 
 
 class Series(NamedTuple):
-    """`values[marks[i]:marks[i + 1]]` belong to item i. A folded histogram is one value, a `Histogram`."""
+    """`values[marks[i]:marks[i + 1]]` belong to item i, and without marks `values[i]` does.
+
+    A folded histogram is one value, a `Histogram`.
+    """
 
     values: np.ndarray
-    marks: np.ndarray
-
-    @classmethod
-    def each(cls, values: np.ndarray) -> "Series":
-        return cls(values, np.arange(len(values) + 1))
+    marks: np.ndarray | None = None
 
     @classmethod
     def counted(cls, values: np.ndarray, counts: np.ndarray) -> "Series":
         """Item i has the next `counts[i]` values."""
         return cls(values, running_total(counts))
 
+    def bounds(self) -> np.ndarray:
+        return np.arange(len(self.values) + 1) if self.marks is None else self.marks
+
     def owners(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.marks) - 1), np.diff(self.marks))
+        counts = np.diff(self.bounds())
+        return np.arange(len(counts)).repeat(counts)
 
 
 def running_total(counts: np.ndarray, dtype: type = np.int64) -> np.ndarray:
@@ -59,6 +63,17 @@ def running_total(counts: np.ndarray, dtype: type = np.int64) -> np.ndarray:
     total[0] = 0
     counts.cumsum(out=total[1:])
     return total
+
+
+def runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Each run of equal values and its length, if they are few: calls timed together share their time."""
+    if len(values) < _WORTH_RUNS:
+        return None
+    changes = values[1:] != values[:-1]
+    if np.count_nonzero(changes) * 8 > len(values):
+        return None
+    starts = np.concatenate([[0], changes.nonzero()[0] + 1, [len(values)]])
+    return values[starts[:-1]], starts[1:] - starts[:-1]
 
 
 class Ledger:
@@ -84,7 +99,9 @@ class Ledger:
         earlier = self.series.get(key)
         if earlier is not None:
             order = np.concatenate([earlier.owners(), later.owners()]).argsort(kind="stable")
-            later = Series(np.concatenate([earlier.values, later.values])[order], earlier.marks + later.marks)
+            later = Series(
+                np.concatenate([earlier.values, later.values])[order], earlier.bounds() + later.bounds()
+            )
         self.series[key] = later
 
     def joined(self, later: "Ledger") -> "Ledger":
@@ -99,9 +116,10 @@ class Ledger:
             return self
         kept = {}
         for key, (values, marks) in self.series.items():
-            first, last = marks[start], marks[stop]
+            first, last = (start, stop) if marks is None else (marks[start], marks[stop])
             if last > first:
-                kept[key] = Series(values[first:last], marks[start : stop + 1] - first)
+                own = None if marks is None else marks[start : stop + 1]
+                kept[key] = Series(values[first:last], own - first if first and own is not None else own)
         return Ledger(self.cost[start:stop], kept)
 
     @classmethod
@@ -116,20 +134,17 @@ class Ledger:
             items += len(part.cost)
         whole = cls(np.concatenate([part.cost for part in parts]) if parts else np.zeros(0))
         for key, pieces in placed.items():
-            marks = np.empty(items + 1, np.int64)
-            filled = entries = 0
-            for start, (values, own) in pieces:
-                marks[filled:start] = entries
-                filled = start + len(own)
-                np.add(own, entries, out=marks[start:filled])
-                entries += len(values)
-            marks[filled:] = entries
-            whole.series[key] = Series(np.concatenate([series.values for _, series in pieces]), marks)
+            values = np.concatenate([series.values for _, series in pieces])
+            one_each = len(values) == items and all(series.marks is None for _, series in pieces)
+            whole.series[key] = Series(values, None if one_each else _joined_marks(pieces, items))
         return whole
 
     def reordered(self, order: np.ndarray) -> "Ledger":
         moved = Ledger(self.cost[order])
         for key, (values, marks) in self.series.items():
+            if marks is None:
+                moved.series[key] = Series(values[order])
+                continue
             counts = np.diff(marks)[order]
             new = running_total(counts)
             picks = np.repeat(marks[order] - new[:-1], counts) + np.arange(new[-1])
@@ -138,8 +153,11 @@ class Ledger:
 
     def regrouped(self, bounds: np.ndarray) -> "Ledger":
         """New item j takes the entries of the old items from `bounds[j]` up to `bounds[j + 1]`."""
-        spent = running_total(self.cost, np.float64)[bounds]
-        series = {key: Series(values, marks[bounds]) for key, (values, marks) in self.series.items()}
+        spent = running_total(self.cost, np.float64).take(bounds)
+        series = {
+            key: Series(values, bounds if marks is None else marks.take(bounds))
+            for key, (values, marks) in self.series.items()
+        }
         return Ledger(spent[1:] - spent[:-1], series)
 
     def folded(self) -> "Ledger":
@@ -153,6 +171,20 @@ class Ledger:
 
     def facts(self) -> Iterator[tuple[str, str]]:
         return ((key.name, key.label) for key in self.series if key.kind == FACT)
+
+
+def _joined_marks(pieces: list[tuple[int, Series]], items: int) -> np.ndarray:
+    """The marks over `items` items of series that each begin at a given item."""
+    marks = np.empty(items + 1, np.int64)
+    filled = entries = 0
+    for start, series in pieces:
+        own = series.bounds()
+        marks[filled:start] = entries
+        filled = start + len(own)
+        np.add(own, entries, out=marks[start:filled])
+        entries += len(series.values)
+    marks[filled:] = entries
+    return marks
 
 
 class _Steps(NamedTuple):
@@ -174,7 +206,9 @@ def _fold(kind: str, values: np.ndarray) -> np.ndarray:
 
 def _histogram(values: np.ndarray) -> Histogram:
     if values.dtype != object:
-        return Histogram(values)
+        histogram = Histogram()
+        histogram.add(*(runs(values) or (values,)))
+        return histogram
     histogram = Histogram([value for value in values if not isinstance(value, Histogram)])
     for value in values:
         if isinstance(value, Histogram):
