@@ -20,8 +20,8 @@ available_node_types:
     resources: {CPU: 0}  # so that map workers go to the other nodes
     node_config: &machine
       InstanceType: m6i.xlarge
-      # Ubuntu 24.04, for its Python 3.12. Ray's default image is Ubuntu 18.04.
-      ImageId: resolve:ssm:/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
+      # Ubuntu 24.04 in your region: docs/cluster.md has the command. Ray's default, 18.04, is too old.
+      ImageId: ami-FILL-THIS-IN
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 100}
