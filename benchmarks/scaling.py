@@ -1,0 +1,75 @@
+"""How a map that waits scales from 1 to 16 workers, over the four worker nodes of a Ray on this machine.
+
+python -m benchmarks.scaling
+"""
+
+import os
+import time
+from statistics import median
+
+import click
+import ray
+from ray.cluster_utils import Cluster
+
+import raydata_stats as rs
+from benchmarks.figures import machine, spread, target
+
+NODES = 4
+WORKERS = (1, 2, 4, 8, 16)
+SHARE_OF_LINEAR = 0.85
+WARMUP_SECONDS = 1.5
+
+
+def measure(workers: int, wait: float, seconds: float, rounds: int) -> tuple[list[float], int]:
+    """Elements a second in each round, and the number of nodes that made them."""
+
+    def download(_: int) -> str:
+        time.sleep(wait)
+        return ray.get_runtime_context().get_node_id()
+
+    options = rs.Options()
+    options.startup_timeout = 300
+    dataset = rs.Dataset.range(10**12).map(download, num_parallel_calls=workers).with_options(options)
+    stats, rates, nodes = rs.StatsAggregator(), [], set()
+    with iter(dataset) as iterator:
+        stats.subscribe(iterator)
+        next(iterator)
+        for duration in (WARMUP_SECONDS, *[seconds] * rounds):
+            began, count = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - began) < duration:
+                nodes.add(next(iterator))
+                count += 1
+            rates.append(count / elapsed)
+    return rates[1:], len(nodes)
+
+
+@click.command(help=__doc__)
+@click.option("--wait", default=0.05, show_default=True, help="Seconds that each call waits.")
+@click.option("--seconds", default=3.0, show_default=True, help="The length of a round.")
+@click.option("--rounds", default=3, show_default=True)
+def main(wait: float, seconds: float, rounds: int) -> None:
+    print(machine())
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    cluster = Cluster()
+    try:
+        cluster.add_node(num_cpus=0, include_dashboard=False)
+        for _ in range(NODES):
+            cluster.add_node(num_cpus=1)
+        ray.init(cluster.address, logging_level="ERROR")
+        one = share = 0.0
+        for workers in WORKERS:
+            rates, nodes = measure(workers, wait, seconds, rounds)
+            one = one or median(rates)
+            share = median(rates) / (one * workers)
+            print(
+                f"{workers:2} workers on {nodes} nodes: {spread(rates)}/s, {share:.2f} of linear", flush=True
+            )
+        claim = f"{WORKERS[-1]} workers reach {SHARE_OF_LINEAR} of linear"
+        target(claim, f"{share:.2f}", share >= SHARE_OF_LINEAR)
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+if __name__ == "__main__":
+    main()
