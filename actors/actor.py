@@ -9,6 +9,7 @@ import ray
 
 from raydata_stats.actors.edge import Reply
 from raydata_stats.actors.jobs import Reading, Replies
+from raydata_stats.actors.lane import LaneServer
 from raydata_stats.actors.shipping import Surroundings
 from raydata_stats.engine.chunk import Cancelled, Failure, Halt, Opening, Position, Token
 from raydata_stats.engine.keep import Keep
@@ -34,15 +35,16 @@ class _Stream:
 
 @ray.remote(**_OPTIONS)
 class PipelineActor:
-    """`load`, `pull` and `work` share one thread. The other calls are answered even while that is stuck."""
+    """`load`, `pull` and `work` run one at a time. The other calls are answered even while that is stuck."""
 
-    def __init__(self) -> None:
+    def __init__(self, lane: str) -> None:
         self._job: Any = None
         self._lease = self._stopped = self._cancelled = 0
         self._stream = _Stream(0, Token())
         self._keeps: dict[str, Keep] = {}
         self._busy = threading.Lock()
         self._changed = threading.Condition()
+        LaneServer(lane, lambda method, *arguments: getattr(self, method)(*arguments))
 
     def __repr__(self) -> str:
         """Ray puts this before the lines that users print."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from raydata_stats.actors.post import Post
+from raydata_stats.actors.post import Line, Post
 from raydata_stats.engine.calls import Outcome, Task
 from raydata_stats.engine.chunk import Chunk, Halt
 from raydata_stats.engine.crew import WorkerLost
@@ -15,13 +15,13 @@ from raydata_stats.engine.wire import pack, unpack
 class ActorWorker:
     def __init__(self, post: Post, label: str) -> None:
         self.lost = False
-        self._post = post
+        self.line = Line(post)
         self._label = label
         self._handoff = 0.0
 
     def submit(self, task: Task) -> Future[Any]:
         began = time.thread_time()
-        future = self._post.call("work", pack(Chunk(task.items), self._label), task.first, task.entropy)
+        future = self.line.call("work", pack(Chunk(task.items), self._label), task.first, task.entropy)
         self._handoff += time.thread_time() - began
         return future
 
@@ -56,4 +56,8 @@ class ActorCrew:
         return self._alive()[: self.size]
 
     def close(self) -> None:
-        pass
+        """A pass has ended, and the workers stay."""
+
+    def dismiss(self) -> None:
+        for worker in self._workers:
+            worker.line.close()

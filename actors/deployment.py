@@ -130,7 +130,7 @@ class Deployment:
 
     def _sources(self, unit: Unit) -> dict[str, Source]:
         seats = [(way, (self._relays if way.relay else self._hosts)[way.name]) for way in unit.ways]
-        return {way.name: Source(seat.member.post, seat.step.name, way.writable) for way, seat in seats}
+        return {way.name: Source(seat.member.post, seat.step.name) for way, seat in seats}
 
     def _seats(self) -> list[_Seat]:
         workers = [seat for seats in self._workers.values() for seat in seats]

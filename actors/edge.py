@@ -4,12 +4,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ray
-
-from raydata_stats.actors.post import Post
+from raydata_stats.actors.post import Line, Post
 from raydata_stats.actors.start import ray_session
 from raydata_stats.engine.chunk import POLL_SECONDS, Chunk, Halt, Opening, Position, Token
 from raydata_stats.engine.wire import Parcel, unpack
@@ -18,8 +17,7 @@ WINDOW = 2
 
 
 class Reply(NamedTuple):
-    content: "Parcel | ray.ObjectRef[Reply] | Halt"
-    """A relay passes a large reply on by reference."""
+    content: Parcel | Halt
     last: bool
 
 
@@ -29,7 +27,6 @@ class Source(NamedTuple):
     post: Post
     stage: str
     """The stage whose actor it is."""
-    writable: bool = True
 
 
 class Pulls:
@@ -40,32 +37,28 @@ class Pulls:
         self._number = number
         self._token = token
         self._sent = 1
-        self._pending = deque([edge.source.post.call("pull", number, 0, start)])
+        self._pending = deque([edge.line.call("pull", number, 0, start)])
         self._finished = False
 
-    def take(self, wait: bool) -> Future[Reply] | None:
-        """The next call, once it has been answered."""
+    def take(self, wait: bool) -> Reply | None:
         if not self._pending or not (wait or self._pending[0].done()):
             return None
-        self._finished = self.result(self._pending[0]).last
-        answered = self._pending.popleft()
-        if self._finished:
+        reply = self._result(self._pending.popleft())
+        if reply.last:
+            self._finished = True
             self._pending.clear()
         while not self._finished and len(self._pending) < (1 if self._edge.careful() else WINDOW):
-            self._pending.append(self._edge.source.post.call("pull", self._number, self._sent))
+            self._pending.append(self._edge.line.call("pull", self._number, self._sent))
             self._sent += 1
-        return answered
+        return reply
 
-    def result(self, call: Future[Reply]) -> Reply:
-        while True:
-            try:
-                if call.exception(POLL_SECONDS) is None:
-                    return call.result()
-            except TimeoutError:
-                self._token.check()
-                if ray_session():
-                    continue
-            raise Halt(lost=self._edge.source.stage) from (call.exception() if call.done() else None)
+    def _result(self, call: Future[Reply]) -> Reply:
+        while not futures.wait([call], POLL_SECONDS).done and ray_session():
+            self._token.check()
+        self._token.check()
+        if not call.done() or call.exception() is not None:
+            raise Halt(lost=self._edge.source.stage)
+        return call.result()
 
     def close(self) -> None:
         self._pending.clear()
@@ -79,6 +72,7 @@ class ActorEdge:
 
     def __init__(self, source: Source, careful: Callable[[], bool]) -> None:
         self.source = source
+        self.line = Line(source.post)
         self.careful = careful
         self.handoff = 0.0
         self._streams = 0
@@ -93,6 +87,9 @@ class ActorEdge:
     def open(self, opening: Opening, position: Position, token: Token) -> "_Chunks":
         return _Chunks(self, self.pulls(opening, position, token))
 
+    def close(self) -> None:
+        self.line.close()
+
 
 class _Chunks:
     def __init__(self, edge: ActorEdge, pulls: Pulls) -> None:
@@ -102,13 +99,10 @@ class _Chunks:
 
     def pull(self, wait: bool) -> Chunk:
         began = time.thread_time()
-        if (answered := self._pulls.take(wait)) is None:
+        if (reply := self._pulls.take(wait)) is None:
             return Chunk()
-        content: Any = answered.result().content
-        while isinstance(content, ray.ObjectRef):
-            content = self._pulls.result(content.future()).content
-        if isinstance(content, Halt):
-            raise content
-        chunk = unpack(content, self._edge.source.writable)
+        if isinstance(reply.content, Halt):
+            raise reply.content
+        chunk = unpack(reply.content)
         self._edge.handoff += time.thread_time() - began
         return chunk

@@ -3,7 +3,7 @@
 import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from raydata_stats.actors.cluster import machine_name
 from raydata_stats.actors.crew import ActorCrew
@@ -99,7 +99,9 @@ class StageJob:
         return Reading(self._host.telemetry(), self._handoffs(), {self._step.name: self._cpu.read()})
 
     def close(self) -> bool:
-        return self._host.join(_JOIN_SECONDS)
+        for crew in self._crews.values():
+            crew.dismiss()
+        return self._host.close(_JOIN_SECONDS)
 
 
 class RelayJob:
@@ -118,13 +120,10 @@ class RelayJob:
         pulls = self._edge.pulls(opening, position, token)
 
         def reply() -> Reply:
-            answered: Any = pulls.take(True)
+            reply = pulls.take(True)
+            assert reply is not None
             self._cpu.start()
-            content, last = answered.result()
-            in_store = isinstance(content, Parcel) and any(
-                type(part) is not bytes for part in content.buffers
-            )
-            return Reply(answered.object_ref if in_store else content, last)
+            return reply
 
         return Replies(reply, pulls.close)
 
@@ -132,6 +131,7 @@ class RelayJob:
         return Reading([], {}, {self._edge.source.stage: self._cpu.read()})
 
     def close(self) -> bool:
+        self._edge.close()
         return True
 
 

@@ -1,5 +1,6 @@
 """This process's idle actors, kept warm for its next pipeline."""
 
+import os
 import threading
 import time
 import weakref
@@ -53,7 +54,8 @@ class Member:
                 memory=1,  # Ray puts an actor that asks for nothing on a random node, whatever its affinity
                 scheduling_strategy=strategy,
             )
-            self.post = Post(actor.remote(), 0)
+            lane = os.urandom(12).hex()
+            self.post = Post(actor.remote(lane), 0, lane)
         self.hold: futures.Future[Any] = futures.Future()
         """Done when the lease has ended; failed if the actor has died."""
 

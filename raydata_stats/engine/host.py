@@ -26,6 +26,8 @@ class Edge(Protocol):
 
     def open(self, opening: Opening, position: Position, token: Token) -> Stream: ...
 
+    def close(self) -> None: ...
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -126,8 +128,10 @@ class Host:
         self.start(ahead.thread)
         return ahead
 
-    def join(self, seconds: float) -> bool:
-        """After cancelling, waits for this host's threads. Returns whether they all ended."""
+    def close(self, seconds: float) -> bool:
+        """After cancelling, closes the edges and waits for the threads. Returns whether they all ended."""
+        for edge in self.edges.values():
+            edge.close()
         deadline = time.monotonic() + seconds
         while running := [thread for thread in self._threads if thread.is_alive()]:
             if time.monotonic() >= deadline:

@@ -54,11 +54,6 @@ class Node:
         return False
 
     @property
-    def needs_writable(self) -> bool:
-        """False if it neither keeps its input's arrays nor passes them to anyone in its process."""
-        return True
-
-    @property
     def unseeded(self) -> bool:
         """Whether the order of its elements differs from one process to the next."""
         return False

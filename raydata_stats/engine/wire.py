@@ -23,6 +23,11 @@ class Parcel(NamedTuple):
 
     buffers: list[Any]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel, (
+            [part if type(part) is bytes else pickle.PickleBuffer(part) for part in self.buffers],
+        )
+
 
 def pack(chunk: Chunk, stage: str) -> Parcel:
     """An element that cannot be pickled becomes a failure in its place."""
@@ -34,12 +39,9 @@ def pack(chunk: Chunk, stage: str) -> Parcel:
         return _pack(replace(chunk, items=items, breaks=sorted(changed.union(chunk.breaks))))
 
 
-def unpack(parcel: Parcel, writable: bool = True) -> Chunk:
-    """Unless `writable`, large arrays are read-only views of the parcel."""
+def unpack(parcel: Parcel) -> Chunk:
     data, *buffers = parcel.buffers
-    chunk, others = (
-        pickle.loads(data, buffers=buffers) if writable else _Viewer(io.BytesIO(data), buffers=buffers).load()
-    )
+    chunk, others = pickle.loads(data, buffers=buffers)
     for index, item in zip(chunk.breaks, others, strict=True):
         chunk.items.insert(index, item)
     return chunk
@@ -107,19 +109,10 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-class _Viewer(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _view if (module, name) == (__name__, "_array") else super().find_class(module, name)
-
-
-def _view(buffer: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    return np.ndarray(shape, dtype, buffer)
-
-
 def _array(buffer: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    """A copy is writable, and does not pin the object store's memory."""
-    array = _view(buffer, dtype, shape)
-    return array if type(buffer) is bytearray else array.copy()
+    """What lies in Ray's object store is read-only. A copy of it is writable, and does not pin the store."""
+    array = np.ndarray(shape, dtype, buffer)
+    return array if array.flags.writeable else array.copy()
 
 
 def _tensor(array: np.ndarray) -> Any:

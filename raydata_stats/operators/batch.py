@@ -33,10 +33,6 @@ class Batch(Node):
     def identity(self) -> str:
         return f"{self.kind}({self.batch_size}, drop_remainder={self.drop_remainder})"
 
-    @property
-    def needs_writable(self) -> bool:
-        return self.collate_fn is not None
-
     def cardinality(self) -> int:
         return batches_in(self.inputs[0].cardinality(), self.batch_size, self.drop_remainder)
 

@@ -50,10 +50,6 @@ class Map(Calling):
     def reports_execution_time(self) -> bool:
         return self.reports_parallel_calls
 
-    @property
-    def needs_writable(self) -> bool:
-        return self.workers.kind != "actors"
-
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 

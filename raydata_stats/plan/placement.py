@@ -13,7 +13,6 @@ class Way(NamedTuple):
     """How a process takes from the actor whose last step is called `name`."""
 
     name: str
-    writable: bool
     relay: Step | None
     """The prefetch whose own actor stands in between."""
 
@@ -76,7 +75,7 @@ class _Placer:
         if self._placement == "local":
             return step
         if not (_rides(step) or any(earlier.node.workers.in_consumer for earlier in step.walk())):
-            return self._on_actor(step, ways, Way(step.name, True, relay))
+            return self._on_actor(step, ways, relay)
         relay = self._relay(step, relay)
         return replace(step, inputs=tuple(self.in_consumer(source, ways, relay) for source in _inputs(step)))
 
@@ -85,20 +84,20 @@ class _Placer:
             return later
         return step if isinstance(step.node, Prefetch) and self._placement == "actors" else None
 
-    def _on_actor(self, step: Step, takers_ways: list[Way], way: Way) -> Remote:
+    def _on_actor(self, step: Step, takers_ways: list[Way], relay: Step | None) -> Remote:
         ways: list[Way] = []
         if self._placement == "actors":
-            step = self._with_remote_inputs(step, ways, step.node.needs_writable, None)
+            step = self._with_remote_inputs(step, ways, None)
         self.actors[step.name] = Unit(step, tuple(ways))
-        takers_ways.append(way)
+        takers_ways.append(Way(step.name, relay))
         return Remote(step.name)
 
-    def _with_remote_inputs(self, step: Step, ways: list[Way], writable: bool, relay: Step | None) -> Step:
+    def _with_remote_inputs(self, step: Step, ways: list[Way], relay: Step | None) -> Step:
         relay = self._relay(step, relay)
         inputs = [
-            self._with_remote_inputs(source, ways, writable, relay)
+            self._with_remote_inputs(source, ways, relay)
             if _rides(source)
-            else self._on_actor(source, ways, Way(source.name, writable, relay))
+            else self._on_actor(source, ways, relay)
             for source in _inputs(step)
         ]
         return replace(step, inputs=tuple(inputs))

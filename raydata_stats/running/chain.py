@@ -159,6 +159,7 @@ class Chain:
         recent = [death for death in self._deaths if death[1] == position or now - death[2] < _RECENT_SECONDS]
         self._deaths = [*recent, (lost, position, now)]
         attempt.stop(True)
+        attempt.host.close(_JOIN_SECONDS)
         if sum(death[:2] == (lost, position) for death in self._deaths) >= MAX_TRIES:
             raise StageDiedError(
                 f"{self._label(lost)} died {MAX_TRIES} times at position {position} of the pipeline's "
@@ -216,4 +217,4 @@ class Chain:
                 self._drop_stream()
             finally:
                 self._pulling.release()
-        self._attempt.host.join(_JOIN_SECONDS)
+        self._attempt.host.close(_JOIN_SECONDS)

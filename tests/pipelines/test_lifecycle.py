@@ -23,6 +23,7 @@ from raydata_stats.actors.pool import POOL, Wish
 from raydata_stats.actors.shipping import Surroundings, shipped
 from raydata_stats.engine.chunk import START, Halt, Opening
 from raydata_stats.engine.host import Settings
+from raydata_stats.engine.meter import GROWTH
 from raydata_stats.engine.wire import unpack
 from raydata_stats.plan.steps import compile_inner, compile_plan
 
@@ -227,7 +228,7 @@ def test_a_repeated_pull_does_not_advance_and_a_stale_one_is_refused(ray_running
         post.call("pull", *call).result().content
         for call in [(2, 0, start), (2, 0, start), (2, 1), (1, 0, start)]
     ]
-    assert [unpack(parcel).items for parcel in pulled[:3]] == [[0], [0], [1, 2, 3, 4]]
+    assert [unpack(parcel).items for parcel in pulled[:3]] == [[0], [0], list(range(1, 1 + GROWTH))]
     assert isinstance(pulled[3], Halt)
     post.call("stop", False).result()
     assert isinstance(post.call("pull", 2, 2).result().content, Halt)
