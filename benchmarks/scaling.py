@@ -3,6 +3,7 @@
 python -m benchmarks.scaling
 """
 
+import logging
 import os
 import time
 from statistics import median
@@ -55,7 +56,7 @@ def main(wait: float, seconds: float, rounds: int) -> None:
         cluster.add_node(num_cpus=0, include_dashboard=False)
         for _ in range(NODES):
             cluster.add_node(num_cpus=1)
-        ray.init(cluster.address, logging_level="ERROR")
+        ray.init(cluster.address, logging_level=logging.ERROR)
         one = share = 0.0
         for workers in WORKERS:
             rates, nodes = measure(workers, wait, seconds, rounds)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 
 class Piece(NamedTuple):
-    """Consecutive records of a file (about 1 MB at most, or one large record), or one error in their place."""
+    """Consecutive records of a file (up to about 1 MB, or one large record), or one error in their place."""
 
     records: list[Any] | Exception
     sizes: Sequence[int]
