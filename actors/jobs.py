@@ -63,7 +63,7 @@ class StageJob:
         self._step: Step = pickle.loads(pickled)
         self.label = self._step.label
         self.keeps = [step.node.keep for step in self._step.walk()]
-        self._host = host = Host(settings, f"actor {self._step.name}", machine_name())
+        self._host = host = Host(settings, machine_name(), self._step.name)
         self.token = host.token
         self._handoffs = connect(host, sources)
         self._crews = {step.name: ActorCrew(step.label) for step in self._step.walk() if step.name in workers}
@@ -111,7 +111,7 @@ class RelayJob:
 
     def __init__(self, label: str, settings: Settings, source: Source) -> None:
         self.label = label
-        host = Host(settings, "", "")
+        host = Host(settings, "")
         self.token = host.token
         self._edge = ActorEdge(source, host.careful)
         self._cpu = _CpuClock()

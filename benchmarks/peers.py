@@ -4,6 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -81,25 +82,22 @@ def grain(workload: Workload) -> Pipeline:
     return lambda: records.map(decode).batch(workload.batch).to_iter_dataset(options)
 
 
-def data_loader(workload: Workload) -> Pipeline:
-    """Persistent workers, except on `tiny`, which is faster with none."""
+def data_loader(workload: Workload, workers: int = WORKERS) -> Pipeline:
+    """Persistent workers. On `tiny` each makes half of the batches, in no common order."""
     from torch.utils import data
 
     class Numbers(data.IterableDataset[int]):
         def __iter__(self) -> Iterator[int]:
-            return filter(even, map(triple, range(workload.size)))
+            index, count = (worker.id, workers) if (worker := data.get_worker_info()) else (0, 1)
+            numbers = range(workload.size * index // count, workload.size * (index + 1) // count)
+            return filter(even, map(triple, numbers))
 
-    if workload.name == "tiny":
-        return lambda: data.DataLoader(Numbers(), workload.batch, collate_fn=np.array)
-    source: Any = (_Images if workload.name == "image" else Records)(workload.files())
-    loader = data.DataLoader(
-        source,
-        workload.batch,
-        num_workers=WORKERS,
-        collate_fn=parse if workload.name == "table" else None,
-        persistent_workers=True,
-        multiprocessing_context="fork",
-    )
+    source: Any = Numbers()
+    if workload.name != "tiny":
+        source = (_Images if workload.name == "image" else Records)(workload.files())
+    collate: Any = {"tiny": np.array, "table": parse}.get(workload.name)
+    pool: Any = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
+    loader = data.DataLoader(source, workload.batch, num_workers=workers, collate_fn=collate, **pool)
     return lambda: loader
 
 
@@ -131,4 +129,5 @@ PEERS: dict[str, Callable[[Workload], Pipeline]] = {
     "ray-data": ray_data,
     "grain": grain,
     "dataloader": data_loader,
+    "dataloader-0": partial(data_loader, workers=0),
 }

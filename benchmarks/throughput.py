@@ -21,6 +21,7 @@ from raydata_stats.diagnosis.tables import Table
 OURS = ("actors", "fused", "local")
 SYSTEMS = ("plain", *peers.PEERS, *OURS)
 SHORTENED = {("tiny", "tf.data"): 0.1, ("tiny", "ray-data"): 0.5, ("tiny", "grain"): 0.25}
+SHORTENED |= {(name, "dataloader-0"): 0.2 for name in ("image", "table")}
 """The share of the input that a slow peer gets."""
 TARGETS = (
     # workload, against, with an actor per node, fused
@@ -60,7 +61,10 @@ def _same(system: str, workload: Workload, rows: np.ndarray, expected: np.ndarra
         return False
     if (system, workload.name) == ("tf.data", "image"):
         return bool(np.abs(rows.astype(np.int16) - expected).mean(axis=1).max() <= _JPEG_TOLERANCE)
-    if system == "ray-data":  # it does not keep the order
+    if system == "ray-data" or (system, workload.name) == (
+        "dataloader",
+        "tiny",
+    ):  # they do not keep the order
         rows, expected = (each[np.lexsort(each.T)] for each in (rows, expected))
     return np.array_equal(rows, expected)
 

@@ -11,8 +11,10 @@ from raydata_stats.errors import OutOfRangeError
 from raydata_stats.stats.ledger import Ledger
 
 CHUNK_SECONDS = 0.05
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 4 << 20
 CHUNK_ELEMENTS = 65_536
+INNER_CHUNK_ELEMENTS = 8192
+"""For chunks that stay in their process, and are quicker while they fit the processor's cache."""
 POLL_SECONDS = 0.1
 """The longest that any wait goes without looking whether it was cancelled."""
 

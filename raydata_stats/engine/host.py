@@ -1,5 +1,6 @@
 """One process's part of a run."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 
 from raydata_stats.engine.ahead import Ahead
 from raydata_stats.engine.calls import Call
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Opening, Position, Stream, Token
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, INNER_CHUNK_ELEMENTS, Opening, Position, Stream, Token
 from raydata_stats.engine.crew import Crew, ThreadCrew
 from raydata_stats.engine.meter import Meter
 from raydata_stats.engine.node import Remote, Step
@@ -54,14 +55,16 @@ class Settings:
 
 
 class Host:
-    def __init__(self, settings: Settings, process: str, machine: str) -> None:
+    def __init__(self, settings: Settings, machine: str, sender: str = "") -> None:
+        """`sender` is the step whose chunks go to another process. The consumer's process has none."""
         self.compile_inner = settings.compile_inner
         self.token = Token()
         self.edges: dict[str, Edge] = {}
         self.crews: dict[str, Crew] = {}
         """Worker actors, by their step's name. Other parallel steps get threads."""
         self._settings = settings
-        self._process = process
+        self._sender = sender
+        self._process = f"actor {sender}" if sender else "consumer"
         self._machine = machine
         self._meters: dict[str, Meter] = {}
         self._threads: list[threading.Thread] = []
@@ -71,9 +74,11 @@ class Host:
     def careful(self) -> bool:
         return time.monotonic() < self._careful_until
 
-    def _chunk_ceiling(self, chunks: int) -> int:
+    def _chunk_ceiling(self, step: str, chunks: int) -> int:
         """After repeated deaths chunks grow slowly, so that what precedes a fatal element is delivered."""
-        most = self._settings.chunk_elements or CHUNK_ELEMENTS
+        most = self._settings.chunk_elements or (
+            CHUNK_ELEMENTS if step == self._sender else INNER_CHUNK_ELEMENTS
+        )
         return min(1 + chunks // 64, most) if self.careful() else most
 
     def open(self, step: Step | Remote, opening: Opening, position: Position, token: Token) -> Stream:
@@ -91,7 +96,7 @@ class Host:
                 stats.process, stats.node = self._process, self._machine
                 stats.parallelism = self._settings.parallelism(step)
                 stats.capacity = self._settings.capacity(step)
-                self._meters[step.path] = Meter(stats, self._chunk_ceiling)
+                self._meters[step.path] = Meter(stats, functools.partial(self._chunk_ceiling, step.path))
             return self._meters[step.path]
 
     def described(self, step: Step) -> StageStats:

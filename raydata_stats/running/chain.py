@@ -29,7 +29,7 @@ class _Attempt:
     """The consumer's part of a run, and the actors that it pulls from until one of them dies."""
 
     def __init__(self, settings: Settings, deployment: Deployment | None, token: Token) -> None:
-        self.host = Host(settings, "consumer", cluster.machine_name())
+        self.host = Host(settings, cluster.machine_name())
         self.deployment = deployment
         self.token = Token(token)
         self.handoffs: Callable[[], dict[str, float]] = dict

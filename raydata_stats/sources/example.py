@@ -11,6 +11,7 @@ import numpy as np
 
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.sources.example_proto import DTYPES, Wanted, decode_example, encode_example
+from raydata_stats.sources.example_rows import decode_rows
 from raydata_stats.sources.example_wire import decode_batch
 from raydata_stats.sources.features import (
     Feature,
@@ -88,10 +89,11 @@ def parse_examples(
 
 
 def _decode(records: Any, wanted: Wanted) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-    """What `decode_batch` returns, by the quicker way that can read these records."""
+    """What `decode_batch` returns, by the quickest way that can read these records."""
     if len(records) >= _LOCKSTEP_RECORDS and set(map(type, records)) <= {bytes, np.bytes_}:
-        with suppress(Unusual):
-            return decode_batch(records, wanted)
+        for decode in (decode_rows, decode_batch):
+            with suppress(Unusual):
+                return decode(records, wanted)
     decoded = [decode_example(record, wanted) for record in records]
     columns = [[lists[index] for _, lists in decoded] for index in range(len(wanted))]
     return (

@@ -1,4 +1,4 @@
-"""The lockstep decoder against protobuf: it gives the same answer, or leaves the batch alone."""
+"""The lockstep decoders against protobuf: each gives the same answer, or leaves the batch alone."""
 
 import random
 
@@ -7,6 +7,7 @@ import pytest
 
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.sources.example_proto import DTYPES, decode_example, encode_example
+from raydata_stats.sources.example_rows import decode_rows
 from raydata_stats.sources.example_wire import decode_batch
 from raydata_stats.sources.wire import Unusual
 
@@ -74,8 +75,8 @@ def handmade(draw, wanted):
     return field(draw, 1, entries)
 
 
-def assert_agrees(records, wanted):
-    present, counts, columns = decode_batch(records, wanted)
+def assert_agrees(records, wanted, decode=decode_batch):
+    present, counts, columns = decode(records, wanted)
     decoded = [decode_example(record, wanted) for record in records]
     assert present.tolist() == [count for count, _ in decoded]
     for index, (_, kind) in enumerate(wanted):
@@ -109,4 +110,25 @@ def test_odd_records(seed, damage):
                 refused += 1
             except InvalidArgumentError:
                 pytest.fail(f"only protobuf refuses {records[index].hex()} for {wanted}")
+    assert agreed > 100 and refused > 100
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_of_a_table(seed):
+    draw, agreed, refused = random.Random(seed), 0, 0
+    for _ in range(100):
+        kinds = {name: draw.choice(["int64_list", "float_list"]) for name in draw.sample(NAMES[:-1], 4)}
+        sound = [
+            encode_example({name: values(draw, kind, 1) for name, kind in kinds.items()}) for _ in range(3)
+        ]
+        wanted = tuple(draw.sample(list(kinds.items()), draw.randint(1, 4)))
+        assert_agrees(sound, wanted, decode_rows)
+        for _ in range(20):
+            records, index = list(sound), draw.randrange(3)
+            records[index] = mutated(draw, sound[index]) if draw.random() < 0.9 else handmade(draw, wanted)
+            try:
+                assert_agrees(records[: draw.randint(index + 1, 3)], wanted, decode_rows)
+                agreed += 1
+            except Unusual:
+                refused += 1
     assert agreed > 100 and refused > 100
