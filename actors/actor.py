@@ -44,6 +44,7 @@ class PipelineActor:
         self._keeps: dict[str, Keep] = {}
         self._busy = threading.Lock()
         self._changed = threading.Condition()
+        sys.setswitchinterval(0.001)  # or a thread back from waiting stands 5 ms behind any that computes
         LaneServer(lane, lambda method, *arguments: getattr(self, method)(*arguments))
 
     def __repr__(self) -> str:

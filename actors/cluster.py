@@ -43,6 +43,13 @@ class Cluster:
         self._nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self.cores = float(sum(resources.get("CPU", 0) for resources in self._nodes.values()))
 
+    def room_for(self, resources: Mapping[str, float]) -> int:
+        """How many actors with these resources would fit if nothing else ran."""
+        fits = (
+            min(has.get(name, 0) / need for name, need in resources.items()) for has in self._nodes.values()
+        )
+        return sum(int(count + 1e-6) for count in fits)
+
     def near(self, resources: Mapping[str, float]) -> Need:
         """For a stage, which stays beside its neighbours and the consumer."""
         return Need(tuple(sorted(resources.items())), "" if resources else self._here)

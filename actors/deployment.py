@@ -21,6 +21,7 @@ from raydata_stats.errors import FailedPreconditionError
 from raydata_stats.plan.placement import Layout, Unit
 
 _READ_SECONDS = 1.0
+_RESERVED = "Another Dataset in this process keeps actors with resources, until it is deleted. "
 
 
 class Cargo:
@@ -84,8 +85,11 @@ class Deployment:
                 seat = max(waiting.values(), key=lambda seat: seat.member.need.resources)
                 raise FailedPreconditionError(
                     f"{seat.step.label} did not start in time: {shortage(seat.member.need)}. "
-                    "To wait longer, as for an autoscaler, raise options.startup_timeout."
+                    f"{_RESERVED * POOL.reserves_resources()}To wait longer, as for an autoscaler, raise "
+                    "options.startup_timeout."
                 )
+        if any(seat.member.dead for seat in self._seats()):  # before any element, which is thus not to blame
+            raise Halt
         return self._sources(layout.consumer)
 
     def _load_all(self) -> None:
@@ -211,7 +215,7 @@ class Deployment:
             for seat in self._seats()
             if seat.step.name == name and seat.member.dead
         ]
-        return str(errors[0]) if errors else ""
+        return str(errors[0]).splitlines()[-1].partition(" Some common causes")[0] if errors else ""
 
 
 def _answer(call: futures.Future[Any], default: Any) -> Any:

@@ -1,5 +1,6 @@
 """This process's idle actors, kept warm for its next pipeline."""
 
+import gc
 import os
 import threading
 import time
@@ -102,6 +103,8 @@ class Pool:
                         self._members.remove(member)
                         found[index] = member
             if any(wish.need.resources for index, wish in enumerate(wishes) if index not in found):
+                if any(member.need.resources and member.keeps for member in self._members):
+                    gc.collect()  # their datasets may be garbage
                 self._drop([member for member in self._members if member.need.resources and not member.keeps])
         return [(_drained(found.get(i)) or Member(wish.need)).lease(wish) for i, wish in enumerate(wishes)]
 
@@ -115,6 +118,10 @@ class Pool:
                 self._sweeper = threading.Thread(target=self._sweep, name="raydata_stats-pool", daemon=True)
                 with suppress(RuntimeError):  # the interpreter is exiting
                     self._sweeper.start()
+
+    def reserves_resources(self) -> bool:
+        with self._lock:
+            return any(member.need.resources and member.keeps for member in self._members)
 
     def _drop(self, members: Sequence[Member]) -> None:
         for member in members:

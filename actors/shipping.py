@@ -42,6 +42,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _dumps(value: Any) -> bytes:
+    if (main := sys.modules.get("__mp_main__")) and main.__name__ == "__mp_main__":
+        cloudpickle.register_pickle_by_value(main)  # the script, in a process that multiprocessing spawned
     file = io.BytesIO()
     _Pickler(file, protocol=5).dump(value)
     return file.getvalue()

@@ -23,10 +23,25 @@ START_COMMAND = "ray get-auth-token --generate >/dev/null && ray start --head"
 
 _TOUCHED_VARIABLES = ("PYTHONBREAKPOINT", "RAY_ADDRESS", "RAY_USAGE_STATS_ENABLED")
 _lock = threading.RLock()
+_forked_from = ""
+
+
+def _after_fork() -> None:
+    global _forked_from, _lock
+    _forked_from, _lock = _forked_from or ray_session(), threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def ensure_ray() -> None:
     """Uses the Ray that this process is connected to, else joins the user's cluster, else starts one."""
+    if _forked_from:
+        raise FailedPreconditionError(
+            "Ray does not work in a process forked from one that uses it. Start the process with "
+            "multiprocessing's 'spawn' method, or set options.placement = 'local'."
+        )
     with _lock:
         if find_ray():
             return

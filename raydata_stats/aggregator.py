@@ -123,9 +123,6 @@ class StatsAggregator:
         handle._link = aggregator_link.find_existing(checked_name("name", name))
         return handle
 
-    def _channel(self, tag: str, rank: int | None) -> reporting.Channel:
-        return reporting.Channel(self._connected(), tag, rank)
-
     def _connected(self) -> aggregator_link.Link:
         """An unpickled handle may be the first thing in its process to need Ray."""
         find_ray()

@@ -89,6 +89,12 @@ def signature(output_signature: Any) -> Any:
     return output_signature
 
 
+def signature_of(types: Any, shapes: Any) -> Any:
+    leaves, structure = flatten(types)
+    sizes: list[Any] = [None] * len(leaves) if shapes is None else structure.flatten_up_to(shapes)
+    return structure.unflatten(map(TensorSpec, sizes, leaves))
+
+
 def optional_seed(seed: Any) -> int | None:
     return None if seed is None else whole_number("seed", seed)
 

@@ -3,7 +3,6 @@
 import builtins
 import functools
 import math
-import operator
 import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -42,7 +41,7 @@ from raydata_stats.options import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDIN
 from raydata_stats.plan.rewrites import options_of
 from raydata_stats.sources import paths
 from raydata_stats.sources.generator import Generator
-from raydata_stats.sources.indexed import Indices, Source
+from raydata_stats.sources.indexed import Indices, Source, look_up
 from raydata_stats.sources.memory import Range, Tensor, TensorSlice, sliceable
 from raydata_stats.tensors import SparseSpec, SparseTensor
 
@@ -94,7 +93,8 @@ class Dataset:
     @staticmethod
     def from_generator(
         generator: Function,
-        *,
+        output_types: Any = None,
+        output_shapes: Any = None,
         args: Sequence[Any] | None = None,
         output_signature: Any = None,
         name: str | None = None,
@@ -104,6 +104,8 @@ class Dataset:
             raise TypeError(
                 f"from_generator takes the function, not a {type(generator).__name__}: leave out the ()"
             )
+        if output_types is not None:
+            output_signature = arguments.signature_of(output_types, output_shapes)
         fields = {"args": tuple(args or ()), "output_signature": signature(output_signature)}
         return Dataset(Generator(generator=generator, **fields, **common(name, generator)))
 
@@ -129,7 +131,7 @@ class Dataset:
         return Dataset(
             Source(
                 inputs=(indices,),
-                function=functools.partial(operator.getitem, source),
+                function=functools.partial(look_up, source),
                 source_type=type(source).__name__,
                 workers=workers_of(num_parallel_calls, workers),
                 **common(name, source.__getitem__),
@@ -267,11 +269,16 @@ class Dataset:
         self,
         batch_size: int,
         drop_remainder: bool = False,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
         *,
         collate_fn: Function | None = None,
-        name: str | None = None,
     ) -> "Dataset":
-        """Stacks elements part by part into arrays, or gives their list to `collate_fn`."""
+        """Stacks elements part by part into arrays, or gives their list to `collate_fn`.
+
+        It always runs in the stage's own thread: `num_parallel_calls` is there for code from tf.data.
+        """
         if collate_fn is not None and not callable(collate_fn):
             raise TypeError(f"collate_fn must be a function, not {collate_fn!r}")
         size = whole_number("batch_size", batch_size, 1)
@@ -348,9 +355,9 @@ class Dataset:
         """Keeps at least `buffer_size` elements ready."""
         return self._then(Prefetch, name, capacity=whole_number("buffer_size", buffer_size, AUTOTUNE))
 
-    def ignore_errors(self, name: str | None = None) -> "Dataset":
+    def ignore_errors(self, log_warning: bool = False, name: str | None = None) -> "Dataset":
         """Drops the errors of earlier stages, and counts them by stage and type."""
-        return self._then(IgnoreErrors, name)
+        return self._then(IgnoreErrors, name, log_warning=bool(log_warning))
 
     def apply(self, transformation_func: Callable[["Dataset"], "Dataset"]) -> "Dataset":
         """`transformation_func(self)`."""

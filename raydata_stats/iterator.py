@@ -44,7 +44,7 @@ class Iterator:
 
     def _start(self, opening: Opening, position: Position) -> None:
         self._run = run = Run(self._plan, opening, position, self._dataset._tuned, self._convert)
-        self._close = closer = weakref.finalize(self, run.close)
+        self._close = closer = weakref.finalize(self, _close, weakref.ref(run))
         closer.atexit = False
         if self._attachment is not None:
             run.account.attach(*self._attachment)
@@ -109,3 +109,9 @@ class Iterator:
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("an Iterator cannot be pickled; pickle its dataset, or its state_dict()")
+
+
+def _close(reference: "weakref.ref[Run]") -> None:
+    """A run's own thread keeps it alive until it has ended."""
+    if (run := reference()) is not None:
+        run.close()

@@ -53,7 +53,7 @@ class StatsOptions(_Group):
     latency_all_edges: bool = False
 
     def _check(self, name: str, value: Any) -> None:
-        if name == "aggregator" and value is not None and not hasattr(value, "_channel"):
+        if name == "aggregator" and value is not None and not hasattr(value, "_link"):
             raise TypeError(f"aggregator must be a StatsAggregator, not {value!r}")
 
 
@@ -65,6 +65,7 @@ class Options(_Group):
     """Set attributes, then pass to `Dataset.with_options`. They cover the whole pipeline."""
 
     placement: str = "actors"
+    deterministic: bool | None = None  # for code from tf.data; order is always kept
     startup_timeout: float | int = 60.0
     experimental_latency_all_edges: bool = False
     experimental_stats: StatsOptions

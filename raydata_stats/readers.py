@@ -67,17 +67,18 @@ class TFRecordDataset(Dataset):
 
     Here and in the other readers, `filenames` is a path, a URL, a glob, a list of them or a dataset of paths.
     `num_parallel_reads` reads that many files at once, and their records alternate. `shard=(count, index)`
-    splits before reading.
+    splits before reading. `buffer_size` is there for code from tf.data, and has no effect.
     """
 
     def __init__(
         self,
         filenames: Any,
         compression_type: str | None = None,
-        *,
+        buffer_size: int | None = None,
         num_parallel_reads: int | None = None,
-        shard: Shard = None,
         name: str | None = None,
+        *,
+        shard: Shard = None,
     ) -> None:
         super().__init__(
             _reading(filenames, TFRecordFormat(compression_type), num_parallel_reads, shard, name)
@@ -91,10 +92,11 @@ class TextLineDataset(Dataset):
         self,
         filenames: Any,
         compression_type: str | None = None,
-        *,
+        buffer_size: int | None = None,
         num_parallel_reads: int | None = None,
-        shard: Shard = None,
         name: str | None = None,
+        *,
+        shard: Shard = None,
         **reading: Any,
     ) -> None:
         format = TextLineFormat(compression_type=compression_type, **reading)

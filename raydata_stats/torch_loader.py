@@ -46,10 +46,11 @@ class TorchLoader(torch.utils.data.IterableDataset):
         return True
 
     def _converted(self, element: Any) -> Any:
-        return map_leaves(self._leaf, element)
+        return map_leaves(lambda leaf: self._placed(_as_tensor(leaf)), element)
 
-    def _leaf(self, value: Any) -> Any:
-        value = _as_tensor(value)
+    def _placed(self, value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], torch.Tensor | list | tuple | dict):
+            return [map_leaves(self._placed, part) for part in value]  # as from torch's default_collate
         if not isinstance(value, torch.Tensor):
             return value
         if self._pins and value.device.type == "cpu" and not value.is_sparse:

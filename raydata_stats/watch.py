@@ -4,9 +4,9 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 from raydata_stats.actors.start import default_rank
 from raydata_stats.running.account import Account
@@ -24,26 +24,19 @@ class Watched:
         self._iterable = iterable
         self._aggregator = aggregator
         self._tag = tag
-        self._latest: _Pass | None = None
-        self._own: Iterator[Any] | None = None
+        self._latest: Callable[[], _Pass | None] = lambda: None
+        self._own: _Pass | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        if self._own is not None:
-            return self._own
-        self._latest = timed = _Pass(Scope(self._aggregator._address, self._tag, ""))
-        try:
-            elements = timed.elements(iter(self._iterable), self._aggregator)
-        except BaseException:
-            timed.monitor.stop()
-            raise
-        weakref.finalize(elements, timed.monitor.stop).atexit = False  # even if it never starts
-        return elements
+        timed = self._own or _Pass(self._iterable, self._aggregator, self._tag)
+        self._latest = weakref.ref(timed)
+        return timed
 
     def __next__(self) -> Any:
         """For a loader that is itself an iterator."""
         if not isinstance(self._iterable, Iterator):
             raise TypeError(f"a {type(self._iterable).__name__} is not an iterator; call iter() first")
-        self._own = self._own or iter(self)
+        self._own = self._own or cast(_Pass, iter(self))
         return next(self._own)
 
     def __len__(self) -> int:
@@ -59,36 +52,56 @@ class Watched:
 
     def paused(self) -> AbstractContextManager[None]:
         """Leaves the time inside a `with` block out of the timings."""
-        return self._latest.account.clock.paused() if self._latest else nullcontext()
+        return timed.paused() if (timed := self._latest()) else nullcontext()
 
 
 class _Pass:
+    """Stands in for the loader's iterator."""
+
+    def __init__(self, iterable: Iterable[Any], aggregator: Any, tag: str) -> None:
+        self._aggregator = aggregator  # a private one lasts as long as its handles
+        self._tally = tally = _Tally(Scope(aggregator._address, tag, ""))
+        self._stop = weakref.finalize(self, tally.monitor.stop)
+        self._stop.atexit = False
+        self._source = iter(iterable)
+        self.paused = tally.account.clock.paused
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        tally, stamp = self._tally, self._tally.account.clock.stamps.append
+        stamp(time.perf_counter())
+        try:
+            element = next(self._source)
+        except StopIteration:
+            self._stop()
+            raise
+        finally:
+            stamp(time.perf_counter())
+        if not tally.taken:
+            tally.account.clock.warmed()
+        tally.taken += 1
+        return element
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._source, name)
+
+
+class _Tally:
     def __init__(self, scope: Scope) -> None:
-        self._taken = self._settled = 0
+        self.taken = self._settled = 0
         self._lock = threading.Lock()
         self.account = Account(RunStats(os.urandom(8).hex()), self._settle, lambda _: [])
         self.account.attach(scope, default_rank())
         self.monitor = Monitor(self.account.tick, self._finish)
         self.monitor.start()
 
-    def elements(self, source: Iterator[Any], aggregator: object) -> Iterator[Any]:
-        """Holds `aggregator`, which may be private, for as long as it runs."""
-        stamp = self.account.clock.stamps.append
-        try:
-            stamp(time.perf_counter())
-            for element in source:
-                stamp(time.perf_counter())
-                if not self._taken:
-                    self.account.clock.warmed()
-                self._taken += 1
-                yield element
-                stamp(time.perf_counter())
-        finally:
-            self.monitor.stop()
-
     def _settle(self) -> None:
         with self._lock:
-            taken = self._taken
+            taken = self.taken
             self.account.add(Ledger.blank(0), taken - self._settled)
             self._settled = taken
 

@@ -84,7 +84,8 @@ class Adviser:
     def _ceiling(self, load: Load) -> int:
         ceiling = max(16, 4 * load.parallelism, int(self.run.cores))
         if self._workers(load) == "actors":
-            return max(min(ceiling, sizing.most_actors(self.run)), load.parallelism)
+            ceiling = min(ceiling, sizing.most_actors(self.run), load.stage.most_workers or ceiling)
+            return max(ceiling, load.parallelism)
         return ceiling
 
     def _widened(self, model: Model, loads: list[Load]) -> Model:

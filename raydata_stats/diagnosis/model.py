@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from raydata_stats.diagnosis.runs import active, timed_elements
+from raydata_stats.engine.chunk import CHUNK_SECONDS
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
 CONSUMER = "consumer"
 _USABLE_CORES = 0.93  # the rest goes to Ray's own processes and to imperfect scheduling
-_CHUNK_SECONDS = 0.02
-_CALL_SECONDS = 0.001  # CPU time of one call to an actor, on each side
-_BYTES_PER_SECOND = 1e9  # packing or unpacking, on each side
+_CALL_SECONDS = 0.0006  # CPU time of one call to an actor, on each side
+_BYTES_PER_SECOND = 1.5e9  # packing or unpacking, on each side
 _ITEM_SECONDS = 1e-6
 _GIL_BOUND = (0.75, 1.15)  # threads that together use this many cores are taking turns
 _MOST_STRETCH = 1.25  # how much slower than measured a stage is taken to be, to match the loop's pace
@@ -98,7 +98,7 @@ class Model:
         if workers != "actors" or load.workers == "actors":
             return self.changed(name, parallelism=calls, workers=workers)
         moved = [load, *(self.loads[source] for source in load.stage.inputs if source in self.loads)]
-        cost = _CALL_SECONDS * min(load.own / _CHUNK_SECONDS, load.outputs)
+        cost = _CALL_SECONDS * min(load.own / CHUNK_SECONDS, load.outputs)
         cost += sum(each.outputs * (_ITEM_SECONDS + each.element_bytes / _BYTES_PER_SECOND) for each in moved)
         costs = {"handoff": load.handoff + cost, "overhead": load.overhead + 2 * cost}
         return self.changed(name, parallelism=calls, workers=workers, **costs)

@@ -9,7 +9,7 @@ from raydata_stats.diagnosis.markup import el
 from raydata_stats.diagnosis.runs import waiting_share
 from raydata_stats.diagnosis.tables import Table, rank_table, stage_table, wall_time
 from raydata_stats.diagnosis.verdict import Verdict, judge
-from raydata_stats.diagnosis.words import counted, printable
+from raydata_stats.diagnosis.words import printable
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats
 
@@ -85,10 +85,6 @@ def verdicts(snapshot: Snapshot) -> list[Verdict]:
 def caveats(snapshot: Snapshot) -> list[str]:
     """What is missing from a snapshot, and why."""
     lines = [f"Gap: {gap}" for gap in snapshot.gaps]
-    if snapshot.evicted_tags:
-        lines.append(
-            f"Evicted to bound the aggregator's memory: {counted(snapshot.evicted_tags, 'old tag')}."
-        )
     if snapshot.runs:
         return lines
     reasons = [

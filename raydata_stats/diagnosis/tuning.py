@@ -35,6 +35,7 @@ def _more_calls(window: RunStats, model: Model, pools: list[Load]) -> dict[str, 
     for load in pools:
         if load.workers == "actors":
             most = min(_ACTORS_PER_CORE * window.cores, load.parallelism + spare)
+            most = min(most, load.stage.most_workers or most)
         else:
             most = _THREADS_PER_CORE * window.machine_cores
         ceilings[load.stage.name] = max(min(int(most), _GROWTH * load.parallelism), load.parallelism)

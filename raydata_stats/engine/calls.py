@@ -4,23 +4,27 @@ import functools
 import inspect
 import math
 import time
+from bisect import insort
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.chunk import CHUNK_BYTES, Chunk, Failure, Token
+from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, Failure, Token
 from raydata_stats.engine.keep import Keep
 from raydata_stats.engine.meter import Usage
 from raydata_stats.engine.recording import Recorder
-from raydata_stats.engine.values import are_ints, estimated_size
+from raydata_stats.engine.values import are_ints, estimated_size, writable
+from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.stats.ledger import Ledger, Scope
 
 QUICK_CALL = 2e-6
 """Calls quicker than this are timed in runs, since reading the clock would cost more than they do."""
 LONGEST_RUN = 64
+_WORTH_CHECKING = 1e-4
 _SLOW_CALL = 4e-6  # a quicker one cannot have made anything large
 
 
@@ -99,20 +103,19 @@ class Caller:
             self._function = None
 
     def work(self, task: Task) -> Outcome:
-        """Does all of a task."""
+        """Does a task, or only its first items if it turns out far slower or larger than a chunk."""
         self._token.check()
         startup = self.prepare()
         began = Usage.now()
-        results = self.call(task)
+        results = self.call(task, began.wall + 4 * CHUNK_SECONDS, 2 * CHUNK_BYTES)
         warming, self._warming = self._warming, False
         return Outcome(results, Usage().plus(began, Usage.now()), startup, warming)
 
-    def call(self, task: Task, deadline: float = math.inf) -> Chunk:
-        """One result for each item, or for as many of the first as fit in a chunk that has a `deadline`."""
+    def call(self, task: Task, deadline: float = math.inf, room: float = math.inf) -> Chunk:
+        """A result for each item, or for as many of the first as fit before `deadline`, in `room` bytes."""
         results, breaks, total = list[Any](), list[int](), len(task.items)
         outputs, extend = self._outputs(task), results.extend
         clock, check = time.perf_counter, self._token.check
-        room = CHUNK_BYTES if deadline < math.inf else math.inf
         length, done = self.run_length, 0
         ends, times = [0], [then := clock()]
         with Recorder(results) as recorder:
@@ -130,9 +133,7 @@ class Caller:
                 ends.append(done)
                 times.append(now)
                 if each >= QUICK_CALL:
-                    length = (
-                        1 if each > _SLOW_CALL else length // 2 or 1
-                    )  # one late run may be the scheduler's doing
+                    length = 1 if each > _SLOW_CALL else max(length // 2, 1)
                     check()
                     if each > _SLOW_CALL and (room := room - estimated_size(results[-1])) <= 0:
                         break
@@ -145,7 +146,23 @@ class Caller:
         counts, spans = counts[1:] - counts[:-1], spans[1:] - spans[:-1]
         ledger = Ledger((spans / counts).repeat(counts))
         recorder.write(ledger, self._call.scope)
-        return Chunk(results, breaks, ledger)
+        chunk = Chunk(results, breaks, ledger)
+        if results:
+            self._make_writable(chunk, then - times[0] > _WORTH_CHECKING * len(results))
+        return chunk
+
+    def _make_writable(self, chunk: Chunk, each: bool) -> None:
+        """Also refuses too deep a nesting. Of quick calls' results only the first and last are looked at."""
+        results = chunk.items
+        with suppress(InvalidArgumentError):
+            if not each and all(writable(result) is result for result in (results[0], results[-1])):
+                return
+        for index, result in enumerate(results):
+            try:
+                results[index] = writable(result)
+            except InvalidArgumentError as error:
+                results[index] = Failure(error, self._call.label)
+                insort(chunk.breaks, index)
 
     def _outputs(self, task: Task) -> Iterator[Any]:
         """The function's results, lazily, and without a Python frame if it can. It goes on after an error."""

@@ -1,12 +1,12 @@
 """What a pull returns: items, their ledger, and the snapshots from which they can be made again."""
 
+import pickle
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-import cloudpickle
-
+from raydata_stats.engine.pickling import dumps
 from raydata_stats.errors import OutOfRangeError
 from raydata_stats.stats.ledger import Ledger
 
@@ -41,11 +41,15 @@ class Failure:
         self.trace = ""
 
     def exception(self) -> Exception:
-        """The error, with a note that names its stage and shows where in another process it was raised."""
+        """Gives up the error, with a note that names its stage and where in another process it was raised.
+
+        Once raised it refers to the consumer's frames, and keeping it would keep the iterator alive.
+        """
         note = f"Raised in stage {self.stage}" + (f":\n{self.trace}" if self.trace else ".")
-        if note not in getattr(self.error, "__notes__", ()):
-            self.error.add_note(note)
-        return self.error
+        error, self.error = self.error, Exception()
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        return error
 
     def __getstate__(self) -> tuple[list[bytes], str, str, str]:
         error = self.error
@@ -56,8 +60,8 @@ class Failure:
             _Rebuilt(type(error), (str(error),), {}),
         ):
             try:
-                pickled = cloudpickle.dumps(form)
-                if form is not error or str(cloudpickle.loads(pickled)) == str(error):
+                pickled = dumps(form)
+                if form is not error or str(pickle.loads(pickled)) == str(error):
                     forms.append(pickled)
             except Exception:  # the next form asks less of the error
                 continue
@@ -73,7 +77,7 @@ class Failure:
         self.error = RuntimeError(text)
         for form in forms:
             try:
-                self.error = cloudpickle.loads(form)
+                self.error = pickle.loads(form)
                 return
             except Exception:  # its class may not exist in this process
                 continue

@@ -3,7 +3,7 @@
 import functools
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ import numpy as np
 from raydata_stats.engine.ahead import Ahead, Buffer, Gate
 from raydata_stats.engine.calls import Call, Caller, Task
 from raydata_stats.engine.chunk import (
+    CHUNK_BYTES,
     CHUNK_ELEMENTS,
     START,
     Chunk,
@@ -76,10 +77,19 @@ class Context:
 
         return self._input(self.step.inputs[0], self.opening, position, buffered, self.learned.__setitem__)
 
-    def open_inner(self, dataset: Any, number: int, position: Position | None, gate: Gate | None) -> Input:
+    def open_inner(
+        self,
+        dataset: Any,
+        number: int,
+        gate: Gate | None,
+        position: Position | None,
+        facts: Mapping[str, str] | None,
+    ) -> Input:
         """Opens the dataset made from input item `number`; with a gate, on a thread of its own."""
         step = self.host.compile_inner(dataset, self.step)
-        opening = Opening(self.opening.seed, (*self.opening.path, number), step.facts())
+        opening = Opening(
+            self.opening.seed, (*self.opening.path, number), step.facts() if facts is None else facts
+        )
 
         def inner(opener: Callable[[Token], Stream]) -> Stream:
             return opener(self.token) if gate is None else self.host.started(Ahead(opener, self.token, gate))
@@ -105,7 +115,7 @@ class Context:
         position = position or START
         stream = None if position[3] else start(functools.partial(self.host.open, step, opening, position))
         self._inputs = [opened for opened in self._inputs if not opened.closed]
-        self._inputs.append(Input(stream, position, self._pull, account))
+        self._inputs.append(Input(stream, opening, position, self._pull, account))
         return self._inputs[-1]
 
     def _pull(self, stream: Stream, wait: bool) -> Chunk:
@@ -186,7 +196,7 @@ class Context:
 
     def call(self, caller: Caller, task: Task) -> Chunk:
         """Calls in this thread, for as many of the items as the chunk has time and room for."""
-        results = caller.call(task, self.deadline)
+        results = caller.call(task, self.deadline, CHUNK_BYTES)
         self.meter.run_length = caller.run_length
         self.call_times.append(results.ledger.cost)
         return results

@@ -44,13 +44,16 @@ class Settings:
     tuned: Mapping[str, int] = field(default_factory=dict)
     """What AUTOTUNE has arrived at so far, by stage."""
     chunk_elements: int = 0
+    most_workers: Mapping[str, int] = field(default_factory=dict)
+    """For the stages that ask for resources, how many such actors the cluster has room for."""
 
     def parallelism(self, step: Step) -> int:
-        count = step.node.workers.count
-        return self.tuned.get(step.path, min(max(int(self.cores), 2), 4)) if count == AUTOTUNE else count
+        workers = step.node.workers
+        first = 1 if workers.resources else min(max(int(self.cores), 2), 4)
+        return self.tuned.get(step.path, first) if workers.count == AUTOTUNE else workers.count
 
     def capacity(self, step: Step) -> int:
-        capacity = getattr(step.node, "capacity", 0)
+        capacity = step.node.read_ahead
         return self.tuned.get(step.path, FIRST_CAPACITY) if capacity == AUTOTUNE else capacity
 
 
@@ -109,8 +112,9 @@ class Host:
             inputs=[source.path if isinstance(source, Step) else source.name for source in step.inputs],
             parent=step.parent,
             workers="actors" if step.path in self.crews else node.workers.kind and "threads",
-            autotuned=AUTOTUNE in (getattr(node, "capacity", 0), node.workers.count),
+            autotuned=node.autotuned,
             cardinality=step.cardinality,
+            most_workers=self._settings.most_workers.get(step.path, 0),
         )
 
     def telemetry(self) -> list[StageStats]:

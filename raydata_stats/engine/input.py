@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from raydata_stats.engine.chunk import END, Chunk, End, Failure, Position, Stream
+from raydata_stats.engine.chunk import END, Chunk, End, Failure, Opening, Position, Stream
 from raydata_stats.engine.output import Owners
 from raydata_stats.stats.ledger import Ledger
 
@@ -20,10 +20,12 @@ class Input:
     def __init__(
         self,
         stream: Stream | None,
+        opening: Opening,
         position: Position,
         pull: Callable[[Stream, bool], Chunk],
         account: Callable[[Ledger, Owners, int], None],
     ) -> None:
+        self.opening = opening
         self._stream = stream
         self._pull = pull
         self._account = account

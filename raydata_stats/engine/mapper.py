@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raydata_stats.engine.calls import Call, Task
-from raydata_stats.engine.chunk import CHUNK_SECONDS, POLL_SECONDS, Chunk, End, Failure, Halt
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, CHUNK_SECONDS, POLL_SECONDS, Chunk, End, Failure, Halt
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.crew import Worker, WorkerLost
 from raydata_stats.engine.input import Input
@@ -120,12 +120,10 @@ class Mapper:
 
     def _submit(self, workers: list[Worker]) -> bool:
         """Keeps the workers supplied. Returns whether one could take more than the input has ready."""
-        load = Counter(job.worker for job in self._jobs if job.future)
-        for job in self._jobs if workers else ():
-            if job.future is None and job.results is None:
-                job.start(worker := min(workers, key=load.__getitem__))
-                load[worker] += 1
-        while workers and len(self._jobs) < TASKS_HELD * len(workers):
+        load: Counter[Worker | None] = Counter(job.worker for job in self._jobs if job.future)
+        if not (workers and self._restart(workers, load)):
+            return False
+        while len(self._jobs) < TASKS_HELD * len(workers):
             worker = min(workers, key=load.__getitem__)
             if load[worker] >= TASKS_IN_FLIGHT:
                 break
@@ -146,6 +144,29 @@ class Mapper:
                 self._jobs.append(_Job(Task([]), results=_failed(got)))
         return False
 
+    def _restart(self, workers: list[Worker], load: Counter[Worker | None]) -> bool:
+        """Gives out the items that were taken back, a task at a time. Returns whether none is left."""
+        place = 0
+        while place < len(self._jobs):
+            job = self._jobs[place]
+            if job.future is None and job.results is None:
+                worker = min(workers, key=load.__getitem__)
+                if load[worker] >= TASKS_IN_FLIGHT or place >= TASKS_HELD * len(workers):
+                    return False
+                self._split(job, min(self._task_size, job.most))
+                job.start(worker)
+                load[worker] += 1
+            place += 1
+        return True
+
+    def _split(self, job: "_Job", count: int) -> None:
+        """Leaves a job its first `count` items, and puts the rest in a new one after it."""
+        items, first, entropy = job.task
+        if count < len(items):
+            job.task = Task(items[:count], first, entropy)
+            rest = _Job(Task(items[count:], first + count, entropy), most=job.most)
+            self._jobs.insert(self._jobs.index(job) + 1, rest)
+
     def _collect(self) -> None:
         meter = self._context.meter
         for job in [job for job in self._jobs if job.future and job.future.done()]:
@@ -158,6 +179,7 @@ class Mapper:
                 self._redo(job)
                 continue
             job.future, job.results = None, outcome.results
+            self._split(job, len(outcome.results.items))
             for later in self._jobs:
                 if later.worker is job.worker:
                     later.started = max(later.started, job.finished)
@@ -187,12 +209,7 @@ class Mapper:
                 job.future = job.worker = None
         items, first, _ = suspect.task
         if len(items) > 1:
-            size = math.ceil(len(items) / _SPLIT)
-            place = self._jobs.index(suspect)
-            del self._jobs[place]
-            for start in reversed(range(0, len(items), size)):
-                part = suspect.task._replace(items=items[start : start + size], first=first + start)
-                self._jobs.insert(place, _Job(part))
+            suspect.most = math.ceil(len(items) / _SPLIT)
             return
         suspect.deaths += 1
         if suspect.deaths >= MAX_TRIES:
@@ -206,6 +223,8 @@ class _Job:
     results: Chunk | None = None
     worker: Worker | None = None
     future: Future[Any] | None = None
+    most: int = CHUNK_ELEMENTS
+    """Items to a task, if it has to be given out again."""
     deaths: int = 0
     started: float = 0.0
     _finished: list[float] = field(default_factory=list)

@@ -165,6 +165,7 @@ class Stopwatch:
 
     def stop(self) -> None:
         self._meter.stopwatches.discard(self)
+        self.delegated_at = _never
 
 
 def _never() -> float | None:

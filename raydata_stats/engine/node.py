@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raydata_stats.engine.keep import Keep
-from raydata_stats.options import UNKNOWN_CARDINALITY
+from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY
 from raydata_stats.stats.ledger import Key, Scope
 
 if TYPE_CHECKING:
@@ -57,6 +57,15 @@ class Node:
     def unseeded(self) -> bool:
         """Whether the order of its elements differs from one process to the next."""
         return False
+
+    @property
+    def read_ahead(self) -> int:
+        """The elements that the engine is to keep ready before it."""
+        return 0
+
+    @property
+    def autotuned(self) -> bool:
+        return AUTOTUNE in (self.workers.count, self.read_ahead)
 
     @cached_property
     def depth(self) -> int:

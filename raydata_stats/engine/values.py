@@ -1,5 +1,6 @@
 """The structure and size of elements. Tuples and dicts are structure; a list is one value."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from raydata_stats.limits import MAX_NESTING
 from raydata_stats.tensors import SparseTensor
 
 _FIXED_SIZES = {bool: 1, int: 8, float: 8, complex: 16}
+_OWN_ROW_BYTES = 512
 
 
 def is_tensor(value: Any) -> bool:
@@ -29,13 +31,57 @@ def are_ints(values: Sequence[Any]) -> bool:
 
 
 def flatten(element: Any) -> tuple[list[Any], optree.PyTreeSpec]:
-    estimated_size(element)  # refuses too deep a nesting
+    _rebuilt(element, lambda leaf: leaf, 0)  # refuses too deep a nesting
     return optree.tree_flatten(element, lambda part: not isinstance(part, tuple | dict), none_is_leaf=True)
 
 
 def map_leaves(function: Callable[[Any], Any], element: Any) -> Any:
     leaves, structure = flatten(element)
     return structure.unflatten(map(function, leaves))
+
+
+def writable(element: Any) -> Any:
+    """The element itself, unless it holds read-only arrays: those are copied."""
+    return _rebuilt(element, _writable_leaf, 0)
+
+
+def _writable_leaf(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else leaf
+
+
+def detached(element: Any) -> Any:
+    """A copy of the containers and arrays, for an element that its source still holds or will fill again."""
+    return element if type(element) in _FIXED_SIZES else _rebuilt(element, _detached_leaf, 0, always=True)
+
+
+def _detached_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | list | bytearray):
+        return leaf.copy()
+    return leaf.clone() if is_tensor(leaf) else leaf
+
+
+def _rebuilt(value: Any, change: Callable[[Any], Any], depth: int, always: bool = False) -> Any:
+    """With `change` applied to its leaves. A list that begins with a plain value is a leaf."""
+    kind = type(value)
+    if kind is list and value and not isinstance(value[0], int | float | str | bytes):
+        parts: Any = value
+    elif kind is dict:
+        parts = value.values()
+    elif kind is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+        parts = value
+    else:
+        return change(value)
+    depth = _deeper(depth)
+    changed = [_rebuilt(part, change, depth, always) for part in parts]
+    if not always and all(map(operator.is_, changed, parts)):
+        return value
+    return dict(zip(value, changed, strict=True)) if kind is dict else getattr(kind, "_make", kind)(changed)
+
+
+def own_rows(array: Any) -> list[Any]:
+    """Its rows. Large ones are copies, so that one held in a shuffle does not keep all the others alive."""
+    large = array.ndim > 1 and array.nbytes >= _OWN_ROW_BYTES * len(array)
+    return list(map(_detached_leaf, array)) if large else list(array)
 
 
 def _deeper(depth: int) -> int:
@@ -82,9 +128,9 @@ def estimated_size(value: Any, depth: int = 0) -> int:
     if kind is bytes or kind is str:
         return len(value)
     parts: Any = _parts(value)
-    if parts is None:
+    if parts is None or depth >= MAX_NESTING:
         return _opaque_size(value)
-    depth, count = _deeper(depth), len(parts)
+    depth, count = depth + 1, len(parts)
     if count > 3 and not isinstance(value, tuple | dict):
         return sum([estimated_size(parts[i], depth) for i in (0, count // 2, -1)]) * count // 3
     return sum([estimated_size(part, depth) for part in parts])

@@ -5,11 +5,11 @@ import pickle
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 
 from raydata_stats.engine.chunk import Chunk, Failure
-from raydata_stats.engine.values import is_tensor
+from raydata_stats.engine.pickling import Pickler
+from raydata_stats.engine.values import is_tensor, own_rows
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.stats.ledger import Ledger, Series, runs
 
@@ -94,7 +94,7 @@ def _dump(value: Any) -> Parcel:
     return Parcel([data if len(data) < _SEPARATE_BYTES else pickle.PickleBuffer(data), *buffers])
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.dtype.hasobject:
             if not value.nbytes:
@@ -149,7 +149,7 @@ def _columns(items: Any) -> Any:
     if kind is np.ndarray:
         small = first.ndim and first.nbytes < _COLUMN_BYTES and first.dtype.kind in "biufc"
         if small and len({(item.shape, item.dtype) for item in items}) == 1:
-            return _Unpickled(list, np.array(items, first.dtype))
+            return _Unpickled(own_rows, np.array(items, first.dtype))
     elif isinstance(first, np.generic) and first.dtype.kind in "biufc":
         return _Unpickled(list, np.array(items, first.dtype))
     return items

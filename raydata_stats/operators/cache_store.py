@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
-import cloudpickle
 import fsspec
 
 from raydata_stats.engine.keep import Keep
+from raydata_stats.engine.pickling import dumps
 from raydata_stats.errors import DataLossError
 from raydata_stats.sources.tfrecord import TFRecordFormat, frame
 
@@ -37,7 +37,7 @@ class Writer:
 
 
 def _block(elements: list[Any]) -> bytes:
-    return _COUNT.pack(len(elements)) + cloudpickle.dumps(elements, protocol=4)  # 4 loads writable arrays
+    return _COUNT.pack(len(elements)) + dumps(elements)
 
 
 class Store:
@@ -142,7 +142,7 @@ class FileStore(Store):
 
     def has(self, fact: str) -> bool:
         self.complete(fact)
-        return self._fact() is not None
+        return self._fact() == fact
 
     def _writer(self, fact: str) -> Writer:
         return _FileWriter(self._files, self._path, fact)

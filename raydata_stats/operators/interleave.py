@@ -104,8 +104,8 @@ class _Slot(NamedTuple):
     """Of the input element that the dataset was made from."""
     source: Input
 
-    def saved(self) -> tuple[Position, Position]:
-        return self.origin, self.source.position()
+    def saved(self) -> tuple[Position, Position, Any]:
+        return self.origin, self.source.position(), self.source.opening.facts
 
 
 class _Opener:
@@ -120,11 +120,13 @@ class _Opener:
         self._results: Generator[Chunk, None, None] | None = None
         self._number = 0
 
-    def _open(self, made: Any, number: int, position: Position | None = None) -> Input | Failure:
+    def _open(
+        self, made: Any, number: int, position: Position | None = None, facts: Any = None
+    ) -> Input | Failure:
         if isinstance(made, Failure):
             return made
         try:
-            return self._context.open_inner(made, number, position, self.gate)
+            return self._context.open_inner(made, number, self.gate, position, facts)
         except (TypeError, ValueError) as error:
             return self._context.failure(error)
 
@@ -161,14 +163,14 @@ class _Opener:
                 yield None
         outer.use_end()
 
-    def reopened(self, origin: Position, position: Position) -> Generator[None, None, _Slot]:
+    def reopened(self, origin: Position, position: Position, facts: Any) -> Generator[None, None, _Slot]:
         """Makes a saved slot's dataset again, from its input element."""
         outer = self._context.open(origin)
         while not (got := outer.read(1)):
             yield
         outer.close()
         made = self._context.caller(self._call).call(Task(got)).items[0] if isinstance(got, list) else got
-        opened = self._open(made, origin[0], position)
+        opened = self._open(made, origin[0], position, facts)
         if isinstance(opened, Failure):
             raise opened.error
         return _Slot(origin, opened)

@@ -93,5 +93,7 @@ def _filled(arrays: list[Any], shape: tuple[int, ...], value: Any) -> Any:
     if value is None:
         sample = next((array.flat[0] for array in arrays if array.size), 0)
         value = type(sample)() if isinstance(sample, bytes | str) else 0
+    if batch.dtype.kind in "biu" and batch.dtype.type(value) != value:
+        raise InvalidArgumentError(f"the padding value {value!r} does not fit values of {batch.dtype}")
     batch.fill(value)
     return batch

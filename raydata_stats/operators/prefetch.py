@@ -23,6 +23,10 @@ class Prefetch(Node):
     def does_nothing(self) -> bool:
         return self.capacity == 0
 
+    @property
+    def read_ahead(self) -> int:
+        return self.capacity
+
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 

@@ -7,6 +7,8 @@ from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
+_MOST_EMPTY_PASSES = 1000
+
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Repeat(Node):
@@ -26,19 +28,16 @@ class Repeat(Node):
         return UNKNOWN_CARDINALITY if elements < 0 else elements * self.count
 
     def run(self, context: Context, saved: Any) -> Steps:
-        number, position, fruitful = saved or (0, None, False)
+        """For ever, it ends if its first pass is empty, or a great many in a row, rather than spin."""
+        number, position, patience = saved or (0, None, 1)
         source = None
-        context.saves(lambda: (number, source and source.position(), fruitful))
-        while number != self.count:
+        context.saves(lambda: (number, source and source.position(), patience))
+        while number != self.count and (patience > 0 or self.count > 0):
             opening = context.opening._replace(path=(*context.opening.path, number))
             source = context.open(position, opening=opening)
             for elements in context.elements(source):
                 context.forward(source, elements)
-                fruitful = fruitful or bool(elements)
+                patience = 1 + _MOST_EMPTY_PASSES if elements else patience
                 yield
-            if (
-                self.count < 0 and not fruitful
-            ):  # an input that has never given an element would spin for ever
-                return
-            number, position, source = number + 1, None, None
+            number, position, patience, source = number + 1, None, patience - 1, None
             yield

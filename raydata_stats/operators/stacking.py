@@ -74,7 +74,12 @@ def as_array(value: Any) -> np.ndarray:
     if isinstance(value, list) and any(isinstance(part, tuple | dict) for part in value[:1]):
         return objects(value)
     if isinstance(value, (list, *_NUMBERS)):
+        first = value
+        while isinstance(first, list) and first:
+            first = first[0]
         try:
+            if isinstance(first, str | bytes):  # NumPy would give each the room of the longest
+                return np.array(value, object)
             made = np.array(value)
         except ValueError:  # its parts differ in length
             return objects(value)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ import numpy as np
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-from raydata_stats.engine.values import flatten, is_tensor, map_leaves
+from raydata_stats.engine.values import flatten, is_tensor, map_leaves, own_rows
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.tensors import SparseTensor, TensorSpec
 
@@ -32,7 +32,7 @@ def _leaf_rows(leaf: Any) -> Sequence[Any]:
             SparseTensor(leaf.indices[pick, 1:], leaf.values[pick], leaf.dense_shape[1:]) for pick in picks
         ]
     if isinstance(leaf, list) or ((isinstance(leaf, np.ndarray) or is_tensor(leaf)) and leaf.ndim):
-        return list(leaf)
+        return leaf if isinstance(leaf, list) else own_rows(leaf)
     raise InvalidArgumentError(f"a single {type(leaf).__name__} has no first dimension to slice along")
 
 

@@ -127,6 +127,7 @@ class Account:
         for channel in self.collect(True):
             channel.finish()
         reporting.unregister(self)
+        self._settle, self._stages = lambda: None, lambda _: []  # these refer to the run, and so to its data
         self._channels, self._scopes, self._default = (
             {},
             [],

@@ -111,7 +111,9 @@ class Chain:
                 raise FailedPreconditionError(SHUT_DOWN)
             nodes = cluster.Cluster()
             self.description.cores = nodes.cores or self.description.machine_cores
-            settings = replace(settings, cores=self.description.cores)
+            asking = {step.name: step.node.workers.resources for step in self._plan.step.walk()}
+            room = {name: nodes.room_for(resources) for name, resources in asking.items() if resources}
+            settings = replace(settings, cores=self.description.cores, most_workers=room)
             deployment = Deployment(self._cargo, settings, nodes, self._wake)
         self._attempt = attempt = _Attempt(settings, deployment, self.token)
         for step in self._layout.consumer.steps:

@@ -10,7 +10,6 @@ from typing import Any
 from raydata_stats.actors.start import default_rank
 from raydata_stats.diagnosis.tuning import tune
 from raydata_stats.engine.chunk import END, Cancelled, Chunk, Opening, Position
-from raydata_stats.options import AUTOTUNE
 from raydata_stats.plan.steps import Plan
 from raydata_stats.running.account import Account
 from raydata_stats.running.chain import Chain
@@ -47,9 +46,7 @@ class Run:
         delimiter = plan.options.experimental_stats.delimiter
         self.account = Account(chain.description, self._settle, chain.stages, plan.scopes, delimiter)
         self._stamp: Callable[[float], None] = self.account.clock.stamps.append
-        self._tunes = any(
-            AUTOTUNE in (s.node.workers.count, getattr(s.node, "capacity", 0)) for s in plan.step.walk()
-        )
+        self._tunes = any(step.node.autotuned for step in plan.step.walk())
         self._tuned_from: RunStats | None = None
         self._tuned_at = 0.0
 

@@ -1,6 +1,5 @@
 """The source that reads files of any format."""
 
-import zlib
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
 from raydata_stats.errors import NotFoundError
 from raydata_stats.sources.format import Format, Piece
+from raydata_stats.sources.paths import checksum_of_names
 from raydata_stats.stats.ledger import COUNTER, Ledger, Series
 
 
@@ -34,10 +34,7 @@ class Files(Node):
 
     @property
     def identity(self) -> str:
-        """Only the files' own names count: a folder may move, and a URL may hold a login."""
-        names = [path.partition("?")[0].rpartition("/")[2] for path in self.paths]
-        listing = zlib.crc32("\n".join(names).encode(errors="surrogateescape"))
-        files = f"{names[0]} and {len(names) - 1} more, list {listing:08x}"
+        files = f"{len(self.paths)} files, checksum {checksum_of_names(self.paths)}"
         return f"{self.format!r} of {files}, stride={self.stride}"
 
     def spec(self) -> Any:

@@ -1,8 +1,9 @@
 """`from_generator`."""
 
+import os
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
 from itertools import islice
 from typing import Any
 
@@ -12,35 +13,41 @@ from raydata_stats.engine.calls import Task, function_name
 from raydata_stats.engine.chunk import END, Failure
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-from raydata_stats.engine.values import is_tensor
+from raydata_stats.engine.values import detached, is_tensor
 from raydata_stats.errors import StageDiedError
 
 
-def _checksum(value: Any, before: int) -> int:
-    """Covers the values that compare by content, and is the same in every process. Checkpoints store it."""
-    if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
-        if is_tensor(value) or value.dtype.hasobject:
-            return _checksum(value.reshape(-1)[:64].tolist(), before)
+def _checksum(value: Any, before: int, depth: int = 8) -> int:
+    """Covers the start of each part's content, and is the same in every process. Checkpoints store it."""
+    content: Any = None
+    if isinstance(value, int | float):
+        content = value
+    elif isinstance(value, bytes | bytearray | str | os.PathLike):
+        content = (os.fspath(value) if isinstance(value, os.PathLike) else value)[:4096]
+    elif not depth:
+        pass
+    elif is_tensor(value) or (isinstance(value, np.ndarray | np.generic) and value.dtype.hasobject):
+        return _checksum(value.reshape(-1)[:64].tolist(), before, depth - 1)
+    elif isinstance(value, np.ndarray | np.generic):
         return zlib.crc32(value.ravel()[:4096].tobytes(), before)
-    if isinstance(value, dict):
-        return sum(_checksum(part, before) for part in value.values()) & 0xFFFFFFFF
-    if isinstance(value, tuple | list):
+    elif isinstance(value, tuple | list):
         for part in value[:64]:
-            before = _checksum(part, before)
+            before = _checksum(part, before, depth - 1)
         return before
-    content = (
-        value[:4096] if isinstance(value, bytes | str) else value if isinstance(value, int | float) else None
-    )
+    elif parts := _named_parts(value):
+        return sum(_checksum(part, before, depth - 1) for part in islice(parts, 64)) & 0xFFFFFFFF
     return zlib.crc32(ascii(content).encode(), before)
 
 
-def _detached(value: Any) -> Any:
-    """Generators often fill and yield the same array, list or dict again and again."""
-    if type(value) is tuple:
-        return tuple(map(_detached, value))
-    if type(value) is dict:
-        return {key: _detached(part) for key, part in value.items()}
-    return value.copy() if isinstance(value, np.ndarray | list) else value
+def _named_parts(value: Any) -> Collection[Any]:
+    """Of an object that is no dict or dataclass only plain attributes count: the rest may be anything."""
+    if isinstance(value, Mapping):
+        return value.values()
+    if is_dataclass(value):
+        return [getattr(value, field.name, None) for field in fields(value)]
+    return [
+        part for part in getattr(value, "__dict__", {}).values() if isinstance(part, int | str | np.ndarray)
+    ]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -64,12 +71,13 @@ class Generator(Node):
     def run(self, context: Context, saved: Any) -> Steps:
         wanted, expected = saved or (0, 0)
         elements, made, checksum = self._elements(), 0, 0
-        caller = context.caller(context.describe(lambda _: _detached(next(elements, END))))
+        caller = context.caller(context.describe(lambda _: detached(next(elements, END))))
         try:
             while True:
                 replaying = made < wanted
                 results = context.call(
-                    caller, Task([None] * (min(wanted - made, 1024) if replaying else context.room))
+                    caller,
+                    Task([None] * (min(wanted - made, 1024) if replaying else min(context.room, made + 1))),
                 )
                 count = next(
                     (index for index, item in enumerate(results.items) if item is END), len(results.items)

@@ -7,6 +7,7 @@ import numpy as np
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.values import detached
 from raydata_stats.operators.draws import Draws
 from raydata_stats.operators.map import Map
 
@@ -42,6 +43,10 @@ class Indices(Node):
             context.emit(indices.tolist() if isinstance(indices, np.ndarray) else list(indices))
             done += len(indices)
             yield
+
+
+def look_up(source: Any, index: int) -> Any:
+    return detached(source[index])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -8,10 +8,11 @@ import numpy as np
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node, Steps
-from raydata_stats.engine.values import flatten, is_tensor, map_leaves
+from raydata_stats.engine.values import detached, flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.stacking import as_array, objects
 from raydata_stats.operators.unbatch import row_spec, rows
+from raydata_stats.sources.paths import checksum_of_names
 from raydata_stats.tensors import SparseSpec, SparseTensor, TensorSpec
 
 
@@ -31,11 +32,10 @@ def _leaf_spec(leaf: Any) -> TensorSpec:
 
 def _fresh(leaf: Any) -> Any:
     """A copy, so that a function that changes its argument cannot change a later epoch."""
-    if is_tensor(leaf):
-        return leaf.clone()
-    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-        return np.array(leaf)
-    return copy.deepcopy(leaf)
+    plain = is_tensor(leaf) or (isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject)
+    return (
+        detached(np.asarray(leaf) if isinstance(leaf, np.memmap) else leaf) if plain else copy.deepcopy(leaf)
+    )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -109,6 +109,11 @@ class TensorSlice(Node):
 
     @property
     def identity(self) -> str:
+        names = (
+            isinstance(self.tensors, np.ndarray) and self.tensors.dtype == object and self.tensors.ndim == 1
+        )
+        if names and set(map(type, self.tensors)) == {str}:  # as from `list_files`
+            return f"TensorSlice({self.length} rows, checksum {checksum_of_names(self.tensors)})"
         return f"TensorSlice({self.length} rows)"
 
     def cardinality(self) -> int:

@@ -2,6 +2,8 @@
 
 import glob
 import os
+import zlib
+from collections.abc import Iterable
 from typing import IO, Any
 
 import fsspec
@@ -27,6 +29,12 @@ def absolute(path: Any) -> str:
         raise TypeError(f"expected a path or a URL, not {path!r}")
     name = os.fsdecode(path)
     return name if _is_url(name) else os.path.abspath(os.path.expanduser(name))
+
+
+def checksum_of_names(paths: Iterable[str]) -> str:
+    """For checkpoints. Only the files' own names count: a folder may move, and a URL may hold a login."""
+    names = "\n".join(path.partition("?")[0].rpartition("/")[2] for path in paths)
+    return f"{zlib.crc32(names.encode(errors='backslashreplace')):08x}"
 
 
 def open_file(path: str, mode: str = "rb") -> IO[bytes]:

@@ -55,6 +55,8 @@ class StageStats(_Plain):
     parallelism: int = 1
     workers: str = ""
     """`actors` or `threads` if the stage makes parallel calls."""
+    most_workers: int = 0
+    """If it asks for resources, how many such actors the cluster had room for when the run began."""
     capacity: int = 0
     """A prefetch's buffer size, in elements."""
     autotuned: bool = False

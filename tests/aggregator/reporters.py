@@ -8,6 +8,7 @@ import time
 import types
 
 from raydata_stats import reporting
+from raydata_stats.reporting import Channel
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.telemetry import ConsumerStats, RunStats, StageStats
 from raydata_stats.stats.totals import Totals
@@ -35,7 +36,7 @@ class Loop:
     """Reports as an iterator does, but sends only when told to."""
 
     def __init__(self, stats, tag="", rank=None):
-        self.channel = stats._channel(tag, rank)
+        self.channel = Channel(stats._connected(), tag, rank)
         reporting.register(self)
 
     def collect(self, telemetry):

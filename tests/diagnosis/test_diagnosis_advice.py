@@ -17,6 +17,11 @@ def test_cpu_bound_work_is_promised_no_more_than_the_cores():
     assert "threads" not in str(advice) and "the 2 cores" in str(advice)
 
 
+def test_no_more_workers_are_advised_than_have_resources():
+    reserving = stage("ParallelMap", sleep=20, workers="actors", most_workers=3)
+    assert first(run(stage("Range"), reserving, wait=20)).value == 3
+
+
 def test_ranks_share_the_cores():
     assert first(*(slow_map(rank=rank, cores=8) for rank in range(4))).predicted_speedup <= 2
 

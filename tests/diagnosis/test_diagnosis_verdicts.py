@@ -153,9 +153,9 @@ def test_restarts_gaps_and_nodes_are_shown():
     stats = slow_map(restarts=2)
     assert "Node" not in str(judged(stats))
     stats.stages[0].node, stats.stages[1].node, stats.stages[1].restarts = "head", "worker-7", 2
-    text = str(judged(stats, gaps=["The aggregator restarted."], evicted_tags=3))
+    text = str(judged(stats, gaps=["The aggregator restarted."]))
     assert "2 restarts after a process died: Map(decode) (2)." in text
-    assert "Gap: The aggregator restarted." in text and "3 old tags" in text
+    assert "Gap: The aggregator restarted." in text
     assert any(line.startswith("Map(decode)") and line.endswith("worker-7") for line in text.splitlines())
 
 

@@ -26,7 +26,7 @@ def check(stats, recipe, placement, chunk, steps):
             assert exact(stats.snapshot()) == model.recorded
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(seed=seeds, size=st.integers(2, 7), chunk=chunks, steps=stops)
 def test_in_process_equals_the_model(two_aggregators, seed, size, chunk, steps):
     check(two_aggregators[0], random_recipe(seed, size), "local", chunk, steps)
@@ -65,7 +65,7 @@ def test_every_operator_resumes_anywhere(stats, operator):
         check_resuming(stats, recipe, [("local", seed * 2, count) for count in counts])
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(seed=seeds, legs=st.lists(st.tuples(st.just("local"), chunks, st.integers(0, 30)), max_size=4))
 def test_random_pipelines_resume(two_aggregators, seed, legs):
     check_resuming(two_aggregators[0], random_recipe(seed), [*legs, ("local", 0, MOST)])

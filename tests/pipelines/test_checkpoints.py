@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import items, note, notes, placed
@@ -74,6 +75,38 @@ def test_resuming_files_does_not_redo_the_epoch(tmp_path):
     resumed.load_state_dict(iterator.state_dict())
     assert [x for batch in resumed for x in batch] == list(range(900, 1000))
     assert len(notes(tmp_path / "second")) < 300
+
+
+def resumed_after(count, make):
+    iterator = iter(placed(make()))
+    taken, state = [next(iterator) for _ in range(count)], iterator.state_dict()
+    iterator = iter(placed(make()))
+    iterator.load_state_dict(state)
+    return [*taken, *iterator]
+
+
+def test_an_inner_shuffle_that_drew_its_own_seed_resumes():
+    def make():
+        return rs.Dataset.range(1).flat_map(lambda _: rs.Dataset.range(30).shuffle(30, None, False))
+
+    assert sorted(resumed_after(9, make)) == list(range(30))
+
+
+@pytest.mark.parametrize("wrap", [Path, lambda name: SimpleNamespace(name=name)])
+def test_a_generator_of_objects_that_come_in_another_order_is_refused(wrap):
+    orders = iter([range(40), range(40)[::-1]])
+    with pytest.raises(rs.errors.StageDiedError, match="cannot be replayed"):
+        resumed_after(20, lambda: rs.Dataset.from_generator(lambda: [wrap(str(x)) for x in next(orders)]))
+
+
+def test_a_state_inside_a_cache_file_that_was_since_rebuilt(tmp_path):
+    def make():
+        (tmp_path / "cache").unlink(missing_ok=True)
+        dataset = rs.Dataset.range(20).shuffle(20).cache(tmp_path / "cache")
+        list(placed(dataset))
+        return dataset
+
+    assert sorted(resumed_after(7, make)) == list(range(20))
 
 
 if __name__ == "__main__":  # prints the samples of the present version

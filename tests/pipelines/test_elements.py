@@ -64,10 +64,6 @@ def test_packing_never_shows(ray_running):
 
 @pytest.mark.parametrize("calls", [None, 2])
 def test_functions_may_change_their_arguments_without_changing_the_source(placement, calls):
-    def bump(x):
-        x += 1
-        return x
-
     dataset = rs.Dataset.from_tensor_slices(np.zeros((3, 50_000))).cache().map(bump, calls).repeat(2)
     assert [x.max() for x in placed(dataset, placement)] == [1] * 6
 
@@ -172,3 +168,57 @@ def test_ignore_errors_counts_by_stage_and_type(stats):
         "Divide(<lambda>): ZeroDivisionError": 1,
         "Find(__getitem__): IndexError": 2,
     }
+
+
+def bump(x):
+    x += 1
+    return x
+
+
+def test_read_only_results_and_a_sources_own_arrays_can_be_changed(placement):
+    decoded = rs.Dataset.range(30).map(lambda _: np.frombuffer(b"\1", np.uint8))
+    stored = rs.Dataset.from_source(np.ones((10, 1), np.uint8)).repeat(3)
+    for dataset in (decoded, stored):
+        assert items(iter(placed(dataset.map(bump), placement))) == [[2]] * 30
+
+
+def test_a_generator_may_fill_the_same_tensor_again():
+    def refills():
+        pair = Pair(torch.zeros(1), bytearray(1))
+        for number in range(20):
+            pair.left[0] = pair.right[0] = number
+            yield pair
+
+    found = [(int(left), right[0]) for left, right in placed(rs.Dataset.from_generator(refills))]
+    assert found == [(number, number) for number in range(20)]
+
+
+def test_receiving_instances_leaves_the_users_class_alone(ray_running):
+    class Sample:
+        seen = 0
+
+        def method(self):
+            pass
+
+    method = Sample.method
+    for sample in rs.Dataset.range(500).map(lambda _: Sample()):
+        type(sample).seen += 1
+    assert (Sample.seen, Sample.method) == (500, method)
+
+
+def test_a_parallel_maps_tasks_shrink_when_its_results_grow(stats):
+    dataset = rs.Dataset.range(3400).map(lambda x: np.full(1 if x < 3000 else 50_000, x), 2)
+    iterator = iter(placed(dataset.apply(rs.set_stats_aggregator(stats))))
+    assert [int(array[0]) for array in iterator] == list(range(3400))
+    assert stats.snapshot().stages[-1].chunks > 12
+
+
+def test_to_torch_moves_tensors_inside_lists():
+    dataset = rs.Dataset.from_source(Squares()).batch(10, collate_fn=torch.utils.data.default_collate)
+    (batch,) = placed(dataset).to_torch("meta")
+    assert [part.device.type for part in batch] == ["meta"] * 2
+
+
+def test_a_generator_is_described_as_in_tensorflow_1():
+    dataset = rs.Dataset.from_generator(range, (np.int64, bytes), ([2, None], ()), (3,))
+    assert dataset.element_spec == (rs.TensorSpec((2, None), np.int64), rs.TensorSpec((), bytes))

@@ -89,3 +89,8 @@ def test_a_file_that_is_not_a_cache_is_left_alone(tmp_path):
     with pytest.raises(rs.errors.DataLossError, match="not a cache"):
         list(placed(rs.Dataset.range(3).cache(tmp_path / "notes")))
     assert (tmp_path / "notes").read_text() == "precious"
+
+
+def test_an_endless_repeat_of_a_used_up_generator_ends():
+    once = iter(range(3))
+    assert list(placed(rs.Dataset.from_generator(lambda: once).repeat())) == [0, 1, 2]

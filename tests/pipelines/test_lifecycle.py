@@ -1,5 +1,6 @@
 """Actors, threads and memory over an iterator's life, and how errors reach the user."""
 
+import contextlib
 import gc
 import os
 import pickle
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -270,3 +272,33 @@ def test_prints_reach_the_driver_and_its_death_leaves_no_actor(ray_running, tmp_
         driver.wait()
     pid = int((tmp_path / "output").read_text().split("printed in ")[1].split()[0])
     eventually(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+
+
+def test_an_error_that_leaves_the_loop_frees_the_iterator_and_its_dataset(placement):
+    dataset = placed(rs.Dataset.range(99).map(picky), placement)
+    alive = weakref.ref(dataset)
+    with contextlib.suppress(Particular):
+        list(dataset)
+    del dataset
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_dropped_dataset_gives_up_its_resources(ray_running):
+    class Model:
+        def __call__(self, x):
+            return x
+
+    cores = ray.cluster_resources()["CPU"]
+    for _ in range(2):
+        assert list(placed(rs.Dataset.range(2).map(Model, num_cpus=cores), "fused")) == [0, 1]
+
+
+def test_a_forked_process_is_told_that_it_cannot_use_ray(ray_running):
+    if not (child := os.fork()):
+        try:
+            signal.alarm(20)
+            iter(rs.Dataset.range(3))
+        finally:
+            os._exit(7 if "spawn" in str(sys.exception()) else 1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

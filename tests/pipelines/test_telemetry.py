@@ -4,7 +4,7 @@ import threading
 import time
 
 import pytest
-from helpers import eventually, placed, summary
+from helpers import eventually, items, placed, summary
 
 import raydata_stats as rs
 
@@ -85,3 +85,7 @@ def test_watch_measures_any_loader(stats):
     assert stats.diagnose("other").input_bound is False
     assert list(stats.watch(map(slow, range(30)), "other")) == list(range(30))
     assert stats.diagnose("other").input_bound
+
+
+def test_a_watched_loader_goes_on_after_an_error(stats):
+    assert items(iter(stats.watch(map(int, "1x3")))) == [1, {"error": "ValueError"}, 3]
