@@ -79,6 +79,10 @@ class Deployment:
                 self.startup[seat.step.name] = time.monotonic() - began
                 _check_loaded(seat)
             token.check()
+            if time.monotonic() - began > POLL_SECONDS:
+                with self._lock:
+                    for seat in self._seats():
+                        seat.member.watch()
             if ray_session() != self._session:
                 raise FailedPreconditionError(SHUT_DOWN)
             if waiting and time.monotonic() > deadline:
@@ -129,7 +133,7 @@ class Deployment:
         seat = self._seat(step, member, WorkerJob, self._cargo.calls[step.name])
         self._workers[step.name].append(seat)
         wake = self._wake
-        member.hold.add_done_callback(lambda _: wake())
+        member.watch().add_done_callback(lambda _: wake())
         return seat
 
     def _sources(self, unit: Unit) -> dict[str, Source]:
@@ -202,6 +206,7 @@ class Deployment:
             reporting = [*self._hosts.values(), *self._relays.values()] if read else []
             seats = self._seats()[::-1]
             for seat in seats:
+                seat.member.watch()
                 seat.reading = seat.member.post.call("stop", seat in reporting)
                 if seat.member.need.resources and not seat.loading.done():  # they may never come
                     seat.member.kill()

@@ -39,6 +39,12 @@ class Pulls:
         self._sent = 1
         self._pending = deque([edge.line.call("pull", number, 0, start)])
         self._finished = False
+        self._fill_window()
+
+    def _fill_window(self) -> None:
+        while not self._finished and len(self._pending) < (1 if self._edge.careful() else WINDOW):
+            self._pending.append(self._edge.line.call("pull", self._number, self._sent))
+            self._sent += 1
 
     def take(self, wait: bool) -> Reply | None:
         if not self._pending or not (wait or self._pending[0].done()):
@@ -47,9 +53,7 @@ class Pulls:
         if reply.last:
             self._finished = True
             self._pending.clear()
-        while not self._finished and len(self._pending) < (1 if self._edge.careful() else WINDOW):
-            self._pending.append(self._edge.line.call("pull", self._number, self._sent))
-            self._sent += 1
+        self._fill_window()
         return reply
 
     def _result(self, call: Future[Reply]) -> Reply:

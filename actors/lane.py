@@ -26,6 +26,7 @@ _MOST_PARTS = 1024  # in one system call
 _SEND_BUFFER = 4 << 20
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_idle_threads: list[SimpleQueue[Any]] = []
 
 
 def _address(name: str) -> str:
@@ -86,10 +87,27 @@ def _messages(connection: socket.socket) -> Iterator[Any]:
             yield pickle.loads(pickled, buffers=read(*sizes.view("<u8").tolist()))
 
 
-def _start(target: Callable[..., None], *arguments: Any) -> threading.Thread:
-    thread = threading.Thread(target=target, args=arguments, name="raydata_stats-lane", daemon=True)
-    thread.start()
-    return thread
+def _start(target: Callable[..., None], *arguments: Any) -> threading.Event:
+    """Runs `target` on an idle thread if there is one. Returns an event that is set at its end.
+
+    Each new thread would get a malloc arena of its own, and leave some chunks' worth of memory in it.
+    """
+    try:
+        jobs = _idle_threads.pop()
+    except IndexError:
+        jobs = SimpleQueue()
+        threading.Thread(target=_run_jobs, args=(jobs,), name="raydata_stats-lane", daemon=True).start()
+    jobs.put((target, arguments, ended := threading.Event()))
+    return ended
+
+
+def _run_jobs(jobs: SimpleQueue[Any]) -> None:
+    while True:
+        target, arguments, ended = jobs.get()
+        target(*arguments)
+        del target, arguments
+        _idle_threads.append(jobs)
+        ended.set()
 
 
 def _hang_up(connection: socket.socket) -> None:
@@ -157,7 +175,7 @@ class Lane:
             raise
         self._pending: deque[Future[Any]] = deque()
         self._sending = threading.Lock()
-        self._reader = _start(self._read)
+        self._ended = _start(self._read)
 
     def call(self, *call: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -190,4 +208,4 @@ class Lane:
 
     def close(self) -> None:
         _hang_up(self._connection)
-        self._reader.join(1.0)
+        self._ended.wait(1.0)

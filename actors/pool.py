@@ -43,6 +43,7 @@ class Member:
         self.keeps: weakref.WeakSet[Keep] = weakref.WeakSet()
         self.kept = 0
         self.released_at = 0.0
+        self._watched = False
         resources = dict(need.resources)
         strategy = NodeAffinitySchedulingStrategy(need.node, soft=True) if need.node else "SPREAD"
         with held_session() as self.session:
@@ -64,8 +65,14 @@ class Member:
         self.post, self.role = self.post._replace(lease=self.post.lease + 1), wish.role
         self.keeps.update(wish.keeps)
         self.kept = len(self.keeps)
-        self.hold = self.post.call("hold")
+        self._watched = False
         return self
+
+    def watch(self) -> futures.Future[Any]:
+        """Makes `hold` follow this lease. That takes a call, which a quick start does without."""
+        if not self._watched:
+            self._watched, self.hold = True, self.post.call("hold")
+        return self.hold
 
     @property
     def dead(self) -> bool:

@@ -26,8 +26,9 @@ class Surroundings(NamedTuple):
 
     def adopt(self) -> None:
         added = [entry for entry in self.path if entry not in sys.path and os.path.exists(entry)]
-        sys.path += added
-        importlib.invalidate_caches()
+        if added:
+            sys.path += added
+            importlib.invalidate_caches()
         with suppress(OSError):  # on another machine, the job's own working_dir stays
             os.chdir(self.directory)
 
