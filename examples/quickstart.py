@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 from rich.table import Table
 from scipy import ndimage
 from sklearn.datasets import load_digits
@@ -91,8 +91,12 @@ def main() -> None:
     model = MLPClassifier([128], learning_rate_init=0.01, random_state=0)
     iterator = iter(dataset)
     stats.subscribe(iterator, tag="train")
-    for batch, batch_labels in track(iterator, "Training", total=EPOCHS * len(labels) // 128):
-        model.partial_fit(batch, batch_labels, classes=range(10))
+    with Progress() as progress:
+        bar = progress.add_task("Training", total=EPOCHS * len(labels))
+        for batch, batch_labels in iterator:
+            model.partial_fit(batch, batch_labels, classes=range(10))
+            progress.advance(bar, len(batch))
+        progress.update(bar, completed=EPOCHS * len(labels))  # the filter dropped the rest
     stats.flush()
 
     accuracy = model.score(test_images.reshape(-1, 64), test_labels)

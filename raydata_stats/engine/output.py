@@ -27,7 +27,7 @@ class Output:
     def add(self, items: list[Any], breaks: list[int] | None = None, notes: Ledger | None = None) -> None:
         if not items:
             return
-        self.size += estimated_size(items, -1)
+        self.size += 0 if items[0] is END else estimated_size(items, -1)
         start = len(self.items)
         if breaks:
             self._breaks += [start + index for index in breaks]
