@@ -25,7 +25,7 @@ TASKS_HELD = 4
 _INPUT_POLL_SECONDS = 0.004
 _REPLACEMENT_SECONDS = 30.0
 _SPLIT = 8
-_TASK_GROWTH = 4  # slower than a chunk's, since no deadline cuts a task short
+_TASK_GROWTH = 4  # slower than a chunk's, since what a worker gives back has to be sent again
 
 
 def _failed(failure: Failure) -> Chunk:
@@ -201,7 +201,7 @@ class Mapper:
             )
 
     def _redo(self, suspect: "_Job") -> None:
-        """Takes back a dead worker's tasks, and splits the one in hand to close in on a fatal element."""
+        """Takes back a dead worker's tasks, to close in on a fatal element with smaller ones."""
         self._context.meter.stats.restarts += 1
         lost = suspect.worker
         for job in self._jobs:

@@ -9,7 +9,7 @@ import numpy as np
 
 from raydata_stats.engine.chunk import Chunk, Failure
 from raydata_stats.engine.pickling import Pickler
-from raydata_stats.engine.values import is_tensor, own_rows
+from raydata_stats.engine.values import is_tensor, own_rows, writable
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.stats.ledger import Ledger, Series, runs
 
@@ -111,14 +111,13 @@ class _Pickler(Pickler):
 
 def _array(buffer: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     """What lies in Ray's object store is read-only. A copy of it is writable, and does not pin the store."""
-    array = np.ndarray(shape, dtype, buffer)
-    return array if array.flags.writeable else array.copy()
+    return writable(np.ndarray(shape, dtype, buffer))
 
 
 def _tensor(array: np.ndarray) -> Any:
     import torch
 
-    return torch.from_numpy(array if array.flags.writeable else array.copy())
+    return torch.from_numpy(array)
 
 
 class _Unpickled:
