@@ -29,6 +29,16 @@ def known_class(identity: str, pickled: bytes) -> Any:
     return cloudpickle.loads(pickled) if known is None else known
 
 
+class Deferred:
+    """Becomes `function(*arguments)` when unpickled."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
 def dumps(value: Any) -> bytes:
     file = io.BytesIO()
     Pickler(file, protocol=4).dump(value)  # 5 would keep an array read-only

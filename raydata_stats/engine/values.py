@@ -79,9 +79,25 @@ def _rebuilt(value: Any, change: Callable[[Any], Any], depth: int, always: bool 
 
 
 def own_rows(array: Any) -> list[Any]:
-    """Its rows. Large ones are copies, so that one held in a shuffle does not keep all the others alive."""
-    large = array.ndim > 1 and array.nbytes >= _OWN_ROW_BYTES * len(array)
-    return list(map(_detached_leaf, array)) if large else list(array)
+    """Copies of its rows. Large ones each have their own memory, so that keeping one does not keep all."""
+    if array.ndim > 1 and array.nbytes >= _OWN_ROW_BYTES * len(array):
+        return list(map(np.ndarray.copy if isinstance(array, np.ndarray) else _detached_leaf, array))
+    return list(_detached_leaf(array))
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def is_own(array: np.ndarray) -> bool:
+    """Whether a user may have it uncopied: it is writable, and most of the memory that it keeps alive."""
+    owner: Any = array
+    kept = array.nbytes
+    while isinstance(owner := owner.obj if type(owner) is memoryview else owner.base, np.ndarray | memoryview):
+        kept = max(kept, owner.nbytes)
+    return array.flags.writeable and array.flags.c_contiguous and 2 * array.nbytes > kept
 
 
 def _deeper(depth: int) -> int:

@@ -1,0 +1,28 @@
+"""Blocks: runs of elements, held in whatever form is cheapest to slice, reorder and send."""
+
+from raydata_stats.engine.blocks.array import NUMPY, PYTHON, Array, integers
+from raydata_stats.engine.blocks.block import EMPTY, Block, Objects
+from raydata_stats.engine.blocks.columns import Columns, zipped
+from raydata_stats.engine.blocks.combining import concatenate
+from raydata_stats.engine.blocks.packing import packed
+from raydata_stats.engine.blocks.records import RecordBatches, Records
+from raydata_stats.engine.blocks.sealed import Sealed
+from raydata_stats.engine.blocks.slots import Slots
+
+__all__ = [
+    "EMPTY",
+    "NUMPY",
+    "PYTHON",
+    "Array",
+    "Block",
+    "Columns",
+    "Objects",
+    "RecordBatches",
+    "Records",
+    "Sealed",
+    "Slots",
+    "concatenate",
+    "integers",
+    "packed",
+    "zipped",
+]

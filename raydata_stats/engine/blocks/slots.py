@@ -1,0 +1,82 @@
+"""Numbered places for elements, which unlike a block can be overwritten."""
+
+from typing import Any
+
+import numpy as np
+
+from raydata_stats.engine.blocks.array import Array
+from raydata_stats.engine.blocks.block import EMPTY, Block, Listed, Objects
+from raydata_stats.engine.blocks.columns import Columns
+from raydata_stats.engine.blocks.combining import alike
+
+
+class Slots:
+    """Holds copies, so that one element does not keep alive the buffer that it came in."""
+
+    def __init__(self, expected: int) -> None:
+        """Room is made at once for the `expected` number of elements, and for more as they come."""
+        self._expected = expected
+        self._store: Block = EMPTY
+        self._filled = 0
+
+    def __len__(self) -> int:
+        return self._filled
+
+    def append(self, block: Block) -> None:
+        block, stop = self._fitted(block), self._filled + len(block)
+        if stop > len(self._store):
+            self._store = _with_room(self._store, max(self._expected, 2 * self._filled, stop))
+        _put(self._store, slice(self._filled, stop), block)
+        self._filled = stop
+
+    def put(self, places: np.ndarray, block: Block) -> None:
+        block = self._fitted(block)
+        _put(self._store, places, block)
+
+    def take(self, places: np.ndarray) -> Block:
+        return self._store.take(places)
+
+    def _fitted(self, block: Block) -> Block:
+        """The block in the store's layout, which changes if it has to."""
+        block = _storable(block)
+        if not self._filled:
+            self._store = block.slice(0, 0)
+        elif block.layout != self._store.layout:
+            sample, fitted = alike([self._store.slice(0, 1), block])
+            if sample.layout != self._store.layout:
+                held = _storable(alike([self._store.slice(0, self._filled), block])[0])
+                self._store = _with_room(held, self._filled)
+            return _storable(fitted)
+        return block
+
+
+def _storable(block: Block) -> Block:
+    """Made only of arrays and lists."""
+    if isinstance(block, Columns):
+        return block.changed(_storable)
+    if isinstance(block, Listed):
+        return block.detached()
+    return block if isinstance(block, Array) else Objects(block.rows())
+
+
+def _with_room(block: Any, places: int) -> Block:
+    if isinstance(block, Columns):
+        return block.changed(lambda column: _with_room(column, places))
+    if isinstance(block, Listed):
+        return type(block)(block.items + [None] * (places - len(block)))
+    values = np.empty((places, *block.values.shape[1:]), block.values.dtype)
+    values[: len(block)] = block.values
+    return Array(values, block.row_type)
+
+
+def _put(store: Any, places: np.ndarray | slice, block: Any) -> None:
+    if isinstance(store, Columns):
+        for own, column in zip(store.columns, block.columns, strict=True):
+            _put(own, places, column)
+    elif isinstance(store, Array):
+        store.values[places] = block.values
+    elif isinstance(places, slice):
+        store.items[places] = block.items
+    else:
+        for place, item in zip(places.tolist(), block.items, strict=True):
+            store.items[place] = item
