@@ -21,7 +21,7 @@ class ActorWorker:
 
     def submit(self, task: Task) -> Future[Any]:
         began = time.thread_time()
-        future = self.line.call("work", pack(Chunk(task.items), self._label), task.first, task.entropy)
+        future = self.line.call("work", pack(Chunk([task.block]), self._label), task.first, task.entropy)
         self._handoff += time.thread_time() - began
         return future
 

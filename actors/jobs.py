@@ -3,14 +3,15 @@
 import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from raydata_stats.actors.cluster import machine_name
 from raydata_stats.actors.crew import ActorCrew
 from raydata_stats.actors.edge import ActorEdge, Reply, Source
 from raydata_stats.actors.post import Post
+from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.calls import Call, Caller, Outcome, Task
-from raydata_stats.engine.chunk import Chunk, Halt, Opening, Position, Token
+from raydata_stats.engine.chunk import Chunk, Failure, Halt, Opening, Position, Token
 from raydata_stats.engine.host import Host, Settings
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.wire import Parcel, pack, unpack
@@ -82,7 +83,7 @@ class StageJob:
             nonlocal made_at
             if made_at is not None:  # packing the last chunk, and Ray's sending it, were on this thread
                 self._stats.handoff += time.thread_time() - made_at
-            while not (chunk := stream.pull(True)).items:
+            while not (chunk := stream.pull(True)):
                 pass
             made_at = time.thread_time()
             self._cpu.start()
@@ -146,10 +147,12 @@ class WorkerJob:
         self._reported = 0.0
 
     def work(self, parcel: Parcel, first: int, entropy: tuple[int, ...] | None) -> tuple[Parcel, Outcome]:
-        chunk = unpack(parcel)
-        if chunk.breaks:  # an element that could not be pickled
-            raise Halt(failure=chunk.items[chunk.breaks[0]])
-        outcome = self._caller.work(Task(chunk.items, first, entropy))
+        # The stage keeps the task, perhaps in the same memory, to give it out again if this worker dies.
+        parts = unpack(parcel, read_only=True).parts
+        for part in parts:
+            if isinstance(part, Failure):  # an element that could not be pickled
+                raise Halt(failure=part)
+        outcome = self._caller.work(Task(cast(Block, parts[0]), first, entropy))
         self._cpu.start()
         before, self._reported = self._reported, self._cpu.read()
         results = pack(outcome.results, self.label)

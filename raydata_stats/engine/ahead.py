@@ -8,9 +8,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from raydata_stats.engine.chunk import POLL_SECONDS, Cancelled, Chunk, Stream, Token
+from raydata_stats.engine.chunk import POLL_SECONDS, Cancelled, Chunk, Stream, Token, as_items, as_parts
 from raydata_stats.engine.node import Step
 from raydata_stats.stats.ledger import HISTOGRAM, SCALAR, Key, Ledger, Series
+from raydata_stats.stats.run_length import concatenated, constant, total
 from raydata_stats.stats.telemetry import StageStats
 
 
@@ -18,28 +19,35 @@ class Gate:
     """Lets as many threads work at once as a stage's parallelism allows, first come first served."""
 
     def __init__(self, stats: StageStats) -> None:
+        self.active = 0
         self._stats = stats
-        self._queue: list[object] = []
-        self._changed = threading.Condition()
+        self._waiting: deque[threading.Event] = deque()
+        self._lock = threading.Lock()
 
-    @property
-    def active(self) -> int:
-        return min(len(self._queue), self._stats.parallelism)
+    def _admit(self) -> None:
+        while self._waiting and self.active < self._stats.parallelism:
+            self.active += 1
+            self._waiting.popleft().set()
 
     @contextmanager
     def turn(self, token: Token) -> Iterator[None]:
-        ticket = object()
+        admitted = threading.Event()
         try:
-            with self._changed:
-                self._queue.append(ticket)
-                while self._queue.index(ticket) >= self._stats.parallelism:
-                    self._changed.wait(POLL_SECONDS)
-                    token.check()
+            with self._lock:
+                self._waiting.append(admitted)
+                self._admit()
+            while not admitted.wait(POLL_SECONDS):
+                token.check()
+                with self._lock:  # AUTOTUNE may have made room
+                    self._admit()
             yield
         finally:
-            with self._changed:
-                self._queue.remove(ticket)
-                self._changed.notify_all()
+            with self._lock:
+                if admitted.is_set():
+                    self.active -= 1
+                else:
+                    self._waiting.remove(admitted)
+                self._admit()
 
 
 class Ahead:
@@ -83,12 +91,16 @@ class Ahead:
         else:
             with self._gate.turn(self._token):
                 chunk = stream.pull(True)
-        if chunk.items:
+        if chunk:
+            self._prepare(chunk)
             with self._changed:
                 self._chunks.append(chunk)
-                self._held += len(chunk.items) - chunk.ends
+                self._held += len(chunk) - chunk.ends
                 self._changed.notify_all()
         return chunk
+
+    def _prepare(self, chunk: Chunk) -> None:
+        """Does on this thread what the taker would have to do."""
 
     def pull(self, wait: bool) -> Chunk:
         with self._changed:
@@ -100,7 +112,7 @@ class Ahead:
                 self._token.check()
                 self._changed.wait(POLL_SECONDS)
             chunk = self._chunks.popleft()
-            self._held -= len(chunk.items) - chunk.ends
+            self._held -= len(chunk) - chunk.ends
             self._changed.notify_all()
         return chunk
 
@@ -124,27 +136,34 @@ class Buffer(Ahead):
 
     def _is_full(self) -> bool:
         """Whether the buffer will still be full when the last element of the first chunk is taken."""
-        return bool(self._chunks) and self._held - len(self._chunks[0].items) + 1 >= self._stats.capacity
+        return bool(self._chunks) and self._held - len(self._chunks[0]) + 1 >= self._stats.capacity
+
+    def _prepare(self, chunk: Chunk) -> None:
+        if self._step.feeds_loop:
+            chunk.parts = as_parts(*as_items(chunk.parts))
 
     def pull(self, wait: bool) -> Chunk:
         began, ready = time.perf_counter(), self._held
         chunk = super().pull(wait)
         waited = time.perf_counter() - began
-        if not chunk.items:
+        if not chunk:
             return chunk
-        taken, capacity = len(chunk.items) - chunk.ends, self._stats.capacity
+        taken, capacity = len(chunk) - chunk.ends, self._stats.capacity
         # Elements that had to be waited for arrive together only because they share a chunk.
-        sizes = np.clip(np.arange(ready, ready - taken, -1), 1, capacity).astype(np.float32)
-        fill = sizes / np.float32(capacity)
-        marks = np.minimum(np.arange(len(chunk.items) + 1), taken)
-        ledger = Ledger(np.zeros(len(chunk.items)), dict(chunk.ledger.series))
-        ledger.cost[0] = waited
+        full, alone = min(max(ready - capacity + 1, 0), taken), max(taken - ready, 0)
+        falling = np.arange(ready - full, ready - taken + alone, -1, dtype=np.float32)
+        sizes = concatenated([constant(capacity, full), falling, constant(1, alone)])
+        least = float(1 / np.float32(capacity))  # tf.data divides in single precision
+        fill = concatenated([constant(1.0, full), falling / np.float32(capacity), constant(least, alone)])
+        ledger = Ledger(
+            concatenated([constant(waited, 1), constant(0.0, len(chunk) - 1)]), chunk.ledger.series
+        )
         for kind, name, values in (
             (HISTOGRAM, "buffer_utilization", fill),
             (SCALAR, "buffer_size", sizes),
-            (SCALAR, "buffer_capacity", np.full(taken, capacity)),
+            (SCALAR, "buffer_capacity", constant(capacity, taken)),
         ):
-            ledger.add(Key(kind, f"{self._step.name}::{name}", "", self._step.scope), Series(values, marks))
-        self._stats.fill += float(fill.sum())
+            ledger.add(Key(kind, f"{self._step.name}::{name}", "", self._step.scope), Series(values))
+        self._stats.fill += total(fill)
         chunk.ledger = ledger
         return chunk

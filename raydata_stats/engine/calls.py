@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, Failure, Token
+from raydata_stats.engine.blocks import Array, Block, RecordBatches, Records
+from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, Failure, Token, as_parts
 from raydata_stats.engine.keep import Keep
 from raydata_stats.engine.meter import Usage
 from raydata_stats.engine.recording import Recorder
 from raydata_stats.engine.values import are_ints, estimated_size, writable
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.stats.ledger import Ledger, Scope
+from raydata_stats.stats.run_length import RunLength, as_array
 
 QUICK_CALL = 2e-6
 """Calls quicker than this are timed in runs, since reading the clock would cost more than they do."""
@@ -46,7 +48,7 @@ def is_built(function: Any) -> bool:
 
 
 class Task(NamedTuple):
-    items: list[Any]
+    block: Block
     first: int = 0
     """The position of the first item in its stream."""
     entropy: tuple[int, ...] | None = None
@@ -71,9 +73,13 @@ class Call:
     function: Callable[..., Any]
     label: str
     scope: Scope | None
-    spreads_tuples: bool = True
     keep: Keep | None = None
     """Where idle instances wait, if `function` is a class to build."""
+    reads_records: bool = False
+    """Whether `function` takes a batch of records as the `Records` block that holds them."""
+
+    def arguments(self, block: Block) -> list[Any]:
+        return block.unopened() if self.reads_records and isinstance(block, RecordBatches) else block.rows()
 
 
 class Caller:
@@ -113,11 +119,12 @@ class Caller:
 
     def call(self, task: Task, deadline: float = math.inf, room: float = math.inf) -> Chunk:
         """A result for each item, or for as many of the first as fit before `deadline`, in `room` bytes."""
-        results, breaks, total = list[Any](), list[int](), len(task.items)
+        results, breaks, total = list[Any](), list[int](), len(task.block)
         outputs, extend = self._outputs(task), results.extend
         clock, check = time.perf_counter, self._token.check
         length, done = self.run_length, 0
-        ends, times = [0], [then := clock()]
+        ends, times = list[int](), list[float]()
+        began = then = clock()
         with Recorder(results) as recorder:
             while done < total:
                 try:
@@ -131,7 +138,7 @@ class Caller:
                 each = (now - then) / (len(results) - done)
                 done, then = len(results), now
                 ends.append(done)
-                times.append(now)
+                times.append(each)
                 if each >= QUICK_CALL:
                     length = 1 if each > _SLOW_CALL else max(length // 2, 1)
                     check()
@@ -142,18 +149,14 @@ class Caller:
                 if now > deadline:
                     break
         self.run_length = length
-        counts, spans = np.array(ends), np.array(times)
-        counts, spans = counts[1:] - counts[:-1], spans[1:] - spans[:-1]
-        ledger = Ledger((spans / counts).repeat(counts))
+        cost = RunLength(times, ends)
+        ledger = Ledger(cost if len(ends) == 1 or done >= 8 * len(ends) else as_array(cost))
         recorder.write(ledger, self._call.scope)
-        chunk = Chunk(results, breaks, ledger)
-        if results:
-            self._make_writable(chunk, then - times[0] > _WORTH_CHECKING * len(results))
-        return chunk
+        self._make_writable(results, breaks, then - began > _WORTH_CHECKING * done)
+        return Chunk(as_parts(results, breaks), ledger)
 
-    def _make_writable(self, chunk: Chunk, each: bool) -> None:
+    def _make_writable(self, results: list[Any], breaks: list[int], each: bool) -> None:
         """Also refuses too deep a nesting. Of quick calls' results only the first and last are looked at."""
-        results = chunk.items
         with suppress(InvalidArgumentError):
             if not each and all(writable(result) is result for result in (results[0], results[-1])):
                 return
@@ -162,22 +165,25 @@ class Caller:
                 results[index] = writable(result)
             except InvalidArgumentError as error:
                 results[index] = Failure(error, self._call.label)
-                insort(chunk.breaks, index)
+                insort(breaks, index)
 
     def _outputs(self, task: Task) -> Iterator[Any]:
         """The function's results, lazily, and without a Python frame if it can. It goes on after an error."""
         function: Any = self._function
         if task.entropy is not None:
             function = _with_generators(function, task.entropy, task.first)
+        elements = self._call.arguments(task.block)
         if (
-            not self._call.spreads_tuples
-            or are_ints(task.items)
-            or tuple not in (kinds := set(map(type, task.items)))
+            isinstance(task.block, Array | Records)
+            or are_ints(elements)
+            or tuple not in (kinds := set(map(type, elements)))
         ):
-            return map(function, task.items)
+            return map(function, elements)
         if len(kinds) == 1:
-            return starmap(function, task.items)
-        return map(lambda item: function(*item) if type(item) is tuple else function(item), task.items)
+            return starmap(function, elements)
+        return map(
+            lambda element: function(*element) if type(element) is tuple else function(element), elements
+        )
 
 
 def _with_generators(function: Any, entropy: tuple[int, ...], first: int) -> Callable[..., Any]:

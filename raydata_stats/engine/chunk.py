@@ -2,10 +2,11 @@
 
 import pickle
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from raydata_stats.engine.blocks import Block, Objects
 from raydata_stats.engine.pickling import dumps
 from raydata_stats.errors import OutOfRangeError
 from raydata_stats.stats.ledger import Ledger
@@ -14,13 +15,16 @@ CHUNK_SECONDS = 0.05
 CHUNK_BYTES = 4 << 20
 CHUNK_ELEMENTS = 65_536
 INNER_CHUNK_ELEMENTS = 8192
-"""For chunks that stay in their process, and are quicker while they fit the processor's cache."""
+"""For Python objects that stay in their process, which are quicker while they fit the processor's cache."""
 POLL_SECONDS = 0.1
 """The longest that any wait goes without looking whether it was cancelled."""
 
 
 class End:
     """The last item of a stream."""
+
+    def __len__(self) -> int:
+        return 1
 
     def __reduce__(self) -> str:
         return "END"
@@ -39,6 +43,9 @@ class Failure:
         self.error = error
         self.stage = stage
         self.trace = ""
+
+    def __len__(self) -> int:
+        return 1
 
     def exception(self) -> Exception:
         """Gives up the error, with a note that names its stage and where in another process it was raised.
@@ -141,17 +148,30 @@ class Opening(NamedTuple):
     """What is known of steps, by their id: which caches are complete, for one."""
 
 
-Position = tuple[int, Any, int, bool]
-"""Items used since the stream began; a snapshot (None at the start); items used since; whether it ended."""
+class Position(NamedTuple):
+    """A place in a stream. To get there, restore the stage from `snapshot` and drop its next `skip` items.
 
-START: Position = (0, None, 0, False)
+    A stage took a snapshot after item 100 and has made 200 by now. If its taker has used 130 of them:
+
+        Position(used=130, snapshot=<the one after item 100>, skip=30, ended=False)
+    """
+
+    used: int
+    snapshot: Any
+    """None is the stage's start."""
+    skip: int
+    ended: bool
+
+
+START = Position(0, None, 0, False)
+
+Part = Block | Failure | End
+"""Consecutive items: a block of elements, one failure, or the end."""
 
 
 @dataclass(slots=True)
 class Chunk:
-    items: list[Any] = field(default_factory=list)
-    breaks: list[int] = field(default_factory=list)
-    """The indices of the items that are not elements: failures, and the end."""
+    parts: list[Part] = field(default_factory=list)
     ledger: Ledger = field(default_factory=lambda: Ledger.blank(0))
     before: Any = None
     """A snapshot of the stage, `skipped` items before the first here."""
@@ -160,18 +180,58 @@ class Chunk:
     """A snapshot after the last item, unless the stage then held entries for the next."""
     ends: bool = False
 
-    def position(self, count: int, used: int) -> Position:
-        """The position after `used` (at least 1) of these items, which is item `count` of the stream.
+    def __len__(self) -> int:
+        return self.ledger.items
 
-        Entries held at a snapshot are not in it. They belong to the next item, so that item is always
-        among those that a resumed stream skips.
+    def position(self, in_stream: int, in_chunk: int) -> Position:
+        """The position once `in_chunk` (at least 1) of these items are used, and `in_stream` in all.
+
+        A snapshot does not store the ledger. So if a filter had dropped elements just before `after` and
+        was holding their entries for its next output, resuming from there would lose them. `after` is then
+        None, and the position starts from `before`, which makes those entries again.
         """
-        if used == len(self.ledger):
+        if in_chunk == self.ledger.items:
             if self.ends:
-                return (count, None, 0, True)
+                return Position(in_stream, None, 0, True)
             if self.after is not None:
-                return (count, self.after, 0, False)
-        return (count, self.before, self.skipped + used, False)
+                return Position(in_stream, self.after, 0, False)
+        return Position(in_stream, self.before, self.skipped + in_chunk, False)
+
+
+def sliced(parts: Iterable[Part], start: int, stop: int) -> list[Part]:
+    """The items from `start` up to `stop`."""
+    kept = []
+    for part in parts:
+        first, last = max(start, 0), min(stop, len(part))
+        if first < last:
+            kept.append(part.slice(first, last) if isinstance(part, Block) else part)
+        start, stop = start - len(part), stop - len(part)
+    return kept
+
+
+def as_items(parts: Iterable[Part]) -> tuple[list[Any], list[int]]:
+    """Every item on its own, and the indices of those that are not elements."""
+    items, breaks = list[Any](), list[int]()
+    for part in parts:
+        if isinstance(part, Block):
+            items += part.rows()
+        else:
+            breaks.append(len(items))
+            items.append(part)
+    return items, breaks
+
+
+def as_parts(items: list[Any], breaks: Iterable[int]) -> list[Part]:
+    """The reverse of `as_items`."""
+    parts, start = list[Part](), 0
+    for index in breaks:
+        if start < index:
+            parts.append(Objects(items[start:index]))
+        parts.append(items[index])
+        start = index + 1
+    if start < len(items):
+        parts.append(Objects(items[start:] if start else items))
+    return parts
 
 
 class Stream(Protocol):

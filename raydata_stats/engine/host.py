@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from raydata_stats.engine.ahead import Ahead
 from raydata_stats.engine.calls import Call
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, INNER_CHUNK_ELEMENTS, Opening, Position, Stream, Token
 from raydata_stats.engine.crew import Crew, ThreadCrew
@@ -20,6 +19,7 @@ from raydata_stats.stats.telemetry import StageStats
 FIRST_CAPACITY = 2
 """Where a prefetch under AUTOTUNE starts."""
 _CAREFUL_SECONDS = 30.0
+_FEW_THREADS = 16
 
 
 class Edge(Protocol):
@@ -71,16 +71,17 @@ class Host:
         self._machine = machine
         self._meters: dict[str, Meter] = {}
         self._threads: list[threading.Thread] = []
+        self._prune_at = _FEW_THREADS
         self._lock = threading.Lock()
         self._careful_until = time.monotonic() + _CAREFUL_SECONDS * settings.careful
 
     def careful(self) -> bool:
         return time.monotonic() < self._careful_until
 
-    def _chunk_ceiling(self, step: str, chunks: int) -> int:
+    def _chunk_ceiling(self, step: str, chunks: int, boxed: bool) -> int:
         """After repeated deaths chunks grow slowly, so that what precedes a fatal element is delivered."""
         most = self._settings.chunk_elements or (
-            CHUNK_ELEMENTS if step == self._sender else INNER_CHUNK_ELEMENTS
+            INNER_CHUNK_ELEMENTS if boxed and step != self._sender else CHUNK_ELEMENTS
         )
         return min(1 + chunks // 64, most) if self.careful() else most
 
@@ -131,11 +132,10 @@ class Host:
     def start(self, thread: threading.Thread) -> None:
         with self._lock:
             thread.start()
-            self._threads = [*(running for running in self._threads if running.is_alive()), thread]
-
-    def started(self, ahead: Ahead) -> Ahead:
-        self.start(ahead.thread)
-        return ahead
+            self._threads.append(thread)
+            if len(self._threads) > self._prune_at:
+                self._threads = [running for running in self._threads if running.is_alive()]
+                self._prune_at = _FEW_THREADS + 2 * len(self._threads)
 
     def close(self, seconds: float) -> bool:
         """After cancelling, closes the edges and waits for the threads. Returns whether they all ended."""

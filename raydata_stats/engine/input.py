@@ -1,20 +1,38 @@
 """An operator's view of one upstream stream."""
 
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
-from raydata_stats.engine.chunk import END, Chunk, End, Failure, Opening, Position, Stream
-from raydata_stats.engine.output import Owners
+from raydata_stats.engine.blocks import EMPTY, Block
+from raydata_stats.engine.chunk import END, Chunk, End, Failure, Opening, Part, Position, Stream
 from raydata_stats.stats.ledger import Ledger
+
+
+class _LedgerQueue:
+    """Ledgers, taken from the front by the item."""
+
+    def __init__(self) -> None:
+        self.ledgers: deque[Ledger] = deque()
+        self._taken = 0
+
+    def take(self, count: int) -> Ledger:
+        parts = []
+        while count:
+            ledger, start = self.ledgers[0], self._taken
+            self._taken = min(start + count, ledger.items)
+            parts.append(ledger.slice(start, self._taken))
+            count -= self._taken - start
+            if self._taken == ledger.items:
+                self.ledgers.popleft()
+                self._taken = 0
+        return Ledger.concatenated(parts)
 
 
 class Input:
     """Items are first read, then used, both in order.
 
-    Reading is free of consequence, so an operator may read ahead. Using an item ties its entries to an
-    output and moves the position.
+    Reading is free of consequence, so an operator may read ahead. It uses items through its `Context`, which
+    ties their entries to an output and moves the position.
     """
 
     def __init__(
@@ -23,105 +41,75 @@ class Input:
         opening: Opening,
         position: Position,
         pull: Callable[[Stream, bool], Chunk],
-        account: Callable[[Ledger, Owners, int], None],
+        on_use: Callable[[Ledger, int], None],
     ) -> None:
         self.opening = opening
+        self.available = 0
+        """How many elements `read` could give at once."""
+        self.read_count = self.count = position.used
+        """Items read, and items used, since the stream began."""
+        self.ended = position.ended
+        """Whether the end has been used."""
         self._stream = stream
         self._pull = pull
-        self._account = account
-        self._reading = Chunk()
-        self._offset = 0
-        self._unused: deque[Chunk] = deque()
-        self._used_of_first = 0
-        self._opened_at = position
-        self._last_used: tuple[Chunk, int] | None = None
-        self.read_count = self.count = position[0]
-        """Items read, and items used, since the stream began."""
-        self.ended = position[3]
-        """Whether the end has been used."""
-
-    @property
-    def available(self) -> int:
-        """How many elements `read` could give at once."""
-        breaks = self._reading.breaks
-        following = bisect_left(breaks, self._offset)
-        return (breaks[following] if following < len(breaks) else len(self._reading.items)) - self._offset
+        self._on_use = on_use
+        self._unread: deque[Part] = deque()
+        self._entries, self._call_entries = _LedgerQueue(), _LedgerQueue()
+        self._chunks: deque[Chunk] = deque()  # those with unused items
+        self._before_chunks = position
 
     @property
     def drained(self) -> bool:
         """Whether reading on takes another chunk."""
-        return self._offset == len(self._reading.items)
+        return not self._unread
 
     def peek(self, wait: bool = True) -> int | Failure | End:
         """What comes next: a number of elements (0 if nothing is ready), a failure or the end."""
+        if self.available:
+            return self.available
         if self.ended:
             return END
-        if self.drained:
+        if not self._unread:
             assert self._stream is not None
-            self._reading.items = []  # only its ledger and snapshots are still needed
-            self._offset = 0
-            self._reading = self._pull(self._stream, wait)
-            if not self._reading.items:
+            if not (chunk := self._pull(self._stream, wait)):
                 return 0
-            self._unused.append(self._reading)
-        return self.available or self._reading.items[self._offset]
+            self._unread.extend(chunk.parts)
+            chunk.parts = []  # only its length and snapshots are still needed
+            self._chunks.append(chunk)
+            self._entries.ledgers.append(chunk.ledger)
+            self._turn_to_part()
+        coming = self._unread[0]
+        return self.available if isinstance(coming, Block) else coming
 
-    def read(self, limit: int, wait: bool = True) -> list[Any] | Failure | End:
+    def _turn_to_part(self) -> None:
+        self.available = len(self._unread[0]) if self._unread and isinstance(self._unread[0], Block) else 0
+
+    def read(self, limit: int, wait: bool = True) -> Part:
         """Up to `limit` elements (none if none is ready), or one failure, or the end, again and again."""
         coming = self.peek(wait)
-        if isinstance(coming, End):
-            return coming
-        count = min(coming, limit) if isinstance(coming, int) else 1
-        self._offset += count
-        self.read_count += count
-        return self.last_read(count) if isinstance(coming, int) else coming
+        if not coming or isinstance(coming, End):
+            return END if coming else EMPTY
+        part = self._unread[0]
+        if isinstance(part, Block) and min(limit, self.available) < len(part):
+            start = len(part) - self.available
+            part = part.slice(start, start + min(limit, self.available))
+        self.read_count += len(part)
+        self.available -= len(part)
+        if self.available <= 0:
+            self._unread.popleft()
+            self._turn_to_part()
+        return part
 
-    def unread(self, count: int) -> None:
-        """Gives back the last elements of the last read."""
-        self._offset -= count
-        self.read_count -= count
-
-    def last_read(self, count: int) -> list[Any]:
-        """The last items of the last read. Nobody may change the list, which may be the chunk's own."""
-        items = self._reading.items
-        return items if count == len(items) else items[self._offset - count : self._offset]
-
-    def use(self, count: int, owners: Owners = 0, notes: Ledger | None = None) -> None:
-        """The next `count` items went into the outputs `owners`. `notes` are the entries made for each."""
-        if count:
-            ledger = self.discard(count)
-            self._account(ledger if notes is None else ledger.joined(notes), owners, count)
-
-    def use_end(self) -> None:
-        if not self.ended:
-            self._account(self.discard_end(), 0, 0)
-
-    def discard(self, count: int) -> Ledger:
-        """Moves past items that are being replayed, whose entries have been counted before."""
-        parts = []
-        self.count += count
-        while count:
-            chunk, start = self._unused[0], self._used_of_first
-            stop = min(start + count, len(chunk.ledger))
-            parts.append(chunk.ledger.slice(start, stop))
-            count -= stop - start
-            self._last_used, self._used_of_first = (chunk, stop), stop
-            if stop == len(chunk.ledger):
-                self._unused.popleft()
-                self._used_of_first = 0
-        return Ledger.concatenated(parts)
-
-    def discard_end(self) -> Ledger:
-        ledger = self.discard(1)
-        self.ended = True
-        self.close()
-        return ledger
-
-    def position(self) -> Position:
-        """Where to open this stream again to get the first unused item."""
-        if self._last_used is None:
-            return self._opened_at
-        return self._last_used[0].position(self.count, self._last_used[1])
+    def position(self, ahead: int = 0) -> Position:
+        """Where to open this stream again to get the first unused item, or the one `ahead` items after it."""
+        in_stream = self.count + ahead
+        if not (in_chunk := in_stream - self._before_chunks.used):
+            return self._before_chunks
+        for chunk in self._chunks:
+            if in_chunk <= len(chunk):
+                break
+            in_chunk -= len(chunk)
+        return chunk.position(in_stream, in_chunk)
 
     @property
     def closed(self) -> bool:
@@ -131,3 +119,31 @@ class Input:
         stream, self._stream = self._stream, None
         if stream is not None:
             stream.close()
+
+    # For the engine
+
+    def annotate(self, entries: Ledger) -> None:
+        """Adds what a function recorded for the next items that it has been called on."""
+        self._call_entries.ledgers.append(entries)
+
+    def use(self, count: int) -> Ledger:
+        """Moves past the next items, of which the last may be the end, and returns their entries."""
+        ledger = self.discard(count)
+        count -= self.ended
+        if self._call_entries.ledgers and count:
+            calls = self._call_entries.take(count)
+            ledger = ledger.joined(Ledger.concatenated([calls, Ledger.blank(1)]) if self.ended else calls)
+        self._on_use(ledger, count)
+        return ledger
+
+    def discard(self, count: int) -> Ledger:
+        """Moves past items that are being replayed, whose entries have been counted before."""
+        ledger = self._entries.take(count)
+        self.count += count
+        while self._chunks and (whole := self._before_chunks.used + len(self._chunks[0])) <= self.count:
+            chunk = self._chunks.popleft()
+            self._before_chunks = chunk.position(whole, len(chunk))
+            if chunk.ends:
+                self.ended = True
+                self.close()
+        return ledger

@@ -3,20 +3,29 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from raydata_stats.engine.blocks import EMPTY, Block, Objects
 from raydata_stats.engine.calls import Call, Task
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, CHUNK_SECONDS, POLL_SECONDS, Chunk, End, Failure, Halt
-from raydata_stats.engine.context import Context
+from raydata_stats.engine.chunk import (
+    CHUNK_ELEMENTS,
+    CHUNK_SECONDS,
+    INNER_CHUNK_ELEMENTS,
+    POLL_SECONDS,
+    Chunk,
+    End,
+    Failure,
+    Halt,
+)
 from raydata_stats.engine.crew import Worker, WorkerLost
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.values import estimated_size
+from raydata_stats.engine.stage_state import StageState
 from raydata_stats.errors import StageDiedError
 from raydata_stats.limits import MAX_TRIES
-from raydata_stats.stats.ledger import Ledger
+from raydata_stats.stats.ledger import Key, Ledger, Series
 
 TASKS_IN_FLIGHT = 2
 """Per worker: one being done and one behind it, so that no worker waits for the stage."""
@@ -28,84 +37,113 @@ _SPLIT = 8
 _TASK_GROWTH = 4  # slower than a chunk's, since what a worker gives back has to be sent again
 
 
+class Mapped(NamedTuple):
+    """Consecutive elements and a result for each, or a failure in the place of one item."""
+
+    given: Block
+    made: Block | Failure
+
+
+_NOTHING = Mapped(EMPTY, EMPTY)
+
+
 def _failed(failure: Failure) -> Chunk:
-    return Chunk([failure], [0], Ledger.blank(1))
+    return Chunk([failure], Ledger.blank(1))
 
 
 class Mapper:
-    """Gives one result for each input item, in order, and leaves it to the operator to use the items."""
+    """Gives one result for each input item, in order. The entries of each call join those of its item."""
 
     def __init__(
         self,
-        context: Context,
+        state: StageState,
         source: Input,
         call: Call,
-        entropy: tuple[int, ...] | None = None,
-        most: int | None = None,
+        entropy: tuple[int, ...] | None,
+        most: int | None,
+        timing: Key | None,
     ) -> None:
-        """`most` is how many items to call on at once, for operators whose outputs are not the results."""
-        self._context = context
+        self._state = state
         self._source = source
         self._call = call
         self._entropy = entropy
         self._most = most
+        self._timing = timing
         self._jobs: deque[_Job] = deque()
         self._task_size = 1
         self._input_is_slow = False
         self._last_result = time.perf_counter()
-        self.active = 1
-        """Workers with a task in hand when the last results came."""
-        self.called = True
-        """Whether the last results came from calls, and were not an upstream failure."""
 
-    def results(self) -> Generator[Chunk, None, None]:
-        """Chunks of results, some of them empty, until the input's end is next."""
-        return self._in_parallel() if self._context.meter.stats.workers else self._in_sequence()
+    def results(self) -> Generator[Mapped, None, None]:
+        """Some of them are empty. They stop when the input's end is next."""
+        return self._in_parallel() if self._state.meter.stats.workers else self._in_sequence()
 
-    def _task(self, items: list[Any]) -> Task:
-        return Task(items, self._source.read_count - len(items), self._entropy)
+    def _task(self, block: Block) -> Task:
+        """For the elements that were read last."""
+        return Task(block, self._source.read_count - len(block), self._entropy)
 
-    def _in_sequence(self) -> Generator[Chunk, None, None]:
-        context, source = self._context, self._source
-        caller = context.caller(self._call)
+    def _paired(self, given: Block, results: Chunk) -> Iterator[Mapped]:
+        """`given` is empty if the result is a failure of the input, for which there was no call."""
+        if self._timing is not None and given:
+            results.ledger.add(self._timing, Series(results.ledger.cost * 1e9))
+        self._source.annotate(results.ledger)
+        start, parts = 0, deque(results.parts)
+        results.parts = []
+        while parts:
+            made: Any = parts.popleft()
+            stop = start + len(made)
+            yield Mapped(given.slice(start, stop) if isinstance(made, Block) else EMPTY, made)
+            start = stop
+
+    def _in_sequence(self) -> Generator[Mapped, None, None]:
+        state, source = self._state, self._source
+        caller = state.caller(self._call)
         try:
-            context.meter.stats.startup += context.stopwatch.exclude(caller.prepare())
-            while not isinstance(got := source.read(self._most or context.room), End):
-                self.called = not isinstance(got, Failure)
+            state.meter.stats.startup += state.stopwatch.exclude(caller.prepare())
+            while not isinstance(
+                got := source.read(min(self._most or state.room, INNER_CHUNK_ELEMENTS)), End
+            ):
                 if isinstance(got, Failure):
-                    yield _failed(got)
-                elif got:
-                    results = context.call(caller, self._task(got))
-                    source.unread(len(got) - len(results.items))
-                    yield results
-                else:
-                    yield Chunk()
+                    yield from self._paired(EMPTY, _failed(got))
+                    continue
+                if not got:
+                    yield _NOTHING
+                elif not got.immutable:  # what a filter's function writes to an element stays written
+                    got = Objects(self._call.arguments(got))
+                while got:
+                    results = state.call(caller, self._task(got))
+                    yield from self._paired(got, results)
+                    got = (
+                        Objects(got.slice(len(results), len(got)).rows())
+                        if len(results) < len(got)
+                        else EMPTY
+                    )
         finally:
             caller.close()
 
-    def _in_parallel(self) -> Generator[Chunk, None, None]:
-        context, jobs = self._context, self._jobs
-        context.meter.calls_function = True
-        context.stopwatch.delegated_at = self._oldest_start
-        crew = context.host.crew(context.step, self._call, context.token)
+    def _in_parallel(self) -> Generator[Mapped, None, None]:
+        state, jobs = self._state, self._jobs
+        state.meter.calls_function = True
+        state.stopwatch.delegated_at = self._oldest_start
+        crew = state.host.crew(state.step, self._call, state.token)
         try:
             while True:
                 self._collect()
                 workers = list(crew.workers())
                 wants_input = self._submit(workers)
                 if jobs and (results := jobs[0].results) is not None:
-                    self.called = bool(jobs.popleft().task.items)
-                    self.active = max(1, min(len(workers), len({job.worker for job in jobs if job.future})))
-                    yield results
+                    given = jobs.popleft().task.block
+                    state.active_calls = max(1, min(len(workers), len({j.worker for j in jobs if j.future})))
+                    yield from self._paired(given, results)
                     continue
                 if not jobs and workers and isinstance(self._source.peek(), End):
                     return
                 if not workers and time.perf_counter() - self._last_result > _REPLACEMENT_SECONDS:
-                    raise Halt(lost=context.step.path)
+                    raise Halt(lost=state.step.path)
                 if jobs or not workers:
                     pending = [job.future for job in jobs if job.future]
-                    context.wait(pending, _INPUT_POLL_SECONDS if wants_input else POLL_SECONDS)
-                yield Chunk()
+                    state.wait(pending, _INPUT_POLL_SECONDS if wants_input else POLL_SECONDS)
+                yield _NOTHING
         finally:
             crew.close()
 
@@ -134,14 +172,14 @@ class Mapper:
             self._input_is_slow = time.perf_counter() - began > CHUNK_SECONDS
             if isinstance(coming, End) or not coming:
                 return not coming
-            held = self._source.available + sum(len(job.task.items) for job in self._jobs if job.future)
+            held = self._source.available + sum(len(job.task.block) for job in self._jobs if job.future)
             got = self._source.read(min(self._task_size, math.ceil(held / len(workers)) or 1))
-            if isinstance(got, list):
+            if isinstance(got, Block):
                 self._jobs.append(job := _Job(self._task(got)))
                 job.start(worker)
                 load[worker] += 1
             elif isinstance(got, Failure):
-                self._jobs.append(_Job(Task([]), results=_failed(got)))
+                self._jobs.append(_Job(Task(EMPTY), results=_failed(got)))
         return False
 
     def _restart(self, workers: list[Worker], load: Counter[Worker | None]) -> bool:
@@ -161,14 +199,14 @@ class Mapper:
 
     def _split(self, job: "_Job", count: int) -> None:
         """Leaves a job its first `count` items, and puts the rest in a new one after it."""
-        items, first, entropy = job.task
-        if count < len(items):
-            job.task = Task(items[:count], first, entropy)
-            rest = _Job(Task(items[count:], first + count, entropy), most=job.most)
+        block, first, entropy = job.task
+        if count < len(block):
+            job.task = Task(block.slice(0, count), first, entropy)
+            rest = _Job(Task(block.slice(count, len(block)), first + count, entropy), most=job.most)
             self._jobs.insert(self._jobs.index(job) + 1, rest)
 
     def _collect(self) -> None:
-        meter = self._context.meter
+        meter = self._state.meter
         for job in [job for job in self._jobs if job.future and job.future.done()]:
             if job.future is None or job.worker is None:  # its worker's loss has been dealt with
                 continue
@@ -179,7 +217,7 @@ class Mapper:
                 self._redo(job)
                 continue
             job.future, job.results = None, outcome.results
-            self._split(job, len(outcome.results.items))
+            self._split(job, len(outcome.results))
             for later in self._jobs:
                 if later.worker is job.worker:
                     later.started = max(later.started, job.finished)
@@ -187,13 +225,13 @@ class Mapper:
             meter.stats.startup += outcome.startup
             meter.stats.handoff += outcome.handoff
             meter.stats.process_cpu += outcome.process_cpu
-            count = len(job.task.items)
-            size = max(estimated_size(job.task.items, -1), estimated_size(outcome.results.items, -1))
+            count, made = len(job.task.block), [p for p in outcome.results.parts if isinstance(p, Block)]
+            size = max(job.task.block.nbytes, sum(block.nbytes for block in made))
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall, 1e-9))
             self._task_size = max(
                 1,
                 min(
-                    meter.grown(self._task_size, size / count),
+                    meter.grown(self._task_size, size / count, True),
                     _TASK_GROWTH * self._task_size,
                     in_time,
                     self._most or in_time,
@@ -202,19 +240,19 @@ class Mapper:
 
     def _redo(self, suspect: "_Job") -> None:
         """Takes back a dead worker's tasks, to close in on a fatal element with smaller ones."""
-        self._context.meter.stats.restarts += 1
+        self._state.meter.stats.restarts += 1
         lost = suspect.worker
         for job in self._jobs:
             if job.worker is lost and job.future:
                 job.future = job.worker = None
-        items, first, _ = suspect.task
-        if len(items) > 1:
-            suspect.most = math.ceil(len(items) / _SPLIT)
+        block, first, _ = suspect.task
+        if len(block) > 1:
+            suspect.most = math.ceil(len(block) / _SPLIT)
             return
         suspect.deaths += 1
         if suspect.deaths >= MAX_TRIES:
             reason = f"{self._call.label} lost its worker {MAX_TRIES} times at position {first} of its input"
-            suspect.results = _failed(self._context.failure(StageDiedError(reason)))
+            suspect.results = _failed(self._state.failure(StageDiedError(reason)))
 
 
 @dataclass(eq=False)

@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from raydata_stats.engine.chunk import CHUNK_BYTES
-from raydata_stats.stats.ledger import runs
+from raydata_stats.stats import run_length
+from raydata_stats.stats.run_length import Numbers
 from raydata_stats.stats.telemetry import StageStats
 
 WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
 GROWTH = 16
+_MOST_PENDING = 256  # sequences of times; adding to a histogram has a fixed cost, which they share
 
 _SCHEDULER_FILE = "/proc/thread-self/schedstat"
 _HAS_SCHEDULER_FILE = os.path.exists(_SCHEDULER_FILE)
@@ -57,7 +57,7 @@ class Usage(NamedTuple):
 class Meter:
     """The telemetry and the chunk size of one stage, shared by all its passes in a run."""
 
-    def __init__(self, stats: StageStats, ceiling: Callable[[int], int]) -> None:
+    def __init__(self, stats: StageStats, ceiling: Callable[[int, bool], int]) -> None:
         self.stats = stats
         self.limit = 1
         """Elements in the next chunk."""
@@ -67,6 +67,7 @@ class Meter:
         self.stopwatches: set[Stopwatch] = set()
         self._ceiling = ceiling
         self._chunks = 0
+        self._times: list[Numbers] = []
         self._lock = threading.Lock()
 
     def count_work(self, usage: Usage, warming: bool) -> None:
@@ -78,36 +79,40 @@ class Meter:
                 self.stats.cpu += usage.cpu
                 self.stats.runnable += min(usage.runnable, max(usage.wall - usage.cpu, 0.0))
 
-    def count_times(self, seconds: np.ndarray | float, times: int = 1) -> None:
+    def count_times(self, seconds: Numbers) -> None:
         with self._lock:
-            self.stats.own_time.add(
-                *((isinstance(seconds, np.ndarray) and runs(seconds)) or (seconds, times))
-            )
+            self._times.append(seconds)
+            if len(self._times) >= _MOST_PENDING:
+                self._add_times()
 
-    def count_outcome(self, usage: Usage, calls: np.ndarray, warming: bool) -> None:
+    def _add_times(self) -> None:
+        times, self._times = self._times, []
+        self.stats.own_time.add(*run_length.weighted(run_length.concatenated(times)))
+
+    def count_outcome(self, usage: Usage, calls: Numbers, warming: bool) -> None:
         """Counts a worker's task."""
         self.count_work(usage, warming)
         if not warming:
             self.count_times(calls)
 
-    def count_chunk(self, elements: int, errors: int, size: int) -> None:
+    def count_chunk(self, elements: int, errors: int, size: int, boxed: bool) -> None:
         with self._lock:
             self.stats.elements_out += elements
             self.stats.errors += errors
             self.stats.bytes_out += size
             self.stats.chunks += 1
             self._chunks += 1
-            self.limit = self.grown(self.limit, size / max(elements, 1))
+            self.limit = self.grown(self.limit, size / max(elements, 1), boxed)
 
-    def grown(self, limit: int, element_bytes: float) -> int:
+    def grown(self, limit: int, element_bytes: float, boxed: bool) -> int:
         """The size to follow a chunk or task of `limit` elements."""
-        return max(
-            1, min(limit * GROWTH, self._ceiling(self._chunks), int(CHUNK_BYTES / max(element_bytes, 1)))
-        )
+        fitting = int(CHUNK_BYTES / max(element_bytes, 1))
+        return max(1, min(limit * GROWTH, self._ceiling(self._chunks, boxed), fitting))
 
     def read(self) -> StageStats:
         """A copy that includes what is going on now."""
         with self._lock:
+            self._add_times()
             stats = copy.deepcopy(self.stats)
         now = time.perf_counter()
         stats.elements_in = sum(stats.used.values())

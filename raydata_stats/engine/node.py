@@ -1,18 +1,13 @@
-"""The operator contract: a `Node` describes one step of a plan, and its `run` carries that step out."""
+"""A `Node` describes one source or transformation of a plan, and a `Step` is a node as it will run."""
 
-from collections.abc import Collection, Generator, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from raydata_stats.engine.keep import Keep
 from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY
 from raydata_stats.stats.ledger import Key, Scope
-
-if TYPE_CHECKING:
-    from raydata_stats.engine.context import Context
-
-Steps = Generator[None, None, None]
 
 
 @dataclass(frozen=True)
@@ -45,8 +40,12 @@ class Node:
 
     @property
     def identity(self) -> str:
-        """Everything that a checkpoint must agree on. Checkpoints store it, so its form cannot change."""
-        return f"{type(self).__name__}({self.detail})"
+        """Everything that a checkpoint must agree on.
+
+        Checkpoints store it, so it is spelled out and never changes. A new option appears in it only when it
+        is not at its default.
+        """
+        raise NotImplementedError
 
     @property
     def does_nothing(self) -> bool:
@@ -62,6 +61,11 @@ class Node:
     def read_ahead(self) -> int:
         """The elements that the engine is to keep ready before it."""
         return 0
+
+    @property
+    def reports_parallel_calls(self) -> bool:
+        """Whether its statistics say how many calls it may make at once, and how many it is making."""
+        return False
 
     @property
     def autotuned(self) -> bool:
@@ -88,14 +92,6 @@ class Node:
 
     def learn(self, fact: str) -> None:
         """The consumer has used an item that carried `fact`."""
-
-    def run(self, context: "Context", saved: Any) -> Steps:
-        """Makes the stream: from the start, or from `saved`, a value it once gave to `context.saves`.
-
-        It yields after each small piece of work, at a point where it can be saved, and returns at the end.
-        Saved values are plain data, and checkpoints store them.
-        """
-        raise NotImplementedError
 
     def walk(self) -> Iterator["Node"]:
         """Every node, each after its inputs."""
@@ -137,6 +133,7 @@ class Step:
     parent: str = ""
     taken_names: Collection[str] = ()
     """Those of its plan, which an inner dataset's steps must avoid."""
+    feeds_loop: bool = False
 
     @property
     def path(self) -> str:

@@ -1,98 +1,89 @@
-"""Gathering a stage's outputs, and re-indexing its inputs' ledgers to them."""
+"""Gathering a stage's outputs, and re-indexing the entries of what went into them."""
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.chunk import END, Chunk
-from raydata_stats.engine.values import estimated_size
-from raydata_stats.stats.ledger import Ledger, running_total
+from raydata_stats.engine.blocks import Block, Objects, Sealed
+from raydata_stats.engine.chunk import END, Chunk, Part
+from raydata_stats.stats.ledger import Ledger
+from raydata_stats.stats.run_length import Numbers, as_array, constant, counting
 
-Owners = np.ndarray | int | None
-"""For each used item, which of the coming outputs it went into (0 is the next). None means one each."""
+_SMALL_BYTES = 16 << 10  # smaller blocks cost more to handle apart than to copy together
 
 
 class Output:
     def __init__(self) -> None:
-        self.items: list[Any] = []
-        self.size = 0
-        self._borrowed = False
-        self._breaks: list[int] = []
-        self._used: list[tuple[int, Ledger, Owners]] = []
-        self._notes: list[tuple[int, Ledger]] = []
+        self.count = self.size = 0
+        """Items and bytes so far."""
+        self._parts: list[Part] = []
+        self._ledgers: list[Ledger] = []
+        self._used = 0  # items in `_ledgers`
+        self._ends: list[Numbers] = []  # for each output, how many of those went into it or an earlier one
+        self._one_each = True
 
-    def account(self, ledger: Ledger, owners: Owners) -> None:
-        self._used.append((len(self.items), ledger, owners))
+    def add(self, parts: Iterable[Part], ledger: Ledger, ends: np.ndarray | None = None) -> None:
+        """Output i was made of the items of `ledger` up to `ends[i]`, or else of item i alone.
 
-    def add(self, items: list[Any], breaks: list[int] | None = None, notes: Ledger | None = None) -> None:
-        if not items:
-            return
-        self.size += 0 if items[0] is END else estimated_size(items, -1)
-        start = len(self.items)
-        if breaks:
-            self._breaks += [start + index for index in breaks]
-        if start and not self._borrowed:
-            self.items += items
-        else:  # copying a list touches every element, and most chunks are one list
-            self.items, self._borrowed = self.items + items if start else items, not start
-        if notes is not None:
-            self.annotate(notes)
+        Items after the last of `ends` go into the next output, whenever that is made.
+        """
+        count = self._append(parts)
+        self._one_each &= ends is None
+        self._ends.append(counting(self._used + 1, count) if ends is None else ends + self._used)
+        self._ledgers.append(ledger)
+        self._used += ledger.items
 
-    def annotate(self, notes: Ledger) -> None:
-        """Gives entries to the last outputs, which have none of their own yet."""
-        self._notes.append((len(self.items) - len(notes), notes))
+    def add_together(self, parts: Iterable[Part], ledger: Ledger) -> None:
+        """All items of `ledger` went into the first output, which is a later one if there is none here."""
+        count = self._append(parts)
+        self._one_each &= count == ledger.items <= 1
+        self._ledgers.append(ledger)
+        self._used += ledger.items
+        if count:
+            self._ends.append(constant(self._used, count))
+
+    def _append(self, parts: Iterable[Part]) -> int:
+        before = self.count
+        for part in parts:
+            if count := len(part):
+                self._parts.append(part)
+                self.count += count
+                self.size += part.nbytes if isinstance(part, Block) else 0
+        return self.count - before
 
     @property
     def holds_entries(self) -> bool:
         """Whether entries wait for an output that is not made yet."""
-        return any(ledger.series for _, ledger, _ in self._used)
+        return any(ledger.series for ledger in self._ledgers)
 
     def take(self) -> Chunk:
         """The outputs so far. Entries that belong to the next one stay, folded."""
-        ledger = self._inherited()
-        if self._notes:
-            ledger = ledger.joined(self._own())
-        ends = bool(self.items) and self.items[-1] is END
-        chunk = Chunk(self.items, self._breaks, Ledger(ledger.cost, dict(ledger.series)), ends=ends)
-        self.items, self._breaks, self._notes, self.size = [], [], [], 0
-        return chunk
-
-    def _inherited(self) -> Ledger:
-        used, self._used, outputs = self._used, [], len(self.items)
-        if not used:
-            return Ledger.blank(outputs)
-        ledger = Ledger.concatenated([part for _, part, _ in used])
-        if len(ledger) == outputs and _one_each(used):
-            return ledger
-        owners = np.concatenate([_owners(*entry) for entry in used])
-        if len(used) > 1 and (owners[1:] < owners[:-1]).any():
-            ledger = ledger.reordered(owners.argsort(kind="stable"))
-        bounds = running_total(np.bincount(owners, minlength=outputs)[:outputs])
-        settled = int(bounds[-1])
-        if settled < len(ledger):
-            self._used = [(0, ledger.slice(settled, len(ledger)).folded(), 0)]
-        return ledger.slice(0, settled).regrouped(bounds)
-
-    def _own(self) -> Ledger:
-        parts, covered = [], 0
-        for start, notes in [*self._notes, (len(self.items), Ledger.blank(0))]:
-            parts += [Ledger.blank(start - covered), notes]
-            covered = start + len(notes)
-        return Ledger.concatenated([part for part in parts if len(part)])
+        whole, left = Ledger.concatenated(self._ledgers), []
+        if not self._one_each:
+            bounds = np.concatenate([[0], *map(as_array, self._ends)], dtype=np.int64, casting="unsafe")
+            if (settled := int(bounds[-1])) < whole.items:
+                left = [whole.slice(settled, whole.items).folded()]
+            whole = whole.slice(0, settled).regrouped(bounds)
+        parts = merged(self._parts)
+        self._parts, self._ledgers, self._ends = [], left, []
+        self.count, self.size, self._used, self._one_each = 0, 0, len(left), not left
+        return Chunk(parts, Ledger(whole.cost, dict(whole.series)), ends=bool(parts) and parts[-1] is END)
 
 
-def _one_each(used: list[tuple[int, Ledger, Owners]]) -> bool:
-    expected = 0
-    for start, ledger, owners in used:
-        if start != expected or not (
-            owners is None or (isinstance(owners, int) and len(ledger) == 1 and not owners)
-        ):
-            return False
-        expected += len(ledger)
-    return True
+def merged(parts: list[Part]) -> list[Part]:
+    """With neighbouring blocks joined where that is cheap: lists, and small blocks that are alike."""
+    if len(parts) < 2 or (len(parts) == 2 and parts[1] is END):
+        return parts
+    fewer: list[Part] = []
+    for layout, neighbours in groupby(parts, _layout_if_cheap):
+        group: list[Any] = list(neighbours)
+        fewer += group if layout is None or len(group) == 1 else [group[0].joined(group)]
+    return fewer
 
 
-def _owners(start: int, ledger: Ledger, owners: Owners) -> np.ndarray:
-    if owners is None:
-        return np.arange(start, start + len(ledger))
-    return np.full(len(ledger), start + owners) if isinstance(owners, int) else start + owners
+def _layout_if_cheap(part: Part) -> Any:
+    if isinstance(part, Objects | Sealed) or (isinstance(part, Block) and part.nbytes < _SMALL_BYTES):
+        return part.layout
+    return None

@@ -1,13 +1,9 @@
 """One pass of one step: runs its operator a chunk at a time, and measures around it."""
 
-import time
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 
-from raydata_stats.engine import values
+from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.chunk import (
-    CHUNK_BYTES,
     CHUNK_SECONDS,
     END,
     Cancelled,
@@ -16,24 +12,26 @@ from raydata_stats.engine.chunk import (
     Opening,
     Position,
     Token,
+    sliced,
 )
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.meter import BLOCKED, WORKING
 from raydata_stats.engine.node import Probe, Step
-from raydata_stats.stats.ledger import Series
-
-if TYPE_CHECKING:
-    from raydata_stats.engine.host import Host
+from raydata_stats.engine.operator import Operator
+from raydata_stats.engine.stage_state import Runtime, StageState
+from raydata_stats.stats.ledger import SCALAR, Key, Ledger, Series
+from raydata_stats.stats.run_length import added, concatenated, constant, total
 
 
 class Stage:
-    def __init__(self, host: "Host", step: Step, opening: Opening, position: Position, token: Token) -> None:
-        self._context = context = Context(host, step, opening, token)
-        _, self._snapshot, self._skip, _ = position
+    def __init__(self, host: Runtime, step: Step, opening: Opening, position: Position, token: Token) -> None:
+        assert isinstance(step.node, Operator)
+        self._state = state = StageState(host, step, token)
+        self._snapshot, self._skip = position.snapshot, position.skip
         saved, learned = self._snapshot or (None, {})
-        context.learned.update(learned)
-        context.meter.stats.passes += 1
-        self._operator = step.node.run(context, saved)
+        state.learned.update(learned)
+        state.meter.stats.passes += 1
+        self._operator = step.node.run(Context(state, opening), saved)
         self._halt: Halt | None = None
         self._ended = False
         self._unspent = 0.0  # own time that has not led to an output yet
@@ -43,16 +41,16 @@ class Stage:
             raise self._halt
         if self._ended:
             return Chunk()
-        context = self._context
-        context.token.check()
-        context.may_wait, context.chunk_is_cut = wait, False
-        context.deadline = context.stopwatch.switch(WORKING) + CHUNK_SECONDS
+        state = self._state
+        state.token.check()
+        state.may_wait, state.chunk_is_cut = wait, False
+        state.deadline = state.stopwatch.switch(WORKING) + CHUNK_SECONDS
         try:
             self._run()
         except Cancelled:
             raise
         except Exception as error:  # what was made before it is still delivered
-            self._halt = error if isinstance(error, Halt) else Halt(failure=context.failure(error))
+            self._halt = error if isinstance(error, Halt) else Halt(failure=state.failure(error))
         chunk = self._finish_chunk()
         if chunk.ends or self._halt is not None:
             self.close()
@@ -63,77 +61,80 @@ class Stage:
         try:
             self._operator.close()
         finally:
-            self._context.close()
+            self._state.close()
 
     def _run(self) -> None:
-        context, output = self._context, self._context.output
         for _ in self._operator:
-            full = len(output.items) >= context.meter.limit or output.size >= CHUNK_BYTES
-            if full or context.chunk_is_cut or time.perf_counter() > context.deadline:
+            if self._state.chunk_is_due:
                 return
-        output.add([END], [0])
+        self._state.output.add([END], Ledger.blank(1))
 
     def _finish_chunk(self) -> Chunk:
-        context = self._context
-        size = context.output.size
-        chunk = context.output.take()
+        state = self._state
+        size = state.output.size
+        chunk = state.output.take()
         chunk.before = self._snapshot
-        if context.save is not None and not chunk.ends and self._halt is None:
-            self._snapshot = (context.save(), dict(context.learned))
-            chunk.after = None if context.output.holds_entries else self._snapshot
-        context.stopwatch.switch(BLOCKED)
+        if state.save is not None and not chunk.ends and self._halt is None:
+            self._snapshot = (state.save(), dict(state.learned))
+            chunk.after = None if state.output.holds_entries else self._snapshot
+        state.stopwatch.switch(BLOCKED)
         self._measure(chunk, size)
-        for probe in context.step.probes if chunk.items else ():
-            try:
-                chunk.ledger.add(probe.key, _probed(probe, chunk))
-            except Exception as error:
-                raise Halt(failure=context.failure(error)) from None
+        if chunk:
+            self._record(chunk)
         return chunk
 
     def _measure(self, chunk: Chunk, size: int) -> None:
         """Counts the work, and spreads what no call accounts for over the outputs."""
-        context, meter = self._context, self._context.meter
-        usage, warming = context.stopwatch.take_work(), not meter.stats.chunks
+        state, meter = self._state, self._state.meter
+        usage, warming = state.stopwatch.take_work(), not meter.stats.chunks
         meter.count_work(usage, warming)
         self._unspent += usage.wall
-        if context.call_times:
-            calls = np.concatenate(context.call_times)
-            context.call_times.clear()
-            self._unspent = max(self._unspent - calls.sum(), 0.0)
+        if state.call_times:
+            calls, state.call_times = concatenated(state.call_times), []
+            self._unspent = max(self._unspent - total(calls), 0.0)
             meter.calls_function = True
             if not warming:
                 meter.count_times(calls)
-        if not chunk.items:
+        if not chunk:
             return
-        share, self._unspent = self._unspent / len(chunk.items), 0.0
-        chunk.ledger.cost = chunk.ledger.cost + share
-        elements = len(chunk.items) - len(chunk.breaks)
+        share, self._unspent = self._unspent / len(chunk), 0.0
+        chunk.ledger.cost = added(constant(share, len(chunk)), chunk.ledger.cost)
+        blocks = [part for part in chunk.parts if isinstance(part, Block)]
+        elements = sum(map(len, blocks))
         if elements and not warming and not meter.calls_function:
-            meter.count_times(share, elements)
-        meter.count_chunk(elements, len(chunk.breaks) - chunk.ends, size)
+            meter.count_times(constant(share, elements))
+        errors = len(chunk) - elements - chunk.ends
+        meter.count_chunk(elements, errors, size, any(block.boxed for block in blocks))
+
+    def _record(self, chunk: Chunk) -> None:
+        """Adds the entries that the engine makes for every stage that asks for them."""
+        state, step = self._state, self._state.step
+        if step.node.reports_parallel_calls:
+            for name, value in ("num", state.meter.stats.parallelism), ("active", state.active_calls):
+                key = Key(SCALAR, f"{step.name}::{name}_parallel_calls", "", step.scope)
+                chunk.ledger.add(key, Series(constant(value, len(chunk) - chunk.ends)))
+        for probe in step.probes:
+            try:
+                chunk.ledger.add(probe.key, _probed(probe, chunk))
+            except Exception as error:
+                raise Halt(failure=state.failure(error)) from None
 
     def _without_replayed(self, chunk: Chunk) -> Chunk:
         """Drops the items that lie between the snapshot this pass began from and its position."""
-        if self._skip and chunk.items:
-            count = chunk.skipped = min(self._skip, len(chunk.items) - chunk.ends)
+        if self._skip and chunk:
+            count = chunk.skipped = min(self._skip, len(chunk) - chunk.ends)
             self._skip -= count
-            chunk.ledger = chunk.ledger.slice(count, len(chunk.items))
-            chunk.items = chunk.items[count:]
-            chunk.breaks = [index - count for index in chunk.breaks if index >= count]
+            chunk.parts = sliced(chunk.parts, count, len(chunk))
+            chunk.ledger = chunk.ledger.slice(count, len(chunk))
         return chunk
 
 
 def _probed(probe: Probe, chunk: Chunk) -> Series:
     """Latency is recorded for elements and errors, and bytes for elements."""
-    counted = np.ones(len(chunk.items), np.int64)
     if probe.measure == "latency":
-        microseconds = chunk.ledger.cost[: len(chunk.items) - chunk.ends] * 1e6
-        if not chunk.ends:
-            return Series(microseconds)
-        counted[-1] = 0
-        return Series.counted(microseconds, counted)
-    counted[chunk.breaks] = 0
-    elements: list[Any] = (
-        [chunk.items[index] for index in np.flatnonzero(counted)] if chunk.breaks else chunk.items
-    )
-    return Series.counted(np.fromiter(map(values.size, elements), np.float64, len(elements)), counted)
+        return Series(chunk.ledger.cost[: len(chunk) - chunk.ends] * 1e6)
+    sizes = concatenated([part.sizes() for part in chunk.parts if isinstance(part, Block)])
+    if len(sizes) == len(chunk) - chunk.ends:
+        return Series(sizes)
+    counts = np.repeat([isinstance(part, Block) for part in chunk.parts], list(map(len, chunk.parts)))
+    return Series.counted(sizes, counts)

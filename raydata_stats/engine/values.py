@@ -95,7 +95,9 @@ def is_own(array: np.ndarray) -> bool:
     """Whether a user may have it uncopied: it is writable, and most of the memory that it keeps alive."""
     owner: Any = array
     kept = array.nbytes
-    while isinstance(owner := owner.obj if type(owner) is memoryview else owner.base, np.ndarray | memoryview):
+    while isinstance(
+        owner := owner.obj if type(owner) is memoryview else owner.base, np.ndarray | memoryview
+    ):
         kept = max(kept, owner.nbytes)
     return array.flags.writeable and array.flags.c_contiguous and 2 * array.nbytes > kept
 

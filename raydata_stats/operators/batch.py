@@ -1,16 +1,20 @@
 """`batch`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from raydata_stats.engine.calls import Task
+from raydata_stats.engine.blocks import (
+    EMPTY,
+    Block,
+    Objects,
+    concatenate,
+)
 from raydata_stats.engine.chunk import End, Failure
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
-from raydata_stats.operators.stacking import batched_spec, stack
+from raydata_stats.engine.emitter import Results
+from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.operators.stacking import batched_spec, stack, stack_block
 
 
 def batches_in(elements: int, size: int, drop_remainder: bool) -> int:
@@ -20,7 +24,7 @@ def batches_in(elements: int, size: int, drop_remainder: bool) -> int:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Batch(Node):
+class Batch(Operator):
     batch_size: int
     drop_remainder: bool
     collate_fn: Callable[[list[Any]], Any] | None = None
@@ -31,7 +35,7 @@ class Batch(Node):
 
     @property
     def identity(self) -> str:
-        return f"{self.kind}({self.batch_size}, drop_remainder={self.drop_remainder})"
+        return f"Batch({self.batch_size}, drop_remainder={self.drop_remainder})"
 
     def cardinality(self) -> int:
         return batches_in(self.inputs[0].cardinality(), self.batch_size, self.drop_remainder)
@@ -44,30 +48,43 @@ class Batch(Node):
     def collate(self, elements: list[Any]) -> Any:
         return (self.collate_fn or stack)(elements)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    @property
+    def stacks(self) -> bool:
+        """Whether `collate` is plain stacking, which whole columns can do at once."""
+        return self.collate_fn is None
+
+    def run(self, context: Context, saved: Any) -> SavePoints:
         """Elements are used only when their batch is made, so only the input's position needs saving."""
         source, size = context.open(saved), self.batch_size
         context.saves(source.position)
-        caller = context.caller(context.describe(self.collate))
-        held: list[Any] = []
+        collate = context.caller(self.collate)
+
+        def batches(block: Block, size: int) -> Iterator[Block | Results]:
+            if self.stacks and (stacked := stack_block(block, size)) is not None:
+                yield stacked
+                return
+            rows = block.rows()
+            groups = [rows[start : start + size] for start in range(0, len(rows), size)]
+            while groups:
+                yield (results := collate(Objects(groups)))
+                groups = groups[len(results) :]
+
+        held, count = list[Block](), 0
         while not source.ended:
-            got = source.read(size * context.room - len(held)) if len(held) < size else []
+            got = source.read(size - count if count else size * context.room)
             if isinstance(got, Failure):  # it takes the place of the batch begun
-                source.use(len(held) + 1)
-                context.emit(got)
-                held = []
+                context.replaced(source, count + 1, got)
+                held, count = [], 0
             elif isinstance(got, End):
-                source.use(len(held))
-                source.use_end()
-                if held and not self.drop_remainder:
-                    context.emit_results(context.call(caller, Task([held])))
-            else:
-                held += got
-                if len(held) >= size:
-                    groups = [held[start : start + size] for start in range(0, len(held) - size + 1, size)]
-                    results = context.call(caller, Task(groups))
-                    used = len(results.items) * size
-                    source.use(used, np.arange(len(results.items)).repeat(size))
-                    context.emit_results(results)
-                    del held[:used]
+                wanted = count and not self.drop_remainder
+                context.finish(source, next(batches(concatenate(held), count)) if wanted else EMPTY)
+            elif got:
+                held.append(got)
+                if (count := count + len(got)) >= size:
+                    block, whole = concatenate(held), count - count % size
+                    held, count = [block.slice(whole, count)], count - whole
+                    for made in batches(block.slice(0, whole), size):
+                        context.grouped(source, size, made)
+                        yield
+                    continue
             yield

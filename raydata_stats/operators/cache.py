@@ -6,18 +6,19 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Failure, Opening
+from raydata_stats.engine.blocks import (
+    EMPTY,
+    Block,
+)
+from raydata_stats.engine.chunk import Failure, Opening
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.keep import Keep
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.operators.cache_store import FileStore, MemoryStore, Store
-from raydata_stats.stats.ledger import FACT, Key, Ledger, Series
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Cache(Node):
+class Cache(Operator):
     """Whether a pass counts as cached is a fact that travels with the end of the pass that filled it.
 
     That is apart from whether this process still has the elements. If it has not, the filling pass is run
@@ -31,6 +32,10 @@ class Cache(Node):
     def detail(self) -> str:
         return self.filename.rpartition("/")[2]
 
+    @property
+    def identity(self) -> str:
+        return f"Cache({self.filename.rpartition('/')[2]})"
+
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 
@@ -43,7 +48,7 @@ class Cache(Node):
     def learn(self, fact: str) -> None:
         self._store().complete(fact)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         fact, position = saved or (context.opening.facts.get(context.step.id), None)
         if fact is None:
             yield from self._fill(context, position)
@@ -52,32 +57,31 @@ class Cache(Node):
         context.saves(lambda: (fact, served))
         store, skip = self._store(), served
         blocks = store.read(skip) if store.has(fact) else self._refilled(context, fact, skip)
-        for elements in blocks:
-            context.emit(elements)
-            served += len(elements)
+        for block in blocks:
+            context.emit(block)
+            served += len(block)
             yield
 
-    def _fill(self, context: Context, position: Any) -> Steps:
+    def _fill(self, context: Context, position: Any) -> SavePoints:
         fact = json.dumps([context.opening.seed, context.opening.path])
         source = context.open(position)
         context.saves(lambda: (None, source.position()))
         with closing(self._store().writer(fact, wanted=not source.count)) as writer:
-            for elements in context.elements(source):
-                writer.write(elements)
-                context.forward(source, elements)
+            for block in context.blocks(source):
+                writer.write(block)
+                context.one_each(source, block)
                 yield
             writer.finish()
-        context.output.account(Ledger(np.zeros(1), {Key(FACT, context.step.id, fact): Series(np.ones(1))}), 0)
+        context.announce(fact)
 
-    def _refilled(self, context: Context, fact: str, skip: int) -> Iterator[list[Any]]:
+    def _refilled(self, context: Context, fact: str, skip: int) -> Iterator[Block]:
         seed, path = json.loads(fact)
         source = context.open(None, opening=Opening(seed, tuple(path), context.opening.facts))
         with closing(self._store().writer(fact, wanted=True)) as writer:
-            while not isinstance(got := source.read(CHUNK_ELEMENTS), End):
-                elements = [] if isinstance(got, Failure) else got
-                source.discard(1 if isinstance(got, Failure) else len(got))
-                writer.write(elements)
-                yield elements[skip:]
-                skip = max(skip - len(elements), 0)
+            for got in context.replay(source):
+                block = EMPTY if isinstance(got, Failure) else got
+                writer.write(block)
+                yield block.slice(min(skip, len(block)), len(block))
+                skip = max(skip - len(block), 0)
             writer.finish()
         self.learn(fact)

@@ -1,4 +1,4 @@
-"""Where a cache keeps its elements: as pickled blocks, so that no reader can change them for the next."""
+"""Where a cache keeps its elements: pickled or read-only, so that no reader can change them for the next."""
 
 import json
 import pickle
@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import fsspec
 
+from raydata_stats.engine.blocks import EMPTY, Block, Objects, packed
 from raydata_stats.engine.keep import Keep
 from raydata_stats.engine.pickling import dumps
 from raydata_stats.errors import DataLossError
@@ -22,11 +23,11 @@ _COUNT = struct.Struct("<Q")
 class Writer:
     """Collects one pass. This one drops it, for a pass that resumes in the middle."""
 
-    def write(self, elements: list[Any]) -> None:
-        if elements:
-            self._add(elements)
+    def write(self, block: Block) -> None:
+        if block:
+            self._add(block)
 
-    def _add(self, elements: list[Any]) -> None:
+    def _add(self, block: Block) -> None:
         pass
 
     def finish(self) -> None:
@@ -34,10 +35,6 @@ class Writer:
 
     def close(self) -> None:
         pass
-
-
-def _block(elements: list[Any]) -> bytes:
-    return _COUNT.pack(len(elements)) + dumps(elements)
 
 
 class Store:
@@ -55,17 +52,12 @@ class Store:
     def _writer(self, fact: str) -> Writer:
         raise NotImplementedError
 
-    def _blocks(self) -> Iterator[bytes]:
+    def read(self, skip: int) -> Iterator[Block]:
+        """All elements but the first `skip`."""
         raise NotImplementedError
 
     def writer(self, fact: str, wanted: bool) -> Writer:
         return self._writer(fact) if wanted else Writer()
-
-    def read(self, skip: int) -> Iterator[list[Any]]:
-        for block in self._blocks():
-            (count,) = _COUNT.unpack_from(block)
-            yield pickle.loads(memoryview(block)[_COUNT.size :])[skip:] if skip < count else []
-            skip = max(skip - count, 0)
 
 
 class MemoryStore(Store):
@@ -85,25 +77,27 @@ class MemoryStore(Store):
     def _writer(self, fact: str) -> Writer:
         return _MemoryWriter(self._keep, fact)
 
-    def _blocks(self) -> Iterator[bytes]:
-        return iter(self._contents[1])
+    def read(self, skip: int) -> Iterator[Block]:
+        for block in self._contents[1]:
+            yield block.slice(min(skip, len(block)), len(block))
+            skip = max(skip - len(block), 0)
 
 
 class _MemoryWriter(Writer):
     def __init__(self, keep: Keep, fact: str) -> None:
         self._keep = keep
         self._fact = fact
-        self._blocks: list[bytes] = []
+        self._blocks: list[Block] = []
 
-    def _add(self, elements: list[Any]) -> None:
-        self._blocks.append(_block(elements))
+    def _add(self, block: Block) -> None:
+        self._blocks.append(packed(block).detached())
 
     def finish(self) -> None:
         self._keep.contents = [self._fact, self._blocks]
 
 
 class FileStore(Store):
-    """A TFRecord file: a header, the blocks, then an empty record.
+    """A TFRecord file: a header, then records of a count and a pickled list of elements, then an empty one.
 
     It is written under a name of its own, becomes `.pending` at the end of the pass, and gets its real name
     when that end has been used. So a file of the real name is always whole.
@@ -117,7 +111,7 @@ class FileStore(Store):
         for piece in TFRecordFormat("").read(self._url + suffix):
             if isinstance(piece.records, Exception):
                 raise piece.records
-            yield from piece.records
+            yield from piece.records.rows()
 
     def _fact(self, suffix: str = "") -> str | None:
         if not self._files.exists(self._path + suffix):
@@ -147,13 +141,15 @@ class FileStore(Store):
     def _writer(self, fact: str) -> Writer:
         return _FileWriter(self._files, self._path, fact)
 
-    def _blocks(self) -> Iterator[bytes]:
+    def read(self, skip: int) -> Iterator[Block]:
         records = self._records()
         next(records)
         for record in records:
             if not record:
                 return
-            yield record
+            (count,) = _COUNT.unpack_from(record)
+            yield Objects(pickle.loads(memoryview(record)[_COUNT.size :])[skip:]) if skip < count else EMPTY
+            skip = max(skip - count, 0)
         raise DataLossError(f"the cache {self._url} is cut short; delete it")
 
 
@@ -166,8 +162,8 @@ class _FileWriter(Writer):
         self._file: IO[bytes] = files.open(self._partial, "wb")
         self._file.write(frame(json.dumps({"raydata_stats_cache": FILE_VERSION, "fact": fact}).encode()))
 
-    def _add(self, elements: list[Any]) -> None:
-        self._file.write(frame(_block(elements)))
+    def _add(self, block: Block) -> None:
+        self._file.write(frame(_COUNT.pack(len(block)) + dumps(block.rows())))
 
     def finish(self) -> None:
         self._file.write(frame(b""))

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.node import Node
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.engine.values import flatten
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 from raydata_stats.tensors import TensorSpec
@@ -40,19 +41,23 @@ def total_cardinality(nodes: tuple[Node, ...]) -> int:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Concatenate(Node):
+class Concatenate(Operator):
+    @property
+    def identity(self) -> str:
+        return "Concatenate()"
+
     def cardinality(self) -> int:
         return total_cardinality(self.inputs)
 
     def spec(self) -> Any:
         return common_spec(self.inputs)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         index, position = saved or (0, None)
         context.saves(lambda: (index, source.position()))
         while index < len(context.step.inputs):
             source = context.open(position, index)
-            for elements in context.elements(source):
-                context.forward(source, elements)
+            for block in context.blocks(source):
+                context.one_each(source, block)
                 yield
             index, position = index + 1, None

@@ -5,13 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.blocks import (
+    Columns,
+    integers,
+)
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.tensors import TensorSpec
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Enumerate(Node):
+class Enumerate(Operator):
     """A failure takes up a number, so an element's number does not depend on errors before it."""
 
     start: int
@@ -20,6 +24,10 @@ class Enumerate(Node):
     def detail(self) -> str:
         return str(self.start)
 
+    @property
+    def identity(self) -> str:
+        return f"Enumerate({self.start})"
+
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 
@@ -27,9 +35,10 @@ class Enumerate(Node):
         spec = self.inputs[0].spec()
         return None if spec is None else (TensorSpec((), np.int64), spec)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         source = context.open(saved)
         context.saves(source.position)
-        for elements in context.elements(source):
-            context.forward(source, list(enumerate(elements, self.start + source.count)))
+        for block in context.blocks(source):
+            first = self.start + source.count
+            context.one_each(source, Columns(tuple, (), [integers(range(first, first + len(block))), block]))
             yield

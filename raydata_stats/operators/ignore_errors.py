@@ -4,31 +4,31 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Failure
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.errors import StageDiedError
-from raydata_stats.stats.ledger import COUNTER, Ledger, Series
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class IgnoreErrors(Node):
+class IgnoreErrors(Operator):
     log_warning: bool
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    @property
+    def identity(self) -> str:
+        return "IgnoreErrors()"
+
+    def run(self, context: Context, saved: Any) -> SavePoints:
         source = context.open(saved)
         context.saves(source.position)
         while not isinstance(got := source.read(CHUNK_ELEMENTS), End):
             if isinstance(got, Failure) and not isinstance(got.error, StageDiedError):
-                key = context.key(COUNTER, context.step.name, f"{got.stage}: {type(got.error).__name__}")
                 if self.log_warning:
                     logging.getLogger("raydata_stats").warning(
                         "Ignored an error of %s: %r", got.stage, got.error
                     )
-                source.use(1, 0, Ledger(np.zeros(1), {key: Series(np.ones(1))}))
+                context.replaced(source, 1).count(f"{got.stage}: {type(got.error).__name__}")
             else:
-                context.forward(source, got)
+                context.one_each(source, got)
             yield
-        source.use_end()
+        context.finish(source)

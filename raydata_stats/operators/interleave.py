@@ -1,23 +1,21 @@
 """`interleave`, and `flat_map`, which is an interleave of one dataset at a time."""
 
 from collections import deque
-from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.ahead import Gate
-from raydata_stats.engine.calls import Call, Task
-from raydata_stats.engine.chunk import Chunk, End, Failure, Position
+from raydata_stats.engine.blocks import EMPTY
+from raydata_stats.engine.chunk import End, Failure
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.mapper import Mapper
-from raydata_stats.engine.node import Steps
-from raydata_stats.operators.map import Calling, note_parallel_calls
-from raydata_stats.operators.weaving import WORTH_WEAVING, weave
-from raydata_stats.stats.ledger import Ledger
+from raydata_stats.engine.operator import SavePoints
+from raydata_stats.operators.inner_datasets import Inner, InnerDatasets, reopened
+from raydata_stats.operators.map import Calling
+
+_WORTH_ALONE = 64  # this many elements in a row from one dataset go out as the block they came in
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -36,56 +34,23 @@ class Interleave(Calling):
             f"Interleave({self.detail}, cycle_length={self.cycle_length}, block_length={self.block_length})"
         )
 
+    @property
+    def reports_parallel_calls(self) -> bool:
+        return bool(self.workers.kind)
+
     def spec(self) -> Any:
         return self.output_signature
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         position, slots, turn, taken = saved or (None, [None] * self.cycle_length, 0, 0)
-        opener = _Opener(context, self.call(context.step), self.cycle_length)
-        cycle: list[_Slot | None] = []
-        for slot in slots:
-            cycle.append((yield from opener.reopened(*slot)) if slot else None)
-        outer = context.open(position)
-        context.saves(lambda: (outer.position(), [slot and slot.saved() for slot in cycle], turn, taken))
-        with closing(opener.upcoming(outer)) as upcoming:
-            while not outer.ended or any(cycle):
-                slot, made = cycle[turn], len(context.output.items)
-                if slot is None and not outer.ended:
-                    cycle[turn] = next(upcoming, None)
-                    if cycle[turn] is not None:
-                        opener.look_ahead()
-                elif slot is None or isinstance(slot.source.peek(), End):
-                    if slot is not None:
-                        slot.source.use_end()
-                    cycle[turn], turn, taken = None, (turn + 1) % len(cycle), 0
-                else:
-                    turn, taken = self._take(context, cycle, outer.ended, turn, taken)
-                    opener.look_ahead()
-                if opener.gate is not None and (count := len(context.output.items) - made):
-                    context.output.annotate(notes := Ledger.blank(count))
-                    note_parallel_calls(context, notes, max(opener.gate.active, 1))
+        call = self.call(context.step)
+        outer, inners = yield from reopened(context, call, position, slots)
+        with closing(InnerDatasets(context, call, outer, self.cycle_length)) as upcoming:
+            cycle = _Cycle(context, upcoming, inners, turn, taken, self.block_length)
+            context.saves(lambda: (outer.position(), *cycle.saved()))
+            while cycle.turns:
+                cycle.advance()
                 yield
-
-    def _take(
-        self, context: Context, cycle: list["_Slot | None"], last: bool, turn: int, taken: int
-    ) -> tuple[int, int]:
-        """Outputs what is ready, from the slot whose turn it is on. Returns the new turn."""
-        order = [index % len(cycle) for index in range(turn, turn + len(cycle))]
-        order = [index for index in order if cycle[index] or not last]
-        sources = [slot and slot.source for slot in map(cycle.__getitem__, order)]
-        source, block = sources[0], self.block_length
-        assert source is not None
-        ready = min(sum(source.available for source in sources if source), context.room)
-        if len(order) > 1 and source.available and ready >= WORTH_WEAVING:
-            count = weave(context, sources, np.arange(taken, taken + ready) // block % len(order))
-        elif source.drained:
-            count = 0
-        else:
-            got: Any = source.read(context.room if len(order) == 1 else block - taken)
-            context.forward(source, got)
-            count = 0 if isinstance(got, Failure) else len(got)
-        blocks, taken = divmod(taken + count, block)
-        return order[blocks % len(order)], taken
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -99,78 +64,140 @@ class FlatMap(Interleave):
         return f"FlatMap({self.detail})"
 
 
-class _Slot(NamedTuple):
-    origin: Position
-    """Of the input element that the dataset was made from."""
-    source: Input
+class _Cycle:
+    """Works out whose turn it is for as long as elements are ready, and then outputs them all in one call."""
 
-    def saved(self) -> tuple[Position, Position, Any]:
-        return self.origin, self.source.position(), self.source.opening.facts
-
-
-class _Opener:
-    """Turns input elements into open datasets. In parallel, it opens a cycle's worth ahead."""
-
-    def __init__(self, context: Context, call: Call, cycle_length: int) -> None:
+    def __init__(
+        self,
+        context: Context,
+        upcoming: InnerDatasets,
+        slots: list[Inner | None],
+        turn: int,
+        taken: int,
+        block_length: int,
+    ) -> None:
+        self.turns = deque([*range(turn, len(slots)), *range(turn)])
+        """The slots in the order of their next turns. One that will never be filled again is dropped."""
         self._context = context
-        self._call = call
-        self.gate = Gate(context.meter.stats) if context.meter.stats.workers else None
-        self._ahead = cycle_length if self.gate else 0
-        self._opened: deque[tuple[Input | Failure, Ledger]] = deque()
-        self._results: Generator[Chunk, None, None] | None = None
-        self._number = 0
+        self._upcoming = upcoming
+        self._slots = slots
+        self._taken = taken  # in the present turn
+        self._block_length = block_length
+        self._planned: dict[Input, _Planned] = {}
+        self._picks: list[int] = []
+        self._turns_to_check = 0
 
-    def _open(
-        self, made: Any, number: int, position: Position | None = None, facts: Any = None
-    ) -> Input | Failure:
+    def saved(self) -> tuple[list[Any], int, int]:
+        return (
+            [slot and slot.saved() for slot in self._slots],
+            self.turns[0] if self.turns else 0,
+            self._taken,
+        )
+
+    def advance(self) -> None:
+        room = self._context.room
+        while self.turns and len(self._picks) < room and self._step(room - len(self._picks)):
+            pass
+        self._output()
+
+    def _step(self, room: int) -> bool:
+        """Plans a little further. Returns whether to go on."""
+        slot = self._slots[self.turns[0]]
+        if slot is None:
+            return self._fill()
+        source = slot.source
+        plan = self._planned.get(source)
+        if ready := source.available - (plan.count if plan else 0):
+            return self._take(source, ready, room)
+        if plan is not None:
+            plan.read(source)
+        coming = source.peek(wait=not self._picks)
+        if isinstance(coming, End):
+            self._picks.append(self._plan(source).index)
+            self._slots[self.turns[0]], self._taken = None, 0
+            self.turns.rotate(-1)
+            return True
+        if isinstance(coming, Failure):
+            self._output()
+            self._context.one_each(source, source.read(1))
+            return False
+        return bool(coming) and plan is None and not self._context.chunk_is_due
+
+    def _take(self, source: Input, ready: int, room: int) -> bool:
+        alone = len(self.turns) == 1
+        count = min(ready, room, ready if alone else self._block_length - self._taken)
+        if count >= _WORTH_ALONE:
+            self._output()
+            self._context.one_each(source, source.read(count))
+        elif self._whole_rounds(room):
+            return True
+        else:
+            plan = self._plan(source)
+            plan.count += count
+            self._picks += [plan.index] * count
+        self._taken = (self._taken + count) % self._block_length
+        if not self._taken:
+            self.turns.rotate(-1)
+        return count < _WORTH_ALONE
+
+    def _whole_rounds(self, room: int) -> bool:
+        """Plans as many rounds of all slots as are ready. It looks once a round, which takes as long."""
+        self._turns_to_check -= 1
+        if self._turns_to_check > 0 or self._taken:
+            return False
+        self._turns_to_check, length = len(self.turns), self._block_length
+        sources, rounds = [], room // (length * len(self.turns))
+        for slot in map(self._slots.__getitem__, self.turns):
+            plan = slot and self._planned.get(slot.source)
+            if not slot or not (
+                rounds := min(rounds, (slot.source.available - (plan.count if plan else 0)) // length)
+            ):
+                return False
+            sources.append(slot.source)
+        plans = list(map(self._plan, sources))
+        for plan in plans:
+            plan.count += rounds * length
+        self._picks += [plan.index for plan in plans for _ in range(length)] * rounds
+        return True
+
+    def _fill(self) -> bool:
+        """Puts the next dataset in the empty slot whose turn it is."""
+        upcoming = self._upcoming
+        if upcoming.ended:
+            self.turns.popleft()
+            self._taken = 0
+            return True
+        made = upcoming.next(wait=not self._picks)
         if isinstance(made, Failure):
-            return made
-        try:
-            return self._context.open_inner(made, number, self.gate, position, facts)
-        except (TypeError, ValueError) as error:
-            return self._context.failure(error)
+            self._output()
+            self._context.one_each(upcoming.outer, made)
+        elif made is not None:
+            self._picks.append(self._plan(upcoming.outer).index)
+            self._slots[self.turns[0]] = None if isinstance(made, End) else made
+        return isinstance(made, Inner | End) and not self._context.chunk_is_due
 
-    def _open_next(self) -> None:
-        results = next(self._results, None) if self._results else None
-        if results is None:
-            self._results = None
-        elif results.items:
-            self._opened.append((self._open(results.items[0], self._number), results.ledger))
-            self._number += 1
+    def _plan(self, source: Input) -> "_Planned":
+        if (plan := self._planned.get(source)) is None:
+            plan = self._planned[source] = _Planned(len(self._planned))
+        return plan
 
-    def look_ahead(self) -> None:
-        with self._context.without_waiting():
-            while self._results and len(self._opened) < self._ahead:
-                before = len(self._opened)
-                self._open_next()
-                if len(self._opened) == before:
-                    return
+    def _output(self) -> None:
+        planned, picks, self._planned, self._picks = self._planned, self._picks, {}, []
+        if picks:
+            blocks = [plan.read(source) for source, plan in planned.items()]
+            self._context.gathered(list(planned), blocks, np.array(picks))
 
-    def upcoming(self, outer: Input) -> Generator[_Slot | None, None, None]:
-        """Each input element's slot, using the element; None where it is not ready, or is a failure."""
-        self._number = outer.count
-        with closing(Mapper(self._context, outer, self._call, most=1).results()) as self._results:
-            while self._results or self._opened:
-                if not self._opened:
-                    self._open_next()
-                if self._opened:
-                    (opened, notes), origin = self._opened.popleft(), outer.position()
-                    outer.use(1, 0, notes)
-                    if isinstance(opened, Input):
-                        yield _Slot(origin, opened)
-                        continue
-                    self._context.emit(opened)
-                yield None
-        outer.use_end()
 
-    def reopened(self, origin: Position, position: Position, facts: Any) -> Generator[None, None, _Slot]:
-        """Makes a saved slot's dataset again, from its input element."""
-        outer = self._context.open(origin)
-        while not (got := outer.read(1)):
-            yield
-        outer.close()
-        made = self._context.caller(self._call).call(Task(got)).items[0] if isinstance(got, list) else got
-        opened = self._open(made, origin[0], position, facts)
-        if isinstance(opened, Failure):
-            raise opened.error
-        return _Slot(origin, opened)
+@dataclass(slots=True)
+class _Planned:
+    """The elements of one input that are to go out."""
+
+    index: int
+    count: int = 0
+    """How many of them are still to be read."""
+    block: Any = EMPTY
+
+    def read(self, source: Input) -> Any:
+        if self.count:
+            self.block, self.count = source.read(self.count), 0
+        return self.block

@@ -1,23 +1,20 @@
 """`map`, `random_map`, and the base of every node that calls a function on each element."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from raydata_stats.engine.calls import Call, function_name
-from raydata_stats.engine.chunk import Chunk
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.mapper import Mapper
-from raydata_stats.engine.node import Node, Step, Steps
-from raydata_stats.stats.ledger import HISTOGRAM, SCALAR, Ledger, Series
+from raydata_stats.engine.mapper import Mapped
+from raydata_stats.engine.node import Step
+from raydata_stats.engine.operator import Operator, SavePoints
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Calling(Node):
+class Calling(Operator):
     function: Callable[..., Any]
 
     @property
@@ -28,12 +25,6 @@ class Calling(Node):
         return Call(self.function, step.label, step.scope, keep=self.keep)
 
 
-def note_parallel_calls(context: Context, notes: Ledger, active: int) -> None:
-    for name, value in (("num", context.meter.stats.parallelism), ("active", active)):
-        key = context.key(SCALAR, f"{context.step.name}::{name}_parallel_calls")
-        notes.add(key, Series(np.full(len(notes), value, np.int16)))
-
-
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Map(Calling):
     output_signature: Any = None
@@ -41,6 +32,10 @@ class Map(Calling):
     @property
     def kind(self) -> str:
         return "ParallelMap" if self.workers.kind else "Map"
+
+    @property
+    def identity(self) -> str:
+        return f"Map({self.detail})"
 
     @property
     def reports_parallel_calls(self) -> bool:
@@ -59,26 +54,20 @@ class Map(Calling):
     def entropy(self, context: Context) -> tuple[int, ...] | None:
         return None
 
-    def results(self, context: Context, source: Input, most: int | None = None) -> Iterator[Chunk]:
-        """The mapper's results, with this stage's entries."""
-        mapper = Mapper(context, source, self.call(context.step), self.entropy(context), most)
-        timing = context.key(HISTOGRAM, f"{context.step.name}::{self.detail}::execution_time")
-        with closing(mapper.results()) as all_results:
-            for results in all_results:
-                if results.items and self.reports_parallel_calls:
-                    note_parallel_calls(context, results.ledger, mapper.active)
-                if results.items and self.reports_execution_time and mapper.called:
-                    results.ledger.add(timing, Series(results.ledger.cost * 1e9))
-                yield results
+    def results(
+        self, context: Context, source: Input, most: int | None = None
+    ) -> Generator[Mapped, None, None]:
+        timing = f"{self.detail}::execution_time" if self.reports_execution_time else ""
+        return context.mapped(source, self.call(context.step), self.entropy(context), most, timing)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         source = context.open(saved)
         context.saves(source.position)
-        for results in self.results(context, source):
-            source.use(len(results.items), None)
-            context.emit_results(results)
-            yield
-        source.use_end()
+        with closing(self.results(context, source)) as results:
+            for _, made in results:
+                context.one_each(source, made)
+                yield
+        context.finish(source)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -1,16 +1,21 @@
 """`map_and_batch`."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.calls import Caller, Task
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Failure
+from raydata_stats.engine.blocks import (
+    EMPTY,
+    Block,
+    Objects,
+    concatenate,
+)
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Failure, Part, sliced
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Steps
+from raydata_stats.engine.operator import SavePoints
 from raydata_stats.operators.batch import batches_in
 from raydata_stats.operators.map import Map
-from raydata_stats.operators.stacking import batched_spec, stack
-from raydata_stats.stats.ledger import Ledger
+from raydata_stats.operators.stacking import batched_spec, stack, stack_block
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -38,36 +43,31 @@ class MapAndBatch(Map):
     def spec(self) -> Any:
         return batched_spec(self.output_signature, self.batch_size if self.drop_remainder else None)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         source, size = context.open(saved), self.batch_size
         context.saves(source.position)
-        stacker = Caller(context.describe(stack), context.token)
-        held: list[Any] = []
-        notes: list[Ledger] = []
-
-        def use(count: int) -> list[Any]:
-            whole = Ledger.concatenated(notes)
-            source.use(count, 0, whole.slice(0, count))
-            group = held[:count]
-            held[:count], notes[:] = [], [whole.slice(count, len(whole))]
-            return group
-
-        def emit(group: list[Any], wanted: bool) -> None:
-            failure = next((item for item in group if isinstance(item, Failure)), None)
-            if failure is not None:
-                context.emit(failure)
-            elif wanted:
-                made = stacker.call(Task([group]))
-                context.output.add(made.items, made.breaks)
-
-        for results in self.results(context, source, CHUNK_ELEMENTS):
-            if results.items:
-                held += results.items
-                notes.append(results.ledger)
-            while len(held) >= size:
-                emit(use(size), True)
+        held, count = list[Part](), 0
+        with closing(self.results(context, source, CHUNK_ELEMENTS)) as results:
+            for _, made in results:
+                start = 0
+                while len(made) - start >= size - count:
+                    stop = start + size - count
+                    context.grouped(source, size, _batch(context, held + sliced([made], start, stop), True))
+                    held, count, start = [], 0, stop
+                    yield
+                held, count = held + sliced([made], start, len(made)), count + len(made) - start
                 yield
-            yield
-        last = use(len(held))
-        source.use_end()
-        emit(last, bool(last) and not self.drop_remainder)
+        context.finish(source, _batch(context, held, bool(held) and not self.drop_remainder))
+
+
+def _batch(context: Context, parts: list[Part], wanted: bool) -> Part:
+    blocks = [part for part in parts if isinstance(part, Block)]
+    if len(blocks) < len(parts):
+        return next(part for part in parts if isinstance(part, Failure))
+    if not wanted:
+        return EMPTY
+    block = concatenate(blocks)
+    try:
+        return stack_block(block, len(block)) or Objects([stack(block.rows())])
+    except Exception as error:
+        return context.failure(error)

@@ -18,6 +18,14 @@ class PaddedBatch(Batch):
     padded_shapes: Any
     padding_values: Any
 
+    @property
+    def identity(self) -> str:
+        return f"PaddedBatch({self.batch_size}, drop_remainder={self.drop_remainder})"
+
+    @property
+    def stacks(self) -> bool:
+        return False
+
     def spec(self) -> Any:
         spec = self.inputs[0].spec()
         padded = None if spec is None else _padded_spec(spec, self.padded_shapes)

@@ -1,19 +1,22 @@
 """`parse_example_dataset`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from raydata_stats.engine import recording
+from raydata_stats.engine.blocks import Records
+from raydata_stats.engine.calls import Call
+from raydata_stats.engine.node import Step
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.map import Map
 from raydata_stats.sources.example import example_spec, parse_examples
 
 
 def parse_batch(features: Mapping[str, Any], records: Any) -> dict[str, Any]:
-    if not isinstance(records, np.ndarray | list) or getattr(records, "ndim", 1) != 1:
+    if not isinstance(records, np.ndarray | list | Records) or getattr(records, "ndim", 1) != 1:
         found = type(records).__name__
         raise InvalidArgumentError(
             f"parse_example_dataset takes batches of records, not {found}; batch first"
@@ -40,12 +43,19 @@ class ParseExample(Map):
         return f"{len(self.features)} features"
 
     @property
+    def identity(self) -> str:
+        return f"ParseExample({len(self.features)} features)"
+
+    @property
     def reports_parallel_calls(self) -> bool:
         return True
 
     @property
     def reports_execution_time(self) -> bool:
         return False
+
+    def call(self, step: Step) -> Call:
+        return replace(super().call(step), reads_records=True)
 
     def spec(self) -> Any:
         return example_spec(self.features, batched=True)

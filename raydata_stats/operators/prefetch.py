@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Prefetch(Node):
+class Prefetch(Operator):
     capacity: int
 
     @property
@@ -30,11 +30,11 @@ class Prefetch(Node):
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         source = context.open_buffered(saved) if self.capacity else context.open(saved)
         context.saves(source.position)
-        for elements in context.elements(source):
-            context.forward(source, elements)
+        for block in context.blocks(source):
+            context.one_each(source, block)
             if source.drained:  # the rest stays in the buffer, and counts as its fill
                 context.cut()
             yield

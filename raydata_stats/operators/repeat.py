@@ -4,20 +4,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 _MOST_EMPTY_PASSES = 1000
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Repeat(Node):
+class Repeat(Operator):
     count: int
     """Negative for ever."""
 
     @property
     def detail(self) -> str:
         return str(self.count) if self.count >= 0 else ""
+
+    @property
+    def identity(self) -> str:
+        return f"Repeat({self.count})" if self.count >= 0 else "Repeat()"
 
     def cardinality(self) -> int:
         elements = self.inputs[0].cardinality()
@@ -27,7 +31,7 @@ class Repeat(Node):
             return INFINITE_CARDINALITY
         return UNKNOWN_CARDINALITY if elements < 0 else elements * self.count
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         """For ever, it ends if its first pass is empty, or a great many in a row, rather than spin."""
         number, position, patience = saved or (0, None, 1)
         source = None
@@ -35,9 +39,9 @@ class Repeat(Node):
         while number != self.count and (patience > 0 or self.count > 0):
             opening = context.opening._replace(path=(*context.opening.path, number))
             source = context.open(position, opening=opening)
-            for elements in context.elements(source):
-                context.forward(source, elements)
-                patience = 1 + _MOST_EMPTY_PASSES if elements else patience
+            for block in context.blocks(source):
+                context.one_each(source, block)
+                patience = 1 + _MOST_EMPTY_PASSES if block else patience
                 yield
             number, position, patience, source = number + 1, None, patience - 1, None
             yield

@@ -5,17 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.blocks import (
+    EMPTY,
+)
 from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.input import Input
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.operators.concatenate import common_spec, total_cardinality
 from raydata_stats.operators.draws import Draws
-from raydata_stats.operators.weaving import WORTH_WEAVING, weave
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
+
+_WORTH_GATHERING = 16  # fewer ready elements than this are quicker taken one by one
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Sample(Node):
+class Sample(Operator):
     weights: tuple[float, ...]
     seed: int | None
     stop_on_empty_dataset: bool
@@ -40,7 +45,7 @@ class Sample(Node):
     def spec(self) -> Any:
         return common_spec(self.inputs)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         drawn, positions = saved or (0, [None] * len(self.weights))
         sources = [context.open(position, index) for index, position in enumerate(positions)]
         context.saves(lambda: (drawn, [source.position() for source in sources]))
@@ -49,15 +54,30 @@ class Sample(Node):
             bounds = np.cumsum([0.0 if s.ended else w for s, w in zip(sources, self.weights, strict=True)])
             ready = min(sum(source.available for source in sources), context.room)
             picks = np.searchsorted(bounds / bounds[-1], draws.fractions(drawn, ready + 1), side="right")
-            woven = weave(context, sources, picks[:-1]) if ready >= WORTH_WEAVING else 0
-            drawn += woven
-            source = sources[picks[woven]]
+            count = _gather(context, sources, picks[:-1]) if ready >= _WORTH_GATHERING else 0
+            drawn += count
+            source = sources[picks[count]]
             got = source.read(1)
             if isinstance(got, End):
-                source.use_end()
+                context.finish(source)
                 if self.stop_on_empty_dataset:
                     return
             else:
-                context.forward(source, got)
+                context.one_each(source, got)
             drawn += bool(got)
             yield
+
+
+def _gather(context: Context, sources: list[Input], picks: np.ndarray) -> int:
+    """Outputs an element of `sources[pick]` for each pick, while they are ready. Returns how many."""
+    for index, source in enumerate(sources):
+        (places,) = (picks == index).nonzero()
+        if len(places) > source.available:
+            picks = picks[: places[source.available]]
+    if len(picks):
+        counts = np.bincount(picks, minlength=len(sources)).tolist()
+        blocks: list[Any] = [
+            s.read(count) if count else EMPTY for s, count in zip(sources, counts, strict=True)
+        ]
+        context.gathered(sources, blocks, picks)
+    return len(picks)

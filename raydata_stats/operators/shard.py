@@ -6,17 +6,21 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Shard(Node):
+class Shard(Operator):
     num_shards: int
     index: int
 
     @property
     def detail(self) -> str:
         return f"{self.num_shards}, {self.index}"
+
+    @property
+    def identity(self) -> str:
+        return f"Shard({self.num_shards}, {self.index})"
 
     @property
     def does_nothing(self) -> bool:
@@ -26,12 +30,17 @@ class Shard(Node):
         elements = self.inputs[0].cardinality()
         return elements if elements < 0 else len(range(self.index, elements, self.num_shards))
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         position, ahead = saved or (None, self.index)  # elements before the next that is ours
         source = context.open(position)
         context.saves(lambda: (source.position(), ahead))
-        for elements in context.elements(source):
-            source.use(len(elements), -((ahead - np.arange(len(elements))) // self.num_shards))
-            context.emit(elements[ahead :: self.num_shards])
-            ahead = (ahead - len(elements)) % self.num_shards
+        for block in context.blocks(source):
+            context.selected(source, block, every_nth(len(block), self.num_shards, ahead))
+            ahead = (ahead - len(block)) % self.num_shards
             yield
+
+
+def every_nth(length: int, n: int, first: int) -> np.ndarray:
+    mask = np.zeros(length, np.bool_)
+    mask[first::n] = True
+    return mask

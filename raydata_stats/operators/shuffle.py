@@ -6,15 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Failure, Position
+from raydata_stats.engine.blocks import (
+    EMPTY,
+    Block,
+    Slots,
+    concatenate,
+)
+from raydata_stats.engine.chunk import Position
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.operators.draws import Draws
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Shuffle(Node):
+class Shuffle(Operator):
     buffer_size: int
     seed: int | None
     reshuffle: bool
@@ -39,27 +45,31 @@ class Shuffle(Node):
     def known(self) -> str | None:
         return str(self.drawn_seed) if self.seed is None and not self.reshuffle else None
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         fact = context.opening.facts.get(context.step.id)
-        pool = _Pool(
-            self.buffer_size, Draws(context.entropy(int(fact) if fact else self.seed, self.reshuffle))
-        )
+        draws = Draws(context.entropy(int(fact) if fact else self.seed, self.reshuffle))
+        pool = _Pool(self.buffer_size, max(context.step.cardinality, 0), draws)
         anchor, pool.taken, position, drained = saved or (None, 0, None, 0)
         source = context.open(anchor)
         pool.mark(source)
         if position is not None:
-            yield from pool.refill(source, position)
+            for got in context.replay(source, Position(*position).used):
+                if isinstance(got, Block) and got:
+                    pool.exchange(got)
+                    pool.mark(source)
+                yield
         context.saves(lambda: (*pool.anchor(source), source.position(), drained))
-        for elements in context.elements(source, lambda: max(pool.missing, 0) + context.room):
-            filling = max(pool.missing, 0)
-            source.use(len(elements), np.maximum(np.arange(len(elements)) - filling, 0))
-            context.emit(pool.exchange(elements))
+        for block in context.blocks(source, lambda: max(pool.missing, 0) + context.room):
+            if block:
+                released = pool.exchange(block)
+                if len(released) < len(block):
+                    context.replaced(source, len(block) - len(released))
+                context.one_each(source, released)
             yield
         rest = pool.rest()
-        while drained < len(rest):
-            elements = rest[drained : drained + context.room]
-            context.emit(elements)
-            drained += len(elements)
+        while len(places := rest[drained : drained + context.room]):
+            context.emit(pool.slots.take(places))
+            drained += len(places)
             yield
 
 
@@ -70,11 +80,11 @@ class _Pool:
     last output left, and releases the next.
     """
 
-    def __init__(self, size: int, draws: Draws) -> None:
+    def __init__(self, size: int, expected: int, draws: Draws) -> None:
         self.taken = 0
+        self.slots = Slots(size, expected)
         self._size = size
         self._draws = draws
-        self._slots: list[Any] = []
         self._born = np.zeros(0, np.int64)  # for each slot, the number of its element
         self._marks: deque[tuple[Position, int]] = deque()
 
@@ -83,34 +93,38 @@ class _Pool:
         """How many more elements release nothing."""
         return self._size - 1 - self.taken
 
-    def exchange(self, elements: list[Any]) -> list[Any]:
+    def exchange(self, block: Block) -> Block:
         """Takes the next elements, and returns those they release."""
-        size, first, slots = self._size, self.taken, self._slots
-        self.taken += len(elements)
-        slots.extend([None] * (min(self.taken, size) - len(slots)))
-        filling = elements[: max(size - first, 0)]
-        slots[first : first + len(filling)] = filling
-        if self.taken < size or not elements:
-            return []
+        size, slots, first = self._size, self.slots, self.taken
+        self.taken += len(block)
+        if filling := min(max(size - first, 0), len(block)):
+            slots.pad(first, block)
+            slots.append(block.slice(0, filling))
+            block, first = block.slice(filling, len(block)), first + filling
+        if self.taken < size:
+            return EMPTY
         if len(self._born) < size:
             self._born = np.arange(size)
-        first += len(filling)
-        hole, *picks = self._draws.below(size, first - size, self.taken - first + 1)
-        released = [slots[hole]] if filling else []
-        self._born[[hole, *picks][:-1]] = np.arange(first, self.taken)
-        for element, pick in zip(elements[len(filling) :], picks, strict=True):
-            slots[hole] = element
-            released.append(slots[pick])
-            hole = pick
+        # Element i of the block lands in slot `holes[i]`, and releases what slot `holes[i + 1]` then holds.
+        holes = self._draws.below(size, first - size, len(block) + 1)
+        self._born[holes[:-1]] = np.arange(first, self.taken)
+        skipped = 0 if filling else 1  # what the first hole held was released before
+        slots.pad(size, block)
+        released = slots.take(holes[skipped:])
+        earlier, later = _repeats(holes)
+        if len(later):  # those release elements of this very block
+            places = np.arange(len(released))
+            places[later - skipped] = len(released) + earlier
+            released = concatenate([released, block]).take(places)
+        if block:
+            slots.put(holes[:-1], block)
         return released
 
-    def rest(self) -> list[Any]:
-        """What is left at the input's end, shuffled."""
-        slots, self._slots = self._slots, []
+    def rest(self) -> np.ndarray:
+        """The slots that are filled at the input's end, shuffled."""
         released = max(self.taken - self._size + 1, 0)
-        if released:
-            del slots[self._draws.below(self._size, released - 1, 1)[0]]
-        return [slots[index] for index in self._draws.permutation(released, len(slots)).tolist()]
+        order = self._draws.permutation(released, min(self.taken, self._size - 1))
+        return order + (order >= self._draws.below(self._size, released - 1, 1)) if released else order
 
     def mark(self, source: Input) -> None:
         if not self._marks or self._marks[-1][1] < self.taken:
@@ -124,16 +138,11 @@ class _Pool:
             self._marks.popleft()
         return self._marks[0]
 
-    def refill(self, source: Input, until: Position) -> Steps:
-        count = until[0]
-        while not source.ended and source.count < count:
-            got = source.read(min(count - source.count, CHUNK_ELEMENTS))
-            if isinstance(got, End):
-                source.discard_end()
-            elif isinstance(got, Failure):
-                source.discard(1)
-            elif got:
-                source.discard(len(got))
-                self.exchange(got)
-                self.mark(source)
-            yield
+
+def _repeats(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each number that has come before: the index at which it last came, and its own."""
+    bits = len(numbers).bit_length()
+    keys = np.sort(numbers << bits | np.arange(len(numbers)))
+    (again,) = (keys[1:] >> bits == keys[:-1] >> bits).nonzero()
+    indices = keys & (1 << bits) - 1
+    return indices[again], indices[again + 1]

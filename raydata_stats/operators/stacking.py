@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.blocks import NUMPY, PYTHON, Array, Block, Columns, Objects, RecordBatches, Records
 from raydata_stats.engine.values import are_ints, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.tensors import SparseTensor, TensorSpec
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
+_PYTHON_DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
 
 
 def columns(elements: Sequence[Any]) -> dict[Any, Sequence[Any]] | None:
@@ -61,6 +63,30 @@ def stack(elements: Sequence[Any]) -> Any:
     if all(issubclass(kind, (np.ndarray, list, *_NUMBERS)) for kind in kinds):
         return _stack_arrays(elements)
     return objects(elements)
+
+
+def stack_block(block: Block, size: int) -> Block | None:
+    """What `stack` makes of each `size` elements, without making rows. None if that cannot be done."""
+    if not isinstance(block, Columns | Array | Records):
+        return None
+    try:
+        return _stacked(block, size)
+    except Exception:  # stacking the rows then finds the batch that is at fault
+        return None
+
+
+def _stacked(block: Block, size: int) -> Block:
+    if isinstance(block, Columns):
+        return block.changed(lambda column: _stacked(column, size))
+    if isinstance(block, Records):
+        return RecordBatches(block, size)
+    if isinstance(block, Array) and block.values.dtype.isnative:
+        values, row_type = block.values, block.row_type
+        if row_type == PYTHON:
+            values, row_type = values.astype(_PYTHON_DTYPES[values.dtype.kind], copy=False), NUMPY
+        return Array(values.reshape(len(values) // size, size, *values.shape[1:]), row_type)
+    rows = block.rows()
+    return Objects([stack(rows[start : start + size]) for start in range(0, len(rows), size)])
 
 
 def objects(values: Sequence[Any]) -> np.ndarray:

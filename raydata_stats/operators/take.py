@@ -5,18 +5,22 @@ from typing import Any
 
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Take(Node):
+class Take(Operator):
     count: int
     """Negative for all."""
 
     @property
     def detail(self) -> str:
         return str(self.count)
+
+    @property
+    def identity(self) -> str:
+        return f"Take({self.count})"
 
     @property
     def does_nothing(self) -> bool:
@@ -28,7 +32,7 @@ class Take(Node):
             return self.count
         return elements if self.count < 0 else min(elements, self.count)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         position, left = saved or (None, self.count)
         if not left:
             return
@@ -38,22 +42,26 @@ class Take(Node):
         def wanted() -> int:
             return left if left > 0 else CHUNK_ELEMENTS
 
-        for elements in context.elements(source, wanted):
-            context.forward(source, elements)
-            left -= len(elements)
+        for block in context.blocks(source, wanted):
+            context.one_each(source, block)
+            left -= len(block)
             if not left:
                 return
             yield
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Skip(Node):
+class Skip(Operator):
     count: int
     """Negative for all."""
 
     @property
     def detail(self) -> str:
         return str(self.count)
+
+    @property
+    def identity(self) -> str:
+        return f"Skip({self.count})"
 
     @property
     def does_nothing(self) -> bool:
@@ -69,13 +77,13 @@ class Skip(Node):
             else max(elements - self.count, 0)
         )
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         position, left = saved or (None, self.count)
         source = context.open(position)
         context.saves(lambda: (source.position(), left))
-        for elements in context.elements(source):
-            skipped = len(elements) if left < 0 else min(left, len(elements))
+        for block in context.blocks(source):
+            skipped = len(block) if left < 0 else min(left, len(block))
             left -= skipped
-            source.use(skipped)
-            context.forward(source, elements[skipped:])
+            context.replaced(source, skipped)
+            context.one_each(source, block.slice(skipped, len(block)))
             yield

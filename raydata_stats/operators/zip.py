@@ -3,18 +3,25 @@
 from dataclasses import dataclass
 from typing import Any
 
+from raydata_stats.engine.blocks import (
+    zipped,
+)
 from raydata_stats.engine.chunk import End, Failure
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Zip(Node):
+class Zip(Operator):
     """Takes an item from each input in turn, up to the first end. A failure stands for its whole row."""
 
     structure: Any
     """An `optree.PyTreeSpec` with a leaf for each input."""
+
+    @property
+    def identity(self) -> str:
+        return "Zip()"
 
     def cardinality(self) -> int:
         counts = [node.cardinality() for node in self.inputs]
@@ -26,7 +33,7 @@ class Zip(Node):
         specs = [node.spec() for node in self.inputs]
         return None if None in specs else self.structure.unflatten(specs)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         positions = saved or [None] * len(context.step.inputs)
         sources = [context.open(position, index) for index, position in enumerate(positions)]
         context.saves(lambda: [source.position() for source in sources])
@@ -36,17 +43,14 @@ class Zip(Node):
                 coming = source.peek()
                 if isinstance(coming, End):
                     for earlier in sources[:index]:
-                        earlier.read(1)
-                        earlier.use(1)
-                    source.use_end()
+                        context.replaced(earlier, len(earlier.read(1)))
+                    context.finish(source)
                     return
                 count = min(count, 1 if isinstance(coming, Failure) else coming)
                 if not count:
                     break
             if count:
                 runs: list[Any] = [source.read(count) for source in sources]
-                for source in sources:
-                    source.use(count, None)
                 failure = next((run for run in runs if isinstance(run, Failure)), None)
-                context.emit(failure or list(map(self.structure.unflatten, zip(*runs, strict=True))))
+                context.one_each(sources, failure or zipped(self.structure, runs))
             yield

@@ -22,7 +22,7 @@ def compile_plan(node: Node) -> Plan:
     options = options_of(node)
     compiler = _Compiler(None)
     step = compiler.step(rewritten(node, options), None)
-    return Plan(step, options, compiler.scopes)
+    return Plan(replace(step, feeds_loop=True), options, compiler.scopes)
 
 
 def compile_inner(dataset: Any, parent: Step) -> Step:

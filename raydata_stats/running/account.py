@@ -5,18 +5,17 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from raydata_stats import reporting
 from raydata_stats.actors.aggregator_link import link_at
 from raydata_stats.engine.loop_clock import LoopClock
 from raydata_stats.stats.ledger import FACT, Key, Ledger, Scope, commit
+from raydata_stats.stats.run_length import Numbers, concatenated
 from raydata_stats.stats.telemetry import RunStats, Sample, StageStats
 from raydata_stats.stats.totals import Totals
 
 REPORT_SECONDS = 1.0
 MOST_SAMPLES = 100
-_MOST_PENDING = 200_000  # entries, each piece counted as at least `_SMALL`
+_MOST_PENDING = 200_000  # numbers held, each piece counted as at least `_SMALL`
 _SMALL = 256
 
 
@@ -37,7 +36,7 @@ class Account:
         self._scopes, self._delimiter = list(scopes), delimiter
         self._default: Scope | None = None
         self._channels: dict[tuple[str, str], reporting.Channel] = {}
-        self._pending: dict[Key, list[np.ndarray]] = {}
+        self._pending: dict[Key, list[Numbers]] = {}
         self._entries = self._unreported = 0
         self._series = _Series()
         self._reported_at = time.monotonic()
@@ -62,7 +61,7 @@ class Account:
             for key, (values, _) in ledger.series.items():
                 if key.kind != FACT and (key.scope or self._default):
                     self._pending.setdefault(key, []).append(values)
-                    self._entries += max(len(values), _SMALL)
+                    self._entries += max(len(getattr(values, "firsts", values)), _SMALL)
             if self._entries > _MOST_PENDING:
                 self._commit()
 
@@ -87,8 +86,8 @@ class Account:
         for key, parts in self._pending.items():
             scope = key.scope or self._default
             assert scope is not None
-            apart = any(part.dtype == object or len(part) > _MOST_PENDING // 8 for part in parts)
-            for values in parts if apart else [np.concatenate(parts)]:
+            apart = any(len(part) > _MOST_PENDING // 8 for part in parts)
+            for values in parts if apart else [concatenated(parts)]:
                 commit(key, values, deltas.setdefault(scope, Totals()), scope, self._delimiter)
         for scope, delta in deltas.items():
             self._channel(scope).add(delta, 0)

@@ -134,7 +134,7 @@ class Chain:
                     lost, failure = error.lost, error.failure
                 if failure is not None:
                     raise failure.exception()
-                self._recover(lost, position[0])
+                self._recover(lost, position.used)
 
     def _pull(self, opening: Opening, position: Position) -> Chunk:
         assert self._attempt is not None
@@ -144,7 +144,7 @@ class Chain:
             self._stream = self._attempt.host.open(
                 self._layout.consumer.step, opening, position, self._stream_token
             )
-        while not (chunk := self._stream.pull(True)).items:
+        while not (chunk := self._stream.pull(True)):
             pass
         return chunk
 

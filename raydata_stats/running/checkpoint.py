@@ -17,6 +17,15 @@ def _identities(step: Step) -> list[str]:
     return [each.node.identity for each in step.walk()]
 
 
+def _plain(value: Any) -> Any:
+    """A copy in which named tuples are plain ones, so that a stored state names no class."""
+    if isinstance(value, dict):
+        return {key: _plain(part) for key, part in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value
+
+
 def saved(step: Step, opening: Opening, position: Position) -> dict[str, Any]:
     return {
         _MARK: VERSION,
@@ -24,7 +33,7 @@ def saved(step: Step, opening: Opening, position: Position) -> dict[str, Any]:
         "seed": opening.seed,
         "epoch": opening.path[0],
         "facts": dict(opening.facts),
-        "position": copy.deepcopy(position),
+        "position": _plain(position),
     }
 
 
@@ -40,7 +49,7 @@ def loaded(step: Step, state: Any) -> tuple[Opening, Position]:
         theirs = list(map(str, state["pipeline"]))
         count, snapshot, skip, ended = copy.deepcopy(state["position"])
         opening = Opening(int(state["seed"]), (int(state["epoch"]),), dict(state["facts"]))
-        position = (int(count), snapshot, int(skip), bool(ended))
+        position = Position(int(count), snapshot, int(skip), bool(ended))
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidArgumentError(f"this state is damaged: {error!r}") from None
     if theirs != (ours := _identities(step)):

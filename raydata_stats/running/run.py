@@ -9,7 +9,7 @@ from typing import Any
 
 from raydata_stats.actors.start import default_rank
 from raydata_stats.diagnosis.tuning import tune
-from raydata_stats.engine.chunk import END, Cancelled, Chunk, Opening, Position
+from raydata_stats.engine.chunk import END, Cancelled, Chunk, Opening, Position, as_items
 from raydata_stats.plan.steps import Plan
 from raydata_stats.running.account import Account
 from raydata_stats.running.chain import Chain
@@ -33,6 +33,8 @@ class Run:
         self._plan = plan
         self._convert = convert
         self._chunk = Chunk()
+        self._items: list[Any] = []
+        self._breaks: list[int] = []  # the indices of the items that are not elements
         self._before = position  # where the chunk begins
         self._used = self._settled = 0
         self._plain = 0  # the chunk's items from `_used` up to here are elements
@@ -53,7 +55,7 @@ class Run:
     def start(self) -> None:
         self._monitor.start()
         try:
-            if not self._before[3]:
+            if not self._before.ended:
                 self._chain.start()
         except BaseException:
             self.close()
@@ -67,7 +69,7 @@ class Run:
                 index = self._used
                 if index >= self._plain:
                     index = self._advance()
-                items = self._chunk.items
+                items = self._items
                 element, items[index] = items[index], None
                 self._used = index + 1
                 return element if self._convert is None else self._convert(element)
@@ -78,27 +80,28 @@ class Run:
         """The index of the next element, pulling a chunk if need be. Uses and raises anything else."""
         if self._broken is not None:
             raise self._broken.with_traceback(None)
-        if self._closed or self.position()[3]:
+        if self._closed or self.position().ended:
             self.close()
             raise StopIteration
-        if self._used == len(self._chunk.items):
+        if self._used == len(self._items):
             self._pull()
-        chunk, index = self._chunk, self._used
-        following = bisect_left(chunk.breaks, index)
-        plain = chunk.breaks[following] if following < len(chunk.breaks) else len(chunk.items)
+        items, breaks, index = self._items, self._breaks, self._used
+        following = bisect_left(breaks, index)
+        plain = breaks[following] if following < len(breaks) else len(items)
         if plain > index:
             self._plain = plain
             return index
         self._used += 1
-        if chunk.items[index] is END:
+        if items[index] is END:
             self.close()
             raise StopIteration
-        raise chunk.items[index].exception()
+        raise items[index].exception()
 
     def _pull(self) -> None:
-        position, first = self.position(), not self._chunk.items
+        position, first = self.position(), not self._items
         try:
             chunk = self._chain.pull(self.opening, position)
+            (items, breaks), chunk.parts = as_items(chunk.parts), []
         except Cancelled:
             self.close()
             raise StopIteration from None
@@ -110,7 +113,7 @@ class Run:
             self._settle()
             if self._closed:  # by another thread, meanwhile
                 raise StopIteration
-            self._chunk, self._before = chunk, position
+            self._chunk, self._items, self._breaks, self._before = chunk, items, breaks, position
             self._used = self._settled = self._plain = 0
         if first:
             self.account.clock.warmed()
@@ -123,13 +126,13 @@ class Run:
                 ledger = chunk.ledger.slice(start, stop)
                 for step_id, fact in ledger.facts():
                     self._plan.step.learn(step_id, fact)
-                others = bisect_left(chunk.breaks, stop) - bisect_left(chunk.breaks, start)
+                others = bisect_left(self._breaks, stop) - bisect_left(self._breaks, start)
                 self.account.add(ledger, stop - start - others)
 
     def position(self) -> Position:
         with self._settling:
             used = self._used
-            return self._chunk.position(self._before[0] + used, used) if used else self._before
+            return self._chunk.position(self._before.used + used, used) if used else self._before
 
     def close(self) -> None:
         self._closed, self._plain = True, 0
@@ -139,7 +142,7 @@ class Run:
     def _tick(self) -> None:
         self._chain.staff()
         self.account.tick()
-        if self._tunes and self._chunk.items and time.monotonic() - self._tuned_at > _TUNE_SECONDS:
+        if self._tunes and self._items and time.monotonic() - self._tuned_at > _TUNE_SECONDS:
             self._tuned_at = time.monotonic()
             self._tune()
 

@@ -1,22 +1,26 @@
 """The source that reads files of any format."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.blocks import (
+    Block,
+)
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.emitter import Entries
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.errors import NotFoundError
+from raydata_stats.operators.shard import every_nth
 from raydata_stats.sources.format import Format, Piece
 from raydata_stats.sources.paths import checksum_of_names
-from raydata_stats.stats.ledger import COUNTER, Ledger, Series
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Files(Node):
+class Files(Operator):
     paths: tuple[str, ...]
     format: Format
     pattern: str
@@ -35,12 +39,12 @@ class Files(Node):
     @property
     def identity(self) -> str:
         files = f"{len(self.paths)} files, checksum {checksum_of_names(self.paths)}"
-        return f"{self.format!r} of {files}, stride={self.stride}"
+        return f"{self.format.identity} of {files}, stride={self.stride}"
 
     def spec(self) -> Any:
         return self.format.spec
 
-    def _pieces(self, path: str, cursor: Any, machine: str) -> Iterator[Piece]:
+    def _pieces(self, path: str, cursor: Any, machine: str) -> Generator[Piece, None, None]:
         try:
             yield from self.format.read(path, cursor)
         except NotFoundError as error:
@@ -49,46 +53,42 @@ class Files(Node):
                 f"{machine}. Either it was removed, or only the driver can see that path: on a cluster, "
                 "use a shared folder or an object store"
             )
-            yield Piece(NotFoundError(reason), [0], None)
+            yield Piece(NotFoundError(reason), np.zeros(1, np.int64), None)
         except Exception as error:
-            yield Piece(error, [0], None)
+            yield Piece(error, np.zeros(1, np.int64), None)
 
-    def run(self, context: Context, saved: Any) -> Steps:
-        """Saves the cursor before the piece in hand, and how much of that piece has gone out."""
+    def run(self, context: Context, saved: Any) -> SavePoints:
+        """Saves the cursor before the piece in hand, and how many records after it have gone out."""
         file, cursor, done, seen = saved or (0, None, 0, 0)
         context.saves(lambda: (file, cursor, done, seen))
         while file < len(self.paths):
-            with closing(self._pieces(self.paths[file], cursor, context.meter.stats.node)) as pieces:  # type: ignore[type-var]
-                for records, listed, following in pieces:
-                    sizes = np.asarray(listed, np.int64)
+            with closing(self._pieces(self.paths[file], cursor, context.machine)) as pieces:
+                for records, sizes, following in pieces:
                     while done < len(sizes):
                         stop = min(done + context.room * self.stride[0], len(sizes))
-                        notes = self._notes(context, sizes[done:stop], not isinstance(records, Exception))
                         if isinstance(records, Exception):
-                            context.emit(context.failure(records), notes)
+                            entries = context.emit(context.failure(records))
                         else:
-                            self._emit(context, records[done:stop], notes, seen)
+                            entries = self._emit(context, records.slice(done, stop), seen)
+                            entries.count("records_read")
                             seen += stop - done
+                        entries.count("bytes_read", sizes[done:stop])
+                        context.count_read(int(sizes[done:stop].sum()))
                         done = stop
                         if done < len(sizes):
                             yield
                     if following is None:
                         break
-                    cursor, done = following, 0
+                    cursor, done = (
+                        following,
+                        done - len(sizes),
+                    )  # pieces may be smaller than when it was saved
                     yield
             file, cursor, done = file + 1, None, 0
             yield
 
-    def _notes(self, context: Context, sizes: np.ndarray, whole: bool) -> Ledger:
-        context.meter.stats.bytes_read += int(sizes.sum())
-        notes, name = Ledger.blank(len(sizes)), context.step.name
-        notes.add(context.key(COUNTER, name, "bytes_read"), Series(sizes))
-        if whole:
-            notes.add(context.key(COUNTER, name, "records_read"), Series(np.ones(len(sizes), np.uint8)))
-        return notes
-
-    def _emit(self, context: Context, records: list[Any], notes: Ledger, seen: int) -> None:
+    def _emit(self, context: Context, records: Block, seen: int) -> Entries:
         count, index = self.stride
-        ahead = (index - seen) % count
-        context.output.account(notes, None if count == 1 else -((ahead - np.arange(len(records))) // count))
-        context.emit(records[ahead::count])
+        if count == 1:
+            return context.emit(records)
+        return context.selected(None, records, every_nth(len(records), count, (index - seen) % count))

@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.calls import Task, function_name
-from raydata_stats.engine.chunk import END, Failure
+from raydata_stats.engine.blocks import (
+    Objects,
+)
+from raydata_stats.engine.calls import function_name
+from raydata_stats.engine.chunk import END, Failure, as_items
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.engine.values import detached, is_tensor
 from raydata_stats.errors import StageDiedError
 
@@ -51,7 +54,7 @@ def _named_parts(value: Any) -> Collection[Any]:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Generator(Node):
+class Generator(Operator):
     """Resumes by running the generator again, and checks that it gives what it gave before."""
 
     generator: Callable[..., Any]
@@ -62,39 +65,39 @@ class Generator(Node):
     def detail(self) -> str:
         return function_name(self.generator)
 
+    @property
+    def identity(self) -> str:
+        return f"Generator({function_name(self.generator)})"
+
     def spec(self) -> Any:
         return self.output_signature
 
     def _elements(self) -> Iterator[Any]:
         yield from self.generator(*self.args)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         wanted, expected = saved or (0, 0)
         elements, made, checksum = self._elements(), 0, 0
-        caller = context.caller(context.describe(lambda _: detached(next(elements, END))))
+        advance = context.caller(lambda _: detached(next(elements, END)))
         try:
             while True:
                 replaying = made < wanted
-                results = context.call(
-                    caller,
-                    Task([None] * (min(wanted - made, 1024) if replaying else min(context.room, made + 1))),
-                )
-                count = next(
-                    (index for index, item in enumerate(results.items) if item is END), len(results.items)
-                )
-                for item in islice(results.items, count):
+                calls = min(wanted - made, 1024) if replaying else min(context.room, made + 1)
+                results = advance(Objects([None] * calls))
+                items, _ = as_items(results.parts)
+                count = next((index for index, item in enumerate(items) if item is END), len(items))
+                for item in islice(items, count):
                     checksum = _checksum(None if isinstance(item, Failure) else item, checksum)
                 made += count
-                ended = count < len(results.items)
+                ended = count < len(items)
                 if replaying and (ended or made == wanted) and (made, checksum) != (wanted, expected):
                     raise StageDiedError(
                         f"{context.step.label} cannot be replayed to position {wanted}: "
                         "run again, the generator did not give the same elements"
                     )
                 if not replaying:
-                    context.output.add(results.items[:count], results.breaks, results.ledger.slice(0, count))
+                    context.emit_results(results, count)
                 if ended:
-                    context.output.account(results.ledger.slice(count, len(results.items)), 0)
                     return
                 if made >= wanted:
                     context.saves(lambda state=(made, checksum): state)  # type: ignore[misc]

@@ -5,15 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.blocks import (
+    PYTHON,
+    Array,
+    integers,
+)
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.engine.values import detached
 from raydata_stats.operators.draws import Draws
 from raydata_stats.operators.map import Map
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Indices(Node):
+class Indices(Operator):
     length: int
     shuffle: bool
     seed: int | None
@@ -30,7 +35,7 @@ class Indices(Node):
     def cardinality(self) -> int:
         return len(range(self.shard[1], self.length, self.shard[0]))
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         done = saved or 0
         context.saves(lambda: done)
         order = (
@@ -40,7 +45,7 @@ class Indices(Node):
         )
         order = order[self.shard[1] :: self.shard[0]]
         while len(indices := order[done : done + context.room]):
-            context.emit(indices.tolist() if isinstance(indices, np.ndarray) else list(indices))
+            context.emit(Array(indices, PYTHON) if isinstance(indices, np.ndarray) else integers(indices))
             done += len(indices)
             yield
 
@@ -60,3 +65,7 @@ class Source(Map):
     @property
     def detail(self) -> str:
         return self.source_type
+
+    @property
+    def identity(self) -> str:
+        return f"Source({self.source_type})"

@@ -6,12 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.blocks import (
+    Objects,
+    borrowed,
+    integers,
+    zipped,
+)
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.node import Node, Steps
+from raydata_stats.engine.operator import Operator, SavePoints
 from raydata_stats.engine.values import detached, flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.stacking import as_array, objects
-from raydata_stats.operators.unbatch import row_spec, rows
+from raydata_stats.operators.unbatch import row_spec, slices
 from raydata_stats.sources.paths import checksum_of_names
 from raydata_stats.tensors import SparseSpec, SparseTensor, TensorSpec
 
@@ -39,7 +45,7 @@ def _fresh(leaf: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Range(Node):
+class Range(Operator):
     numbers: range
 
     @property
@@ -52,19 +58,23 @@ class Range(Node):
     def spec(self) -> Any:
         return TensorSpec((), np.int64)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         done = saved or 0
         context.saves(lambda: done)
         while numbers := self.numbers[done : done + context.room]:
-            context.emit(list(numbers))
+            context.emit(integers(numbers))
             done += len(numbers)
             if self.numbers[done:]:
                 yield
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Tensor(Node):
+class Tensor(Operator):
     element: Any
+
+    @property
+    def identity(self) -> str:
+        return "Tensor()"
 
     def cardinality(self) -> int:
         return 1
@@ -72,8 +82,8 @@ class Tensor(Node):
     def spec(self) -> Any:
         return map_leaves(_leaf_spec, self.element)
 
-    def run(self, context: Context, saved: Any) -> Steps:
-        context.emit([map_leaves(_fresh, self.element)])
+    def run(self, context: Context, saved: Any) -> SavePoints:
+        context.emit(Objects([map_leaves(_fresh, self.element)]))
         yield from ()
 
 
@@ -82,7 +92,7 @@ def sliceable(tensors: Any) -> Any:
 
     def with_rows(leaf: Any) -> Any:
         if isinstance(leaf, SparseTensor):
-            return objects(rows(leaf))
+            return objects(slices(leaf).rows())
         if not is_tensor(leaf):
             leaf = as_array(
                 list(leaf)
@@ -103,7 +113,7 @@ def sliceable(tensors: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class TensorSlice(Node):
+class TensorSlice(Operator):
     tensors: Any
     length: int
 
@@ -125,13 +135,14 @@ class TensorSlice(Node):
             return None  # the rows may have any structure
         return map_leaves(lambda leaf: row_spec(_leaf_spec(leaf)), self.tensors)
 
-    def run(self, context: Context, saved: Any) -> Steps:
+    def run(self, context: Context, saved: Any) -> SavePoints:
         done = saved or 0
         context.saves(lambda: done)
         leaves, structure = flatten(self.tensors)
         while done < self.length:
             stop = min(done + context.room, self.length)
-            context.emit(rows(structure.unflatten([_fresh(leaf[done:stop]) for leaf in leaves])))
+            parts = [leaf[done:stop] for leaf in leaves]
+            context.emit(zipped(structure, [borrowed(part) or slices(_fresh(part)) for part in parts]))
             done = stop
             if done < self.length:
                 yield

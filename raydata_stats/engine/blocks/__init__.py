@@ -1,6 +1,6 @@
 """Blocks: runs of elements, held in whatever form is cheapest to slice, reorder and send."""
 
-from raydata_stats.engine.blocks.array import NUMPY, PYTHON, Array, integers
+from raydata_stats.engine.blocks.array import NUMPY, PYTHON, Array, borrowed, integers
 from raydata_stats.engine.blocks.block import EMPTY, Block, Objects
 from raydata_stats.engine.blocks.columns import Columns, zipped
 from raydata_stats.engine.blocks.combining import concatenate
@@ -21,6 +21,7 @@ __all__ = [
     "Records",
     "Sealed",
     "Slots",
+    "borrowed",
     "concatenate",
     "integers",
     "packed",

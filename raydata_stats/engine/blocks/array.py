@@ -7,7 +7,7 @@ import numpy as np
 
 from raydata_stats.engine.blocks.block import Block, Objects
 from raydata_stats.engine.pickling import Deferred
-from raydata_stats.engine.values import is_own, own_rows, read_only
+from raydata_stats.engine.values import is_own, is_tensor, own_rows, read_only
 from raydata_stats.stats.run_length import Numbers, constant
 
 PYTHON, NUMPY, TENSOR, BFLOAT16 = "python", "numpy", "tensor", "bfloat16"
@@ -88,6 +88,14 @@ def integers(numbers: range) -> Block:
         values *= numbers.step  # what overflows here wraps back below
     values += numbers.start
     return Array(values, PYTHON)
+
+
+def borrowed(values: Any) -> Array | None:
+    """The rows of a plain array or tensor of numbers, uncopied. None for anything else."""
+    plain = tensor_values(values) if is_tensor(values) else (values, NUMPY)
+    if plain is None or type(plain[0]) is not np.ndarray or plain[0].dtype.kind not in "biufc":
+        return None
+    return Array(read_only(plain[0]), plain[1])
 
 
 def as_tensor(array: np.ndarray, row_type: str) -> Any:

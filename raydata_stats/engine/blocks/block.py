@@ -59,7 +59,8 @@ class Block:
 
     @property
     def layout(self) -> Hashable:
-        return type(self)
+        """Equal for blocks that can be `joined`."""
+        return type(self).__name__
 
     @property
     def boxed(self) -> bool:

@@ -1,6 +1,7 @@
 """Tuples and dicts, held as a block for each of their parts."""
 
 import functools
+import pickle
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 import optree
 
 from raydata_stats.engine.blocks.block import Block, Objects
+from raydata_stats.engine.pickling import Deferred, dumps
 from raydata_stats.stats.run_length import Numbers, added
 
 
@@ -27,6 +29,10 @@ class Columns(Block):
 
     def __len__(self) -> int:
         return len(self.columns[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind = self.kind if self.kind in (dict, tuple) else Deferred(pickle.loads, dumps(self.kind))
+        return Columns, (kind, self.keys, self.columns)
 
     def with_columns(self, columns: Sequence[Block]) -> Self:
         return type(self)(self.kind, self.keys, columns)

@@ -67,7 +67,7 @@ def _stacked(arrays: Sequence[np.ndarray], row_type: str) -> Array | None:
 
 
 def _columns(elements: Sequence[Any], depth: int) -> Columns | None:
-    kind, keys = type(elements[0]), ()
+    kind, keys = type(elements[0]), tuple[Any, ...]()
     if kind is dict:
         keys = tuple(elements[0])
         if len(set(map(tuple, elements))) > 1 or not all(type(key) is str for key in keys):

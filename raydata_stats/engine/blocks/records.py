@@ -57,7 +57,9 @@ class Records(Block):
 
     def _views(self) -> list[memoryview]:
         view = self.data.data
-        return [view[start:stop] for start, stop in zip(self.starts.tolist(), self.stops.tolist(), strict=True)]
+        return [
+            view[start:stop] for start, stop in zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+        ]
 
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Self:

@@ -68,7 +68,11 @@ class _ElementPickler(Pickler):
             if not value.nbytes:
                 return np.empty, (value.shape, value.dtype)
             buffer = pickle.PickleBuffer(value.ravel().view(np.uint8).data)
-            return _array, (buffer, value.dtype.str if value.dtype.isbuiltin == 1 else value.dtype, value.shape)
+            return _array, (
+                buffer,
+                value.dtype.str if value.dtype.isbuiltin == 1 else value.dtype,
+                value.shape,
+            )
         if is_tensor(value) and type(value).__name__ == "Tensor":
             # A tensor's own pickle is slow, and holds the whole storage of which it is a view.
             if (plain := tensor_values(value)) is not None:

@@ -9,12 +9,15 @@ from raydata_stats.engine.blocks.block import EMPTY, Block, Listed, Objects
 from raydata_stats.engine.blocks.columns import Columns
 from raydata_stats.engine.blocks.combining import alike
 
+_FIRST_BYTES = 64 << 20  # no more is set aside on the word of the first elements
+
 
 class Slots:
     """Holds copies, so that one element does not keep alive the buffer that it came in."""
 
-    def __init__(self, expected: int) -> None:
-        """Room is made at once for the `expected` number of elements, and for more as they come."""
+    def __init__(self, most: int, expected: int) -> None:
+        """There will be at most `most` elements, and probably `expected`, or 0 if that is unknown."""
+        self._most = most
         self._expected = expected
         self._store: Block = EMPTY
         self._filled = 0
@@ -25,9 +28,15 @@ class Slots:
     def append(self, block: Block) -> None:
         block, stop = self._fitted(block), self._filled + len(block)
         if stop > len(self._store):
-            self._store = _with_room(self._store, max(self._expected, 2 * self._filled, stop))
+            at_once = min(self._expected, _FIRST_BYTES * len(block) // max(block.nbytes, 8 * len(block)))
+            self._store = _with_room(self._store, min(max(at_once, 4 * self._filled, stop), self._most))
         _put(self._store, slice(self._filled, stop), block)
         self._filled = stop
+
+    def pad(self, count: int, sample: Block) -> None:
+        """Adds places up to `count`. They hold the first of `sample`, until overwritten."""
+        while (missing := count - self._filled) > 0:
+            self.append(sample.take(np.zeros(min(missing, 256), np.int64)))
 
     def put(self, places: np.ndarray, block: Block) -> None:
         block = self._fitted(block)

@@ -1,0 +1,121 @@
+"""How an operator says what it made of what. Each call both uses input items and outputs the result.
+
+Entries of an item that gave no output go with the next output, as they would in a single thread.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from raydata_stats.engine.blocks import EMPTY, Block, concatenate
+from raydata_stats.engine.chunk import Chunk, Part, sliced
+from raydata_stats.engine.input import Input
+from raydata_stats.engine.node import Step
+from raydata_stats.engine.stage_state import StageState
+from raydata_stats.stats.ledger import COUNTER, FACT, TALLY, Key, Ledger, Series
+from raydata_stats.stats.run_length import Numbers, constant, counting, running_total
+
+Results = Chunk
+"""What a function returned for some elements, with what each call cost and recorded."""
+
+
+class Entries:
+    """Records statistics for the items of one call to the `Emitter`. Each counts when its item does."""
+
+    __slots__ = ("_ledger", "_step")
+
+    def __init__(self, ledger: Ledger, step: Step) -> None:
+        self._ledger = ledger
+        self._step = step
+
+    def count(self, label: str, amounts: Numbers | None = None) -> None:
+        """Steps the stage's counter for each item: by 1, or by that item's amount."""
+        self._add(COUNTER, label, Series(constant(1, self._ledger.items) if amounts is None else amounts))
+
+    def tally(self, label: str, mask: np.ndarray, before: int) -> int:
+        """Goes on from `before` with a running count of the items in `mask`. Returns where it gets to."""
+        marks = running_total(mask)
+        self._add(TALLY, label, Series(counting(before + 1, int(marks[-1])), marks))
+        return before + int(marks[-1])
+
+    def _add(self, kind: str, label: str, series: Series) -> None:
+        self._ledger.add(Key(kind, self._step.name, label, self._step.scope), series)
+
+
+class Emitter:
+    def __init__(self, state: StageState) -> None:
+        self._state = state
+        self._output = state.output
+
+    def emit(self, made: Part) -> Entries:
+        """Outputs what was made of no input item."""
+        self._output.add([made], ledger := Ledger.blank(len(made)))
+        return Entries(ledger, self._state.step)
+
+    def emit_results(self, results: Results, count: int) -> None:
+        """Outputs the results of the first `count` calls. The other calls gave nothing."""
+        self._output.add(sliced(results.parts, 0, count), results.ledger.slice(0, count))
+        if count < len(results):
+            self._output.add_together([], results.ledger.slice(count, len(results)))
+
+    def one_each(self, source: Input | Sequence[Input], made: Part) -> None:
+        """Each output was made of one item of `source`, or of one item of each of several."""
+        if not (count := len(made)):
+            return
+        if isinstance(source, Input):
+            self._output.add([made], source.use(count))
+        else:
+            self._output.add([made], functools.reduce(Ledger.joined, [each.use(count) for each in source]))
+
+    def selected(self, source: Input | None, block: Block, mask: np.ndarray) -> Entries:
+        """Outputs the elements of `block` for which `mask` is true. A source has no input, and gives None."""
+        ledger = Ledger.blank(len(block)) if source is None else source.use(len(block))
+        self._output.add([block.select(mask)], ledger, mask.nonzero()[0] + 1)
+        return Entries(ledger, self._state.step)
+
+    def grouped(self, source: Input, size: int, made: Part | Results) -> None:
+        """Each output was made of `size` items, the end counting as one."""
+        if not (count := len(made)):
+            return
+        ledger, bounds = source.use(count * size), np.arange(0, count * size + 1, size)
+        if isinstance(made, Results):
+            self._output.add(made.parts, ledger.regrouped(bounds).joined(made.ledger))
+        else:
+            self._output.add([made], ledger, bounds[1:])
+
+    def replaced(self, source: Input, count: int, made: Part = EMPTY) -> Entries:
+        """All of `made`, which may be nothing, takes the place of `count` items."""
+        ledger = source.use(count) if count else Ledger.blank(0)
+        self._output.add_together([made], ledger)
+        return Entries(ledger, self._state.step)
+
+    def finish(self, source: Input, made: Part | Results = EMPTY) -> None:
+        """Uses the end of `source`, and any items before it, of which one last output may have been made."""
+        if source.ended:
+            return
+        count = source.read_count - source.count + 1
+        if len(made):
+            self.grouped(source, count, made)
+        else:
+            self.replaced(source, count)
+
+    def gathered(self, sources: Sequence[Input], blocks: Sequence[Block], picks: np.ndarray) -> None:
+        """Uses the next item of `sources[pick]` for each pick, and outputs the next of `blocks[pick]`.
+
+        Once a block is used up, the picks of its source output nothing.
+        """
+        counts, lengths = np.bincount(picks, minlength=len(sources)), np.array(list(map(len, blocks)))
+        places = np.empty(len(picks), np.int64)  # of each pick, if the sources' items lay end to end
+        places[picks.argsort(kind="stable")] = np.arange(len(picks))
+        ledgers = [source.use(count) for source, count in zip(sources, counts.tolist(), strict=True) if count]
+        within = places - running_total(counts)[picks]
+        (outputs,) = (within < lengths[picks]).nonzero()
+        made = concatenate(blocks).take((running_total(lengths)[picks] + within)[outputs])
+        ends = None if len(outputs) == len(picks) else outputs + 1
+        self._output.add([made], Ledger.concatenated(ledgers).reordered(places), ends)
+
+    def announce(self, fact: str) -> None:
+        """`fact` becomes true of this step when its next output, which may be its end, is used."""
+        entry = {Key(FACT, self._state.step.id, fact): Series(constant(1, 1))}
+        self._output.add_together([], Ledger(constant(0.0, 1), entry))

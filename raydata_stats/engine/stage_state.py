@@ -1,0 +1,125 @@
+"""What the engine holds for one pass of a stage. Operators reach it only through their `Context`."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, Protocol
+
+from raydata_stats.engine.calls import Call, Caller, Task
+from raydata_stats.engine.chunk import CHUNK_BYTES, Chunk, Failure, Opening, Position, Stream, Token
+from raydata_stats.engine.crew import Crew
+from raydata_stats.engine.input import Input
+from raydata_stats.engine.meter import DELEGATING, STARVED, WORKING, Meter, Stopwatch
+from raydata_stats.engine.node import Remote, Step
+from raydata_stats.engine.output import Output
+from raydata_stats.stats.ledger import Ledger
+from raydata_stats.stats.run_length import Numbers
+
+_FEW_INPUTS = 16
+
+
+class Runtime(Protocol):
+    """What a stage needs from the process that runs it."""
+
+    compile_inner: Callable[[Any, Step], Step]
+
+    def open(self, step: Step | Remote, opening: Opening, position: Position, token: Token) -> Stream: ...
+
+    def crew(self, step: Step, call: Call, token: Token) -> Crew: ...
+
+    def meter(self, step: Step) -> Meter: ...
+
+    def start(self, thread: threading.Thread) -> None: ...
+
+
+class StageState:
+    def __init__(self, host: Runtime, step: Step, token: Token) -> None:
+        self.host = host
+        self.step = step
+        self.token = token
+        self.meter = host.meter(step)
+        self.stopwatch = Stopwatch(self.meter)
+        self.output = Output()
+        self.learned: dict[str, str] = {}
+        """Facts that came with items this stage has used."""
+        self.save: Callable[[], Any] | None = None
+        self.deadline = 0.0
+        self.may_wait = True
+        self.chunk_is_cut = False
+        self.call_times: list[Numbers] = []
+        self.active_calls = 1
+        self._inputs: list[Input] = []
+        self._prune_at = _FEW_INPUTS
+
+    @property
+    def room(self) -> int:
+        return max(self.meter.limit - self.output.count, 1)
+
+    @property
+    def chunk_is_due(self) -> bool:
+        full = self.output.count >= self.meter.limit or self.output.size >= CHUNK_BYTES
+        return full or self.chunk_is_cut or time.perf_counter() > self.deadline
+
+    def failure(self, error: Exception) -> Failure:
+        return Failure(error, self.step.label)
+
+    def add_input(
+        self,
+        name: str,
+        stream: Stream | None,
+        opening: Opening,
+        position: Position,
+        learn: Callable[[str, str], None],
+    ) -> Input:
+        used = self.meter.stats.used
+
+        def on_use(ledger: Ledger, count: int) -> None:
+            for step_id, fact in ledger.facts():
+                learn(step_id, fact)
+            used[name] = used.get(name, 0) + count
+
+        if len(self._inputs) > self._prune_at:
+            self._inputs = [opened for opened in self._inputs if not opened.closed]
+            self._prune_at = _FEW_INPUTS + 2 * len(self._inputs)
+        self._inputs.append(Input(stream, opening, position, self._pull, on_use))
+        return self._inputs[-1]
+
+    def _pull(self, stream: Stream, wait: bool) -> Chunk:
+        """Never waits while outputs are ready: a slow input must not hold them back."""
+        patient = self.may_wait and not self.output.count
+        self.stopwatch.switch(STARVED)
+        try:
+            chunk = stream.pull(wait and patient)
+        finally:
+            self.stopwatch.switch(WORKING)
+        self.chunk_is_cut |= wait and not patient and not chunk
+        return chunk
+
+    def caller(self, call: Call) -> Caller:
+        return Caller(call, self.token, self.meter.run_length)
+
+    def call(self, caller: Caller, task: Task) -> Chunk:
+        """Calls in this thread, for as many of the elements as the chunk has time and room for."""
+        results = caller.call(task, self.deadline, CHUNK_BYTES)
+        self.meter.run_length = caller.run_length
+        self.call_times.append(results.ledger.cost)
+        return results
+
+    def wait(self, pending: list[futures.Future[Any]], seconds: float) -> None:
+        """Waits a while for one of the workers' tasks; with outputs ready, not past the chunk's deadline."""
+        if not self.may_wait or (self.output.count and not pending):
+            self.chunk_is_cut = True
+            return
+        if self.output.count:
+            seconds = min(seconds, max(self.deadline - time.perf_counter(), 0))
+        self.stopwatch.switch(DELEGATING)
+        futures.wait(pending or [futures.Future()], seconds, futures.FIRST_COMPLETED)
+        self.stopwatch.switch(WORKING)
+
+    def close(self) -> None:
+        self.stopwatch.stop()
+        self.save = None
+        inputs, self._inputs = self._inputs, []
+        for opened in inputs:
+            opened.close()

@@ -1,0 +1,103 @@
+"""Opening the datasets that the function of `interleave` or `flat_map` makes of its input's elements."""
+
+from collections import deque
+from collections.abc import Generator, Mapping
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from raydata_stats.engine.calls import Call
+from raydata_stats.engine.chunk import END, End, Failure, Position, as_items
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.input import Input
+
+
+class Inner(NamedTuple):
+    origin: Position
+    """Of the input element that the dataset was made from."""
+    source: Input
+
+    def saved(self) -> tuple[Position, Position, Mapping[str, str]]:
+        return self.origin, self.source.position(), self.source.opening.facts
+
+
+class InnerDatasets:
+    """One for each item of `outer`, which it reads but does not use. In parallel, it opens a cycle ahead."""
+
+    def __init__(self, context: Context, call: Call, outer: Input, cycle_length: int) -> None:
+        self.outer = outer
+        self.ended = outer.ended
+        self._context = context
+        self._ahead = cycle_length if context.is_parallel else 0
+        self._results = context.mapped(outer, call, most=1)
+        self._opened: deque[Inner | Failure | End] = deque()
+        self._number = outer.count
+
+    def next(self, wait: bool) -> Inner | Failure | End | None:
+        """None if the next is not ready."""
+        if not self._opened:
+            with nullcontext() if wait else self._context.without_waiting():
+                if not self._open_next():
+                    return None
+        opened = self._opened.popleft()
+        self.ended = opened is END
+        if self._ahead and not self.ended:
+            with self._context.without_waiting():
+                while len(self._opened) < self._ahead and self._open_next():
+                    pass
+        return opened
+
+    def _open_next(self) -> bool:
+        if self._opened and self._opened[-1] is END:
+            return False
+        if (result := next(self._results, None)) is None:
+            self._opened.append(END)
+        elif not result.made:
+            return False
+        else:
+            origin = self.outer.position(self._number - self.outer.count)
+            self._opened.append(_opened(self._context, as_items([result.made])[0][0], origin, None, None))
+            self._number += 1
+        return True
+
+    def close(self) -> None:
+        self._results.close()
+
+
+def _opened(context: Context, made: Any, origin: Position, position: Any, facts: Any) -> Inner | Failure:
+    if isinstance(made, Failure):
+        return made
+    try:
+        return Inner(origin, context.open_inner(made, origin.used, position, facts))
+    except (TypeError, ValueError) as error:
+        return context.failure(error)
+
+
+def reopened(
+    context: Context, call: Call, position: Position | None, saved: list[Any]
+) -> Generator[None, None, tuple[Input, list[Inner | None]]]:
+    """The input at `position`, and the saved datasets, made again in one replay of the input."""
+    slots: list[Inner | None] = [None] * len(saved)
+    wanted = sorted((slot[0][0], index) for index, slot in enumerate(saved) if slot)
+    if position is None or not wanted:
+        return context.open(position), slots
+    outer = context.open(saved[wanted[0][1]][0])
+    for number, index in wanted:
+        origin, inner_position, facts = saved[index]
+        made: Any = None
+        for _ in context.replay(outer, number):
+            yield
+        for got in context.replay(outer, number + 1):
+            if got:
+                made = (
+                    got if isinstance(got, Failure) else as_items(context.call_again(call, got).parts)[0][0]
+                )
+            yield
+        if isinstance(opened := _opened(context, made, Position(*origin), inner_position, facts), Failure):
+            raise opened.error
+        slots[index] = opened
+    if (until := Position(*position)).ended:
+        outer.close()
+        return context.open(until), slots
+    for _ in context.replay(outer, until.used):
+        yield
+    return outer, slots
