@@ -117,7 +117,7 @@ class FileStore(Store):
         for piece in TFRecordFormat("").read(self._url + suffix):
             if isinstance(piece.records, Exception):
                 raise piece.records
-            yield from piece.records
+            yield from piece.records.rows()
 
     def _fact(self, suffix: str = "") -> str | None:
         if not self._files.exists(self._path + suffix):

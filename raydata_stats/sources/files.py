@@ -35,7 +35,7 @@ class Files(Node):
     @property
     def identity(self) -> str:
         files = f"{len(self.paths)} files, checksum {checksum_of_names(self.paths)}"
-        return f"{self.format!r} of {files}, stride={self.stride}"
+        return f"{self.format.identity} of {files}, stride={self.stride}"
 
     def spec(self) -> Any:
         return self.format.spec
@@ -49,9 +49,9 @@ class Files(Node):
                 f"{machine}. Either it was removed, or only the driver can see that path: on a cluster, "
                 "use a shared folder or an object store"
             )
-            yield Piece(NotFoundError(reason), [0], None)
+            yield Piece.failed(NotFoundError(reason), 0, None)
         except Exception as error:
-            yield Piece(error, [0], None)
+            yield Piece.failed(error, 0, None)
 
     def run(self, context: Context, saved: Any) -> Steps:
         """Saves the cursor before the piece in hand, and how much of that piece has gone out."""
@@ -67,7 +67,7 @@ class Files(Node):
                         if isinstance(records, Exception):
                             context.emit(context.failure(records), notes)
                         else:
-                            self._emit(context, records[done:stop], notes, seen)
+                            self._emit(context, records.slice(done, stop).rows(), notes, seen)
                             seen += stop - done
                         done = stop
                         if done < len(sizes):
