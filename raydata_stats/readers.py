@@ -49,6 +49,7 @@ def _reading(filenames: Any, format: Format, reads: int | None, shard: Shard, na
     return names.interleave(read, cycle, num_parallel_calls=reads, output_signature=format.spec)._node
 
 
+# Checkpoints hold the name of this function, so it cannot be renamed.
 def read_file(fields: dict[str, Any], path: Any) -> Dataset:
     return Dataset(Files(paths=(paths.absolute(path),), **fields))
 
@@ -173,6 +174,7 @@ def make_batched_features_dataset(
     return dataset.prefetch(AUTOTUNE if prefetch_buffer_size is None else prefetch_buffer_size)
 
 
+# Checkpoints hold the names of these two functions, so they cannot be renamed.
 def read_records(reader: Callable[..., Dataset], reader_args: tuple[Any, ...], path: str) -> Dataset:
     return reader(path, *reader_args)
 

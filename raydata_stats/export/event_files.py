@@ -74,6 +74,8 @@ class EventFiles:
         step = None
         with suppress(DataLossError, DecodeError):  # its writer was killed in the middle of a record
             for records, *_ in TFRecordFormat().read(f"{self._logdir}/{name}"):
-                if isinstance(records, list) and (event := Event.FromString(records[-1])).HasField("summary"):
+                if isinstance(records, Exception):
+                    continue
+                if (event := Event.FromString(records.rows()[-1])).HasField("summary"):
                     step = event.step
         return step

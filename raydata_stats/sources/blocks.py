@@ -1,11 +1,16 @@
 """A file's content as a stream of decompressed blocks, which every streaming format starts from."""
 
+import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.sources.paths import open_file
+from raydata_stats.sources.paths import is_local, open_file
 
 BLOCK_BYTES = 1 << 19
 GZIP_MAGIC = b"\x1f\x8b\x08"
@@ -26,7 +31,7 @@ def compression_of(path: str, compression_type: str | None) -> str:
     return compression_type
 
 
-def read_blocks(path: str, compression_type: str | None, offset: int = 0) -> Iterator[bytes]:
+def read_blocks(path: str, compression_type: str | None, offset: int = 0) -> Generator[bytes, None, None]:
     """Yields the decompressed content from `offset` on, at most `BLOCK_BYTES` at a time."""
     compression = compression_of(path, compression_type)
     with open_file(path) as file:
@@ -37,6 +42,42 @@ def read_blocks(path: str, compression_type: str | None, offset: int = 0) -> Ite
             file.seek(offset)
             offset = 0
         yield from skip_bytes(blocks, offset)
+
+
+@contextmanager
+def appending_reader(
+    path: str, compression_type: str | None, offset: int
+) -> Iterator[Callable[[np.ndarray, int], np.ndarray]]:
+    """Gives `read(rest, missing)`, for the decompressed content from `offset` on.
+
+    It returns a new, writable buffer: `rest`, followed by at least `missing` more bytes if there are as many.
+    Memory is taken for the bytes that are there, however large `missing` is.
+    """
+    if is_local(path) and not compression_of(path, compression_type):
+        with open_file(path) as file:
+            file.seek(offset)
+            yield partial(_append_from_file, file)
+    else:
+        with closing(read_blocks(path, compression_type, offset)) as blocks:
+            yield partial(_append_blocks, blocks)
+
+
+def _append_from_file(file: Any, rest: np.ndarray, missing: int) -> np.ndarray:
+    """Reads straight into the buffer, which saves copying the content once."""
+    if missing > BLOCK_BYTES:
+        missing = min(missing, os.fstat(file.fileno()).st_size - file.tell())
+    data = np.empty(len(rest) + max(missing, BLOCK_BYTES), np.uint8)
+    data[: len(rest)] = rest
+    size = len(rest) + file.readinto(data[len(rest) :])
+    return data if size == len(data) else data[:size].copy()
+
+
+def _append_blocks(blocks: Iterator[bytes], rest: np.ndarray, missing: int) -> np.ndarray:
+    parts: list[Any] = [rest]
+    while missing > 0 and (block := next(blocks, b"")):
+        parts.append(block)
+        missing -= len(block)
+    return np.frombuffer(bytearray().join(parts), np.uint8)
 
 
 def skip_bytes(blocks: Iterable[bytes], count: int) -> Iterator[bytes]:

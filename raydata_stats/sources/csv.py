@@ -1,9 +1,11 @@
 """CSV files, and their relatives with other delimiters."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from raydata_stats.engine.blocks import Block, Columns, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.sources.csv_header import check_delimiter, header_names
 from raydata_stats.sources.csv_rows import Dialect
@@ -46,6 +48,13 @@ class CsvFormat(LineFormat):
             object.__setattr__(self, "column_types", types)
 
     @property
+    def identity(self) -> str:
+        return (
+            f"CsvFormat({self._line_identity}, delimiter={self.delimiter!r}, columns={self.columns!r}, "
+            f"column_names={self.column_names!r}, column_types={self.column_types!r})"
+        )
+
+    @property
     def spec(self) -> None:
         return None
 
@@ -53,22 +62,22 @@ class CsvFormat(LineFormat):
         dialect = Dialect(self.delimiter)
         place, names, types = cursor or self._start(path, dialect)
         header = place is None and self.column_names is None
-        for rows in self._rows(path, place, dialect.has_content, dialect.join, header):
+        for rows in self._rows(path, place, dialect.blank, dialect.join, header):
             types = dict(types)  # Earlier cursors keep theirs.
-            for piece in rows.pieces(*self._records(rows.texts, dialect, names, types)):
+            for piece in rows.pieces(*self._records(rows.texts.rows(), dialect, names, types)):
                 yield piece._replace(cursor=[piece.cursor, names, types])
 
     def _start(self, path: str, dialect: Dialect) -> tuple[None, list[str], dict[str, str | None]]:
         """The cursor at the start of a file, found from its first rows."""
         sample = self._sample(path, dialect)
-        texts = [text for rows in sample for text in rows.texts]
+        texts = [text for rows in sample for text in rows.texts.rows()]
         if not texts:
             return None, [], {}
         if self.column_names is None or len(self.column_names) > 1:
             check_delimiter(path, dialect, texts[:_LAYOUT_ROWS])
         if self.column_names is None:
             lines = [rows.line(index) for rows in sample for index in range(len(rows.texts))[:_LAYOUT_ROWS]]
-            if self._decoded(texts[:1])[1]:
+            if self._decoded(Records.of(texts[:1]))[1]:
                 raise InvalidArgumentError(f"{sample[0].place(0)}: {self._undecodable()}")
             names = header_names(path, dialect, texts[:_LAYOUT_ROWS], lines[:_LAYOUT_ROWS])
             del texts[0]
@@ -86,7 +95,7 @@ class CsvFormat(LineFormat):
     def _sample(self, path: str, dialect: Dialect) -> list[Rows]:
         sample: list[Rows] = []
         try:
-            for rows in self._rows(path, None, dialect.has_content, dialect.join):
+            for rows in self._rows(path, None, dialect.blank, dialect.join):
                 sample.append(rows)
                 if sum(len(rows.texts) for rows in sample) > _SAMPLE_ROWS or rows.ends[-1] > _SAMPLE_BYTES:
                     break
@@ -99,23 +108,25 @@ class CsvFormat(LineFormat):
         self, texts: list[bytes], dialect: Dialect, names: list[str]
     ) -> tuple[dict[str, Any], dict[int, str]]:
         """The columns as arrays of strings, in which a row with a fault is empty, and those faults."""
-        faults = dialect.faults(texts, len(names)) | self._decoded(texts)[1]
+        if all(map(dialect.quotes_are_right, texts)):
+            with suppress(arrow().ArrowInvalid):
+                return dict(zip(names, dialect.columns(texts, len(names)), strict=True)), {}
+        faults = dialect.faults(texts, len(names)) | self._decoded(Records.of(texts))[1]
         empty = self.delimiter.join(['""'] * len(names)).encode() + b"\n"
         sound = [empty if index in faults else text for index, text in enumerate(texts)]
         return dict(zip(names, dialect.columns(sound, len(names)), strict=True)), faults
 
     def _records(
         self, texts: list[bytes], dialect: Dialect, names: list[str], types: dict[str, str | None]
-    ) -> tuple[list[dict[str, Any]], dict[int, str]]:
+    ) -> tuple[Block, dict[int, str]]:
         """Converts rows. A column that has been empty so far gets the type of its first value, in `types`."""
         cells, faults = self._cells(texts, dialect, names)
-        columns = []
+        columns = {}
         for name in types:
             column, declared = cells[name], name in (self.column_types or ())
             if types[name] is None and (first := first_filled(column)) is not None:
                 types[name] = infer_type(column[first : first + 1])
-            values, misfits = convert(column, types[name], declared)
-            columns.append(values)
+            columns[name], misfits = convert(column, types[name], declared)
             for index in misfits:
                 cell = column[index].as_py()
                 fault = f"column {name!r} holds {cell[:60]!r}, which cannot be read as {types[name]}"
@@ -128,4 +139,4 @@ class CsvFormat(LineFormat):
                         f", the type that its first rows suggest; pass column_types={{{name!r}: {wider}}}"
                     )
                 faults.setdefault(index, fault)
-        return [dict(zip(types, row, strict=False)) for row in zip(*columns, strict=True)], faults
+        return Columns.named(columns), faults

@@ -1,10 +1,11 @@
-"""Where CSV rows end, and whether they are well formed. pyarrow tells neither, and lets bad quotes pass."""
+"""Where CSV rows end, and whether their quotes are right. pyarrow tells neither."""
 
 import re
 from typing import Any
 
 from raydata_stats.sources.tables import arrow
 
+_QUOTE = ord('"')
 _QUOTED = rb'"(?:[^"]++|"")*+'
 _LINE_END = rb"(?:\r\n?|\n|\Z)"
 
@@ -14,9 +15,9 @@ class Dialect:
 
     def __init__(self, delimiter: str) -> None:
         self.delimiter = delimiter
-        self._blank = delimiter.encode() + b" \t\r\n"
-        self._comma = comma = re.escape(delimiter.encode())
-        self._cell = cell = rb'(?:%b"|(?!")[^%b\r\n]*+)' % (_QUOTED, comma)
+        self.blank = delimiter.encode() + b" \t\r\n"
+        comma = re.escape(delimiter.encode())
+        cell = rb'(?:%b"|(?!")[^%b\r\n]*+)' % (_QUOTED, comma)
         self._cells = re.compile(cell + comma)
         leading = rb"(?:%b%b)*+" % (cell, comma)
         self._row = re.compile(leading + cell + _LINE_END)
@@ -24,21 +25,18 @@ class Dialect:
         self._last_rows = re.compile(rb"%b|%b" % (self._row.pattern, line))
         self._rows = re.compile(rb"(?s)(?=%b).*|(%b)" % (unfinished, self._last_rows.pattern))
 
-    def join(self, lines: list[bytes], final: bool) -> list[bytes]:
-        """Joins lines that end inside quotes. A line whose quotes go wrong stays a row of its own."""
-        data = b"".join(lines)
-        if b'"' not in data:
-            return lines
-        return list(filter(None, (self._last_rows if final else self._rows).findall(data)))
+    def join(self, lines: bytes, final: bool) -> list[int]:
+        """The lengths of the rows in these lines. A line whose quotes go wrong stays a row of its own."""
+        return list(filter(None, map(len, (self._last_rows if final else self._rows).findall(lines))))
 
-    def has_content(self, row: bytes) -> bytes:
-        return row.lstrip(self._blank)
+    def quotes_are_right(self, row: bytes) -> bool:
+        return _QUOTE not in row or bool(self._row.fullmatch(row))
 
     def width(self, row: bytes) -> int | None:
         """The number of cells in a row, or None if its quotes are wrong."""
         if not self._row.fullmatch(row):
             return None
-        if b'"' not in row:
+        if _QUOTE not in row:
             return row.count(self.delimiter.encode()) + 1
         width, position = 1, 0
         while cell := self._cells.match(row, position):
@@ -47,22 +45,27 @@ class Dialect:
 
     def faults(self, rows: list[bytes], width: int) -> dict[int, str]:
         """What is wrong with each row that is not `width` cells."""
-        sound = re.compile(rb"(?:%b%b){%d}%b%b" % (self._cell, self._comma, width - 1, self._cell, _LINE_END))
-        widths = {index: self.width(row) for index, row in enumerate(rows) if not sound.fullmatch(row)}
         return {
             index: f"expected {width} cells, found {found}"
             if found
             else "a quote is not closed where its cell ends"
-            for index, found in widths.items()
+            for index, found in enumerate(map(self.width, rows))
+            if found != width
         }
 
     def columns(self, rows: list[bytes], width: int) -> list[Any]:
-        """Sound rows as pyarrow arrays of strings, one for each column."""
+        """Rows whose quotes are right, as an array of strings for each column.
+
+        Raises `ArrowInvalid` if a row is not UTF-8, or has another width.
+        """
         pa, csv = arrow(), arrow("pyarrow.csv")
         data, names = b"".join([b"\n", *rows, b"\n"]), list(map(str, range(width)))
-        return csv.read_csv(
+        table = csv.read_csv(
             pa.BufferReader(data),
             csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
             csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
             csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        ).columns
+        )
+        return [
+            column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns
+        ]

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.blocks import Block, Objects
 from raydata_stats.errors import InvalidArgumentError
-from raydata_stats.sources.tables import arrow
+from raydata_stats.sources.tables import arrow, column_block
 
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N"]
 _BOOL, _SPECIAL, _EXPONENT = "true|false", "nan|inf|infinity", r"(e[+-]?\d+)?"
@@ -71,20 +72,20 @@ def first_filled(cells: Any) -> int | None:
     return None if index < 0 else index
 
 
-def convert(cells: Any, name: str | None, declared: bool) -> tuple[list[Any], list[int]]:
-    """The cells as Python values of the named type, and the indices of those that are not of that type."""
+def convert(cells: Any, name: str | None, declared: bool) -> tuple[Block, list[int]]:
+    """The cells as values of the named type, and the indices of those that are not of that type."""
     compute = arrow("pyarrow.compute")
     if name in (None, "str"):
         empty = compute.equal(compute.ascii_trim_whitespace(cells), "")
-        return compute.if_else(empty, None, cells).to_pylist(), []
+        return column_block(compute.if_else(empty, None, cells)), []
     cells = _trimmed(cells)
     misfits = _misfits(cells, (_DECLARED if declared else _INFERRED)[str(name)])
     if len(misfits):
         cells = compute.if_else(np.isin(np.arange(len(cells)), misfits), None, cells)
     try:
-        values = cells.cast({"bool": "bool", "int": "int64", "float": "float64"}[str(name)]).to_pylist()
+        values = column_block(cells.cast({"bool": "bool", "int": "int64", "float": "float64"}[str(name)]))
     except arrow().ArrowInvalid:  # an integer with a plus sign, or beyond 64 bits
-        values = [cell and int(cell) for cell in cells.to_pylist()]
+        values = Objects([cell and int(cell) for cell in cells.to_pylist()])
     return values, misfits.tolist()
 
 

@@ -1,23 +1,38 @@
 """The contract between a file format and the source that runs it."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from raydata_stats.engine.blocks import Block
 
 
 class Piece(NamedTuple):
-    """Consecutive records of a file (up to about 1 MB, or one large record), or one error in their place."""
+    """Consecutive records of a file (up to a few MB, or one large record), or one error in their place."""
 
-    records: list[Any] | Exception
-    sizes: Sequence[int]
-    """Bytes read for each record, or for the error. They do not depend on where reading was resumed."""
+    records: Block | Exception
+    sizes: np.ndarray
+    """Bytes read for each record, or for the error, as int64. They do not depend on where reading resumed."""
     cursor: Any
     """JSON-like data from which `read` gives what follows this piece. Checkpoints store it."""
 
+    @classmethod
+    def failed(cls, error: Exception, size: int, cursor: Any) -> Self:
+        return cls(error, np.array([size], np.int64), cursor)
+
 
 class Format(Protocol):
-    """A frozen dataclass of reading options. Its `repr` identifies it in a checkpoint."""
+    """A frozen dataclass of reading options."""
 
     kind: ClassVar[str]
+
+    @property
+    def identity(self) -> str:
+        """The format and its options. Checkpoints store this text and are refused if it differs.
+
+        So it never changes for existing options, and a new option adds to it only when not at its default.
+        """
 
     @property
     def spec(self) -> Any:

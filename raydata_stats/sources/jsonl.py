@@ -1,10 +1,12 @@
 """JSON Lines files: one object on each line."""
 
 import json
+import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from raydata_stats.engine.blocks import Objects
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.sources.format import Piece
 from raydata_stats.sources.lines import LineFormat
@@ -28,13 +30,18 @@ class JsonLinesFormat(LineFormat):
         object.__setattr__(self, "columns", checked_names("columns", self.columns))
 
     @property
+    def identity(self) -> str:
+        return f"JsonLinesFormat({self._line_identity}, columns={self.columns!r})"
+
+    @property
     def spec(self) -> None:
         return None
 
     def read(self, path: str, cursor: Any = None) -> Iterator[Piece]:
         at_start = cursor is None
-        for rows in self._rows(path, cursor, keep=bytes.strip):
-            lines, faults = self._decoded(rows.texts)
+        for rows in self._rows(path, cursor, blank=string.whitespace.encode()):
+            decoded, faults = self._decoded(rows.texts)
+            lines = decoded.rows()
             if at_start and lines[0].strip() in ("[", "{"):
                 raise InvalidArgumentError(
                     f"{rows.place(0)}: this is one JSON document over many lines, not an object on each line"
@@ -53,7 +60,7 @@ class JsonLinesFormat(LineFormat):
                     faults.setdefault(
                         index, f"the line is not a JSON object ({cause}): {line.strip()[:60]!r}"
                     )
-            yield from rows.pieces(records, faults)
+            yield from rows.pieces(Objects(records), faults)
 
     def _record(self, line: str) -> dict[str, Any]:
         record = json.loads(line)

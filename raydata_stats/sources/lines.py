@@ -6,47 +6,51 @@ Text in any encoding is first turned into UTF-8, and offsets count those bytes.
 import codecs
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from raydata_stats.engine.blocks import Block, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError, whole_number
 from raydata_stats.sources.blocks import GZIP_MAGIC, check_compression, read_blocks, skip_bytes
 from raydata_stats.sources.format import Piece
 
 MAX_ROW_BYTES = 64 << 20  # Lower than for a record, whose length is known before it is read.
 
+CR, LF = b"\r\n"
 _OTHER_MAGICS = {b"\x28\xb5\x2f\xfd": "Zstandard", b"\xfd7zXZ\0": "XZ", b"PK\x03\x04": "ZIP or Excel"}
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(NamedTuple):
     """Consecutive rows of a file, with their line ends. Skipped lines count towards the row after them."""
 
     path: str
-    texts: list[bytes]
+    texts: Records
     sizes: np.ndarray
     ends: np.ndarray
+    """The offset in the file that follows each row."""
     last_lines: np.ndarray
 
     def line(self, index: int) -> int:
         """The number, from 1, of the line on which a row begins."""
-        return int(self.last_lines[index]) - len(self.texts[index].splitlines()) + 1
+        return int(self.last_lines[index]) - len(self._text(index).splitlines()) + 1
 
     def place(self, index: int) -> str:
-        return f"{self.path}, line {self.line(index)} (offset {self.ends[index] - len(self.texts[index])})"
+        return f"{self.path}, line {self.line(index)} (offset {self.ends[index] - len(self._text(index))})"
 
-    def pieces(self, records: list[Any], faults: Mapping[int, str]) -> Iterator[Piece]:
+    def pieces(self, records: Block, faults: Mapping[int, str]) -> Iterator[Piece]:
         """Yields `records`, one for each row, with an error in place of those that have a fault."""
-        first = 0
-        for index in [*sorted(faults), len(records)]:
+        first, count = 0, len(self.ends)
+        for index in [*sorted(faults), count]:
             if first < index:
-                yield Piece(records[first:index], self.sizes[first:index].tolist(), self._cursor(index - 1))
-            if index < len(records):
+                yield Piece(records.slice(first, index), self.sizes[first:index], self._cursor(index - 1))
+            if index < count:
                 error = DataLossError(f"{self.place(index)}: {faults[index]}")
-                yield Piece(error, [int(self.sizes[index])], self._cursor(index))
+                yield Piece.failed(error, self.sizes[index], self._cursor(index))
             first = index + 1
+
+    def _text(self, index: int) -> bytes:
+        return self.texts.data[self.texts.starts[index] : self.texts.stops[index]].tobytes()
 
     def _cursor(self, index: int) -> list[int]:
         return [int(self.ends[index]), int(self.last_lines[index])]
@@ -69,6 +73,13 @@ class LineFormat:
             raise InvalidArgumentError(f"encoding {self.encoding!r} is not a known text encoding") from None
 
     @property
+    def _line_identity(self) -> str:
+        return (
+            f"compression_type={self.compression_type!r}, encoding={self.encoding!r}, "
+            f"skip_rows={self.skip_rows!r}"
+        )
+
+    @property
     def _encoding(self) -> str:
         return "utf-8" if self.encoding is None else self.encoding
 
@@ -76,14 +87,14 @@ class LineFormat:
         self,
         path: str,
         cursor: Any,
-        keep: Callable[[bytes], Any] | None = None,
-        join: Callable[[list[bytes], bool], list[bytes]] | None = None,
+        blank: bytes = b"",
+        join: Callable[[bytes, bool], list[int]] | None = None,
         header: bool = False,
     ) -> Iterator[Rows]:
-        """Streams the rows after `cursor` for which `keep` holds, without the first if that is a `header`.
+        """Streams the rows after `cursor`, except those of nothing but `blank` characters, and a `header`.
 
-        A row is a line, unless `join` makes rows of lines. It is told whether the file ends with them, and
-        if not may leave out an unfinished last row.
+        A row is a line, unless the lines hold a quote and `join` gives the lengths of their rows. It is told
+        whether the file ends with them, and if not may leave out an unfinished last row.
         """
         offset, line = cursor or (0, 0)
         reported, held, size, retry_size = offset, list[bytes](), 0, 0
@@ -99,49 +110,43 @@ class LineFormat:
             held.append(block)
             size += len(block)
             ended = ended or b"\n" in block or b"\r" in block
-            if not final and (size < retry_size or not ended):
+            if not size or (not final and (size < retry_size or not ended)):
                 continue
-            data, start = b"".join(held), offset
-            lines = data.splitlines(keepends=True)
-            if not final and not data.endswith(b"\n"):
-                lines.pop()
-            if offset == 0 and lines:
-                self._check_start(path, lines[0])
-                if lines[0].startswith(codecs.BOM_UTF8):
-                    lines[0], offset = lines[0][3:], 3
-            skipped = lines[: max(0, self.skip_rows - line)]
-            offset, line = offset + sum(map(len, skipped)), line + len(skipped)
-            lines = list(filter(None, lines[len(skipped) :]))
+            data = b"".join(held)
+            bounds = _line_bounds(data, final)
+            if offset == 0 and len(bounds) > 1:
+                self._check_start(path, data)
+                if data.startswith(codecs.BOM_UTF8):
+                    bounds = bounds[1:] if data == codecs.BOM_UTF8 else np.append(3, bounds[1:])
+            skipped = min(max(0, self.skip_rows - line), len(bounds) - 1)
+            bounds = bounds[skipped:]
+            lines = np.arange(line + skipped, line + skipped + len(bounds))  # how many lie before each bound
+            if join and b'"' in data:
+                joined = np.cumsum([bounds[0], *join(data[bounds[0] : bounds[-1]], final)])
+                bounds, lines = joined, lines[bounds.searchsorted(joined)]
 
-            texts = join(lines, final) if join else lines
-            ends = offset + np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()
-            heights = np.ones_like(ends) if texts == lines else [len(text.splitlines()) for text in texts]
-            last_lines = line + np.cumsum(heights)
-            if texts:
-                offset, line = int(ends[-1]), int(last_lines[-1])
-            held = [data[offset - start :]]
-            size, ended = len(held[0]), False
-            retry_size = 0 if texts else min(2 * size, MAX_ROW_BYTES)  # keeps long rows linear
+            texts, ends, last_lines = Records(data, bounds[:-1], bounds[1:]), offset + bounds[1:], lines[1:]
+            used = int(bounds[-1])
+            offset, line, held, size, ended = offset + used, int(lines[-1]), [data[used:]], size - used, False
+            retry_size = 0 if len(ends) else min(2 * size, MAX_ROW_BYTES)  # keeps long rows linear
 
-            if keep and not all(map(keep, texts)):
-                kept = [bool(keep(text)) for text in texts]
-                texts, ends, last_lines = list(compress(texts, kept)), ends[kept], last_lines[kept]
-            if texts and header:
-                texts, ends, last_lines, header = texts[1:], ends[1:], last_lines[1:], False
-            if texts:
-                yield Rows(path, texts, np.diff(ends, prepend=reported), ends, last_lines)
+            if blank or header:
+                kept = _filled(texts, blank)
+                if header and len(kept):
+                    kept, header = kept[1:], False
+                texts, ends, last_lines = texts.take(kept), ends[kept], last_lines[kept]
+            if len(ends):
+                yield Rows(path, texts, ends - np.concatenate([[reported], ends[:-1]]), ends, last_lines)
                 reported = int(ends[-1])
 
-    def _decoded(self, texts: list[bytes]) -> tuple[list[str], dict[int, str]]:
-        """The texts as strings, with an empty one and a fault for each that is not valid."""
-        strings, faults = [], {}
-        for index, text in enumerate(texts):
-            try:
-                strings.append(text.decode())
-            except UnicodeDecodeError:
-                strings.append("")
-                faults[index] = self._undecodable()
-        return strings, faults
+    def _decoded(self, texts: Records) -> tuple[Records, dict[int, str]]:
+        """The texts, which lie in order, as strings. Each that is not valid is empty and has a fault."""
+        stops, faults = texts.stops, {}
+        if not _is_utf8(texts.data[texts.starts[0] : stops[-1]]):
+            invalid = ~np.fromiter(map(_is_utf8, texts.rows()), bool, len(texts))
+            stops = np.where(invalid, texts.starts, stops)
+            faults = dict.fromkeys(np.flatnonzero(invalid).tolist(), self._undecodable())
+        return Records(texts.data, texts.starts, stops, text=True), faults
 
     def _undecodable(self) -> str:
         return f"the text is not valid {self._encoding}; pass encoding, such as 'cp1252' or 'utf-16'"
@@ -163,3 +168,31 @@ class LineFormat:
         for magic, name in _OTHER_MAGICS.items():
             if first.startswith(magic):
                 raise DataLossError(f"{path} is in {name} format; only plain, GZIP and ZLIB text is read")
+
+
+def _line_bounds(data: bytes, final: bool) -> np.ndarray:
+    """0, and the position after each whole line. Unless `final`, a last CR may be half of a CRLF."""
+    codes, is_bound = np.frombuffer(data, np.uint8), np.empty(len(data) + 1, bool)
+    np.equal(codes, LF, out=is_bound[1:])
+    if CR in data:
+        is_bound[1:-1] |= (codes[:-1] == CR) & ~is_bound[2:]
+    is_bound[0] = True
+    if final:
+        is_bound[-1] = True
+    return is_bound.nonzero()[0]
+
+
+def _filled(texts: Records, blank: bytes) -> np.ndarray:
+    """The indices of the texts that hold something besides these characters."""
+    filled = ~np.isin(texts.data[texts.starts], list(blank))
+    unsure = np.flatnonzero(~filled)
+    filled[unsure] = [bool(text.lstrip(blank)) for text in texts.take(unsure).rows()]
+    return np.flatnonzero(filled)
+
+
+def _is_utf8(data: Any) -> bool:
+    try:
+        str(data, "utf-8")
+    except UnicodeDecodeError:
+        return False
+    return True

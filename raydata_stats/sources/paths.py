@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterable
 from typing import IO, Any
 
-import fsspec
 import numpy as np
 
 from raydata_stats.errors import InvalidArgumentError, NotFoundError
@@ -39,19 +38,28 @@ def checksum_of_names(paths: Iterable[str]) -> str:
 
 def open_file(path: str, mode: str = "rb") -> IO[bytes]:
     """Opens one file. Glob characters in `path` mean nothing here."""
-    filesystem, name = _locate(path)
     try:
+        if is_local(path):
+            return open(path, mode)
+        filesystem, name = _locate(path)
         return filesystem.open(name, mode)
     except FileNotFoundError as error:
         missing = path if "r" in mode else f"the directory of {path}"
         raise NotFoundError(f"{missing} does not exist") from error
 
 
+def is_local(path: str) -> bool:
+    """Whether the operating system understands it as it is, with no need of fsspec."""
+    return os.path.isabs(path) and not _is_url(path)
+
+
 def _is_url(path: str) -> bool:
     return "://" in path
 
 
-def _locate(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
+def _locate(path: str) -> tuple[Any, str]:
+    import fsspec
+
     if not _is_url(path):
         return fsspec.filesystem("file"), path
     filesystem, name = fsspec.url_to_fs(path)
@@ -60,7 +68,7 @@ def _locate(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
 
 
 def _matches(pattern: str) -> list[str]:
-    filesystem, name = _locate(pattern)
+    filesystem, name = _locate(pattern) if _is_url(pattern) else (os.path, pattern)  # both have these tests
     if filesystem.isfile(name):
         return [pattern]
     if filesystem.isdir(name):

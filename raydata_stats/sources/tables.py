@@ -3,9 +3,18 @@
 import importlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
+from raydata_stats.engine.blocks import PYTHON, Array, Block, Objects, Records
 from raydata_stats.errors import InvalidArgumentError
+
+# Arrow's types, by name, whose values NumPy turns into the same Python values as Arrow does.
+_NUMBERS = {"bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "float", "double"}
+# Arrow's types of text and bytes, and the dtype of their offsets.
+_OFFSETS = {"string": np.int32, "binary": np.int32, "large_string": np.int64, "large_binary": np.int64}
 
 
 def arrow(module: str = "pyarrow") -> Any:
@@ -15,6 +24,21 @@ def arrow(module: str = "pyarrow") -> Any:
     except ImportError as error:
         raise ImportError("CSV and Parquet files are read with pyarrow; run: pip install pyarrow") from error
     return importlib.import_module(module)
+
+
+def column_block(column: Any) -> Block:
+    """A block whose rows are `column.to_pylist()`. If it can, it shares the Arrow array's memory."""
+    name = None if column.null_count else str(column.type)
+    if name in _NUMBERS:
+        return Array(column.to_numpy(zero_copy_only=False), PYTHON)
+    if name in _OFFSETS:
+        with suppress(arrow().ArrowInvalid):  # `to_pylist` says better what is wrong
+            column.validate(full=True)
+            _, offsets, data = column.buffers()
+            bounds = np.frombuffer(offsets, _OFFSETS[name], column.offset + len(column) + 1)
+            bounds = bounds[column.offset :].astype(np.int64)
+            return Records(data or b"", bounds[:-1], bounds[1:], text=name.endswith("string"))
+    return Objects(column.to_pylist())
 
 
 def checked_names(argument: str, names: Any) -> tuple[str, ...] | None:

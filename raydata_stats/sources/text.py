@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from raydata_stats.engine.blocks import Records
 from raydata_stats.sources.format import Piece
-from raydata_stats.sources.lines import LineFormat
+from raydata_stats.sources.lines import CR, LF, LineFormat
 from raydata_stats.tensors import TensorSpec
 
 
@@ -18,10 +19,21 @@ class TextLineFormat(LineFormat):
     encoding: str | None = None
 
     @property
+    def identity(self) -> str:
+        return f"TextLineFormat({self._line_identity})"
+
+    @property
     def spec(self) -> TensorSpec:
         return TensorSpec((), bytes if self.encoding is None else str)
 
     def read(self, path: str, cursor: Any = None) -> Iterator[Piece]:
         for rows in self._rows(path, cursor):
-            lines = [text.rstrip(b"\r\n") for text in rows.texts]
+            lines = _without_ends(rows.texts)
             yield from rows.pieces(lines, {}) if self.encoding is None else rows.pieces(*self._decoded(lines))
+
+
+def _without_ends(lines: Records) -> Records:
+    data, starts, stops = lines.data, lines.starts, lines.stops
+    stops = stops - (data[stops - 1] == LF)
+    stops -= (data[stops - 1] == CR) & (stops > starts)
+    return Records(data, starts, stops)

@@ -1,32 +1,34 @@
 """TFRecord files. A record is framed by its length, the length's checksum, and after it its own checksum."""
 
-import io
 import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from google_crc32c import value as crc32c
 
 from raydata_stats import limits
+from raydata_stats.engine.blocks import Records
 from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from raydata_stats.sources.blocks import (
     GZIP_MAGIC,
     WINDOW_BITS,
+    appending_reader,
     check_compression,
     compression_of,
-    read_blocks,
 )
 from raydata_stats.sources.format import Piece
 from raydata_stats.sources.paths import absolute, open_file
 from raydata_stats.tensors import TensorSpec
 
-_HEADER = struct.Struct("<QI")
-_FRAMING = _HEADER.size + 4
-_UNREADABLE = 1 << 64  # stands for a length that fails its checksum
+_LENGTH = struct.Struct("<Q")
+_HEADER = _LENGTH.size + 4
+_FRAMING = _HEADER + 4
+_MASK_DELTA = 0xA282EAD8
+_ZERO_CRC = 0x9BE09BAB  # the four bytes whose CRC is 0
 
 
 @dataclass(frozen=True)
@@ -41,27 +43,24 @@ class TFRecordFormat:
         check_compression(self.compression_type)
 
     @property
+    def identity(self) -> str:
+        return f"TFRecordFormat(compression_type={self.compression_type!r})"
+
+    @property
     def spec(self) -> TensorSpec:
         return TensorSpec((), bytes)
 
     def read(self, path: str, cursor: Any = None) -> Iterator[Piece]:
         offset = cursor or 0
-        held: list[bytes] = []
-        missing = _HEADER.size
-        for block in read_blocks(path, self.compression_type, offset):
-            held.append(block)
-            missing -= len(block)
-            if missing > 0:
-                continue
-            data = b"".join(held)
-            records, checksums = _split(data)
-            sizes = np.fromiter(map(len, records), np.int64, len(records)) + _FRAMING
-            yield from _verified(records, checksums, sizes, path, offset)
-            used = int(sizes.sum())
-            offset += used
-            held = [rest := data[used:]]
-            missing = _next_size(rest, path, offset) - len(rest)
-        if any(held):
+        rest, needed = np.empty(0, np.uint8), _HEADER
+        with appending_reader(path, self.compression_type, offset) as read:
+            while len(data := read(rest, needed - len(rest))) >= needed:
+                bounds, damaged = _checked(data, _bounds(data))
+                yield from _pieces(data, bounds, damaged, path, offset)
+                used = int(bounds[-1])
+                offset, rest = offset + used, data[used:]
+                needed = _next_size(rest[:_HEADER].tobytes(), path, offset)
+        if len(data):
             raise DataLossError(f"{path}, offset {offset}: the file ends inside a record")
 
 
@@ -122,7 +121,7 @@ def frame(record: bytes) -> bytes:
 
 
 def _masked(crc: Any) -> Any:
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
 def _checksum(data: bytes) -> bytes:
@@ -133,56 +132,80 @@ def _too_long(length: int) -> str:
     return f"a record of {length:,} bytes is past the limit of {limits.MAX_RECORD_BYTES:,}"
 
 
-@lru_cache(maxsize=1 << 14)
-def _length(header: bytes) -> int:
-    """The length in a header. Small records repeat their lengths, so most are checked by one look-up."""
-    return _HEADER.unpack(header)[0] if _checksum(header[:8]) == header[8:] else _UNREADABLE
+def _bounds(data: np.ndarray) -> np.ndarray:
+    """Where each whole frame at the start of `data` begins and the last ends, by lengths not yet checked."""
+    view, length_at = data.data, _LENGTH.unpack_from
+    position, last, bounds = 0, len(data) - _FRAMING, [0]
+    while position <= last:
+        position += length_at(view, position)[0] + _FRAMING
+        bounds.append(position)
+    return np.fromiter(bounds, np.int64, len(bounds) - (position > len(data)))
 
 
-def _split(data: bytes) -> tuple[list[bytes], np.ndarray]:
-    """The whole records with sound headers at the start of `data`, and their stored checksums."""
-    read, limit = io.BytesIO(data).read, limits.MAX_RECORD_BYTES
-    records, checksums = [], []
-    while (length := _length(read(12))) <= limit:
-        records.append(read(length))
-        checksums.append(read(4))
-    if checksums and len(checksums[-1]) < 4:
-        del records[-1], checksums[-1]
-    return records, np.frombuffer(b"".join(checksums), "<u4")
+def _checked(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """The bounds as far as the headers are sound, and which of those records fail their checksums."""
+    if len(bounds) == 1 or _all_sound(data, bounds):
+        return bounds, []
+    view, damaged = data.data, list[int]()
+    for index, (start, stop) in enumerate(pairwise(bounds.tolist())):
+        if not _is_sound(view[start : start + _HEADER]) or stop - start - _FRAMING > limits.MAX_RECORD_BYTES:
+            return bounds[: index + 1], damaged
+        if not _is_sound(view[start + _HEADER : stop]):
+            damaged.append(index)
+    return bounds, damaged
 
 
-def _verified(
-    records: list[bytes], checksums: np.ndarray, sizes: np.ndarray, path: str, offset: int
+def _is_sound(data: Any) -> bool:
+    """Whether the last four bytes are the checksum of the others."""
+    return _checksum(data[:-4]) == data[-4:]
+
+
+def _all_sound(data: np.ndarray, bounds: np.ndarray) -> bool:
+    """Verifies all the checksums in one call, instead of two calls for each record.
+
+    Any bytes followed by `their CRC ^ _ZERO_CRC` have a CRC of 0, which is also what a CRC starts from. So
+    with each stored checksum rewritten in that form for a moment, the CRC of all the frames together is 0.
+    """
+    words = np.ndarray(len(data) - 3, "<u4", data, strides=1)
+    places = np.concatenate([bounds[:-1] + _LENGTH.size, bounds[1:] - 4])
+    stored = words[places]
+    rotated = stored - np.uint32(_MASK_DELTA)
+    words[places] = (rotated << 15 | rotated >> 17) ^ np.uint32(_ZERO_CRC)
+    sound = crc32c(data[: bounds[-1]]) == 0
+    words[places] = stored
+    return sound and (bounds[1:] - bounds[:-1]).max() - _FRAMING <= limits.MAX_RECORD_BYTES
+
+
+def _pieces(
+    data: np.ndarray, bounds: np.ndarray, damaged: list[int], path: str, offset: int
 ) -> Iterator[Piece]:
-    """Yields the `records` from `offset` on, with an error in place of each that fails its checksum."""
-    count, ends = len(records), sizes.cumsum()
-    damaged = np.flatnonzero(checksums != _masked(np.fromiter(map(crc32c, records), np.uint32, count)))
+    """Yields the records of `data`, which begins at `offset`, with an error in place of each damaged one."""
+    records, sizes = Records(data, bounds[:-1] + _HEADER, bounds[1:] - 4), bounds[1:] - bounds[:-1]
     first = 0
-    for index in [*damaged.tolist(), count]:
+    for index in [*damaged, len(records)]:
+        start = offset + int(bounds[index])
         if first < index:
-            yield Piece(records[first:index], sizes[first:index].tolist(), offset + int(ends[index - 1]))
-        if index < count:
-            size, end = int(sizes[index]), offset + int(ends[index])
-            yield Piece(
-                DataLossError(f"{path}, offset {end - size}: a record fails its checksum"), [size], end
-            )
+            yield Piece(records.slice(first, index), sizes[first:index], start)
+        if index < len(records):
+            error = DataLossError(f"{path}, offset {start}: a record fails its checksum")
+            yield Piece.failed(error, sizes[index], offset + int(bounds[index + 1]))
         first = index + 1
 
 
-def _next_size(rest: bytes, path: str, offset: int) -> int:
-    """How many bytes must be at hand to get further with the record that `rest` begins."""
-    if len(rest) < _HEADER.size:
-        return _HEADER.size
-    length = _length(rest[: _HEADER.size])
-    if length <= limits.MAX_RECORD_BYTES:
-        return length + _FRAMING
-    if length != _UNREADABLE:
+def _next_size(header: bytes, path: str, offset: int) -> int:
+    """How many bytes must be at hand to get further with the record that begins like this."""
+    if len(header) < _HEADER:
+        return _HEADER
+    if _is_sound(header):
+        (length,) = _LENGTH.unpack_from(header)
+        if length <= limits.MAX_RECORD_BYTES:
+            return length + _FRAMING
         cause = _too_long(length)
     elif offset:
         cause = "a record's length fails its checksum, so the rest of the file cannot be read"
-    elif rest.startswith(GZIP_MAGIC):
+    elif header.startswith(GZIP_MAGIC):
         cause = "the file is compressed; pass compression_type='GZIP'"
-    elif rest.startswith((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")):
+    elif header.startswith((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")):
         cause = "the file looks compressed; pass compression_type='ZLIB'"
     else:
         cause = "the first record's length fails its checksum; this is not a TFRecord file, or it is damaged"

@@ -48,7 +48,7 @@ def allocating_at_most(size):
 
 
 def _listed(found):
-    return [found] if isinstance(found, Exception) else found
+    return [found] if isinstance(found, Exception) else found.rows()
 
 
 def _flat(pieces):
