@@ -9,6 +9,7 @@ import random
 from collections import Counter, defaultdict
 
 import numpy as np
+from forms import FORMS, Pack
 
 import raydata_stats as rs
 
@@ -83,44 +84,77 @@ def _total(batch):
     return int(np.sum(batch)) % 1000
 
 
-def build(recipe):
+def build(recipe, form=None):
+    """With the name of a form, the ints are written in it between the stages, and packed into blocks."""
+    dataset = _build(recipe, form)
+    return dataset if form is None else dataset.map(lambda element: FORMS[form].read(element))
+
+
+def _build(recipe, form):
     operator, (name, n), *inputs = recipe
-    a, b = [*map(build, inputs), None, None][:2]
-    return {
-        "range": lambda: rs.Dataset.range(n),
-        "slices": lambda: rs.Dataset.from_tensor_slices(np.arange(n)),
-        "generator": lambda: rs.Dataset.from_generator(lambda: iter(range(n))),
-        "source": lambda: rs.Dataset.from_source(list(range(n)), shuffle=True, seed=3),
-        "tensor": lambda: rs.Dataset.from_tensors(n),
-        "map": lambda: a.map(lambda x: x + n),
-        "parallel_map": lambda: a.map(lambda x: _fails(x, n), num_parallel_calls=2, name=name),
-        "threaded_map": lambda: a.map(lambda x: _fails(x, n), 3, workers="threads", name=name),
-        "failing_map": lambda: a.map(lambda x: _fails(x, n)),
-        "recording_map": lambda: a.map(lambda x: _records(x, name)),
-        "random_map": lambda: a.random_map(lambda x, rng: x + int(rng.integers(9)), seed=n),
-        "filter": lambda: a.filter(lambda x: x % (n + 1), name=name),
-        "batch": lambda: a.batch(n, drop_remainder=n % 2).map(_total),
-        "padded_batch": lambda: a.map(lambda x: [x] * (x % 3)).padded_batch(n).map(_total),
-        "map_and_batch": lambda: a.apply(rs.map_and_batch(lambda x: _fails(x, 9), n, name=name)).map(_total),
-        "unbatch": lambda: a.map(lambda x: np.arange(x % (n + 1))).unbatch(),
+    a, b = [*(_build(each, form) for each in inputs), None, None][:2]
+
+    def read(element):
+        return element if form is None else FORMS[form].read(element)
+
+    def write(x):
+        return x if form is None else FORMS[form].write(int(x))
+
+    def written(dataset):
+        return dataset if form is None else dataset.map(write)._then(Pack, None)
+
+    def on_ints(function):
+        return lambda element, *more: write(function(read(element), *more))
+
+    def total(batch):
+        return write(_total(batch if form is None else FORMS[form].number(batch)))
+
+    def inner(element):
+        return written(_inner(read(element), name))
+
+    if operator in ("batch", "map_and_batch") and form and not FORMS[form].batches:
+        a, total = a.map(read), lambda batch: FORMS[form].write(_total(batch))
+        fails = lambda x: _fails(x, 9)  # noqa: E731
+    else:
+        fails = on_ints(lambda x: _fails(x, 9))
+    dataset = {
+        "range": lambda: written(rs.Dataset.range(n)),
+        "slices": lambda: written(rs.Dataset.from_tensor_slices(np.arange(n))),
+        "generator": lambda: rs.Dataset.from_generator(lambda: map(write, range(n))),
+        "source": lambda: rs.Dataset.from_source(list(map(write, range(n))), shuffle=True, seed=3),
+        "tensor": lambda: rs.Dataset.from_tensors(n).map(write) if form else rs.Dataset.from_tensors(n),
+        "map": lambda: a.map(on_ints(lambda x: x + n)),
+        "parallel_map": lambda: a.map(on_ints(lambda x: _fails(x, n)), num_parallel_calls=2, name=name),
+        "threaded_map": lambda: a.map(on_ints(lambda x: _fails(x, n)), 3, workers="threads", name=name),
+        "failing_map": lambda: a.map(on_ints(lambda x: _fails(x, n))),
+        "recording_map": lambda: a.map(on_ints(lambda x: _records(x, name))),
+        "random_map": lambda: a.random_map(on_ints(lambda x, rng: x + int(rng.integers(9))), seed=n),
+        "filter": lambda: a.filter(lambda x: read(x) % (n + 1), name=name),
+        "batch": lambda: a.batch(n, drop_remainder=n % 2).map(total),
+        "padded_batch": lambda: (
+            a.map(lambda x: [read(x)] * (read(x) % 3)).padded_batch(n).map(lambda rows: write(_total(rows)))
+        ),
+        "map_and_batch": lambda: a.apply(rs.map_and_batch(fails, n, name=name)).map(total),
+        "unbatch": lambda: written(a.map(lambda x: np.arange(read(x) % (n + 1))).unbatch()),
         "repeat": lambda: a.repeat(n % 4),
         "shuffle": lambda: a.shuffle(n * n, seed=n),
         "take": lambda: a.take(n * 3),
         "skip": lambda: a.skip(n * 2),
         "shard": lambda: a.shard(n, n // 2),
-        "enumerate": lambda: a.enumerate(n).map(lambda i, x: i + x),
+        "enumerate": lambda: a.enumerate(n).map(lambda i, x: write(i + read(x))),
         "cache": lambda: a.cache(),
         "prefetch": lambda: a.prefetch(n, name=name),
         "ignore_errors": lambda: a.ignore_errors(name=name),
         "latency": lambda: a.apply(rs.latency_stats(f"{name}_latency")),
         "bytes": lambda: a.apply(rs.bytes_produced_stats(name)),
-        "flat_map": lambda: a.flat_map(lambda x: _inner(x, name)),
-        "interleave": lambda: a.interleave(lambda x: _inner(x, name), n, n % 3 + 1),
-        "parallel_interleave": lambda: a.interleave(lambda x: _inner(x, name), n, n % 3 + 1, 2),
-        "zip": lambda: rs.Dataset.zip(a, b).map(lambda x, y: x + 2 * y),
+        "flat_map": lambda: a.flat_map(inner),
+        "interleave": lambda: a.interleave(inner, n, n % 3 + 1),
+        "parallel_interleave": lambda: a.interleave(inner, n, n % 3 + 1, 2),
+        "zip": lambda: rs.Dataset.zip(a, b).map(lambda x, y: write(read(x) + 2 * read(y))),
         "concatenate": lambda: a.concatenate(b),
         "sample": lambda: rs.Dataset.sample_from_datasets([a, b], [1, n], n, n == 4),
     }[operator]()
+    return dataset if form is None else dataset._then(Pack, None)
 
 
 def exact(snapshot):
@@ -140,7 +174,8 @@ def exact(snapshot):
 
 
 class Model:
-    def __init__(self):
+    def __init__(self, form=None):
+        self._size = FORMS[form or "numbers"].size
         self.recorded = Counter()
         self._caches = {}
 
@@ -303,11 +338,11 @@ class Model:
             self.recorded[name, "count"] += 1
             yield x
 
-    def _bytes(self, name, n, path, source):
+    def _bytes(self, name, n, path, source, size=None):
         for x in source:
             if x is not ERROR:
                 self.recorded[name, "count"] += 1
-                self.recorded[name, "sum"] += 8
+                self.recorded[name, "sum"] += size or self._size(x)
             yield x
 
     def _flat_map(self, name, n, path, source):
@@ -325,7 +360,7 @@ class Model:
                 else:
                     numbers = self._failing_map(name, 14, path, range(x, x + x * x % 23))
                     cycle[turn] = self._shuffle(
-                        name, 1, (*path, number), self._bytes(name, n, path, numbers), 2
+                        name, 1, (*path, number), self._bytes(name, n, path, numbers, 8), 2
                     )
             taken = 0
             while cycle[turn] and taken < n % 3 + 1:

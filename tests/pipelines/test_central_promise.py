@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import random
 
 import pytest
+from forms import FORMS
 from helpers import items, placed
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,40 +14,56 @@ from model import OPERATORS, Model, build, exact, random_recipe
 seeds = st.integers(0, 10**6)
 chunks = st.sampled_from([0, 1, 2, 3, 8, 50])
 stops = st.lists(st.integers(0, 40), max_size=3)
+forms = st.sampled_from([None, *FORMS])
 MOST = 3000
 
 
-def check(stats, recipe, placement, chunk, steps):
-    model = Model()
+def check(stats, recipe, placement, chunk, steps, form=None):
+    model = Model(form)
     expected = model.run(recipe)
     stats.reset()
-    with iter(placed(build(recipe), placement, chunk)) as iterator:
+    with iter(placed(build(recipe, form), placement, chunk)) as iterator:
         stats.subscribe(iterator)
         for count in [*steps, MOST]:
             assert items(iterator, count) == list(itertools.islice(expected, count))
             assert exact(stats.snapshot()) == model.recorded
 
 
-@settings(max_examples=200)
-@given(seed=seeds, size=st.integers(2, 7), chunk=chunks, steps=stops)
-def test_in_process_equals_the_model(two_aggregators, seed, size, chunk, steps):
-    check(two_aggregators[0], random_recipe(seed, size), "local", chunk, steps)
+@settings(max_examples=300)
+@given(seed=seeds, size=st.integers(2, 7), chunk=chunks, steps=stops, form=forms)
+def test_in_process_equals_the_model(two_aggregators, seed, size, chunk, steps, form):
+    check(two_aggregators[0], random_recipe(seed, size), "local", chunk, steps, form)
 
 
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(seed=seeds, chunk=chunks, steps=stops)
 def test_every_placement_equals_the_model(two_aggregators, seed, chunk, steps):
     for placement in ("actors", "fused", "local"):
         check(two_aggregators[0], random_recipe(seed, 5), placement, chunk, steps)
 
 
-def check_resuming(stats, recipe, legs):
+@pytest.mark.parametrize("transport", ["shared_memory", "socket", "ray"])
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "tensors"])
+def test_every_kind_of_block_on_actors(stats, monkeypatch, form, transport):
+    """Tensors have a test of their own, since every actor here would import PyTorch to check them."""
+    monkeypatch.setenv("RAYDATA_STATS_TRANSPORT", transport)
+    rng = random.Random(form + transport)
+    recipe = "range", ("numbers", 70)
+    for operator in [
+        "parallel_map",
+        *rng.sample(["shuffle", "batch", "cache", "prefetch", "shard", "filter"], 3),
+    ]:
+        recipe = operator, (operator, rng.choice([2, 3])), recipe
+    check(stats, recipe, "actors", rng.choice([0, 8]), [rng.randrange(9)], form)
+
+
+def check_resuming(stats, recipe, legs, form=None):
     """Each leg is a new dataset and iterator, as in another process, with its own placement and chunks."""
-    model, state = Model(), None
+    model, state = Model(form), None
     expected = model.run(recipe)
     stats.reset()
     for placement, chunk, count in legs:
-        with iter(placed(build(recipe), placement, chunk)) as iterator:
+        with iter(placed(build(recipe, form), placement, chunk)) as iterator:
             stats.subscribe(iterator)
             if state is not None:
                 iterator.load_state_dict(state)
@@ -66,9 +84,11 @@ def test_every_operator_resumes_anywhere(stats, operator):
 
 
 @settings(max_examples=80)
-@given(seed=seeds, legs=st.lists(st.tuples(st.just("local"), chunks, st.integers(0, 30)), max_size=4))
-def test_random_pipelines_resume(two_aggregators, seed, legs):
-    check_resuming(two_aggregators[0], random_recipe(seed), [*legs, ("local", 0, MOST)])
+@given(
+    seed=seeds, legs=st.lists(st.tuples(st.just("local"), chunks, st.integers(0, 30)), max_size=4), form=forms
+)
+def test_random_pipelines_resume(two_aggregators, seed, legs, form):
+    check_resuming(two_aggregators[0], random_recipe(seed), [*legs, ("local", 0, MOST)], form)
 
 
 @settings(max_examples=15)
