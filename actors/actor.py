@@ -1,16 +1,19 @@
 """The one kind of actor that pipelines run on. A lease gives it a job, and afterwards it is reused."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 import ray
 
 from raydata_stats.actors.edge import Reply
 from raydata_stats.actors.jobs import Reading, Replies
-from raydata_stats.actors.lane import LaneServer
+from raydata_stats.actors.post import socket_scope
 from raydata_stats.actors.shipping import Surroundings
+from raydata_stats.actors.unix_rpc import Endpoint, Server
 from raydata_stats.engine.chunk import Cancelled, Failure, Halt, Opening, Position, Token
 from raydata_stats.engine.keep import Keep
 
@@ -37,7 +40,7 @@ class _Stream:
 class PipelineActor:
     """`load`, `pull` and `work` run one at a time. The other calls are answered even while that is stuck."""
 
-    def __init__(self, lane: str) -> None:
+    def __init__(self) -> None:
         self._job: Any = None
         self._lease = self._stopped = self._cancelled = 0
         self._stream = _Stream(0, Token())
@@ -45,11 +48,22 @@ class PipelineActor:
         self._busy = threading.Lock()
         self._changed = threading.Condition()
         sys.setswitchinterval(0.001)  # or a thread back from waiting stands 5 ms behind any that computes
-        LaneServer(lane, lambda method, *arguments: getattr(self, method)(*arguments))
 
     def __repr__(self) -> str:
         """Ray puts this before the lines that users print."""
         return "raydata_stats"
+
+    def listen(self, lease: int, endpoint: Endpoint) -> None:
+        """From now on, also takes calls through a Unix socket."""
+        with suppress(OSError):  # callers then go through Ray
+            Server(endpoint, socket_scope(), self._dispatch)
+
+    def _dispatch(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self, method)(*arguments)
+        except SystemExit:  # a function's `sys.exit()` ends the actor, as it does in a Ray call
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
 
     def load(self, lease: int, surroundings: Surroundings, make: Callable[..., Any], *arguments: Any) -> Any:
         """Returns None, or a `Failure` if the job cannot be made here."""

@@ -6,8 +6,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from raydata_stats.actors.post import Line, Post
+from raydata_stats.actors.unix_rpc import CallError
 from raydata_stats.engine.calls import Outcome, Task
-from raydata_stats.engine.chunk import Chunk, Halt
+from raydata_stats.engine.chunk import Chunk, Failure, Halt
 from raydata_stats.engine.crew import WorkerLost
 from raydata_stats.engine.wire import pack, unpack
 
@@ -27,6 +28,8 @@ class ActorWorker:
 
     def collect(self, finished: Future[Any]) -> Outcome:
         began = time.thread_time()
+        if isinstance(error := finished.exception(), CallError):  # the worker itself is alive
+            raise Halt(failure=Failure(error, self._label))
         if finished.exception() is not None:
             self.lost = True
             raise WorkerLost

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from raydata_stats.actors.post import Line, Post
 from raydata_stats.actors.start import ray_session
-from raydata_stats.engine.chunk import POLL_SECONDS, Chunk, Halt, Opening, Position, Token
+from raydata_stats.actors.unix_rpc import CallError
+from raydata_stats.engine.chunk import POLL_SECONDS, Chunk, Failure, Halt, Opening, Position, Token
 from raydata_stats.engine.wire import Parcel, unpack
 
 WINDOW = 2
@@ -60,6 +61,8 @@ class Pulls:
         while not futures.wait([call], POLL_SECONDS).done and ray_session():
             self._token.check()
         self._token.check()
+        if call.done() and isinstance(error := call.exception(), CallError):
+            raise Halt(failure=Failure(error, self._edge.source.stage))
         if not call.done() or call.exception() is not None:
             raise Halt(lost=self._edge.source.stage)
         return call.result()

@@ -1,7 +1,6 @@
 """This process's idle actors, kept warm for its next pipeline."""
 
 import gc
-import os
 import threading
 import time
 import weakref
@@ -15,8 +14,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydata_stats.actors.actor import PipelineActor
 from raydata_stats.actors.cluster import Need
-from raydata_stats.actors.post import SHUT_DOWN, Post
+from raydata_stats.actors.post import SHUT_DOWN, Post, chosen_transport
 from raydata_stats.actors.start import held_session, ray_session
+from raydata_stats.actors.unix_rpc import Endpoint
 from raydata_stats.engine.keep import Keep
 from raydata_stats.errors import FailedPreconditionError
 
@@ -43,7 +43,7 @@ class Member:
         self.keeps: weakref.WeakSet[Keep] = weakref.WeakSet()
         self.kept = 0
         self.released_at = 0.0
-        self._watched = False
+        self._watched = self._listening = False
         resources = dict(need.resources)
         strategy = NodeAffinitySchedulingStrategy(need.node, soft=True) if need.node else "SPREAD"
         with held_session() as self.session:
@@ -56,13 +56,15 @@ class Member:
                 memory=1,  # Ray puts an actor that asks for nothing on a random node, whatever its affinity
                 scheduling_strategy=strategy,
             )
-            lane = os.urandom(12).hex()
-            self.post = Post(actor.remote(lane), 0, lane)
+            self.post = Post(actor.remote(), 0, Endpoint())
         self.hold: futures.Future[Any] = futures.Future()
         """Done when the lease has ended; failed if the actor has died."""
 
-    def lease(self, wish: Wish) -> "Member":
-        self.post, self.role = self.post._replace(lease=self.post.lease + 1), wish.role
+    def lease(self, wish: Wish, transport: str) -> "Member":
+        self.post, self.role = self.post._replace(lease=self.post.lease + 1, transport=transport), wish.role
+        if transport != "ray" and not self._listening:
+            self._listening = True
+            self.post.call("listen", self.post.endpoint)
         self.keeps.update(wish.keeps)
         self.kept = len(self.keeps)
         self._watched = False
@@ -100,6 +102,7 @@ class Pool:
 
     def lease(self, wishes: Sequence[Wish]) -> list[Member]:
         """An actor for each wish. New ones are still starting."""
+        transport = chosen_transport()
         with self._lock:
             self._drop([member for member in self._members if member.dead or member.session != ray_session()])
             found: dict[int, Member] = {}
@@ -113,7 +116,10 @@ class Pool:
                 if any(member.need.resources and member.keeps for member in self._members):
                     gc.collect()  # their datasets may be garbage
                 self._drop([member for member in self._members if member.need.resources and not member.keeps])
-        return [(_drained(found.get(i)) or Member(wish.need)).lease(wish) for i, wish in enumerate(wishes)]
+        return [
+            (_drained(found.get(i)) or Member(wish.need)).lease(wish, transport)
+            for i, wish in enumerate(wishes)
+        ]
 
     def release(self, members: Sequence[Member]) -> None:
         """Takes back actors that have been told to stop."""

@@ -39,7 +39,7 @@ def _processes(kind: str) -> list[psutil.Process]:
 
 
 def _in_use() -> list[psutil.Process]:
-    """The pipeline actors that have a caller: each lane to one takes a thread and a socket."""
+    """The pipeline actors that have a caller: each has a socket beside the one that listens."""
     busy = []
     for process in _processes("PipelineActor"):
         with suppress(psutil.Error):
