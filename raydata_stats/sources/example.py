@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.blocks import Records
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.sources.example_proto import DTYPES, Wanted, decode_example, encode_example
 from raydata_stats.sources.example_rows import decode_rows
@@ -60,21 +61,22 @@ def parse_single_example(record: bytes, features: Mapping[str, Feature]) -> dict
 def parse_examples(
     records: Any, features: Mapping[str, Feature]
 ) -> tuple[dict[str, Any], np.ndarray, np.ndarray]:
-    """Parses a list or 1-d array of Examples, given features that `checked_features` has passed.
+    """Parses a list, 1-d array or block of Examples, given features that `checked_features` has passed.
 
-    Returns a column for each feature; the number of features in each record, asked for or not; and the
-    number of values taken from each record, defaults not counted.
+    Returns a new, writable column for each feature; the number of features in each record, asked for or
+    not; and the number of values taken from each record, defaults not counted.
     """
     if isinstance(records, np.ndarray):
         records = records.tolist()
-    if not isinstance(records, list | tuple):
+    if not isinstance(records, list | tuple | Records):
         raise InvalidArgumentError(
             f"expected a batch of serialized Examples, not {type(records).__name__}; "
             "batch the records first, or use parse_single_example"
         )
     wanted = tuple(sorted(((name, f.list_kind) for name, f in features.items()), key=itemgetter(1)))
     present, counts, lists = _decode(records, wanted)
-    fewest, most = counts.min(axis=1, initial=1 << 62).tolist(), counts.max(axis=1, initial=0).tolist()
+    fewest = counts.min(axis=1, initial=np.iinfo(counts.dtype).max).tolist()
+    most = counts.max(axis=1, initial=0).tolist()
     columns: dict[str, Any] = dict.fromkeys(features)
     for index, (name, _) in enumerate(wanted):
         feature = features[name]
@@ -85,15 +87,17 @@ def parse_examples(
         if not fewest[index] == most[index] == math.prod(feature.shape):
             values = _with_defaults(name, feature, counts[index], values)
         columns[name] = values.reshape(len(records), *feature.shape)
-    return columns, present, np.maximum(counts, 0).sum(axis=0)
+    return columns, present, (counts if min(fewest) >= 0 else np.maximum(counts, 0)).sum(axis=0)
 
 
 def _decode(records: Any, wanted: Wanted) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
     """What `decode_batch` returns, by the quickest way that can read these records."""
-    if len(records) >= _LOCKSTEP_RECORDS and set(map(type, records)) <= {bytes, np.bytes_}:
+    if len(records) >= _LOCKSTEP_RECORDS and (block := _block_of_bytes(records)) is not None:
         for decode in (decode_rows, decode_batch):
             with suppress(Unusual):
-                return decode(records, wanted)
+                return decode(block, wanted)
+    if isinstance(records, Records):
+        records = records.rows()
     decoded = [decode_example(record, wanted) for record in records]
     columns = [[lists[index] for _, lists in decoded] for index in range(len(wanted))]
     return (
@@ -103,6 +107,13 @@ def _decode(records: Any, wanted: Wanted) -> tuple[np.ndarray, np.ndarray, list[
         ),
         [_joined(column, kind) for column, (_, kind) in zip(columns, wanted, strict=True)],
     )
+
+
+def _block_of_bytes(records: Any) -> Records | None:
+    if not isinstance(records, Records):
+        return Records.of(records) if set(map(type, records)) <= {bytes, np.bytes_} else None
+    starts, stops = records.starts.astype(np.intp), records.stops.astype(np.intp)
+    return None if records.text else Records(records.data, starts, stops)
 
 
 def _joined(lists: list[Any], kind: str) -> np.ndarray:
@@ -126,7 +137,8 @@ def _cast(name: str, feature: Feature, values: np.ndarray) -> np.ndarray:
 def _sparse(counts: np.ndarray, values: np.ndarray, width: int) -> SparseTensor:
     indices = np.empty((len(values), 2), np.int64)
     indices[:, 0] = np.arange(len(counts)).repeat(counts)
-    indices[:, 1] = np.arange(len(values)) - (counts.cumsum() - counts).repeat(counts)
+    indices[:, 1] = np.arange(len(values))
+    indices[:, 1] -= (counts.cumsum() - counts).repeat(counts)
     return SparseTensor(indices, values, [len(counts), width])
 
 

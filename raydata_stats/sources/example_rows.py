@@ -10,38 +10,45 @@ Anything else raises `Unusual`.
 
 import re
 from functools import lru_cache
+from operator import itemgetter
 
 import numpy as np
 
+from raydata_stats.engine.blocks import Records
 from raydata_stats.sources.example_proto import Wanted
-from raydata_stats.sources.wire import FIRST_FIELD, PADDING, Array, Unusual, Wire, require
+from raydata_stats.sources.wire import FIRST_FIELD, Array, Unusual, Wire, bands, require
 
-_KINDS = {0x12: "float_list", 0x1A: "int64_list"}
+_FLOAT_LIST, _INT64_LIST = 0x12, 0x1A
+_KINDS = {_FLOAT_LIST: "float_list", _INT64_LIST: "int64_list"}
 _ENTRY = re.compile(rb"\n([\0-\x7f])\n([\0-\x64])", re.DOTALL)
 
 Layout = tuple[tuple[bytes, int], ...]
 """Each entry's key and kind."""
 
 
-def decode_rows(records: list[bytes], wanted: Wanted) -> tuple[Array, Array, list[Array]]:
+def decode_rows(records: Records, wanted: Wanted) -> tuple[Array, Array, list[Array]]:
     """Returns what `decode_batch` does."""
-    table = _table(_layout(records[0]), wanted)
-    wire, size = Wire(b"".join([*records, PADDING])), len(records)
-    lengths = np.fromiter(map(len, records), np.intp, size)
-    stop = lengths.cumsum()
-    starts = np.empty((len(table.steps) + 1, size), np.intp)
-    starts[0] = wire.content(stop - lengths, stop, FIRST_FIELD)
-    length_bytes = wire.bytes[1:]
-    for start, following, step in zip(starts, starts[1:], table.steps, strict=False):
-        np.add(start, step or 2, out=following)
-        if not step:
-            following += length_bytes.take(start, mode="clip")
-    require(starts[-1] == stop)
-    columns: dict[int, Array] = {}
-    for group in table.groups:
-        columns.update(zip(group.entries, group.values(wire, starts), strict=True))
-    counts = np.ones((len(wanted), size), np.intp)
-    return np.full(size, len(table.steps)), counts, [columns[entry] for entry in table.picks]
+    wire, size = Wire(records.data), len(records)
+    table = _table(_layout(records.slice(0, 1).rows()[0]), wanted)
+    starts = table.value_starts(wire, records)
+    # Reading at a position costs the same for any width, so each header is read together with its value.
+    starts -= table.width
+    words = wire.at(starts.ravel(), f"V{table.width + 8}").view("<u8").reshape(*starts.shape, -1)
+    columns: list[Array] = []
+    for rows in bands(0, table.floats, size):
+        table.check_headers(words, rows, 4)
+        columns += list(words[rows].view("<f4")[:, :, -2].copy())
+    for rows in bands(table.floats, len(starts), size):
+        sizes = words[rows, :, -2] >> 56  # the last byte of the header
+        require(1 <= sizes.min() <= sizes.max() <= 10)
+        table.check_headers(words, rows, sizes)
+        first_words = words[rows].reshape(sizes.size, -1)[:, -1]
+        values = wire.varints(starts[rows].ravel() + table.width, sizes.view(np.int64).ravel(), first_words)
+        if values is None:
+            raise Unusual
+        columns += list(values.reshape(sizes.shape))
+    counts = np.ones((len(wanted), size), np.int8)
+    return np.full(size, len(starts)), counts, [columns[row] for row in table.picks]
 
 
 def _layout(record: bytes) -> Layout:
@@ -53,53 +60,53 @@ def _layout(record: bytes) -> Layout:
         key_end, position = match.end() + match[2][0], match.end(1) + match[1][0]
         size = position - key_end - 6
         kind = record[key_end + 2] if size > 0 and position <= len(record) else 0
-        if not ((kind == 0x12 and size == 4) or (kind == 0x1A and size <= 10)):
+        if not ((kind == _FLOAT_LIST and size == 4) or (kind == _INT64_LIST and size <= 10)):
             raise Unusual
         entries.append((record[match.end() : key_end], kind))
     return tuple(entries)
 
 
-class _Group:
-    """The entries of one kind, and their headers as 64-bit words: `base + c * factor`, under `mask`."""
+class _Table:
+    """What follows from a layout. Arrays have a row for each entry, those of floats first."""
 
-    def __init__(self, layout: Layout, kind: int) -> None:
-        self.entries = [index for index, entry in enumerate(layout) if entry[1] == kind]
-        self._floats = _KINDS[kind] == "float_list"
-        keys = [layout[index][0] for index in self.entries]
-        self._sizes = np.array([[len(key) + 10] for key in keys])
-        self._width = -(-int(self._sizes.max()) // 8) * 8
-        self._base = self._words(
-            [bytes([10, len(k) + 8, 10, len(k), *k, 0x12, 4, kind, 2, 10, 0]) for k in keys]
-        )
-        self._factor = self._words([bytes([0, 1, 0, 0, *bytes(len(k)), 0, 1, 0, 1, 0, 1]) for k in keys])
-        self._mask = self._words([b"\xff" * (len(key) + 10) for key in keys])
+    def __init__(self, layout: Layout, wanted: Wanted) -> None:
+        entries = sorted(layout, key=itemgetter(1))
+        rows = {(key, _KINDS[kind]): row for row, (key, kind) in enumerate(entries)}
+        self.picks = [rows.get((name.encode(), kind), -1) for name, kind in wanted]
+        require(-1 not in self.picks and len(dict(layout)) == len(layout))
+        self.floats = sum(kind == _FLOAT_LIST for _, kind in layout)
+        self._order = [rows[key, _KINDS[kind]] for key, kind in layout]
+        self._header_sizes = [len(key) + 10 for key, _ in entries]
+        self.width = -(-max(self._header_sizes) // 8) * 8
+        """The bytes before a value that hold any header, in whole 64-bit words."""
+        # The words of a header are `base + c * factor`, under `mask`.
+        self._base = self._words([[10, len(k) + 8, 10, len(k), *k, 0x12, 4, t, 2, 10, 0] for k, t in entries])
+        self._factor = self._words([[0, 1, 0, 0, *bytes(len(k)), 0, 1, 0, 1, 0, 1] for k, _ in entries])
+        self._mask = self._words([[0xFF] * size for size in self._header_sizes])
 
-    def _words(self, headers: list[bytes]) -> Array:
-        padded = b"".join(header.ljust(self._width, b"\0") for header in headers)
+    def _words(self, headers: list[list[int]]) -> Array:
+        padded = b"".join(bytes(header).rjust(self.width, b"\0") for header in headers)
         return np.frombuffer(padded, "<u8").reshape(len(headers), -1).T[:, :, None]
 
-    def values(self, wire: Wire, starts: Array) -> Array:
-        start = starts[self.entries]
-        words = wire.at(start.ravel(), f"V{self._width}").view("<u8").reshape(*start.shape, -1)
-        start += self._sizes
-        size = np.array(4) if self._floats else starts[1:][self.entries] - start
-        require(1 <= size.min() <= size.max() <= 10)
+    def value_starts(self, wire: Wire, records: Records) -> Array:
+        """Where each value starts, by entry and record, if the headers are as expected."""
+        starts = np.empty((len(self._order), len(records)), np.intp)
+        position = wire.content(records.starts, records.stops, FIRST_FIELD) + 1  # that of an entry's length
+        for row in self._order:
+            np.add(position, self._header_sizes[row] - 1, out=starts[row])
+            if row < self.floats:
+                position += self._header_sizes[row] + 4
+            else:
+                position += wire.bytes.take(position, mode="clip")
+                position += 2
+        require(position - 1 == records.stops)
+        return starts
+
+    def check_headers(self, words: Array, rows: slice, sizes: Array | int) -> None:
         for index, (base, factor, mask) in enumerate(zip(self._base, self._factor, self._mask, strict=True)):
-            require((words[:, :, index] & mask) == base + size.view(np.uint64) * factor)
-        values = wire.at(start.ravel(), "<f4") if self._floats else wire.varints(start.ravel(), size.ravel())
-        if values is None:
-            raise Unusual
-        return values.reshape(start.shape)
-
-
-class _Table:
-    def __init__(self, layout: Layout, wanted: Wanted) -> None:
-        places = {(key, _KINDS[kind]): index for index, (key, kind) in enumerate(layout)}
-        self.picks = [places.get((name.encode(), kind), -1) for name, kind in wanted]
-        require(-1 not in self.picks and len(dict(layout)) == len(layout))
-        self.steps = [len(key) + 14 if _KINDS[kind] == "float_list" else 0 for key, kind in layout]
-        """Each entry's size, or 0 where it varies."""
-        self.groups = [_Group(layout, kind) for kind in set(dict(layout).values())]
+            expected = sizes * factor[rows]
+            expected += base[rows]
+            require((words[rows, :, index] & mask[rows]) == expected)
 
 
 _table = lru_cache(maxsize=16)(_Table)

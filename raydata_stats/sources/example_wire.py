@@ -12,43 +12,40 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
+from raydata_stats.engine.blocks import Records
 from raydata_stats.sources.example_proto import Wanted, decode_packed_int64s
 from raydata_stats.sources.wire import (
     FIRST_FIELD,
-    PADDING,
     SECOND_FIELD,
     Array,
     KeyTable,
     Unusual,
     Wire,
+    bands,
     require,
 )
 
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 0x0A, 0x12, 0x1A
 
-# Freeing one large block makes glibc keep freed memory up to twice that size. Otherwise it may return the
-# temporary arrays of each batch to the system, and faulting them back in takes as long as the parsing.
-np.empty(16 << 20, np.uint8)
 
-
-def decode_batch(records: list[bytes], wanted: Wanted) -> tuple[Array, Array, list[Array]]:
+def decode_batch(records: Records, wanted: Wanted) -> tuple[Array, Array, list[Array]]:
     """Decodes the features in `wanted`, which is best sorted by kind.
 
     Returns the number of features in each record; the number of values by feature and record, -1 where
     the feature is missing; and each feature's values from all records in one array.
     """
-    wire, size = Wire(b"".join([*records, PADDING])), len(records)
-    present, starts, stops = _cells(wire, np.fromiter(map(len, records), np.intp, size), wanted)
-    counts = np.empty((len(wanted), size), np.intp)
+    wire, size = Wire(records.data), len(records)
+    starts, stops, counts = np.zeros((3, len(wanted) + 1, size), np.intp)  # The last row is for the unwanted.
+    present = _find_cells(wire, records, wanted, starts, stops)
     values: list[Array] = []
     for kind, group in groupby(kind for _, kind in wanted):
-        rows = slice(len(values), len(values) + len(list(group)))
-        found, missing, flat = _DECODERS[kind](wire, starts[rows].ravel(), stops[rows].ravel())
-        counts[rows] = found.reshape(-1, size)
-        edges = counts[rows].sum(axis=1).cumsum().tolist()
-        values += [flat[first:last] for first, last in pairwise([0, *edges])]
-        counts[rows].ravel()[missing] = -1
-    return present, counts, values
+        for rows in bands(len(values), len(values) + len(list(group)), size):
+            found, missing, flat = _DECODERS[kind](wire, starts[rows].ravel(), stops[rows].ravel())
+            counts[rows] = found.reshape(-1, size)
+            edges = counts[rows].sum(axis=1).cumsum().tolist()
+            values += [flat[first:last] for first, last in pairwise([0, *edges])]
+            counts[rows].ravel()[missing] = -1
+    return present, counts[:-1], values
 
 
 @lru_cache(maxsize=16)
@@ -56,21 +53,24 @@ def _key_table(wanted: Wanted) -> KeyTable:
     return KeyTable([name.encode() for name, _ in wanted])
 
 
-def _cells(wire: Wire, lengths: Array, wanted: Wanted) -> tuple[Array, Array, Array]:
-    """Entries per record, and by feature and record where the entry's value field starts and stops, or 0."""
-    size, stop = len(lengths), lengths.cumsum()
-    record, start, stop = wire.items(wire.content(stop - lengths, stop, FIRST_FIELD), stop)
-    cell, start = _key_table(wanted).find(wire, start)
-    require(start < stop)
-    others = np.flatnonzero(cell < 0)
-    if len(others):
-        wire.content(start[others], stop[others], SECOND_FIELD)
-    cell *= size
-    cell += record
-    starts, stops = np.zeros((2, len(wanted) + 1, size), np.intp)  # The last row takes the other features.
-    starts.ravel()[cell], stops.ravel()[cell] = start, stop
-    require(np.count_nonzero(stops[:-1]) == len(cell) - len(others))  # no key twice
-    return np.bincount(record, minlength=size), starts, stops
+def _find_cells(wire: Wire, records: Records, wanted: Wanted, starts: Array, stops: Array) -> Array:
+    """Notes, by feature and record, where each value field starts and stops. Returns entries per record."""
+    size, keys = len(records), _key_table(wanted)
+    present, unwanted = np.zeros(size, np.intp), 0
+    entries = wire.items(wire.content(records.starts, records.stops, FIRST_FIELD), records.stops)
+    for record, start, stop in entries:
+        cell, start = keys.find(wire, start)
+        require(start < stop)
+        others = np.flatnonzero(cell < 0)
+        if len(others):
+            wire.content(start[others], stop[others], SECOND_FIELD)
+        cell *= size
+        cell += record
+        starts.ravel()[cell], stops.ravel()[cell] = start, stop
+        present += np.bincount(record, minlength=size)
+        unwanted += len(others)
+    require(np.count_nonzero(stops[:-1]) == present.sum() - unwanted)  # no key twice
+    return present
 
 
 @cache
@@ -99,9 +99,10 @@ def _packed(wire: Wire, start: Array, stop: Array, kind: int) -> tuple[Array, Ar
 
 def _bytes_lists(wire: Wire, start: Array, stop: Array) -> tuple[Array, Array, Array]:
     feature = wire.content(start, stop, SECOND_FIELD)
-    owner, first, last = wire.items(wire.content(feature, stop, _BYTES_LIST), stop)
+    items = wire.items(wire.content(feature, stop, _BYTES_LIST), stop)
+    owner, first, last = map(np.concatenate, zip(*items, strict=True))
     order = owner.argsort(kind="stable")
-    values = np.fromiter(wire.slices(first[order], last[order]), object, len(order))
+    values = np.fromiter(map(memoryview.tobytes, wire.views(first[order], last[order])), object, len(order))
     return np.bincount(owner, minlength=len(start)), feature == stop, values
 
 

@@ -1,13 +1,17 @@
 """Protobuf's wire format, read at many positions at once with NumPy."""
 
 import random
+from collections.abc import Iterator
 
 import numpy as np
 
 Array = np.ndarray
 
 FIRST_FIELD, SECOND_FIELD = 0x0A, 0x12  # the tags of length-delimited fields 1 and 2
-PADDING = bytes(160)  # so that a word or a key can be read at any position in the data
+
+# Work on this many positions at a time. Temporary arrays then stay in the processor's cache, and the
+# allocator keeps their memory for the next batch; taking it from the system again costs as much as parsing.
+_AT_ONCE = 8192
 
 _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _HIGH_BITS = np.uint64(0x8080808080808080)
@@ -23,31 +27,48 @@ def require(condition: Array | np.bool_ | bool) -> None:
         raise Unusual
 
 
-class Wire:
-    """Bytes that end in `PADDING`. Methods take and return arrays of positions in them."""
+def bands(start: int, stop: int, width: int) -> list[slice]:
+    """Divides the rows from `start` to `stop` of an array of this width into those to work on at once."""
+    step = max(1, _AT_ONCE // width)
+    return [slice(row, min(row + step, stop)) for row in range(start, stop, step)]
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-        self.bytes = np.frombuffer(data, np.uint8)
+
+class Wire:
+    """A buffer that holds messages. Methods take and return arrays of positions in it.
+
+    Reading past a message or past the buffer gives arbitrary bytes, so callers check where each field ends.
+    """
+
+    def __init__(self, data: Array) -> None:
+        self.bytes = data if len(data) > 1 else np.resize(data, 2)  # `take` refuses an empty array
         self._next_bytes = self.bytes[1:]
 
     def at(self, position: Array, dtype: str) -> Array:
         """The values of `dtype` that begin at these positions."""
         size = np.dtype(dtype).itemsize
-        windows = np.ndarray(len(self.data) - size, f"V{size}", self.data, strides=1)
-        return windows[position].view(dtype)
+        count = max(len(self.bytes) - size + 1, 0)
+        windows = np.ndarray(count, f"V{size}", self.bytes, strides=1)
+        if position.view(np.uintp).max(initial=0) < count:
+            return windows[position].view(dtype)
+        outside = np.flatnonzero(position.view(np.uintp) >= count)
+        values = windows[position.clip(0, count - 1)] if count else np.empty(len(position), windows.dtype)
+        edge = self.bytes.take(position[outside, None] + np.arange(size), mode="clip")
+        values[outside] = edge.view(windows.dtype).ravel()
+        return values.view(dtype)
 
     def joined(self, start: Array, stop: Array) -> Array:
-        """The bytes of all these ranges, one after the other."""
+        """A copy of the bytes of all these ranges, one after the other."""
         size = stop - start
+        if size[0] and (size == size[0]).all():
+            return self.at(start, f"V{size[0]}").view(np.uint8)
         ends = size.cumsum()
-        if ends[-1] < 24 * len(start):
+        if ends[-1] < 40 * len(start):
             return self.bytes.take(np.repeat(stop - ends, size) + np.arange(ends[-1]))
-        return np.frombuffer(bytearray().join(self.slices(start, stop)), np.uint8)
+        return np.frombuffer(bytearray().join(self.views(start, stop)), np.uint8)
 
-    def slices(self, start: Array, stop: Array) -> list[bytes]:
-        data = self.data
-        return [data[first:last] for first, last in zip(start.tolist(), stop.tolist(), strict=True)]
+    def views(self, start: Array, stop: Array) -> list[memoryview]:
+        view = self.bytes.data
+        return [view[first:last] for first, last in zip(start.tolist(), stop.tolist(), strict=True)]
 
     def content(self, start: Array, stop: Array, tag: int) -> Array:
         """Where the content starts in messages that are one length-delimited field, or empty."""
@@ -60,29 +81,35 @@ class Wire:
         require((self.bytes.take(start) == tag) & (end == stop))
         return inner
 
-    def items(self, start: Array, stop: Array) -> tuple[Array, Array, Array]:
+    def items(self, start: Array, stop: Array) -> Iterator[list[Array]]:
         """The message, start and stop of every item in messages that only repeat their first field.
 
-        All first items come first, then all second items, and so on.
+        They come some thousands at a time: all first items, then all second items, and so on.
         """
         owner = np.arange(len(start))
-        steps: list[tuple[Array, ...]] = [(owner[:0],) * 4]
+        steps: list[tuple[Array, ...]] = []
         while len(owner):
             going = start < stop
             if np.count_nonzero(going) < len(owner):
                 require(start <= stop)
                 owner, start, stop = owner[going], start[going], stop[going]
             inner, end = self._extent(start)
-            steps.append((owner, self.bytes.take(start), inner, end))
+            steps.append((self.bytes.take(start), owner, inner, end))
             start = end
-        owners, tags, starts, stops = zip(*steps, strict=True)
-        require(np.concatenate(tags[1:]) == FIRST_FIELD)
-        return np.concatenate(owners), np.concatenate(starts), np.concatenate(stops)
+            if not len(owner) or len(steps) * len(steps[0][0]) >= _AT_ONCE:
+                tags, *items = map(np.concatenate, zip(*steps, strict=True))
+                require(tags == FIRST_FIELD)
+                require(start <= stop)
+                yield items
+                steps.clear()
 
-    def varints(self, start: Array, size: Array) -> Array | None:
-        """The int64 in each range of at least one byte, or None unless each is exactly one varint."""
-        word = self.at(start, "<u8")
-        word &= _LOW_BYTES.take(size, mode="clip")
+    def varints(self, start: Array, size: Array, first_words: Array | None = None) -> Array | None:
+        """The int64 in each range of at least one byte, or None unless each is exactly one varint.
+
+        `first_words` are the eight bytes at each start, if the caller has read them.
+        """
+        word = _LOW_BYTES.take(size, mode="clip")
+        word &= self.at(start, "<u8") if first_words is None else first_words
         high = word & _HIGH_BITS
         if (high != _CONTINUED.take(size, mode="clip")).any():
             return None
@@ -103,13 +130,13 @@ class Wire:
 
     def _extent(self, position: Array) -> tuple[Array, Array]:
         """Where the content of the length-delimited field at each position starts and stops."""
-        byte = self._next_bytes.take(position)
+        byte = self._next_bytes.take(position, mode="clip")
         start, length = position + 2, byte.astype(np.intp)
         longer = (byte >= 0x80).nonzero()[0]
         for shift in (7, 14, 21, 28):
             if not len(longer):
                 return start, start + length
-            byte = self.bytes.take(start[longer])
+            byte = self.bytes.take(start[longer], mode="clip")
             start[longer] += 1
             length[longer] += (byte.astype(np.intp) - 1) << shift  # The 1 undoes the continuation bit.
             longer = longer[byte >= 0x80]

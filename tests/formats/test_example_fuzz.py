@@ -5,7 +5,9 @@ import random
 import numpy as np
 import pytest
 
+from raydata_stats.engine.blocks import Records
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.sources import wire
 from raydata_stats.sources.example_proto import DTYPES, decode_example, encode_example
 from raydata_stats.sources.example_rows import decode_rows
 from raydata_stats.sources.example_wire import decode_batch
@@ -75,8 +77,24 @@ def handmade(draw, wanted):
     return field(draw, 1, entries)
 
 
+def scattered(records):
+    """The records out of order in a read-only buffer, with or without misleading bytes around them."""
+    draw = random.Random(b"".join(records))
+    data, starts = bytearray(), np.zeros(len(records), np.int64)
+    for index in draw.sample(range(len(records)), len(records)):
+        data += bytes(draw.choices(TELLING_BYTES, k=draw.choice([0, 0, 16])))
+        starts[index] = len(data)
+        data += records[index]
+    return Records(bytes(data), starts, starts + [len(record) for record in records])
+
+
+@pytest.fixture(autouse=True, params=[4, wire._AT_ONCE], ids="{}_at_once".format)
+def any_band_size(request, monkeypatch):
+    monkeypatch.setattr(wire, "_AT_ONCE", request.param)
+
+
 def assert_agrees(records, wanted, decode=decode_batch):
-    present, counts, columns = decode(records, wanted)
+    present, counts, columns = decode(scattered(records), wanted)
     decoded = [decode_example(record, wanted) for record in records]
     assert present.tolist() == [count for count, _ in decoded]
     for index, (_, kind) in enumerate(wanted):
