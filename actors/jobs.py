@@ -147,8 +147,7 @@ class WorkerJob:
         self._reported = 0.0
 
     def work(self, parcel: Parcel, first: int, entropy: tuple[int, ...] | None) -> tuple[Parcel, Outcome]:
-        # The stage keeps the task, perhaps in the same memory, to give it out again if this worker dies.
-        parts = unpack(parcel, read_only=True).parts
+        parts = unpack(parcel).parts
         for part in parts:
             if isinstance(part, Failure):  # an element that could not be pickled
                 raise Halt(failure=part)

@@ -41,12 +41,9 @@ def pack(chunk: Chunk, stage: str) -> Parcel:
     return Parcel([data if len(data) < 16 * _SEPARATE_BYTES else pickle.PickleBuffer(data), *buffers])
 
 
-def unpack(parcel: Parcel, read_only: bool = False) -> Chunk:
-    """With `read_only`, rows are copies, and writing to them does not reach the parcel."""
+def unpack(parcel: Parcel) -> Chunk:
     data, *buffers = parcel.buffers
-    chunk: Chunk = pickle.loads(
-        data, buffers=[memoryview(b).toreadonly() if read_only else b for b in buffers]
-    )
+    chunk: Chunk = pickle.loads(data, buffers=buffers)
     return chunk
 
 

@@ -34,7 +34,7 @@ def living_actors():
     table = ray._private.state.actors()
     return {
         key
-        for key, actor in table.items()
+        for key, actor in table.parts[0].rows()()
         if actor["State"] != "DEAD" and "Pipeline" in actor["ActorClassName"]
     }
 
@@ -230,7 +230,7 @@ def test_a_repeated_pull_does_not_advance_and_a_stale_one_is_refused(ray_running
         post.call("pull", *call).result().content
         for call in [(2, 0, start), (2, 0, start), (2, 1), (1, 0, start)]
     ]
-    assert [unpack(parcel).items for parcel in pulled[:3]] == [[0], [0], list(range(1, 1 + GROWTH))]
+    assert [unpack(parcel).parts[0].rows() for parcel in pulled[:3]] == [[0], [0], list(range(1, 1 + GROWTH))]
     assert isinstance(pulled[3], Halt)
     post.call("stop", False).result()
     assert isinstance(post.call("pull", 2, 2).result().content, Halt)
