@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from raydata_stats.actors.array_files import release_mappings
 from raydata_stats.actors.edge import Reply
 from raydata_stats.actors.jobs import Reading, Replies
 from raydata_stats.actors.lane import LaneServer
@@ -136,6 +137,7 @@ class PipelineActor:
         """Lets go of caches and built functions whose datasets are gone."""
         if lease == self._stopped >= self._lease:
             self._keeps = {identity: keep for identity, keep in self._keeps.items() if identity in keeps}
+            release_mappings()
 
     @ray.method(concurrency_group="hold")
     def hold(self, lease: int) -> bool:
@@ -149,4 +151,7 @@ class PipelineActor:
             self._stream.close()
             job, self._job, self._stream = self._job, None, _Stream(0, Token())
             sys.stdout.flush()
-            return job is None or bool(job.close())
+            fit = job is None or bool(job.close())
+            del job
+            release_mappings()
+            return fit

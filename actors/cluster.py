@@ -12,8 +12,12 @@ from ray._private.utils import get_num_cpus
 from raydata_stats.actors.start import ray_session
 
 
+def node_id() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
 def machine_name() -> str:
-    node = f" ({ray.get_runtime_context().get_node_id()[:8]})" if ray_session() else ""
+    node = f" ({node_id()[:8]})" if ray_session() else ""
     return socket.gethostname() + node
 
 
@@ -39,7 +43,7 @@ class Cluster:
     """The nodes as they were at one moment."""
 
     def __init__(self) -> None:
-        self._here = ray.get_runtime_context().get_node_id()
+        self._here = node_id()
         self._nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self.cores = float(sum(resources.get("CPU", 0) for resources in self._nodes.values()))
 

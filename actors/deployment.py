@@ -7,12 +7,13 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
+from raydata_stats.actors.array_delivery import ArrayDelivery
 from raydata_stats.actors.cluster import Cluster, shortage
 from raydata_stats.actors.edge import Source
 from raydata_stats.actors.jobs import Reading, RelayJob, StageJob, WorkerJob
 from raydata_stats.actors.pool import POOL, Member, Wish
 from raydata_stats.actors.post import SHUT_DOWN
-from raydata_stats.actors.shipping import Surroundings, shipped
+from raydata_stats.actors.shipping import Packer, Surroundings, without_workers_functions
 from raydata_stats.actors.start import ray_session
 from raydata_stats.engine.chunk import POLL_SECONDS, Halt, Token
 from raydata_stats.engine.host import Settings
@@ -30,12 +31,17 @@ class Cargo:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         units = layout.actors.values()
-        self.units = {name: shipped(unit.step, unit.steps) for name, unit in layout.actors.items()}
+        self.packer = packer = Packer()
+        self.units = {
+            name: packer.pack(without_workers_functions(unit.steps[-1]), unit.steps)
+            for name, unit in layout.actors.items()
+        }
         self.delegating = {step.name: step for unit in units for step in unit.delegating}
         self.calls = {
-            name: shipped(step.node.call(step), [step])  # type: ignore[attr-defined]
+            name: packer.pack(step.node.call(step), [step])  # type: ignore[attr-defined]
             for name, step in self.delegating.items()
         }
+        packer.finish()
 
 
 @dataclass(eq=False)
@@ -55,6 +61,7 @@ class Deployment:
         """`wake` is called, on any thread, when `staff` has something to do."""
         self._cargo, self._settings, self._cluster, self._wake = cargo, settings, cluster, wake
         self._surroundings = Surroundings.here()
+        self._delivery = ArrayDelivery(cargo.packer)
         self._session = ray_session()
         self._hosts: dict[str, _Seat] = {}
         self._relays: dict[str, _Seat] = {}
@@ -117,13 +124,14 @@ class Deployment:
             job = (StageJob, self._cargo.units[name], self._settings, self._sources(unit), crews)
             self._hosts[name] = host = self._seat(unit.steps[-1], next(members), *job)
             if relay := relays.get(name):
-                source = Source(host.member.post, name)
-                self._relays[name] = self._seat(
-                    relay, next(members), RelayJob, relay.label, self._settings, source
+                member, source = next(members), Source(host.member.post, name)
+                loading = member.post.call(
+                    "load", self._surroundings, RelayJob, relay.label, self._settings, source
                 )
+                self._relays[name] = _Seat(relay, member, loading)
 
     def _seat(self, step: Step, member: Member, *job: Any) -> _Seat:
-        return _Seat(step, member, member.post.call("load", self._surroundings, *job))
+        return _Seat(step, member, self._delivery.load(member.post, self._surroundings, *job))
 
     def _worker_wish(self, step: Step) -> Wish:
         need, self._seated = self._cluster.spread(step.node.workers.resources, self._seated), self._seated + 1

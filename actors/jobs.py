@@ -1,6 +1,5 @@
 """What an actor does during one lease: run steps, relay a prefetch's chunks, or be a map's worker."""
 
-import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from raydata_stats.actors.cluster import machine_name
 from raydata_stats.actors.crew import ActorCrew
 from raydata_stats.actors.edge import ActorEdge, Reply, Source
 from raydata_stats.actors.post import Post
+from raydata_stats.actors.shipping import Shipment
 from raydata_stats.engine.calls import Call, Caller, Outcome, Task
 from raydata_stats.engine.chunk import Chunk, Halt, Opening, Position, Token
 from raydata_stats.engine.host import Host, Settings
@@ -55,12 +55,12 @@ class _CpuClock:
 class StageJob:
     def __init__(
         self,
-        pickled: bytes,
+        shipment: Shipment,
         settings: Settings,
         sources: Mapping[str, Source],
         workers: Mapping[str, Sequence[Post]],
     ) -> None:
-        self._step: Step = pickle.loads(pickled)
+        self._step: Step = shipment.open()
         self.label = self._step.label
         self.keeps = [step.node.keep for step in self._step.walk()]
         self._host = host = Host(settings, machine_name(), self._step.name)
@@ -136,8 +136,8 @@ class RelayJob:
 
 
 class WorkerJob:
-    def __init__(self, pickled: bytes) -> None:
-        call: Call = pickle.loads(pickled)
+    def __init__(self, shipment: Shipment) -> None:
+        call: Call = shipment.open()
         self.label = call.label
         self.keeps = [call.keep]
         self.token = Token()

@@ -211,6 +211,8 @@ class Chain:
 
     def stop(self, read: bool) -> None:
         self.token.cancel()
+        if self._cargo is not None:
+            self._cargo.packer.close()
         if self._attempt is None:
             return
         self._attempt.stop(read)

@@ -22,7 +22,7 @@ import raydata_stats as rs
 from raydata_stats.actors.cluster import Cluster
 from raydata_stats.actors.jobs import StageJob
 from raydata_stats.actors.pool import POOL, Wish
-from raydata_stats.actors.shipping import Surroundings, shipped
+from raydata_stats.actors.shipping import Packer, Surroundings
 from raydata_stats.engine.chunk import START, Halt, Opening
 from raydata_stats.engine.host import Settings
 from raydata_stats.engine.meter import GROWTH
@@ -224,7 +224,7 @@ def test_a_repeated_pull_does_not_advance_and_a_stale_one_is_refused(ray_running
     (member,) = POOL.lease([Wish(Cluster().near({}), "")])
     post, start = member.post, (Opening(0, (0,), {}), START)
     post.call(
-        "load", Surroundings.here(), StageJob, shipped(step, [step]), Settings(compile_inner), {}, {}
+        "load", Surroundings.here(), StageJob, Packer().pack(step, [step]), Settings(compile_inner), {}, {}
     ).result()
     pulled = [
         post.call("pull", *call).result().content

@@ -1,0 +1,97 @@
+"""Loading an actor whose job has large arrays, and sending them to its node if it is the first there."""
+
+import os
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from raydata_stats.actors.array_files import ArrayFile
+from raydata_stats.actors.cluster import node_id
+from raydata_stats.actors.post import Post
+from raydata_stats.actors.shipping import ArraysMissing, Packer, Shipment, Surroundings
+from raydata_stats.engine.chunk import Failure, Halt, Token
+
+_PIECE_BYTES = 16 << 20
+
+
+class ReceiverJob:
+    """An actor's job while a copy of some files arrives. Its real job then replaces this one."""
+
+    label = "Receiving arrays"
+    keeps = ()
+
+    def __init__(self, names: list[str]) -> None:
+        self.token = Token()
+        self._files = {name: ArrayFile(name) for name in names}
+
+    def work(self, name: str, piece: bytes) -> None:
+        self._files[name].write(piece)
+
+    def read(self) -> None:
+        """It has no telemetry."""
+
+    def close(self) -> bool:
+        return True
+
+
+class ArrayDelivery:
+    """Knows which processes of each node have mapped a run's arrays."""
+
+    def __init__(self, packer: Packer) -> None:
+        self._packer = packer
+        self._holders = {node_id(): [os.getpid()]}
+        self._sending: dict[str, threading.Lock] = {}
+
+    def load(
+        self, post: Post, surroundings: Surroundings, job: Any, shipment: Shipment, *arguments: Any
+    ) -> Future[Any]:
+        """Like the actor's own `load`, for a job whose first argument is `shipment`."""
+        if not shipment.files:
+            return post.call("load", surroundings, job, shipment, *arguments)
+        loaded: Future[Any] = Future()
+
+        def deliver() -> None:
+            try:
+                loaded.set_result(self._load(post, surroundings, job, shipment, arguments))
+            except Exception as error:
+                loaded.set_exception(error)
+
+        threading.Thread(target=deliver, name="raydata_stats-arrays", daemon=True).start()
+        return loaded
+
+    def _load(
+        self, post: Post, surroundings: Surroundings, job: Any, shipment: Shipment, arguments: tuple[Any, ...]
+    ) -> Any:
+        def attempt() -> Any:
+            holders = {node: list(processes) for node, processes in self._holders.copy().items()}
+            return post.call(
+                "load", surroundings, job, shipment._replace(holders=holders), *arguments
+            ).result()
+
+        if (missing := _missing(failure := attempt())) is None:
+            return failure
+        with self._sending.setdefault(missing.node, threading.Lock()):
+            self._holders.setdefault(missing.node, []).append(missing.process)
+            names: set[str] = set()  # none, if another actor there has got them meanwhile
+            while (missing := _missing(failure := attempt())) and not names.issuperset(missing.names):
+                names.update(missing.names)
+                if failure := self._send(post, surroundings, sorted(names)):
+                    break
+            return failure
+
+    def _send(self, post: Post, surroundings: Surroundings, names: list[str]) -> Failure | None:
+        """A piece at a time, so that Ray's object store never holds the whole."""
+        if failure := post.call("load", surroundings, ReceiverJob, names).result():
+            return failure
+        for file in [self._packer.files[name] for name in names]:
+            for offset in range(0, file.size, _PIECE_BYTES):
+                refusal = post.call("work", file.name, file.read(offset, _PIECE_BYTES)).result()
+                if isinstance(refusal, Halt):
+                    if refusal.failure is None:  # the lease has ended
+                        raise refusal
+                    return refusal.failure
+        return None
+
+
+def _missing(failure: Failure | None) -> ArraysMissing | None:
+    return failure.error if failure and isinstance(failure.error, ArraysMissing) else None
