@@ -8,7 +8,7 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +16,14 @@ import ray
 
 from raydata_stats import errors
 from raydata_stats.actors.aggregator import NAMESPACE, Aggregator
-from raydata_stats.actors.start import START_COMMAND, ensure_ray, find_ray, held_session
+from raydata_stats.actors.start import (
+    START_COMMAND,
+    ensure_ray,
+    find_ray,
+    held_session,
+    ray_session,
+    workers_are_like_this_process,
+)
 from raydata_stats.stats.protocol import PROTOCOL_VERSION, Receipt, Report
 
 _PRIVATE_NAMESPACE = f"{NAMESPACE}.private"
@@ -44,6 +51,7 @@ class Link:
         self._session = ""
         self._pid = os.getpid()
         self._incarnation = ""
+        self._greeting: tuple[Call, float] | None = None  # a first call that nobody waited for, and its time
         self._overdue: tuple[Call, float] | None = None
         self._warned: dict[str, object] = {}
 
@@ -64,6 +72,8 @@ class Link:
 
     def answer(self, call: Call, timeout: float) -> tuple[list[Receipt], Any]:
         """The receipts for a call's reports, and its result. Raises only this package's errors."""
+        if timeout:
+            self.wait_for_start()
         try:
             version, *answer = call.result(timeout)
         except errors.Error:
@@ -83,7 +93,7 @@ class Link:
                 f"name, or remove the aggregator with `raydata-stats delete {self.name}`."
             )
         incarnation, failures, receipts, result, error_raised = answer
-        if self._incarnation not in ("", incarnation):
+        if (self._incarnation or self._greeted_by()) not in ("", incarnation):
             self.warn(f"{self.title} died and was restarted. Running iterators send their totals again.")
         self._incarnation = incarnation
         for failure in failures:
@@ -91,6 +101,27 @@ class Link:
         if error_raised:
             raise getattr(errors, error_raised[0])(error_raised[1])
         return [Receipt(*receipt) for receipt in receipts], result
+
+    def _greeted_by(self) -> str:
+        call = self._greeting and self._greeting[0]
+        return call.result()[1] if call and call.done() and not call.exception() else ""
+
+    @property
+    def starting(self) -> bool:
+        """Whether a new actor has yet to give its first answer. Its silence is then no outage."""
+        if self._greeting is None or os.getpid() != self._pid or ray_session() != self._session:
+            return False
+        call, began = self._greeting
+        return not call.done() and time.monotonic() - began < _START_DEADLINE
+
+    def wait_for_start(self) -> None:
+        while self._greeting and self.starting:
+            wait([self._greeting[0]], 0.1)
+
+    def greet(self) -> None:
+        """Asks for a first answer without waiting for it. It is how a later restart is recognised."""
+        call = self.submit("describe")
+        self._greeting = call, time.monotonic()
 
     @property
     def was_reached(self) -> bool:
@@ -155,7 +186,9 @@ def all_links() -> list[Link]:
 
 
 def find_or_create(name: str | None, path: str | None) -> Link:
+    """Waits for the actor only if it might refuse, so that otherwise it starts beside the first stages."""
     ensure_ray()
+    certain = path is None and workers_are_like_this_process() and not (name and _find(name, NAMESPACE))
     if name is None:
         options = {"name": uuid.uuid4().hex, "namespace": _PRIVATE_NAMESPACE}
     else:
@@ -165,7 +198,10 @@ def find_or_create(name: str | None, path: str | None) -> Link:
         try:
             actor = Aggregator.options(get_if_exists=name is not None, **options).remote(path)  # type: ignore[attr-defined]
             link = _link_to(actor, options["name"], options["namespace"])
-            _check(link, path)
+            if certain:
+                link.greet()
+            else:
+                _check(link, path)
             return link
         except errors.InvalidArgumentError:
             raise

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import site
 import socket
 import sys
 import threading
@@ -10,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -76,6 +78,21 @@ def join_ray(address: str | None) -> None:
         if address in (None, "", "auto", "local"):
             address = _started_cluster() or _only_running()
         _join(str(address), log_to_driver=False)
+
+
+def workers_are_like_this_process() -> bool:
+    """Whether this process started its Ray, and that Ray's workers will import this same package."""
+    if ray_session() == "client" or not worker.global_worker.node.head:
+        return False
+    if ray.get_runtime_context().runtime_env:
+        return False
+    home = Path(__file__).absolute().parents[2]
+    inherited = [*site.getsitepackages(), *os.environ.get("PYTHONPATH", "").split(os.pathsep), os.getcwd()]
+    return home in _folders(inherited) or home not in _folders(sys.path)  # the second: an editable install
+
+
+def _folders(entries: list[str]) -> list[Path]:
+    return [Path(entry).absolute() for entry in entries]
 
 
 def ray_session() -> str:

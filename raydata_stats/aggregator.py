@@ -129,6 +129,7 @@ class StatsAggregator:
         return self._link
 
     def __getstate__(self) -> str:
+        self._link.wait_for_start()  # other processes would take its silence for an outage
         return self._link.address
 
     def __setstate__(self, address: str) -> None:

@@ -67,7 +67,8 @@ class Channel:
             if self._finished:
                 return
             if self._call:
-                if not self._call.done() and time.monotonic() - self._called_at < _STALLED_AFTER:
+                early = self._link.starting or time.monotonic() - self._called_at < _STALLED_AFTER
+                if early and not self._call.done():
                     return
                 # Ray retries whatever can pass, so a failed call is the last, and no parts pile up after it.
                 self._settle(self._link.answer(self._call, 0)[0][0])
