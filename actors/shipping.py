@@ -161,3 +161,10 @@ def without_workers_functions(step: Step) -> Step:
         node = replace(node, function=_FunctionName(function_name(node.function)))
     inputs = [without_workers_functions(each) if isinstance(each, Step) else each for each in step.inputs]
     return replace(step, node=node, inputs=tuple(inputs))
+
+
+def compile_inner(*arguments: Any) -> Step:
+    """Every stage is sent this, but only those that run inner datasets need the planner that it imports."""
+    from raydata_stats.plan import steps
+
+    return steps.compile_inner(*arguments)

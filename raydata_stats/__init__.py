@@ -1,35 +1,44 @@
 """tf.data-style input pipelines on Ray that tell you where their time goes.
 
 The names below are the public API. Every submodule but `errors` is private.
+
+Each name is imported when it is first used, so that an actor loads only the modules that it runs.
 """
 
+import importlib as _importlib
+import os as _os
+import sys as _sys
+import typing as _typing
+
 from raydata_stats import errors
-from raydata_stats.aggregator import StatsAggregator, list_aggregators
-from raydata_stats.dataset import Dataset
-from raydata_stats.engine.recording import add_scalar, add_to_histogram, increment_counter
-from raydata_stats.iterator import Iterator
-from raydata_stats.options import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Options
-from raydata_stats.readers import (
-    CsvDataset,
-    JsonLinesDataset,
-    ParquetDataset,
-    TextLineDataset,
-    TFRecordDataset,
-    make_batched_features_dataset,
-)
-from raydata_stats.sources.example import encode_example, parse_single_example
-from raydata_stats.sources.features import FixedLenFeature, VarLenFeature
-from raydata_stats.sources.tfrecord import TFRecordWriter
-from raydata_stats.tensors import SparseTensor, TensorSpec
-from raydata_stats.transformations import (
-    assert_next,
-    bytes_produced_stats,
-    latency_stats,
-    map_and_batch,
-    optimize,
-    parse_example_dataset,
-    set_stats_aggregator,
-)
+
+if _typing.TYPE_CHECKING:
+    from raydata_stats.aggregator import StatsAggregator, list_aggregators
+    from raydata_stats.dataset import Dataset
+    from raydata_stats.engine.recording import add_scalar, add_to_histogram, increment_counter
+    from raydata_stats.iterator import Iterator
+    from raydata_stats.options import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Options
+    from raydata_stats.readers import (
+        CsvDataset,
+        JsonLinesDataset,
+        ParquetDataset,
+        TextLineDataset,
+        TFRecordDataset,
+        make_batched_features_dataset,
+    )
+    from raydata_stats.sources.example import encode_example, parse_single_example
+    from raydata_stats.sources.features import FixedLenFeature, VarLenFeature
+    from raydata_stats.sources.tfrecord import TFRecordWriter
+    from raydata_stats.tensors import SparseTensor, TensorSpec
+    from raydata_stats.transformations import (
+        assert_next,
+        bytes_produced_stats,
+        latency_stats,
+        map_and_batch,
+        optimize,
+        parse_example_dataset,
+        set_stats_aggregator,
+    )
 
 __all__ = [
     "AUTOTUNE",
@@ -65,3 +74,61 @@ __all__ = [
     "parse_single_example",
     "set_stats_aggregator",
 ]
+
+_NAMES_BY_MODULE = {
+    "aggregator": ("StatsAggregator", "list_aggregators"),
+    "dataset": ("Dataset",),
+    "engine.recording": ("add_scalar", "add_to_histogram", "increment_counter"),
+    "iterator": ("Iterator",),
+    "options": ("AUTOTUNE", "INFINITE_CARDINALITY", "UNKNOWN_CARDINALITY", "Options"),
+    "readers": (
+        "CsvDataset",
+        "JsonLinesDataset",
+        "ParquetDataset",
+        "TextLineDataset",
+        "TFRecordDataset",
+        "make_batched_features_dataset",
+    ),
+    "sources.example": ("encode_example", "parse_single_example"),
+    "sources.features": ("FixedLenFeature", "VarLenFeature"),
+    "sources.tfrecord": ("TFRecordWriter",),
+    "tensors": ("SparseTensor", "TensorSpec"),
+    "transformations": (
+        "assert_next",
+        "bytes_produced_stats",
+        "latency_stats",
+        "map_and_batch",
+        "optimize",
+        "parse_example_dataset",
+        "set_stats_aggregator",
+    ),
+}
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                globals()[name] = getattr(_importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        if name.isidentifier():
+            try:
+                return _importlib.import_module(f"{__name__}.{name}")
+            except ModuleNotFoundError as error:
+                if error.name != f"{__name__}.{name}":
+                    raise
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _before_fork() -> None:
+    """Ray does not work after a fork. `actors.start` says so, if it was there to see the fork."""
+    if "ray" in _sys.modules:
+        _importlib.import_module(f"{__name__}.actors.start")
+
+
+if hasattr(_os, "register_at_fork"):
+    _os.register_at_fork(before=_before_fork)

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
-import fsspec
-
 from raydata_stats.engine.keep import Keep
 from raydata_stats.engine.pickling import dumps
 from raydata_stats.errors import DataLossError
@@ -111,6 +109,8 @@ class FileStore(Store):
 
     def __init__(self, path: str) -> None:
         self._url = path
+        import fsspec  # a cache in memory does without it
+
         self._files, self._path = fsspec.core.url_to_fs(path)
 
     def _records(self, suffix: str = "") -> Iterator[bytes]:

@@ -12,13 +12,14 @@ from raydata_stats.actors import cluster
 from raydata_stats.actors.deployment import Cargo, Deployment
 from raydata_stats.actors.jobs import Reading, connect
 from raydata_stats.actors.post import SHUT_DOWN
+from raydata_stats.actors.shipping import compile_inner
 from raydata_stats.actors.start import ensure_ray, find_ray, ray_session
 from raydata_stats.engine.chunk import Chunk, Halt, Opening, Position, Stream, Token
 from raydata_stats.engine.host import Host, Settings
 from raydata_stats.errors import FailedPreconditionError, StageDiedError
 from raydata_stats.limits import MAX_TRIES
 from raydata_stats.plan.placement import place
-from raydata_stats.plan.steps import Plan, compile_inner
+from raydata_stats.plan.steps import Plan
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
 _RECENT_SECONDS = 30.0

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from raydata_stats.actors.start import default_rank
-from raydata_stats.diagnosis.tuning import tune
 from raydata_stats.engine.chunk import END, Cancelled, Chunk, Opening, Position
 from raydata_stats.plan.steps import Plan
 from raydata_stats.running.account import Account
@@ -145,6 +144,8 @@ class Run:
 
     def _tune(self) -> None:
         """Judges the time since the last change, or since workers that it asked for arrived."""
+        from raydata_stats.diagnosis.tuning import tune  # actors that build datasets import this module too
+
         if self._chain.changing:
             self._tuned_from = None
             return

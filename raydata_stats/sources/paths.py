@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterable
 from typing import IO, Any
 
-import fsspec
 import numpy as np
 
 from raydata_stats.errors import InvalidArgumentError, NotFoundError
@@ -51,7 +50,9 @@ def _is_url(path: str) -> bool:
     return "://" in path
 
 
-def _locate(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
+def _locate(path: str) -> tuple[Any, str]:
+    import fsspec  # sources in memory import this module too
+
     if not _is_url(path):
         return fsspec.filesystem("file"), path
     filesystem, name = fsspec.url_to_fs(path)

@@ -7,9 +7,6 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
-
 from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, NotFoundError
 from raydata_stats.stats.book import Book
 from raydata_stats.stats.protocol import to_text
@@ -42,6 +39,8 @@ class Store:
     """The file at a location, or `aggregator.json` in it if it is a directory."""
 
     def __init__(self, location: str) -> None:
+        import fsspec  # most aggregators have no path
+
         try:
             self._files, self._path = fsspec.url_to_fs(location, use_listings_cache=False)
         except (ImportError, ValueError) as error:
@@ -75,6 +74,8 @@ class Store:
             ) from error
 
     def save(self, state: dict[str, Any]) -> None:
+        from fsspec.implementations.local import LocalFileSystem
+
         self._refuse_foreign_file()
         text = to_text(state).encode()
         content = b'{"raydata_stats_format":%d,"crc32":%d,"state":%s}\n' % (

@@ -1,12 +1,12 @@
 """TensorBoard's `Summary` message."""
 
-from tensorboard.compat.proto.summary_pb2 import Summary
-
 from raydata_stats.stats.snapshot import Snapshot
 
 
 def encode_summary(snapshot: Snapshot) -> bytes:
     """The snapshot's histograms and scalars, each sorted by name. Counters are no part of a Summary."""
+    from tensorboard.compat.proto.summary_pb2 import Summary  # only processes that are asked for one need it
+
     summary = Summary()
     for name, histogram in sorted(snapshot.histograms.items()):
         histo = summary.value.add(tag=name).histo
