@@ -25,22 +25,21 @@ class ArrayPickler(cloudpickle.Pickler):
     def __init__(self, file: IO[bytes], take: Callable[[np.ndarray], None] | None) -> None:
         """`take` is given each array that is left out. Their bytes are the `buffers` of `pickle.loads`."""
         self._take = take
-        self._in_line = 0
+        self._bytes_seen = 0
         super().__init__(file, protocol=5, buffer_callback=self._keeps_in_line)
 
     def _is_large(self, size: int) -> bool:
-        return self._take is not None and size >= max(_SMALLEST_BYTES, _IN_LINE_BYTES - self._in_line)
+        return self._take is not None and size >= max(_SMALLEST_BYTES, _IN_LINE_BYTES - self._bytes_seen)
 
     def _keeps_in_line(self, buffer: pickle.PickleBuffer) -> bool:
         """Buffers of other libraries, such as Arrow's, come here too."""
-        view = buffer.raw()
         owner = memoryview(buffer).obj
-        array = owner.array if isinstance(owner, _StandIn) else np.frombuffer(view, np.uint8)
-        if self._take is not None and self._is_large(array.nbytes):
+        array = owner.array if isinstance(owner, _StandIn) else np.frombuffer(buffer.raw(), np.uint8)
+        large = self._is_large(array.nbytes)
+        self._bytes_seen += array.nbytes
+        if large and self._take is not None:
             self._take(array)
-            return False
-        self._in_line += array.nbytes
-        return True
+        return not large
 
     def reducer_override(self, value: Any) -> Any:
         if _is_plain_array(value) and self._is_large(value.nbytes):
@@ -49,7 +48,7 @@ class ArrayPickler(cloudpickle.Pickler):
             with suppress(Exception):  # sparse, quantized and GPU tensors are pickled PyTorch's way
                 if self._is_large(value.nbytes):
                     return _reduce_tensor(value)
-                self._in_line += value.nbytes
+                self._bytes_seen += value.nbytes
         return super().reducer_override(value)
 
 

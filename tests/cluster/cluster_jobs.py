@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -99,6 +100,27 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+def large_arrays_once_for_each_node():
+    """The array takes several pieces to send. A worker is killed, and its replacement finds the same copy."""
+    values = np.arange(5_000_000)
+
+    def look_up(x):
+        time.sleep(0.01)
+        with open("/proc/self/maps") as maps:
+            (file,) = [line.split()[4] for line in maps if "raydata_stats-arrays" in line]
+        return values[-1 - x], here(), file, os.getpid()
+
+    iterator = iter(patient(rs.Dataset.range(10**6).map(look_up, num_parallel_calls=4), placement="fused"))
+    results = [next(iterator)]
+    os.kill(results[0][-1], signal.SIGKILL)
+    while len({pid for *_, pid in results}) < 5:
+        results.append(next(iterator))
+    assert [value for value, *_ in results] == list(values[::-1][: len(results)])
+    copies = {(where, file) for _, where, file, _ in results}
+    assert sorted(where for where, _ in copies) == sorted([node("a"), node("b")]), copies
+    assert len({file for _, file in copies}) == 2
 
 
 def missing_resources():

@@ -15,6 +15,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     [
         "stages_on_different_nodes",
         "workers_spread",
+        "large_arrays_once_for_each_node",
         "missing_resources",
         "a_path_that_only_the_driver_sees",
         "a_working_dir",
