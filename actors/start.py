@@ -211,6 +211,8 @@ def _init(address: str, loopback: bool, **options: Any) -> None:
             replace(ray_constants, "ENABLE_RAY_CLUSTER", False)
         # The API server asks the clouds' metadata addresses where it runs, even without a dashboard.
         replace(node.Node, "start_api_server", lambda *_, **__: None)
+        # The autoscaler's monitor costs half a second of CPU to start, and has nothing to scale here.
+        replace(node.Node, "start_monitor", lambda *_, **__: None)
         # This thread prints a paragraph for each dead actor, which we recover from or report ourselves.
         replace(worker, "listen_error_messages", lambda *_: None)
         ray.init(address, logging_level=logging.ERROR, **options)
