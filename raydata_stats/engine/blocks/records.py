@@ -48,7 +48,7 @@ class Records(Block):
     def trimmed(self) -> Self:
         """The same, in a buffer that holds little else."""
         if not len(self):
-            return self.of([])
+            return self.of([], self.text)
         low, high = int(self.starts.min()), int(self.stops.max())
         if high - low <= 1.5 * self.nbytes + _GAP * len(self):
             return type(self)(self.data[low:high], self.starts - low, self.stops - low, self.text)
