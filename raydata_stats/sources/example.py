@@ -85,8 +85,8 @@ def parse_examples(
             columns[name] = _sparse(np.maximum(counts[index], 0), values, most[index])
             continue
         if not fewest[index] == most[index] == math.prod(feature.shape):
-            values = _with_defaults(name, feature, counts[index], values)
-        columns[name] = values.reshape(len(records), *feature.shape)
+            values = _with_defaults(name, feature, counts[index], values).ravel()
+        columns[name] = values.reshape(len(present), *feature.shape) if feature.shape else values
     return columns, present, (counts if min(fewest) >= 0 else np.maximum(counts, 0)).sum(axis=0)
 
 

@@ -10,6 +10,7 @@ Anything else raises `Unusual`.
 
 import re
 from functools import lru_cache
+from itertools import pairwise
 from operator import itemgetter
 
 import numpy as np
@@ -30,9 +31,8 @@ def decode_rows(records: Records, wanted: Wanted) -> tuple[Array, Array, list[Ar
     """Returns what `decode_batch` does."""
     wire, size = Wire(records.data), len(records)
     table = _table(_layout(records.slice(0, 1).rows()[0]), wanted)
-    starts = table.value_starts(wire, records)
     # Reading at a position costs the same for any width, so each header is read together with its value.
-    starts -= table.width
+    starts = table.window_starts(wire, records)
     words = wire.at(starts.ravel(), f"V{table.width + 8}").view("<u8").reshape(*starts.shape, -1)
     columns: list[Array] = []
     for rows in bands(0, table.floats, size):
@@ -75,38 +75,46 @@ class _Table:
         self.picks = [rows.get((name.encode(), kind), -1) for name, kind in wanted]
         require(-1 not in self.picks and len(dict(layout)) == len(layout))
         self.floats = sum(kind == _FLOAT_LIST for _, kind in layout)
-        self._order = [rows[key, _KINDS[kind]] for key, kind in layout]
-        self._header_sizes = [len(key) + 10 for key, _ in entries]
-        self.width = -(-max(self._header_sizes) // 8) * 8
+        self.width = -(-(max(len(key) for key, _ in layout) + 10) // 8) * 8
         """The bytes before a value that hold any header, in whole 64-bit words."""
         # The words of a header are `base + c * factor`, under `mask`.
         self._base = self._words([[10, len(k) + 8, 10, len(k), *k, 0x12, 4, t, 2, 10, 0] for k, t in entries])
         self._factor = self._words([[0, 1, 0, 0, *bytes(len(k)), 0, 1, 0, 1, 0, 1] for k, _ in entries])
-        self._mask = self._words([[0xFF] * size for size in self._header_sizes])
+        self._mask = self._words([[0xFF] * (len(key) + 10) for key, _ in entries])
+        # An entry starts after a fixed number of bytes, plus the lengths of the integer entries before it.
+        self._integers_before, self._window_offsets = np.empty((2, len(layout)), np.intp)
+        self._length_offsets: list[int] = []
+        self._fixed = 0
+        for key, kind in layout:
+            row = rows[key, _KINDS[kind]]
+            self._integers_before[row] = len(self._length_offsets)
+            self._window_offsets[row] = self._fixed + len(key) + 10 - self.width
+            if kind == _INT64_LIST:
+                self._length_offsets.append(self._fixed + 1)
+            self._fixed += 2 if kind == _INT64_LIST else len(key) + 14
 
     def _words(self, headers: list[list[int]]) -> Array:
         padded = b"".join(bytes(header).rjust(self.width, b"\0") for header in headers)
         return np.frombuffer(padded, "<u8").reshape(len(headers), -1).T[:, :, None]
 
-    def value_starts(self, wire: Wire, records: Records) -> Array:
-        """Where each value starts, by entry and record, if the headers are as expected."""
-        starts = np.empty((len(self._order), len(records)), np.intp)
-        position = wire.content(records.starts, records.stops, FIRST_FIELD) + 1  # that of an entry's length
-        for row in self._order:
-            np.add(position, self._header_sizes[row] - 1, out=starts[row])
-            if row < self.floats:
-                position += self._header_sizes[row] + 4
-            else:
-                position += wire.bytes.take(position, mode="clip")
-                position += 2
-        require(position - 1 == records.stops)
+    def window_starts(self, wire: Wire, records: Records) -> Array:
+        """The position `width` bytes before each value, by entry and record, if the headers are right."""
+        bases = np.empty((len(self._length_offsets) + 1, len(records)), np.intp)
+        bases[0] = wire.content(records.starts, records.stops, FIRST_FIELD)
+        for (base, following), offset in zip(pairwise(bases), self._length_offsets, strict=True):
+            following[:] = wire.bytes[offset:].take(base, mode="clip")
+            following += base
+        require(bases[-1] + self._fixed == records.stops)
+        starts = bases.take(self._integers_before, axis=0)
+        starts += self._window_offsets[:, None]
         return starts
 
     def check_headers(self, words: Array, rows: slice, sizes: Array | int) -> None:
         for index, (base, factor, mask) in enumerate(zip(self._base, self._factor, self._mask, strict=True)):
-            expected = sizes * factor[rows]
-            expected += base[rows]
-            require((words[rows, :, index] & mask[rows]) == expected)
+            wrong = words[rows, :, index] - sizes * factor[rows]
+            wrong ^= base[rows]
+            if (np.bitwise_or.reduce(wrong, axis=1, keepdims=True) & mask[rows]).any():
+                raise Unusual
 
 
 _table = lru_cache(maxsize=16)(_Table)

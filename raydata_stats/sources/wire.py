@@ -114,15 +114,18 @@ class Wire:
         if (high != _CONTINUED.take(size, mode="clip")).any():
             return None
         word ^= high
+        longest = size.max(initial=0)
         for shift, upper in (1, 0x7F007F007F007F00), (2, 0x3FFF00003FFF0000), (4, 0x0FFFFFFF00000000):
+            if longest <= shift:  # Each round joins pairs of groups of this many bytes.
+                break
             np.bitwise_and(word, upper, out=high)
             word ^= high
             high >>= shift
             word |= high
         values = word.view(np.int64)
-        if size.max(initial=0) > 8:
+        if longest > 8:
             long = np.flatnonzero(size > 8)
-            rest = self.varints(start[long] + 8, size[long] - 8) if size.max() <= 10 else None
+            rest = self.varints(start[long] + 8, size[long] - 8) if longest <= 10 else None
             if rest is None:
                 return None
             values[long] |= rest << 56
