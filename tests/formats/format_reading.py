@@ -4,12 +4,16 @@ import json
 import tracemalloc
 from contextlib import contextmanager
 
+import numpy as np
+
 from raydata_stats.errors import Error
 
 
 def pieces(format, path, cursor=None):
     try:
-        yield from format.read(path, cursor)
+        for piece in format.read(path, cursor):
+            assert piece.sizes.dtype == np.int64
+            yield piece
     except Error as error:
         yield error, [0], None
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from format_reading import assert_resumes, items, records
 
+from raydata_stats.engine.blocks import Array, Objects, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.sources import blocks, lines
 from raydata_stats.sources import csv as csv_format
@@ -174,6 +175,11 @@ def test_names(write):
     for options in {"columns": ["z"]}, {"column_types": {"z": int}}:
         with pytest.raises(InvalidArgumentError, match="has no column 'z'; its columns are"):
             records(CsvFormat(**options), path)
+
+
+def test_columns_without_gaps_are_not_boxed(write):
+    (piece,) = CsvFormat().read(write("i,f,b,s,gap\n1,0.5,true,é,1\n2,1,false,y,\n"))
+    assert [type(column) for column in piece.records.columns] == [Array, Array, Array, Records, Objects]
 
 
 def test_a_header_alone(write):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from raydata_stats.engine.blocks import Records
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.sources.example import (
     FixedLenFeature,
@@ -44,6 +45,23 @@ def test_variable_lengths(size):
     records = [encode_example({"v": list(range(1, 1 + n % 3))}) for n in range(size)]
     sparse = parse_examples(records, {"v": VarLenFeature(np.int64)})[0]["v"]
     assert sparse.to_dense().tolist() == [[[0, 0], [1, 0], [1, 2]][n % 3] for n in range(size)]
+
+
+@pytest.mark.parametrize("size", [1, 20])
+@pytest.mark.parametrize("value", [7, -7, 0.5, [1, 2], [0.5] * 40, b"abc"], ids=repr)
+def test_a_block_is_parsed_to_columns_of_their_own(size, value):
+    block = Records.of([encode_example({"v": value})] * size)
+    feature = FixedLenFeature(np.shape(value), np.asarray(value).dtype)
+    column = parse_examples(block, {"v": feature})[0]["v"]
+    assert column.tolist() == [value] * size
+    assert column.flags.writeable and not np.shares_memory(column, block.data)
+
+
+def test_blocks_of_empty_records_and_of_text():
+    features = {"v": FixedLenFeature([], np.int64, 3)}
+    assert parse_examples(Records.of([b""] * 20), features)[0]["v"].tolist() == [3] * 20
+    with pytest.raises(InvalidArgumentError, match="is bytes, not str"):
+        parse_examples(Records.of([""] * 20, text=True), features)
 
 
 @pytest.mark.parametrize("size", [2, 20])

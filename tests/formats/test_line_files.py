@@ -6,6 +6,7 @@ import lzma
 import pytest
 from format_reading import allocating_at_most, assert_resumes, items, pieces, records
 
+from raydata_stats.engine.blocks import Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.sources import blocks, lines
 from raydata_stats.sources.csv import CsvFormat
@@ -115,6 +116,18 @@ def test_wrong_arguments(format, options):
 
 def test_lines_are_bytes_without_an_encoding(write):
     assert records(TextLineFormat(), write(b"\xef\xbb\xbfa\r\n\xff\0\n")) == [b"a", b"\xff\0"]
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8"])
+def test_lines_stay_where_they_were_read(encoding, write):
+    (piece,) = TextLineFormat(encoding=encoding).read(write(b"a\r\n\nb\n"))
+    assert isinstance(piece.records, Records) and piece.records.text == bool(encoding)
+    assert piece.records.data.tobytes() == b"a\r\n\nb\n"
+
+
+@pytest.mark.parametrize("content", [b"\n\r", b"\r\r\n\n\r", b"a\rb\nc\r\n\rd", b"\n\na\r"])
+def test_mixed_line_ends(content, write, any_block_size):
+    assert records(TextLineFormat(), write(content)) == content.splitlines()
 
 
 def test_only_line_ends_end_a_line(write):

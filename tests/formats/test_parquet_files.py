@@ -3,11 +3,13 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from format_reading import assert_resumes, items, pieces, records
 
+from raydata_stats.engine.blocks import Array, Objects, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.sources import parquet
 from raydata_stats.sources.csv import CsvFormat
@@ -51,6 +53,48 @@ def test_reading_moves_on_after_a_damaged_row_group(path):
     error = found.pop(10)
     assert found == ROWS[:10] + ROWS[20:]
     assert str(error).startswith(f"{path}, row group 1 (offset {chunk.dictionary_page_offset}): 10 rows")
+    assert_resumes(ParquetFormat(), path)
+
+
+@pytest.mark.parametrize(
+    ("column", "kind"),
+    [
+        *[(np.arange(9).astype(dtype), Array) for dtype in ("?", "i1", "u4", "i8", "f4", "f8")],
+        *[(np.arange(9).astype(dtype), Objects) for dtype in ("u8", "f2", "M8[ms]")],
+        *[(pa.array(["é", "", "ab"] * 3, t), Records) for t in ("string", "large_string", "binary")],
+        (pa.array([""] * 9), Records),
+        (pa.array([1, None, 2] * 3), Objects),
+        (pa.array([[1]] * 9), Objects),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or str(pa.array(value).type),
+)
+def test_a_column_is_held_in_the_cheapest_block_that_gives_its_values(column, kind, path):
+    table = pa.table({"v": column})
+    pq.write_table(table, path)
+    assert repr(records(ParquetFormat(), path)) == repr(table.to_pylist())
+    (block,) = next(ParquetFormat().read(path)).records.columns
+    assert type(block) is kind and (kind is not Array or block.values.dtype == column.dtype)
+    assert repr(next(ParquetFormat().read(path, [0, 5])).records.rows()) == repr(table[5:].to_pylist())
+
+
+def test_pieces_grow_to_megabytes_by_the_size_of_decoded_rows(tmp_path):
+    path = str(tmp_path / "repeats")
+    pq.write_table(pa.table({"v": ["x" * 300] * 30_000}), path)  # a few bytes in the file
+    first, *middle, _ = (piece.records for piece in ParquetFormat().read(path))
+    assert len(first) == 1024 and middle
+    assert all(len(block) % 1024 == 0 and 2 << 20 < block.nbytes < 4 << 20 for block in middle)
+
+
+@pytest.mark.parametrize("damage", ["page", "text"])
+def test_the_steps_before_damage_in_a_piece_arrive(damage, path):
+    texts = [b"row %d" % n if n != 18 or damage == "page" else b"\xed\xa0\x80" for n in range(30)]
+    pages = {"data_page_size": 1, "write_batch_size": 2, "write_page_checksum": True}
+    table = pa.table({"v": pa.array(texts).view(pa.string())})
+    pq.write_table(table, path, compression="none", use_dictionary=False, write_statistics=False, **pages)
+    Path(path).write_bytes(Path(path).read_bytes().replace(b"row 18", b"rOw 18"))
+    *found, error = items(ParquetFormat(), path)
+    assert found == table[:16].to_pylist()
+    assert isinstance(error, DataLossError) and "14 rows cannot be read" in str(error)
     assert_resumes(ParquetFormat(), path)
 
 

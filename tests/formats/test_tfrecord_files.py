@@ -10,6 +10,8 @@ import pytest
 from format_reading import allocating_at_most, assert_resumes, items, pieces, records
 
 from raydata_stats import errors
+from raydata_stats.engine.blocks import Records
+from raydata_stats.sources import tfrecord
 from raydata_stats.sources.tfrecord import TFRecordFormat, TFRecordWriter, _checksum, frame
 
 REFERENCE = Path(__file__).parents[1] / "reference/tfrecord"
@@ -106,6 +108,32 @@ def test_reading_moves_on_after_a_damaged_record(write, any_block_size):
     assert (first, last) == (b"one", b"three")
     assert str(error) == f"{path}, offset 19: a record fails its checksum"
     assert [size for _, sizes, _ in pieces(TFRecordFormat(), path) for size in sizes] == [19, 19, 21]
+
+
+def test_sound_records_are_verified_together_and_stay_where_they_were_read(write, monkeypatch):
+    data = b"".join(map(frame, RECORDS))
+    monkeypatch.setattr(tfrecord, "_is_sound", lambda _: pytest.fail("verified alone"))
+    (piece,) = TFRecordFormat().read(write(data))
+    assert isinstance(piece.records, Records) and piece.records.rows() == RECORDS
+    assert piece.records.data.tobytes() == data
+
+
+def test_the_same_damage_in_two_records_does_not_cancel(write):
+    path = write(frame(b"one").replace(b"one", b"onE") * 2 + frame(b"two"))
+    assert [type(item) for item in items(TFRecordFormat(), path)] == [errors.DataLossError] * 2 + [bytes]
+
+
+def test_the_limit_holds_for_a_record_that_is_at_hand(write, monkeypatch):
+    path = write(frame(b"one") + frame(b"eleven long") + frame(b"two"))
+    monkeypatch.setattr(tfrecord.limits, "MAX_RECORD_BYTES", 10)
+    first, error = items(TFRecordFormat(), path)
+    assert first == b"one" and "offset 19: a record of 11 bytes is past the limit" in str(error)
+
+
+def test_a_large_record_is_held_once(write):
+    path = write(frame(bytes(8 << 20)))
+    with allocating_at_most(10 << 20):
+        assert [piece.records.nbytes for piece in TFRecordFormat().read(path)] == [8 << 20]
 
 
 def test_no_flipped_byte_or_cut_goes_unnoticed(write):

@@ -1,0 +1,41 @@
+"""What checkpoints know of the readers. None of these texts may change."""
+
+import pytest
+
+from raydata_stats import readers
+from raydata_stats.sources.csv import CsvFormat
+from raydata_stats.sources.jsonl import JsonLinesFormat
+from raydata_stats.sources.parquet import ParquetFormat
+from raydata_stats.sources.text import TextLineFormat
+from raydata_stats.sources.tfrecord import TFRecordFormat
+
+IDENTITIES = {
+    "TFRecordFormat(compression_type=None)": TFRecordFormat(),
+    "TFRecordFormat(compression_type='')": TFRecordFormat(""),
+    "TextLineFormat(compression_type=None, encoding=None, skip_rows=0)": TextLineFormat(),
+    "TextLineFormat(compression_type='GZIP', encoding='cp1252', skip_rows=2)": TextLineFormat(
+        "GZIP", "cp1252", 2
+    ),
+    "JsonLinesFormat(compression_type=None, encoding='utf-8', skip_rows=0, columns=None)": JsonLinesFormat(),
+    "JsonLinesFormat(compression_type=None, encoding='utf-8', skip_rows=1, columns=('a',))": JsonLinesFormat(
+        skip_rows=1, columns=["a"]
+    ),
+    "CsvFormat(compression_type=None, encoding='utf-8', skip_rows=0, delimiter=',', columns=None, "
+    "column_names=None, column_types=None)": CsvFormat(),
+    "CsvFormat(compression_type=None, encoding='utf-8', skip_rows=0, delimiter='\\t', columns=('b',), "
+    "column_names=('a', 'b'), column_types={'b': 'int'})": CsvFormat(
+        delimiter="\t", columns=["b"], column_names=["a", "b"], column_types={"b": int}
+    ),
+    "ParquetFormat(columns=None)": ParquetFormat(),
+    "ParquetFormat(columns=('a', 'b'))": ParquetFormat(["a", "b"]),
+}
+
+
+@pytest.mark.parametrize("identity", IDENTITIES)
+def test_identities(identity):
+    assert IDENTITIES[identity].identity == identity
+
+
+@pytest.mark.parametrize("name", ["read_file", "read_records", "split_label"])
+def test_function_names(name):
+    assert getattr(readers, name).__name__ == name
