@@ -31,8 +31,8 @@ def decode_rows(records: Records, wanted: Wanted) -> tuple[Array, Array, list[Ar
     """Returns what `decode_batch` does."""
     wire, size = Wire(records.data), len(records)
     table = _table(_layout(records.slice(0, 1).rows()[0]), wanted)
-    # Reading at a position costs the same for any width, so each header is read together with its value.
     starts = table.window_starts(wire, records)
+    # Reading at a position costs the same for any width, so each header is read together with its value.
     words = wire.at(starts.ravel(), f"V{table.width + 8}").view("<u8").reshape(*starts.shape, -1)
     columns: list[Array] = []
     for rows in bands(0, table.floats, size):

@@ -30,7 +30,7 @@ def column_block(column: Any) -> Block:
     """A block whose rows are `column.to_pylist()`. If it can, it shares the Arrow array's memory."""
     name = None if column.null_count else str(column.type)
     if name in _NUMBERS:
-        return Array(column.to_numpy(zero_copy_only=False), PYTHON)
+        return Array(_numbers(column, name), PYTHON)
     if name in _OFFSETS:
         with suppress(arrow().ArrowInvalid):  # `to_pylist` says better what is wrong
             column.validate(full=True)
@@ -39,6 +39,15 @@ def column_block(column: Any) -> Block:
             bounds = bounds[column.offset :].astype(np.int64)
             return Records(data or b"", bounds[:-1], bounds[1:], text=name.endswith("string"))
     return Objects(column.to_pylist())
+
+
+def _numbers(column: Any, name: str) -> np.ndarray:
+    """What `to_numpy` gives, without its slow import of pandas."""
+    data, stop = memoryview(column.buffers()[1]).toreadonly(), column.offset + len(column)
+    if name == "bool":
+        bits = np.unpackbits(np.frombuffer(data, np.uint8), count=stop, bitorder="little")
+        return bits[column.offset :].view(bool)
+    return np.frombuffer(data, "float32" if name == "float" else name, stop)[column.offset :]
 
 
 def checked_names(argument: str, names: Any) -> tuple[str, ...] | None:

@@ -1,5 +1,6 @@
 """Parquet files, and the formats' need of pyarrow."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -75,6 +76,16 @@ def test_a_column_is_held_in_the_cheapest_block_that_gives_its_values(column, ki
     (block,) = next(ParquetFormat().read(path)).records.columns
     assert type(block) is kind and (kind is not Array or block.values.dtype == column.dtype)
     assert repr(next(ParquetFormat().read(path, [0, 5])).records.rows()) == repr(table[5:].to_pylist())
+
+
+def test_numbers_are_read_without_importing_pandas(path):
+    script = f"""
+import sys
+from raydata_stats.sources.parquet import ParquetFormat
+list(ParquetFormat(["id"]).read({path!r}))
+assert "pandas" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_pieces_grow_to_megabytes_by_the_size_of_decoded_rows(tmp_path):
