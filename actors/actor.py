@@ -12,6 +12,7 @@ import ray
 from raydata_stats.actors.array_files import release_mappings
 from raydata_stats.actors.edge import Reply
 from raydata_stats.actors.jobs import Reading, Replies
+from raydata_stats.actors.memory_maps import keep_freed_memory
 from raydata_stats.actors.post import socket_scope
 from raydata_stats.actors.shipping import Surroundings
 from raydata_stats.actors.unix_rpc import Endpoint, Server
@@ -49,6 +50,7 @@ class PipelineActor:
         self._busy = threading.Lock()
         self._changed = threading.Condition()
         sys.setswitchinterval(0.001)  # or a thread back from waiting stands 5 ms behind any that computes
+        keep_freed_memory()
 
     def __repr__(self) -> str:
         """Ray puts this before the lines that users print."""

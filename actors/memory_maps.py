@@ -11,6 +11,7 @@ import numpy as np
 
 # Each page has 8 bytes in /proc/self/pagemap. The last has the flags "present", "swapped" and "of a file".
 _PRIVATE_FLAGS = bytes(bool(flags & 0xC0 and not flags & 0x20) for flags in range(256))
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Descriptor(int):
@@ -27,6 +28,13 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_ssize_t
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     return libc
+
+
+def keep_freed_memory() -> None:
+    """For actors only: has glibc reuse the memory of a few chunks, not return it and fault it in again."""
+    with suppress(OSError, AttributeError, TypeError):  # another C library
+        _libc().mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        _libc().mallopt(_M_TRIM_THRESHOLD, 48 << 20)
 
 
 class MemoryMap:
