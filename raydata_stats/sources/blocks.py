@@ -13,6 +13,7 @@ from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.sources.paths import is_local, open_file
 
 BLOCK_BYTES = 1 << 19
+_BLOCKS_AT_ONCE = 4  # from a plain local file, so that most batches of records lie in one buffer
 GZIP_MAGIC = b"\x1f\x8b\x08"
 WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
 
@@ -64,9 +65,8 @@ def appending_reader(
 
 def _append_from_file(file: Any, rest: np.ndarray, missing: int) -> np.ndarray:
     """Reads straight into the buffer, which saves copying the content once."""
-    if missing > BLOCK_BYTES:
-        missing = min(missing, os.fstat(file.fileno()).st_size - file.tell())
-    data = np.empty(len(rest) + max(missing, BLOCK_BYTES), np.uint8)
+    left = max(os.fstat(file.fileno()).st_size - file.tell(), BLOCK_BYTES)  # a size may be out of date
+    data = np.empty(len(rest) + min(max(missing, _BLOCKS_AT_ONCE * BLOCK_BYTES), left), np.uint8)
     data[: len(rest)] = rest
     size = len(rest) + file.readinto(data[len(rest) :])
     return data if size == len(data) else data[:size].copy()

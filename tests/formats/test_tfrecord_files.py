@@ -132,7 +132,7 @@ def test_the_limit_holds_for_a_record_that_is_at_hand(write, monkeypatch):
 
 def test_a_large_record_is_held_once(write):
     path = write(frame(bytes(8 << 20)))
-    with allocating_at_most(10 << 20):
+    with allocating_at_most(12 << 20):  # the record, and the buffer that held its header
         assert [piece.records.nbytes for piece in TFRecordFormat().read(path)] == [8 << 20]
 
 
