@@ -70,8 +70,9 @@ class Batch(Operator):
                 groups = groups[len(results) :]
 
         held, count = list[Block](), 0
+        joins = False  # whether a block is copied whole to join the rest of the last, or cut to spare that
         while not source.ended:
-            got = source.read(size - count if count else size * context.room)
+            got = source.read(size - count if count and not joins else size * context.room - count)
             if isinstance(got, Failure):  # it takes the place of the batch begun
                 context.replaced(source, count + 1, got)
                 held, count = [], 0
@@ -80,6 +81,7 @@ class Batch(Operator):
                 context.finish(source, next(batches(concatenate(held), count)) if wanted else EMPTY)
             elif got:
                 held.append(got)
+                joins = not isinstance(got, Array | Columns)
                 if (count := count + len(got)) >= size:
                     block, whole = concatenate(held), count - count % size
                     held, count = [block.slice(whole, count)], count - whole

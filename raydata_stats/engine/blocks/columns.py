@@ -8,9 +8,12 @@ from typing import Any, Self
 import numpy as np
 import optree
 
+from raydata_stats.engine.blocks.array import Array
 from raydata_stats.engine.blocks.block import Block, Objects
 from raydata_stats.engine.pickling import Deferred, dumps
 from raydata_stats.stats.run_length import Numbers, added
+
+_SMALL_COLUMN_BYTES = 256 << 10
 
 
 class Columns(Block):
@@ -31,8 +34,22 @@ class Columns(Block):
         return len(self.columns[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Small columns that are alike travel as one array, since each array has a cost of its own."""
         kind = self.kind if self.kind in (dict, tuple) else Deferred(pickle.loads, dumps(self.kind))
-        return Columns, (kind, self.keys, self.columns)
+        alike: dict[Hashable, list[int]] = {}
+        for index, column in enumerate(self.columns):
+            if isinstance(column, Array) and column.values.nbytes < _SMALL_COLUMN_BYTES:
+                alike.setdefault(column.layout, []).append(index)
+        columns: list[Any] = list(self.columns)
+        stacks = []
+        for indices in alike.values():
+            if len(indices) > 1:
+                first = columns[indices[0]]
+                values = np.array([columns[index].values for index in indices], first.values.dtype)
+                stacks.append((indices, values, first.row_type))
+                for index in indices:
+                    columns[index] = None
+        return _unstacked, (kind, self.keys, columns, stacks)
 
     def with_columns(self, columns: Sequence[Block]) -> Self:
         return type(self)(self.kind, self.keys, columns)
@@ -86,6 +103,13 @@ class Columns(Block):
     @property
     def immutable(self) -> bool:
         return self.kind is tuple and all(column.immutable for column in self.columns)
+
+
+def _unstacked(kind: Any, keys: tuple[Any, ...], columns: list[Any], stacks: list[Any]) -> Columns:
+    for indices, values, row_type in stacks:
+        for index, column in zip(indices, values, strict=True):
+            columns[index] = Array(column, row_type)
+    return Columns(kind, keys, columns)
 
 
 def is_plain_tuple(kind: type) -> bool:
