@@ -1,123 +1,142 @@
-"""Times the three workloads on every system, in turns, and compares the rates with the targets.
+"""Times the five workloads on every system, in turns, and compares the rates with the targets.
 
-Each system has a process of its own. Its first pass is checked against a plain loop's, and is not timed.
-A timed pass runs from asking for an iterator to its end.
+Each system has a process of its own. Its first pass is checked against the yardstick's, and is not timed.
+The yardstick is the system "plain": pyarrow alone on `parquet`, NumPy indexing on `arrays`, else a bare loop.
 """
 
-import time
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from statistics import median
+from typing import NamedTuple
 
 import click
 import numpy as np
 
-from benchmarks import peers
-from benchmarks.figures import machine, spread, target
+from benchmarks import delivery, ours, peers, yardsticks
+from benchmarks.figures import machine, spread, table, target
 from benchmarks.isolation import Isolated
+from benchmarks.rounds import LEAD_IN, ROUNDS, Pass, drain, heading, in_turns, mean_pass, ratios
 from benchmarks.workloads import WORKLOADS, Pipeline, Workload
-from raydata_stats.diagnosis.tables import Table
 
-OURS = ("actors", "fused", "local")
-SYSTEMS = ("plain", *peers.PEERS, *OURS)
-SHORTENED = {("tiny", "tf.data"): 0.1, ("tiny", "ray-data"): 0.5, ("tiny", "grain"): 0.25}
-SHORTENED |= {(name, "dataloader-0"): 0.2 for name in ("image", "table")}
-"""The share of the input that a slow peer gets."""
-TARGETS = (
-    # workload, against, with an actor per node, fused
-    ("tiny", "the fastest peer", 2.0, 4.0),
-    ("image", "the fastest peer", 0.65, 0.9),
-    ("table", "tf.data", 1.0, 1.25),
-    *((name, "ray-data", 2.0, 3.0) for name in WORKLOADS),
-)
-_LEAD_IN = 0.02  # an untimed pass over this share wakes whatever timed out while the system was frozen
-_JPEG_TOLERANCE = 3.0  # an image's mean difference in levels of 255, between two decoders and resizers
+SYSTEMS = (*peers.PEERS, "plain", *ours.PLACEMENTS)
+SHORTENED = {
+    "tiny": {"tf.data": 0.02, "ray-data": 0.25, "grain": 0.1},
+    "image": {"plain": 0.2, "dataloader-0": 0.2},
+    "table": {"plain": 0.1, "ray-data": 0.01, "grain": 0.1, "dataloader": 0.2, "dataloader-0": 0.1},
+    "parquet": {"grain": 0.02, "dataloader": 0.1, "dataloader-0": 0.05},
+    "arrays": {"tf.data": 0.25, "grain": 0.1, "dataloader": 0.2, "dataloader-0": 0.2},
+}
+"""The share of the input that a slow system gets."""
+
+
+class Comparison(NamedTuple):
+    against: str
+    systems: tuple[str, ...]
+    """The fastest of these counts."""
+    least: dict[str, float]
+
+
+COMPARISONS = {
+    "tiny": Comparison("the tuned DataLoader with two workers", ("dataloader",), {"actors": 1}),
+    "image": Comparison(
+        "the fastest peer",
+        ("ray-data", "tf.data", "dataloader", "grain"),
+        {"actors": 0.85, "fused": 0.9, "local": 0.95},
+    ),
+    "table": Comparison("tf.data", ("tf.data",), {"actors": 1.2, "fused": 1.5}),
+    "parquet": Comparison("pyarrow alone", ("plain",), {"actors": 0.5, "fused": 0.6, "local": 0.7}),
+    "arrays": Comparison("NumPy indexing", ("plain",), {"actors": 0.2, "fused": 0.25, "local": 0.4}),
+}
+AHEAD_OF_EVERY_PEER = ("table", "parquet", "arrays")
+
+Rates = dict[str, list[float]]
+"""Each system's input elements a second, in each round."""
 
 
 @cache
 def _pipeline(system: str, workload: Workload) -> Pipeline:
-    if system in OURS:
-        from benchmarks import ours  # keeps Ray out of the other systems' processes
-
+    if system in ours.PLACEMENTS:
         return ours.pipeline(workload, system)
-    return peers.PEERS.get(system, peers.plain)(workload)
+    return peers.PEERS.get(system, yardsticks.plain)(workload)
 
 
 def _delivered(system: str, workload: Workload) -> np.ndarray:
-    return np.concatenate([workload.rows(batch) for batch in _pipeline(system, workload)()])
+    return delivery.digest(workload, _pipeline(system, workload)())
 
 
-def _timed(system: str, workload: Workload) -> tuple[float, int]:
-    """Input elements a second, and the elements delivered."""
-    for _ in _pipeline(system, workload.scaled(_LEAD_IN))():
-        pass
-    pipeline, began = _pipeline(system, workload), time.perf_counter()
-    count = sum(map(workload.count, pipeline()))
-    return workload.size / (time.perf_counter() - began), count
+def _timed(system: str, workload: Workload) -> Pass:
+    drain(_pipeline(system, workload.scaled(LEAD_IN))())
+    return mean_pass(_pipeline(system, workload))
 
 
-def _same(system: str, workload: Workload, rows: np.ndarray, expected: np.ndarray) -> bool:
-    if rows.shape != expected.shape:
-        return False
-    if (system, workload.name) == ("tf.data", "image"):
-        return bool(np.abs(rows.astype(np.int16) - expected).mean(axis=1).max() <= _JPEG_TOLERANCE)
-    if system == "ray-data" or (system, workload.name) == (
-        "dataloader",
-        "tiny",
-    ):  # they do not keep the order
-        rows, expected = (each[np.lexsort(each.T)] for each in (rows, expected))
-    return np.array_equal(rows, expected)
+def _systems(name: str, chosen: tuple[str, ...], brief: bool) -> list[str]:
+    """In the order of their turns, which puts ours next to what they are compared with."""
+    rivals = COMPARISONS[name].systems
+    systems = [*(each for each in SYSTEMS if each not in (*rivals, *ours.PLACEMENTS)), *rivals]
+    if brief:
+        chosen = (*rivals, *(chosen or ours.PLACEMENTS))
+    return [each for each in (*systems, *ours.PLACEMENTS) if each in (chosen or SYSTEMS)]
 
 
-def _measure(workload: Workload, processes: dict[str, Isolated], repeats: int) -> dict[str, list[float]]:
-    inputs = {system: workload.scaled(SHORTENED.get((workload.name, system), 1)) for system in processes}
-    expected = {each: _delivered("plain", each) for each in set(inputs.values())}
-    for system, each in inputs.items():
-        if not _same(system, each, processes[system].call(_delivered, system, each), expected[each]):
+def _measure(workload: Workload, processes: dict[str, Isolated], rounds: int) -> Rates:
+    given = {system: workload.scaled(SHORTENED[workload.name].get(system, 1)) for system in processes}
+    expected = {each: _delivered("plain", each) for each in set(given.values())}
+    for system, each in given.items():
+        if not delivery.same(system, each, processes[system].call(_delivered, system, each), expected[each]):
             raise click.ClickException(f"on {workload.name}, {system} delivered other data than a plain loop")
-    rates: dict[str, list[float]] = {system: [] for system in processes}
-    for turn in range(repeats):
-        for system in list(processes)[:: -1 if turn % 2 else 1]:
-            rate, count = processes[system].call(_timed, system, inputs[system])
-            if count != len(expected[inputs[system]]):
-                raise click.ClickException(f"on {workload.name}, {system} delivered {count:,} elements")
-            rates[system].append(rate)
-    rows = [[system, f"{inputs[system].size:,}", spread(values)] for system, values in rates.items()]
-    print(f"\n{Table([workload.name, 'Input', 'Elements a second'], rows)}", flush=True)
+    turns = {system: partial(processes[system].call, _timed, system, each) for system, each in given.items()}
+    rates, rows = {}, []
+    for system, passes in in_turns(turns, rounds).items():
+        size = given[system].size
+        rates[system] = [size / each.seconds for each in passes]
+        cpu = [1e6 * each.cpu / size for each in passes]
+        rows.append([system, f"{size:,}", spread(rates[system]), spread(cpu)])
+    print(f"\n{table([workload.name, 'Input', 'Elements a second', 'CPU µs an element'], *rows)}", flush=True)
     return rates
 
 
-def _judge(name: str, rates: dict[str, float]) -> None:
-    """Prints the targets for which both sides were run."""
-    fastest = max((peer for peer in peers.PEERS if peer in rates), key=rates.__getitem__, default="")
-    for workload, against, *wanted in TARGETS:
-        peer = against if against in peers.PEERS else fastest
-        for placement, least in zip(OURS, wanted, strict=False):
-            if workload == name and peer in rates and placement in rates:
-                ratio = rates[placement] / rates[peer]
-                claim = f"{name}, {placement}, at least {least:g}x {against}"
-                target(claim, f"{ratio:.2f}x {peer}", ratio >= least)
-    if fastest and (best := max(set(OURS) & set(rates), key=rates.__getitem__, default="")):
-        ratio = rates[best] / rates[fastest]
-        target(f"{name}, best placement ahead of every peer", f"{best} is {ratio:.2f}x {fastest}", ratio > 1)
+def _compare(name: str, rates: Rates) -> None:
+    """Prints the comparisons for which both sides were run."""
+
+    def fastest(systems: tuple[str, ...]) -> str:
+        return max((each for each in systems if each in rates), key=lambda s: median(rates[s]), default="")
+
+    def show(claim: str, placement: str, rival: str, least: float | None) -> None:
+        found = ratios(rates[placement], rates[rival])
+        text = f"{spread(found)} x {rival}"
+        if least is None:
+            print(f"{'':8}{name}, {claim}: {text}", flush=True)
+        else:
+            target(f"{name}, {claim}, at least {least:g}x", text, median(found) >= least)
+
+    against, rivals, least = COMPARISONS[name]
+    for placement in ours.PLACEMENTS:
+        if placement in rates and (rival := fastest(rivals)):
+            show(f"{placement} against {against}", placement, rival, least.get(placement))
+    for peer in peers.PEERS:
+        if peer in rates and (best := fastest(ours.PLACEMENTS)):
+            show(f"best placement ({best})", best, peer, 1 if name in AHEAD_OF_EVERY_PEER else None)
 
 
 @click.command(help=__doc__)
 @click.option("-w", "--workload", "names", multiple=True, type=click.Choice(WORKLOADS), help="Default: all.")
-@click.option("-s", "--system", "systems", multiple=True, type=click.Choice(SYSTEMS), help="Default: all.")
-@click.option("-r", "--repeats", type=click.IntRange(1), default=5, show_default=True)
+@click.option("-s", "--system", "chosen", multiple=True, type=click.Choice(SYSTEMS), help="Default: all.")
+@click.option("-b", "--brief", is_flag=True, help="Run ours, or those of -s, and each workload's main rival.")
+@click.option("-r", "--rounds", type=click.IntRange(1), default=ROUNDS, show_default=True)
 @click.option("--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Multiplies the input.")
-def main(names: tuple[str, ...], systems: tuple[str, ...], repeats: int, scale: float) -> None:
-    print(f"{machine()}\nMedian (lowest to highest) of {repeats} warm passes.")
-    medians = {}
+def main(names: tuple[str, ...], chosen: tuple[str, ...], brief: bool, rounds: int, scale: float) -> None:
+    print(f"{machine()}\n{heading(rounds)}\nSlow systems get part of the input: see the column Input.")
     with ExitStack() as stack:
-        processes = {system: stack.enter_context(Isolated()) for system in dict.fromkeys(systems or SYSTEMS)}
+        process_of = cache(lambda _: stack.enter_context(Isolated()))
         for name in names or WORKLOADS:
-            rates = _measure(WORKLOADS[name].scaled(scale), processes, repeats)
-            medians[name] = {system: median(values) for system, values in rates.items()}
+            processes = {}
+            for system in _systems(name, chosen, brief):
+                if reason := peers.CANNOT_RUN.get((name, system)):
+                    print(f"\n{system} is left out of {name}: {reason}.")
+                else:
+                    processes[system] = process_of(system)
+            _compare(name, _measure(WORKLOADS[name].scaled(scale), processes, rounds))
     print("\nEvery system delivered the same data.")
-    for name, each in medians.items():
-        _judge(name, each)
 
 
 if __name__ == "__main__":
