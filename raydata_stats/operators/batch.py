@@ -6,7 +6,9 @@ from typing import Any
 
 from raydata_stats.engine.blocks import (
     EMPTY,
+    Array,
     Block,
+    Columns,
     Objects,
     concatenate,
 )
