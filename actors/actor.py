@@ -11,20 +11,22 @@ import ray
 
 from raydata_stats.actors.array_files import release_mappings
 from raydata_stats.actors.edge import Reply
-from raydata_stats.actors.jobs import Reading, Replies
+from raydata_stats.actors.jobs import ActorTelemetry, Replies
 from raydata_stats.actors.memory_maps import keep_freed_memory
-from raydata_stats.actors.post import socket_scope
-from raydata_stats.actors.shipping import Surroundings
+from raydata_stats.actors.plan_serialization import DriverEnvironment
+from raydata_stats.actors.transport import socket_scope
 from raydata_stats.actors.unix_rpc import Endpoint, Server
-from raydata_stats.engine.chunk import Cancelled, Failure, Halt, Opening, Position, Token
-from raydata_stats.engine.keep import Keep
+from raydata_stats.engine.chunk import Position
+from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.stream import Cancelled, CancelToken, EpochContext, StreamAborted
 
 _OPTIONS: dict[str, Any] = {"concurrency_groups": {"control": 1, "hold": 1}, "enable_task_events": False}
-_REFUSED = Reply(Halt(lost="a stream that is closed"), True)
+_REFUSED = Reply(StreamAborted(lost="a stream that is closed"), True)
 
 
 class _Stream:
-    def __init__(self, number: int, token: Token) -> None:
+    def __init__(self, number: int, token: CancelToken) -> None:
         self.number = number
         self.token = token
         self.replies: Replies | None = None
@@ -45,8 +47,8 @@ class PipelineActor:
     def __init__(self) -> None:
         self._job: Any = None
         self._lease = self._stopped = self._cancelled = 0
-        self._stream = _Stream(0, Token())
-        self._keeps: dict[str, Keep] = {}
+        self._stream = _Stream(0, CancelToken())
+        self._storages: dict[str, DatasetStorage] = {}
         self._busy = threading.Lock()
         self._changed = threading.Condition()
         sys.setswitchinterval(0.001)  # or a thread back from waiting stands 5 ms behind any that computes
@@ -68,22 +70,24 @@ class PipelineActor:
             sys.excepthook(*sys.exc_info())
             os._exit(1)
 
-    def load(self, lease: int, surroundings: Surroundings, make: Callable[..., Any], *arguments: Any) -> Any:
+    def load(
+        self, lease: int, environment: DriverEnvironment, make: Callable[..., Any], *arguments: Any
+    ) -> Any:
         """Returns None, or a `Failure` if the job cannot be made here."""
         with self._busy:
             try:
-                surroundings.adopt()
+                environment.adopt()
                 job = make(*arguments)
             except Exception as error:
                 return Failure(error, "")
-            self._keeps.update({keep.id: keep for keep in job.keeps if keep})
+            self._storages.update({storage.id: storage for storage in job.storages if storage})
             with self._changed:
                 if self._stopped < lease:
                     self._job, self._lease, self._cancelled = job, lease, 0
         return None
 
     def pull(
-        self, lease: int, number: int, index: int, start: tuple[Opening, Position] | None = None
+        self, lease: int, number: int, index: int, start: tuple[EpochContext, Position] | None = None
     ) -> Reply:
         """Chunk `index` of stream `number`. Asked for again, the last reply is repeated."""
         with self._busy:
@@ -91,16 +95,16 @@ class PipelineActor:
                 return _REFUSED
             if start is not None and number > self._stream.number:
                 self._stream.close()
-                self._stream = _Stream(number, Token(self._job.token))
+                self._stream = _Stream(number, CancelToken(self._job.token))
             stream = self._stream
             if number != stream.number or number <= self._cancelled:
                 return _REFUSED
             if index == stream.index + 1 and not (index and stream.reply.last):
                 stream.index, reply = index, self._attempt(self._next, stream, start)
-                stream.reply = Reply(reply, True) if isinstance(reply, Halt) else reply
+                stream.reply = Reply(reply, True) if isinstance(reply, StreamAborted) else reply
             return stream.reply if index == stream.index else _REFUSED
 
-    def _next(self, stream: _Stream, start: tuple[Opening, Position]) -> Reply:
+    def _next(self, stream: _Stream, start: tuple[EpochContext, Position]) -> Reply:
         stream.replies = stream.replies or self._job.open(*start, stream.token)
         return stream.replies.next()
 
@@ -113,10 +117,12 @@ class PipelineActor:
             return action(*arguments)
         except Cancelled:
             return _REFUSED.content
-        except Halt as halt:
-            return Halt(halt.lost, halt.failure)  # without its traceback, and the chunks that holds
+        except StreamAborted as aborted:
+            return StreamAborted(
+                aborted.lost, aborted.failure
+            )  # without its traceback, and the chunks that holds
         except Exception as error:
-            return Halt(failure=Failure(error, self._job.label))
+            return StreamAborted(failure=Failure(error, self._job.label))
 
     def _holds(self, lease: int) -> bool:
         return self._stopped < lease == self._lease
@@ -129,7 +135,7 @@ class PipelineActor:
                 stream.token.cancel()
 
     @ray.method(concurrency_group="control")
-    def read(self, lease: int) -> Reading | None:
+    def read(self, lease: int) -> ActorTelemetry | None:
         return self._job.read() if self._holds(lease) else None
 
     @ray.method(concurrency_group="control")
@@ -138,21 +144,23 @@ class PipelineActor:
             self._job.tune(*changes)
 
     @ray.method(concurrency_group="control")
-    def stop(self, lease: int, read: bool) -> Reading | None:
+    def stop(self, lease: int, read: bool) -> ActorTelemetry | None:
         """Ends a lease, and can give its last telemetry."""
         with self._changed:
-            reading = self._job.read() if read and self._holds(lease) else None
+            telemetry = self._job.read() if read and self._holds(lease) else None
             if self._holds(lease):
                 self._job.token.cancel()
             self._stopped = max(self._stopped, lease)
             self._changed.notify_all()
-        return reading
+        return telemetry
 
     @ray.method(concurrency_group="control")
-    def retain(self, lease: int, keeps: Collection[str]) -> None:
+    def retain(self, lease: int, storages: Collection[str]) -> None:
         """Lets go of caches and built functions whose datasets are gone."""
         if lease == self._stopped >= self._lease:
-            self._keeps = {identity: keep for identity, keep in self._keeps.items() if identity in keeps}
+            self._storages = {
+                identity: storage for identity, storage in self._storages.items() if identity in storages
+            }
             release_mappings()
 
     @ray.method(concurrency_group="hold")
@@ -165,7 +173,7 @@ class PipelineActor:
             self._changed.wait_for(lambda: self._stopped >= lease)
         with self._busy:
             self._stream.close()
-            job, self._job, self._stream = self._job, None, _Stream(0, Token())
+            job, self._job, self._stream = self._job, None, _Stream(0, CancelToken())
             sys.stdout.flush()
             fit = job is None or bool(job.close())
             del job

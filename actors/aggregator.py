@@ -1,4 +1,4 @@
-"""The aggregator actor: a `Book` behind a lock, and a thread that saves it and writes event files."""
+"""The aggregator actor: its state behind a lock, and a thread that saves it and writes event files."""
 
 import json
 import os
@@ -13,14 +13,14 @@ import ray
 from ray.experimental import internal_kv
 
 from raydata_stats import errors
-from raydata_stats.stats.book import Book
-from raydata_stats.stats.protocol import PROTOCOL_VERSION, Report
-from raydata_stats.stats.reading import Reading
-from raydata_stats.stats.store import Store
+from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
+from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Report
+from raydata_stats.aggregation.state import AggregatorState
+from raydata_stats.aggregation.state_file import StateFile
 from raydata_stats.stats.summary import encode_summary
 
 if TYPE_CHECKING:
-    from raydata_stats.export.events import EventWriter
+    from raydata_stats.report.events import EventWriter
 
 NAMESPACE = "raydata_stats"
 _WRITE_INTERVAL = 4.0  # after the rest, unless a run ends first
@@ -46,8 +46,8 @@ class Aggregator:
         self._key = f"events/{context.get_actor_id()}"
         self._incarnation = uuid.uuid4().hex
         self._path = path
-        self._book = Book()
-        self._store: Store | None = None
+        self._state = AggregatorState()
+        self._state_file: StateFile | None = None
         self._events: EventWriter | None = None
         self._failures: dict[str, str] = {}
         self._refusal: errors.Error | None = None
@@ -71,7 +71,7 @@ class Aggregator:
             return (PROTOCOL_VERSION,)
         received = [Report(*report) for report in reports]
         with self._lock:
-            receipts = [tuple(self._book.receive(report)) for report in received]
+            receipts = [tuple(self._state.receive(report)) for report in received]
             if received:
                 self._changed = self._events_due = True
         if any(report.final and report.delivered for report in received):
@@ -107,7 +107,7 @@ class Aggregator:
 
     def _do_reset(self, tag: str | None) -> None:
         with self._lock:
-            self._book.reset(tag)
+            self._state.reset(tag)
             self._changed = True
         self._wake.set()
 
@@ -116,7 +116,7 @@ class Aggregator:
             if self._events and self._events.logdir == logdir:
                 return
             try:
-                self._open_events(logdir, delivered=self._book.delivered)
+                self._open_events(logdir, delivered=self._state.delivered)
             except Exception as error:  # each file system has errors of its own
                 raise errors.InvalidArgumentError(
                     f"The aggregator, on the head node, cannot write event files in {logdir}: {error}"
@@ -129,24 +129,26 @@ class Aggregator:
 
     def _do_delete(self) -> None:
         with self._storage_lock:
-            store, self._store, self._events = self._store, None, None
+            state_file, self._state_file, self._events = self._state_file, None, None
             internal_kv._internal_kv_del(self._key, namespace=NAMESPACE)
-            if store:
-                self._attempt(f"remove {store.location}", store.remove)
+            if state_file:
+                self._attempt(f"remove {state_file.location}", state_file.remove)
 
-    def _read(self, tag: str | None = None, rank: int | None = None, telemetry: bool = True) -> Reading:
+    def _read(
+        self, tag: str | None = None, rank: int | None = None, telemetry: bool = True
+    ) -> EncodedSnapshot:
         with self._lock:
-            reading = self._book.read(tag, rank, telemetry)
-        reading.gaps += list(self._failures.values())
-        return reading
+            encoded = self._state.read(tag, rank, telemetry)
+        encoded.gaps += list(self._failures.values())
+        return encoded
 
     def _load(self) -> None:
         if self._path is None:
             return
         try:
-            store = Store(self._path)
-            self._book = store.load() or self._book
-            self._store = store
+            state_file = StateFile(self._path)
+            self._state = state_file.load() or self._state
+            self._state_file = state_file
         except errors.Error as error:
             self._refusal = error
         except Exception as error:  # each file system has errors of its own
@@ -154,8 +156,8 @@ class Aggregator:
 
     def _recover(self) -> None:
         """Goes on after a restart even if the state cannot be read, since iterators are reporting."""
-        since = " since its last save" if self._store else ""
-        self._book.note_gap(f"The aggregator was restarted; runs that had ended{since} are missing, if any.")
+        since = " since its last save" if self._state_file else ""
+        self._state.note_gap(f"The aggregator was restarted; runs that had ended{since} are missing, if any.")
         if self._refusal:
             self._failures["load"] = f"The aggregator no longer saves its state: {self._refusal}"
             self._refusal = None
@@ -168,7 +170,7 @@ class Aggregator:
             self._wake.clear()
             began = time.thread_time()
             with self._lock:
-                self._book.fold_silent()
+                self._state.fold_silent()
             with self._storage_lock:
                 self._save()
                 if self._events_due and self._events and not self._events.user_steps:
@@ -177,14 +179,14 @@ class Aggregator:
 
     def _save(self) -> None:
         with self._lock:
-            store = self._store if self._changed or self._failures else None
+            state_file = self._state_file if self._changed or self._failures else None
             self._changed = False
-            state = self._book.to_plain() if store else {}
-        if store:
-            self._attempt(f"save its state to {store.location}", lambda: store.save(state))
+            plain = self._state.to_plain() if state_file else {}
+        if state_file:
+            self._attempt(f"save its state to {state_file.location}", lambda: state_file.save(plain))
 
     def _open_events(self, logdir: str, **position: Any) -> None:
-        from raydata_stats.export.events import EventWriter  # most aggregators never need it
+        from raydata_stats.report.events import EventWriter  # most aggregators never need it
 
         self._events = EventWriter(logdir, **position)
         self._remember_events(logdir, self._events.user_steps)
@@ -192,11 +194,11 @@ class Aggregator:
     def _write_events(self, step: int | None) -> None:
         def write(events: "EventWriter") -> None:
             with self._lock:
-                reading, delivered = self._book.read(), self._book.delivered
+                encoded, delivered = self._state.read(), self._state.delivered
                 self._events_due = False
             if step is not None and not events.user_steps:
                 self._remember_events(events.logdir, user_steps=True)
-            events.write(reading.snapshot(series=False), delivered, step)
+            events.write(encoded.snapshot(series=False), delivered, step)
 
         if events := self._events:
             self._attempt("write event files", lambda: write(events))

@@ -7,9 +7,15 @@ from typing import Any
 
 from raydata_stats.actors.array_files import ArrayFile
 from raydata_stats.actors.cluster import node_id
-from raydata_stats.actors.post import Post
-from raydata_stats.actors.shipping import ArraysMissing, Packer, Shipment, Surroundings
-from raydata_stats.engine.chunk import Failure, Halt, Token
+from raydata_stats.actors.leased_handle import LeasedHandle
+from raydata_stats.actors.plan_serialization import (
+    ArraysMissing,
+    DriverEnvironment,
+    PlanSerializer,
+    SerializedValue,
+)
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.stream import CancelToken, StreamAborted
 
 _PIECE_BYTES = 16 << 20
 
@@ -18,10 +24,10 @@ class ReceiverJob:
     """An actor's job while a copy of some files arrives. Its real job then replaces this one."""
 
     label = "Receiving arrays"
-    keeps = ()
+    storages = ()
 
     def __init__(self, names: list[str]) -> None:
-        self.token = Token()
+        self.token = CancelToken()
         self._files = {name: ArrayFile(name) for name in names}
 
     def work(self, name: str, piece: bytes) -> None:
@@ -37,22 +43,27 @@ class ReceiverJob:
 class ArrayDelivery:
     """Knows which processes of each node have mapped a run's arrays."""
 
-    def __init__(self, packer: Packer) -> None:
-        self._packer = packer
+    def __init__(self, serializer: PlanSerializer) -> None:
+        self._serializer = serializer
         self._holders = {node_id(): [os.getpid()]}
         self._sending: dict[str, threading.Lock] = {}
 
     def load(
-        self, post: Post, surroundings: Surroundings, job: Any, shipment: Shipment, *arguments: Any
+        self,
+        handle: LeasedHandle,
+        environment: DriverEnvironment,
+        job: Any,
+        serialized: SerializedValue,
+        *arguments: Any,
     ) -> Future[Any]:
-        """Like the actor's own `load`, for a job whose first argument is `shipment`."""
-        if not shipment.files:
-            return post.call("load", surroundings, job, shipment, *arguments)
+        """Like the actor's own `load`, for a job whose first argument is `serialized`."""
+        if not serialized.files:
+            return handle.call("load", environment, job, serialized, *arguments)
         loaded: Future[Any] = Future()
 
         def deliver() -> None:
             try:
-                loaded.set_result(self._load(post, surroundings, job, shipment, arguments))
+                loaded.set_result(self._load(handle, environment, job, serialized, arguments))
             except Exception as error:
                 loaded.set_exception(error)
 
@@ -60,12 +71,17 @@ class ArrayDelivery:
         return loaded
 
     def _load(
-        self, post: Post, surroundings: Surroundings, job: Any, shipment: Shipment, arguments: tuple[Any, ...]
+        self,
+        handle: LeasedHandle,
+        environment: DriverEnvironment,
+        job: Any,
+        serialized: SerializedValue,
+        arguments: tuple[Any, ...],
     ) -> Any:
         def attempt() -> Any:
             holders = {node: list(processes) for node, processes in self._holders.copy().items()}
-            return post.call(
-                "load", surroundings, job, shipment._replace(holders=holders), *arguments
+            return handle.call(
+                "load", environment, job, serialized._replace(holders=holders), *arguments
             ).result()
 
         if (missing := _missing(failure := attempt())) is None:
@@ -75,18 +91,18 @@ class ArrayDelivery:
             names: set[str] = set()  # none, if another actor there has got them meanwhile
             while (missing := _missing(failure := attempt())) and not names.issuperset(missing.names):
                 names.update(missing.names)
-                if failure := self._send(post, surroundings, sorted(names)):
+                if failure := self._send(handle, environment, sorted(names)):
                     break
             return failure
 
-    def _send(self, post: Post, surroundings: Surroundings, names: list[str]) -> Failure | None:
+    def _send(self, handle: LeasedHandle, environment: DriverEnvironment, names: list[str]) -> Failure | None:
         """A piece at a time, so that Ray's object store never holds the whole."""
-        if failure := post.call("load", surroundings, ReceiverJob, names).result():
+        if failure := handle.call("load", environment, ReceiverJob, names).result():
             return failure
-        for file in [self._packer.files[name] for name in names]:
+        for file in [self._serializer.files[name] for name in names]:
             for offset in range(0, file.size, _PIECE_BYTES):
-                refusal = post.call("work", file.name, file.read(offset, _PIECE_BYTES)).result()
-                if isinstance(refusal, Halt):
+                refusal = handle.call("work", file.name, file.read(offset, _PIECE_BYTES)).result()
+                if isinstance(refusal, StreamAborted):
                     if refusal.failure is None:  # the lease has ended
                         raise refusal
                     return refusal.failure

@@ -28,8 +28,8 @@ def machine_cores() -> float:
     return float(min(allowed or 1, max(get_num_cpus(override_docker_cpu_warning=True), 1)))
 
 
-class Need(NamedTuple):
-    """What an actor is created with. Any idle actor of the same need will do."""
+class ResourceSpec(NamedTuple):
+    """What an actor is created with. Any idle actor of the same spec will do."""
 
     resources: tuple[tuple[str, float], ...] = ()
     node: str = ""
@@ -54,26 +54,26 @@ class Cluster:
         )
         return sum(int(count + 1e-6) for count in fits)
 
-    def near(self, resources: Mapping[str, float]) -> Need:
+    def near(self, resources: Mapping[str, float]) -> ResourceSpec:
         """For a stage, which stays beside its neighbours and the consumer."""
-        return Need(tuple(sorted(resources.items())), "" if resources else self._here)
+        return ResourceSpec(tuple(sorted(resources.items())), "" if resources else self._here)
 
-    def spread(self, resources: Mapping[str, float], number: int) -> Need:
+    def spread(self, resources: Mapping[str, float], number: int) -> ResourceSpec:
         """For a worker. They go round the nodes that have cores, from the consumer's on."""
         if resources or not self.cores:
             return self.near(resources)
         order = sorted(self._nodes, key=lambda node: (node < self._here, node))
         cores = [(core, node) for node in order for core in range(int(self._nodes[node].get("CPU", 0)))]
         cores.sort(key=lambda pair: pair[0])
-        return Need(node=cores[number % len(cores)][1] if cores else self._here)
+        return ResourceSpec(node=cores[number % len(cores)][1] if cores else self._here)
 
 
-def shortage(need: Need) -> str:
-    """Why an actor with this need has not started."""
-    if not need.resources:
+def shortage(spec: ResourceSpec) -> str:
+    """Why an actor with this spec has not started."""
+    if not spec.resources:
         return "its actor is still starting"
     total, free = ray.cluster_resources(), ray.available_resources()
     there = ", ".join(
-        f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name, _ in need.resources
+        f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name, _ in spec.resources
     )
-    return f"each of its actors needs {need} on one node, and the cluster has {there}"
+    return f"each of its actors needs {spec} on one node, and the cluster has {there}"

@@ -8,24 +8,27 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from raydata_stats.actors.post import Line, Post
+from raydata_stats.actors.leased_handle import LeasedHandle
 from raydata_stats.actors.start import ray_session
+from raydata_stats.actors.transport import Transport
 from raydata_stats.actors.unix_rpc import CallError
-from raydata_stats.engine.chunk import POLL_SECONDS, Chunk, Failure, Halt, Opening, Position, Token
-from raydata_stats.engine.wire import Parcel, unpack
+from raydata_stats.engine.chunk import Chunk, Position
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.serialization import SerializedChunk, deserialize
+from raydata_stats.engine.stream import POLL_SECONDS, CancelToken, EpochContext, StreamAborted
 
 WINDOW = 2
 
 
 class Reply(NamedTuple):
-    content: Parcel | Halt
+    content: SerializedChunk | StreamAborted
     last: bool
 
 
-class Source(NamedTuple):
+class Upstream(NamedTuple):
     """The far end of an edge."""
 
-    post: Post
+    handle: LeasedHandle
     stage: str
     """The stage whose actor it is."""
 
@@ -33,18 +36,20 @@ class Source(NamedTuple):
 class Pulls:
     """The calls of one stream."""
 
-    def __init__(self, edge: "ActorEdge", number: int, start: tuple[Opening, Position], token: Token) -> None:
+    def __init__(
+        self, edge: "ActorEdge", number: int, start: tuple[EpochContext, Position], token: CancelToken
+    ) -> None:
         self._edge = edge
         self._number = number
         self._token = token
         self._sent = 1
-        self._pending = deque([edge.line.call("pull", number, 0, start)])
+        self._pending = deque([edge.transport.call("pull", number, 0, start)])
         self._finished = False
         self._fill_window()
 
     def _fill_window(self) -> None:
-        while not self._finished and len(self._pending) < (1 if self._edge.careful() else WINDOW):
-            self._pending.append(self._edge.line.call("pull", self._number, self._sent))
+        while not self._finished and len(self._pending) < (1 if self._edge.throttled() else WINDOW):
+            self._pending.append(self._edge.transport.call("pull", self._number, self._sent))
             self._sent += 1
 
     def take(self, wait: bool) -> Reply | None:
@@ -62,40 +67,40 @@ class Pulls:
             self._token.check()
         self._token.check()
         if call.done() and isinstance(error := call.exception(), CallError):
-            raise Halt(failure=Failure(error, self._edge.source.stage))
+            raise StreamAborted(failure=Failure(error, self._edge.upstream.stage))
         if not call.done() or call.exception() is not None:
-            raise Halt(lost=self._edge.source.stage)
+            raise StreamAborted(lost=self._edge.upstream.stage)
         return call.result()
 
     def close(self) -> None:
         self._pending.clear()
         if not self._finished:
             self._finished = True
-            self._edge.source.post.call("cancel", self._number)
+            self._edge.upstream.handle.call("cancel", self._number)
 
 
 class ActorEdge:
     """An actor serves one stream at a time: opening the next ends the one before."""
 
-    def __init__(self, source: Source, careful: Callable[[], bool]) -> None:
-        self.source = source
-        self.line = Line(source.post)
-        self.careful = careful
+    def __init__(self, upstream: Upstream, throttled: Callable[[], bool]) -> None:
+        self.upstream = upstream
+        self.transport = Transport(upstream.handle)
+        self.throttled = throttled
         self.handoff = 0.0
         self._streams = 0
         self._lock = threading.Lock()
 
-    def pulls(self, opening: Opening, position: Position, token: Token) -> Pulls:
+    def pulls(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Pulls:
         with self._lock:
             token.check()  # a thread that was cancelled must not displace its successor's stream
             self._streams += 1
-            return Pulls(self, self._streams, (opening, position), token)
+            return Pulls(self, self._streams, (epoch_context, position), token)
 
-    def open(self, opening: Opening, position: Position, token: Token) -> "_Chunks":
-        return _Chunks(self, self.pulls(opening, position, token))
+    def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> "_Chunks":
+        return _Chunks(self, self.pulls(epoch_context, position, token))
 
     def close(self) -> None:
-        self.line.close()
+        self.transport.close()
 
 
 class _Chunks:
@@ -108,8 +113,8 @@ class _Chunks:
         began = time.thread_time()
         if (reply := self._pulls.take(wait)) is None:
             return Chunk()
-        if isinstance(reply.content, Halt):
+        if isinstance(reply.content, StreamAborted):
             raise reply.content
-        chunk = unpack(reply.content)
+        chunk = deserialize(reply.content)
         self._edge.handoff += time.thread_time() - began
         return chunk

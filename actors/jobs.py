@@ -4,23 +4,25 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
+from raydata_stats.actors.actor_workers import ActorWorkerPool
 from raydata_stats.actors.cluster import machine_name
-from raydata_stats.actors.crew import ActorCrew
-from raydata_stats.actors.edge import ActorEdge, Reply, Source
-from raydata_stats.actors.post import Post
-from raydata_stats.actors.shipping import Shipment
+from raydata_stats.actors.edge import ActorEdge, Reply, Upstream
+from raydata_stats.actors.leased_handle import LeasedHandle
+from raydata_stats.actors.plan_serialization import SerializedValue
 from raydata_stats.engine.blocks import Block
-from raydata_stats.engine.calls import Call, Caller, Outcome, Task
-from raydata_stats.engine.chunk import Chunk, Failure, Halt, Opening, Position, Token
-from raydata_stats.engine.host import Host, Settings
+from raydata_stats.engine.calls import Caller, CallSpec, Outcome, Task
+from raydata_stats.engine.chunk import Chunk, Position
+from raydata_stats.engine.executor import Executor, Settings
+from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.node import Step
-from raydata_stats.engine.wire import Parcel, pack, unpack
+from raydata_stats.engine.serialization import SerializedChunk, deserialize, serialize
+from raydata_stats.engine.stream import CancelToken, EpochContext, StreamAborted
 from raydata_stats.stats.telemetry import StageStats
 
 _JOIN_SECONDS = 60.0
 
 
-class Reading(NamedTuple):
+class ActorTelemetry(NamedTuple):
     """A process's telemetry, and what it spent on stages that are described elsewhere."""
 
     stages: list[StageStats]
@@ -33,10 +35,10 @@ class Replies(NamedTuple):
     close: Callable[[], None]
 
 
-def connect(host: Host, sources: Mapping[str, Source]) -> Callable[[], dict[str, float]]:
-    """Gives a host its edges. Returns a function that reads the time spent on each."""
-    edges = {name: ActorEdge(source, host.careful) for name, source in sources.items()}
-    host.edges.update(edges)
+def connect(executor: Executor, upstreams: Mapping[str, Upstream]) -> Callable[[], dict[str, float]]:
+    """Gives an executor its edges. Returns a function that reads the time spent on each."""
+    edges = {name: ActorEdge(upstream, executor.throttled) for name, upstream in upstreams.items()}
+    executor.edges.update(edges)
     return lambda: {name: edge.handoff for name, edge in edges.items()}
 
 
@@ -56,27 +58,29 @@ class _CpuClock:
 class StageJob:
     def __init__(
         self,
-        shipment: Shipment,
+        serialized: SerializedValue,
         settings: Settings,
-        sources: Mapping[str, Source],
-        workers: Mapping[str, Sequence[Post]],
+        upstreams: Mapping[str, Upstream],
+        workers: Mapping[str, Sequence[LeasedHandle]],
     ) -> None:
-        self._step: Step = shipment.open()
+        self._step: Step = serialized.open()
         self.label = self._step.label
-        self.keeps = [step.node.keep for step in self._step.walk()]
-        self._host = host = Host(settings, machine_name(), self._step.name)
-        self.token = host.token
-        self._handoffs = connect(host, sources)
-        self._crews = {step.name: ActorCrew(step.label) for step in self._step.walk() if step.name in workers}
-        host.crews.update(self._crews)
+        self.storages = [step.node.storage for step in self._step.walk()]
+        self._executor = executor = Executor(settings, machine_name(), self._step.name)
+        self.token = executor.token
+        self._handoffs = connect(executor, upstreams)
+        self._worker_pools = {
+            step.name: ActorWorkerPool(step.label) for step in self._step.walk() if step.name in workers
+        }
+        executor.worker_pools.update(self._worker_pools)
         for step in self._step.walk():
-            host.meter(step)
-        self.tune({name: len(posts) for name, posts in workers.items()}, workers)
-        self._stats = host.meter(self._step).stats
+            executor.meter(step)
+        self.tune({name: len(handles) for name, handles in workers.items()}, workers)
+        self._stats = executor.meter(self._step).stats
         self._cpu = _CpuClock()
 
-    def open(self, opening: Opening, position: Position, token: Token) -> Replies:
-        stream = self._host.open(self._step, opening, position, token)
+    def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Replies:
+        stream = self._executor.open(self._step, epoch_context, position, token)
         made_at: float | None = None
 
         def reply() -> Reply:
@@ -87,38 +91,40 @@ class StageJob:
                 pass
             made_at = time.thread_time()
             self._cpu.start()
-            return Reply(pack(chunk, self.label), chunk.ends)
+            return Reply(serialize(chunk, self.label), chunk.ends)
 
         return Replies(reply, stream.close)
 
-    def tune(self, values: Mapping[str, int], hired: Mapping[str, Sequence[Post]]) -> None:
-        for name, crew in self._crews.items():
-            crew.hire(hired.get(name, ()), values.get(name, crew.size))
-        self._host.tune(values)
+    def tune(self, values: Mapping[str, int], attached: Mapping[str, Sequence[LeasedHandle]]) -> None:
+        for name, worker_pool in self._worker_pools.items():
+            worker_pool.add(attached.get(name, ()), values.get(name, worker_pool.size))
+        self._executor.tune(values)
 
-    def read(self) -> Reading:
-        return Reading(self._host.telemetry(), self._handoffs(), {self._step.name: self._cpu.read()})
+    def read(self) -> ActorTelemetry:
+        return ActorTelemetry(
+            self._executor.telemetry(), self._handoffs(), {self._step.name: self._cpu.read()}
+        )
 
     def close(self) -> bool:
-        for crew in self._crews.values():
-            crew.dismiss()
-        return self._host.close(_JOIN_SECONDS)
+        for worker_pool in self._worker_pools.values():
+            worker_pool.close()
+        return self._executor.close(_JOIN_SECONDS)
 
 
 class RelayJob:
     """Reads ahead for a prefetch, and passes the chunks on unopened."""
 
-    keeps = ()
+    storages = ()
 
-    def __init__(self, label: str, settings: Settings, source: Source) -> None:
+    def __init__(self, label: str, settings: Settings, upstream: Upstream) -> None:
         self.label = label
-        host = Host(settings, "")
-        self.token = host.token
-        self._edge = ActorEdge(source, host.careful)
+        executor = Executor(settings, "")
+        self.token = executor.token
+        self._edge = ActorEdge(upstream, executor.throttled)
         self._cpu = _CpuClock()
 
-    def open(self, opening: Opening, position: Position, token: Token) -> Replies:
-        pulls = self._edge.pulls(opening, position, token)
+    def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Replies:
+        pulls = self._edge.pulls(epoch_context, position, token)
 
         def reply() -> Reply:
             reply = pulls.take(True)
@@ -128,8 +134,8 @@ class RelayJob:
 
         return Replies(reply, pulls.close)
 
-    def read(self) -> Reading:
-        return Reading([], {}, {self._edge.source.stage: self._cpu.read()})
+    def read(self) -> ActorTelemetry:
+        return ActorTelemetry([], {}, {self._edge.upstream.stage: self._cpu.read()})
 
     def close(self) -> bool:
         self._edge.close()
@@ -137,24 +143,26 @@ class RelayJob:
 
 
 class WorkerJob:
-    def __init__(self, shipment: Shipment) -> None:
-        call: Call = shipment.open()
+    def __init__(self, serialized: SerializedValue) -> None:
+        call: CallSpec = serialized.open()
         self.label = call.label
-        self.keeps = [call.keep]
-        self.token = Token()
+        self.storages = [call.storage]
+        self.token = CancelToken()
         self._caller = Caller(call, self.token)
         self._cpu = _CpuClock()
         self._reported = 0.0
 
-    def work(self, parcel: Parcel, first: int, entropy: tuple[int, ...] | None) -> tuple[Parcel, Outcome]:
-        parts = unpack(parcel).parts
+    def work(
+        self, serialized: SerializedChunk, first: int, entropy: tuple[int, ...] | None
+    ) -> tuple[SerializedChunk, Outcome]:
+        parts = deserialize(serialized).parts
         for part in parts:
             if isinstance(part, Failure):  # an element that could not be pickled
-                raise Halt(failure=part)
+                raise StreamAborted(failure=part)
         outcome = self._caller.work(Task(cast(Block, parts[0]), first, entropy))
         self._cpu.start()
         before, self._reported = self._reported, self._cpu.read()
-        results = pack(outcome.results, self.label)
+        results = serialize(outcome.results, self.label)
         return results, outcome._replace(results=Chunk(), process_cpu=self._reported - before)
 
     def close(self) -> bool:

@@ -16,11 +16,11 @@ import psutil
 import ray
 
 import raydata_stats as rs
-from raydata_stats import reporting
+from raydata_stats.aggregation.mergeable_totals import MergeableTotals
+from raydata_stats.aggregation.protocol import Report, to_text
+from raydata_stats.driver import reporting
 from raydata_stats.limits import MAX_TAGS
 from raydata_stats.stats.histogram import Histogram
-from raydata_stats.stats.protocol import Report, to_text
-from raydata_stats.stats.stamped import StampedTotals
 from raydata_stats.stats.telemetry import ConsumerStats, RunStats, Sample, StageStats
 from raydata_stats.stats.totals import Totals
 
@@ -33,7 +33,7 @@ def main() -> None:
 
 
 def process_of(stats: rs.StatsAggregator) -> psutil.Process:
-    return psutil.Process(reporting.ask(stats._link, "describe")["pid"])
+    return psutil.Process(reporting.ask(stats._client, "describe")["pid"])
 
 
 def other_processes(count: int) -> ProcessPoolExecutor:
@@ -132,7 +132,7 @@ def typical_report(rank: int) -> Report:
     series = [Sample(n + x, 100 * n, n * x, n - x, {"Prefetch": x}) for n, x in enumerate(random.random(100))]
     telemetry = RunStats(f"{rank:016x}", "train", rank, "actors", consumer=loop, stages=stages, series=series)
     parts = [
-        StampedTotals(Totals({f"train_{kind}": spread(count) for kind in kinds}, times(*kinds))).to_text()
+        MergeableTotals(Totals({f"train_{kind}": spread(count) for kind in kinds}, times(*kinds))).to_text()
         for count in (10_000, 100)
     ]
     numbered = [(place, 0, text) for place, text in enumerate(parts)]
@@ -141,18 +141,18 @@ def typical_report(rank: int) -> Report:
 
 def simulate(stats: rs.StatsAggregator, ranks: range, seconds: int) -> None:
     """Each rank reports once an interval, in a call of its own. The texts are encoded beforehand."""
-    link, reports = stats._connected(), [typical_report(rank) for rank in ranks]
+    client, reports = stats._connected(), [typical_report(rank) for rank in ranks]
     calls, began = deque(), time.monotonic()
     for sent in range(seconds * len(reports)):
         time.sleep(max(began + sent * INTERVAL / len(reports) - time.monotonic(), 0))
         turn, place = divmod(sent, len(reports))
         parts = [(turn + 1 + number, 0, text) for number, _, text in reports[place].parts]
         report = reports[place]._replace(sequence=turn + 2, parts=parts, delivered=100 * (turn + 1))
-        calls.append(link.submit("report", reports=[report]))
+        calls.append(client.submit("report", reports=[report]))
         if len(calls) >= len(reports):
-            link.answer(calls.popleft(), 60)
+            client.answer(calls.popleft(), 60)
     for call in calls:
-        link.answer(call, 60)
+        client.answer(call, 60)
 
 
 @main.command()

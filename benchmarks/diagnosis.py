@@ -13,7 +13,7 @@ import numpy as np
 import raydata_stats as rs
 from benchmarks.figures import machine, target
 from benchmarks.planted import CAUSES, Case, planted
-from raydata_stats.diagnosis import Diagnosis
+from raydata_stats.report.diagnosis import Diagnosis
 
 SWEEPS = {
     "cpu-map": ("num_parallel_calls", (1, 2, 3, 4)),

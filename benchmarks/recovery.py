@@ -21,7 +21,7 @@ from benchmarks import ours
 from benchmarks.figures import machine, target
 from benchmarks.workloads import WORKLOADS
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "pipelines"))
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "support"))
 from helpers import items, placed
 from model import Model, build, exact, random_recipe
 

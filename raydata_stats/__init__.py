@@ -13,12 +13,10 @@ import typing as _typing
 from raydata_stats import errors
 
 if _typing.TYPE_CHECKING:
-    from raydata_stats.aggregator import StatsAggregator, list_aggregators
-    from raydata_stats.dataset import Dataset
-    from raydata_stats.engine.recording import add_scalar, add_to_histogram, increment_counter
-    from raydata_stats.iterator import Iterator
-    from raydata_stats.options import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Options
-    from raydata_stats.readers import (
+    from raydata_stats.api.aggregator import StatsAggregator, list_aggregators
+    from raydata_stats.api.dataset import Dataset
+    from raydata_stats.api.iterator import Iterator
+    from raydata_stats.api.readers import (
         CsvDataset,
         JsonLinesDataset,
         ParquetDataset,
@@ -26,11 +24,7 @@ if _typing.TYPE_CHECKING:
         TFRecordDataset,
         make_batched_features_dataset,
     )
-    from raydata_stats.sources.example import encode_example, parse_single_example
-    from raydata_stats.sources.features import FixedLenFeature, VarLenFeature
-    from raydata_stats.sources.tfrecord import TFRecordWriter
-    from raydata_stats.tensors import SparseTensor, TensorSpec
-    from raydata_stats.transformations import (
+    from raydata_stats.api.transformations import (
         assert_next,
         bytes_produced_stats,
         latency_stats,
@@ -39,6 +33,12 @@ if _typing.TYPE_CHECKING:
         parse_example_dataset,
         set_stats_aggregator,
     )
+    from raydata_stats.engine.recording import add_scalar, add_to_histogram, increment_counter
+    from raydata_stats.formats.example.features import FixedLenFeature, VarLenFeature
+    from raydata_stats.formats.example.parsing import encode_example, parse_single_example
+    from raydata_stats.formats.tfrecord import TFRecordWriter
+    from raydata_stats.options import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Options
+    from raydata_stats.tensors import SparseTensor, TensorSpec
 
 __all__ = [
     "AUTOTUNE",
@@ -76,12 +76,12 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "aggregator": ("StatsAggregator", "list_aggregators"),
-    "dataset": ("Dataset",),
+    "api.aggregator": ("StatsAggregator", "list_aggregators"),
+    "api.dataset": ("Dataset",),
     "engine.recording": ("add_scalar", "add_to_histogram", "increment_counter"),
-    "iterator": ("Iterator",),
+    "api.iterator": ("Iterator",),
     "options": ("AUTOTUNE", "INFINITE_CARDINALITY", "UNKNOWN_CARDINALITY", "Options"),
-    "readers": (
+    "api.readers": (
         "CsvDataset",
         "JsonLinesDataset",
         "ParquetDataset",
@@ -89,11 +89,11 @@ _NAMES_BY_MODULE = {
         "TFRecordDataset",
         "make_batched_features_dataset",
     ),
-    "sources.example": ("encode_example", "parse_single_example"),
-    "sources.features": ("FixedLenFeature", "VarLenFeature"),
-    "sources.tfrecord": ("TFRecordWriter",),
+    "formats.example.parsing": ("encode_example", "parse_single_example"),
+    "formats.example.features": ("FixedLenFeature", "VarLenFeature"),
+    "formats.tfrecord": ("TFRecordWriter",),
     "tensors": ("SparseTensor", "TensorSpec"),
-    "transformations": (
+    "api.transformations": (
         "assert_next",
         "bytes_produced_stats",
         "latency_stats",

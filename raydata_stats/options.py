@@ -53,7 +53,7 @@ class StatsOptions(_Group):
     latency_all_edges: bool = False
 
     def _check(self, name: str, value: Any) -> None:
-        if name == "aggregator" and value is not None and not hasattr(value, "_link"):
+        if name == "aggregator" and value is not None and not hasattr(value, "_client"):
             raise TypeError(f"aggregator must be a StatsAggregator, not {value!r}")
 
 

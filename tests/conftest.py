@@ -1,7 +1,13 @@
+import os
+import uuid
+
 import pytest
+import ray
 from hypothesis import HealthCheck, Phase, settings
 
+import raydata_stats as rs
 from raydata_stats.actors.start import ensure_ray
+from raydata_stats.formats import byte_stream as blocks
 
 settings.register_profile(
     "seeded",
@@ -17,3 +23,64 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def ray_running():
     ensure_ray()
+
+
+@pytest.fixture
+def create(ray_running):
+    """Makes named aggregators, and deletes them afterwards."""
+    made = []
+
+    def create(name=None, **arguments):
+        made.append(rs.StatsAggregator(name or f"test-{uuid.uuid4().hex}", **arguments))
+        return made[-1]
+
+    yield create
+    for stats in made:
+        stats.delete()
+
+
+@pytest.fixture
+def same_ray(ray_running):
+    """The environment of a script that joins the tests' Ray."""
+    return os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+
+
+@pytest.fixture(scope="session")
+def two_aggregators(ray_running):
+    return rs.StatsAggregator(), rs.StatsAggregator()
+
+
+@pytest.fixture
+def stats(two_aggregators):
+    two_aggregators[0].reset()
+    return two_aggregators[0]
+
+
+@pytest.fixture
+def other_stats(two_aggregators):
+    two_aggregators[1].reset()
+    return two_aggregators[1]
+
+
+@pytest.fixture(params=["actors", "fused", "local"])
+def placement(request, ray_running):
+    return request.param
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes text or bytes to a file, and returns its path."""
+
+    def write(content, name="data"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(path)
+
+    return write
+
+
+@pytest.fixture(params=[1, 7, blocks.READ_BYTES], ids="blocks_of_{}".format)
+def any_block_size(request, monkeypatch):
+    """Puts the ends of blocks inside every header, character, line end and quote."""
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", request.param)

@@ -10,12 +10,12 @@ import click
 from rich.console import Console
 
 from raydata_stats.actors.start import join_ray
-from raydata_stats.aggregator import list_aggregators
+from raydata_stats.api.aggregator import list_aggregators
 from raydata_stats.cli import live, output, profiling
-from raydata_stats.cli.source import Source
-from raydata_stats.diagnosis import diagnose
-from raydata_stats.diagnosis.words import printable
+from raydata_stats.cli.snapshot_reader import SnapshotReader
+from raydata_stats.diagnosis.formatting import printable
 from raydata_stats.errors import Error
+from raydata_stats.report.diagnosis import diagnose
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.summary import encode_summary
 
@@ -43,7 +43,7 @@ def _plain_errors(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _reads(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command a `Source`, made from NAME and the options that go with it."""
+    """Gives a command a `SnapshotReader`, made from NAME and the options that go with it."""
 
     @click.argument("name")
     @click.option("--tag", help="Only this tag.")
@@ -52,7 +52,7 @@ def _reads(command: Callable[..., None]) -> Callable[..., None]:
     @_plain_errors
     @functools.wraps(command)
     def run(name: str, address: str | None, tag: str | None, rank: int | None, **arguments: Any) -> None:
-        command(Source(name, address, tag, rank), **arguments)
+        command(SnapshotReader(name, address, tag, rank), **arguments)
 
     return run
 
@@ -90,9 +90,9 @@ def list_(address: str | None) -> None:
 @click.option(
     "-o", "--output", "path", type=_FILE, help="Write a serialized TensorBoard Summary, or the JSON."
 )
-def summary(source: Source, as_json: bool, path: str | None) -> None:
+def summary(reader: SnapshotReader, as_json: bool, path: str | None) -> None:
     """Print the histograms, scalars and counters."""
-    snapshot = source.checked()
+    snapshot = reader.checked()
     for gap in snapshot.gaps:
         click.echo(f"Gap: {printable(gap)}", err=True)
     if as_json:
@@ -108,9 +108,9 @@ def summary(source: Source, as_json: bool, path: str | None) -> None:
 @main.command("diagnose")
 @_reads
 @_json
-def diagnose_(source: Source, as_json: bool) -> None:
+def diagnose_(reader: SnapshotReader, as_json: bool) -> None:
     """Say which stage is slow and what to change."""
-    _print_diagnosis(source.checked(), as_json)
+    _print_diagnosis(reader.checked(), as_json)
 
 
 @main.command()
@@ -119,10 +119,10 @@ def diagnose_(source: Source, as_json: bool) -> None:
 @click.option(
     "-n", "--frames", type=click.IntRange(1), help="Stop after so many. Default: never; 1 if piped."
 )
-def top(source: Source, interval: float, frames: int | None) -> None:
+def top(reader: SnapshotReader, interval: float, frames: int | None) -> None:
     """Keep the diagnosis on screen, until Ctrl-C."""
     with suppress(KeyboardInterrupt):
-        live.top(source, interval, frames)
+        live.top(reader, interval, frames)
 
 
 @main.command()
@@ -130,9 +130,9 @@ def top(source: Source, interval: float, frames: int | None) -> None:
 @click.option(
     "-o", "--output", "path", type=_FILE, default="report.html", show_default=True, help="- is stdout."
 )
-def report(source: Source, path: str) -> None:
+def report(reader: SnapshotReader, path: str) -> None:
     """Write a self-contained HTML report."""
-    output.write_report(source.checked(), source.name, path)
+    output.write_report(reader.checked(), reader.name, path)
 
 
 @main.command()
@@ -141,10 +141,10 @@ def report(source: Source, path: str) -> None:
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=9464, show_default=True, help="0 picks a free one."
 )
-def serve(source: Source, host: str, port: int) -> None:
+def serve(reader: SnapshotReader, host: str, port: int) -> None:
     """Serve Prometheus metrics, until Ctrl-C."""
     with suppress(KeyboardInterrupt):
-        live.serve(source, host, port)
+        live.serve(reader, host, port)
 
 
 @main.command()
@@ -153,7 +153,7 @@ def serve(source: Source, host: str, port: int) -> None:
 @_plain_errors
 def delete(name: str, address: str | None) -> None:
     """Delete an aggregator from a running Ray."""
-    Source(name, address).aggregator().delete()
+    SnapshotReader(name, address).aggregator().delete()
     click.echo(f"Deleted {printable(name)}", err=True)
 
 

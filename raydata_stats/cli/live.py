@@ -10,19 +10,19 @@ from rich.live import Live
 from rich.text import Text
 
 from raydata_stats.cli.output import styled
-from raydata_stats.cli.source import Source
-from raydata_stats.diagnosis import diagnose
+from raydata_stats.cli.snapshot_reader import SnapshotReader
+from raydata_stats.diagnosis.formatting import figure, printable
 from raydata_stats.diagnosis.runs import since
-from raydata_stats.diagnosis.words import figure, printable
 from raydata_stats.errors import Error
-from raydata_stats.export.prometheus import SnapshotCollector
+from raydata_stats.report.diagnosis import diagnose
+from raydata_stats.report.prometheus import SnapshotCollector
 from raydata_stats.stats.snapshot import Snapshot
 
 
-def top(source: Source, interval: float, frames: int | None) -> None:
+def top(reader: SnapshotReader, interval: float, frames: int | None) -> None:
     console = Console()
-    snapshot = source.latest()
-    frame = _frame(source, console, Snapshot(), snapshot)
+    snapshot = reader.latest()
+    frame = _frame(reader, console, Snapshot(), snapshot)
     if not console.is_terminal:
         frames = frames or 1
     with Live(console=console, auto_refresh=False) as live:
@@ -34,13 +34,13 @@ def top(source: Source, interval: float, frames: int | None) -> None:
             if frames is not None and (frames := frames - 1) == 0:
                 return
             time.sleep(interval)
-            before, snapshot = snapshot, source.latest()
-            frame = _frame(source, console, before, snapshot)
+            before, snapshot = snapshot, reader.latest()
+            frame = _frame(reader, console, before, snapshot)
 
 
-def _frame(source: Source, console: Console, before: Snapshot, now: Snapshot) -> Group:
+def _frame(reader: SnapshotReader, console: Console, before: Snapshot, now: Snapshot) -> Group:
     running = [run for run in now.runs if not run.finished]
-    status = [printable(source.name), time.strftime("%H:%M:%S"), f"{len(running)} of {len(now.runs)} running"]
+    status = [printable(reader.name), time.strftime("%H:%M:%S"), f"{len(running)} of {len(now.runs)} running"]
     earlier = {run.run: run for run in before.runs}
     loops = [since(earlier[run.run], run).consumer for run in running if run.run in earlier]
     if loops := [loop for loop in loops if loop.wall]:
@@ -48,15 +48,15 @@ def _frame(source: Source, console: Console, before: Snapshot, now: Snapshot) ->
     return Group(Text("  ".join(status), "reverse"), Text(), styled(diagnose(now), console))
 
 
-def serve(source: Source, host: str, port: int) -> None:
+def serve(reader: SnapshotReader, host: str, port: int) -> None:
     def read() -> Snapshot | None:
         try:
-            return source.latest()
+            return reader.latest()
         except (Error, OSError) as error:
-            click.echo(f"Cannot read {printable(source.name)}: {printable(str(error))}", err=True)
+            click.echo(f"Cannot read {printable(reader.name)}: {printable(str(error))}", err=True)
             return None
 
-    source.latest()
+    reader.latest()
     registry = CollectorRegistry()
     registry.register(SnapshotCollector(read))
     try:

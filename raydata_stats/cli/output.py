@@ -8,8 +8,9 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from raydata_stats.diagnosis import Diagnosis, tables
-from raydata_stats.export.report import render_report
+from raydata_stats.report import tables
+from raydata_stats.report.diagnosis import Diagnosis
+from raydata_stats.report.html.page import render_report
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.snapshot import Snapshot
 

@@ -12,8 +12,8 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from raydata_stats.aggregator import StatsAggregator
-from raydata_stats.dataset import Dataset
+from raydata_stats.api.aggregator import StatsAggregator
+from raydata_stats.api.dataset import Dataset
 from raydata_stats.options import Options
 from raydata_stats.stats.snapshot import Snapshot
 

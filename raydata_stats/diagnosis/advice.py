@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from raydata_stats.diagnosis import sizing
+from raydata_stats.diagnosis.formatting import counted, size, times
 from raydata_stats.diagnosis.model import CONSUMER, Load, Model
-from raydata_stats.diagnosis.words import counted, size, times
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
 _MAPS = ("Map", "ParallelMap", "MapAndBatch", "RandomMap", "ParseExample", "Source")

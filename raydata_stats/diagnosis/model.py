@@ -48,7 +48,7 @@ class Load:
 class Limit(NamedTuple):
     seconds: float
     kind: str
-    """`loop` for the consumer's thread, `lane` for any other thread or a pool, `gil` or `cores`."""
+    """`loop` for the consumer's thread, `thread` for any other thread or a pool, `gil` or `cores`."""
     shares: dict[str, float]
     """Each stage's part of `seconds`. A prefetch has none."""
 
@@ -138,25 +138,25 @@ class Model:
         return load.handoff / (load.handoff + taken) if load.handoff else 0.0
 
     def _threads(self) -> Iterable[Limit]:
-        lanes: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        lane_of: dict[str, str] = {}
+        threads: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        thread_of: dict[str, str] = {}
         takers = {source: load for load in self.loads.values() for source in load.stage.inputs}
         for name, load in reversed(self.loads.items()):
             taker, parent = takers.get(name), self.loads.get(load.stage.parent)
             if taker:
                 beside = taker.process != load.process or taker.stage.kind == "Prefetch"
-                lane = f"thread {name}" if beside else lane_of[taker.stage.name]
+                thread = f"thread {name}" if beside else thread_of[taker.stage.name]
             elif parent:
-                lane = f"pool {parent.stage.name}" if parent.workers else lane_of[parent.stage.name]
+                thread = f"pool {parent.stage.name}" if parent.workers else thread_of[parent.stage.name]
             else:
-                lane = "loop" if load.process == CONSUMER and not self.overlapped else f"thread {name}"
-            lane_of[name] = lane
+                thread = "loop" if load.process == CONSUMER and not self.overlapped else f"thread {name}"
+            thread_of[name] = thread
             if load.stage.kind != "Prefetch":
-                lanes[lane][name] += load.handoff
-                lanes[f"pool {name}" if load.workers else lane][name] += load.own / self.width(name)
-        inline = lanes.pop("loop", {})
+                threads[thread][name] += load.handoff
+                threads[f"pool {name}" if load.workers else thread][name] += load.own / self.width(name)
+        inline = threads.pop("loop", {})
         yield Limit(self.step + sum(inline.values()), "loop", inline)
-        yield from (Limit(sum(shares.values()), "lane", shares) for shares in lanes.values())
+        yield from (Limit(sum(shares.values()), "thread", shares) for shares in threads.values())
 
     def _processes(self) -> Iterable[Limit]:
         for loads in _by_process(self.loads.values()):
@@ -217,7 +217,7 @@ def measured(run: RunStats, ranks: int = 1) -> Model:
 def calibrated(model: Model, period: float, bursty: bool) -> Model:
     """Makes a model as slow as the run was: a little by stretching its limit, and the rest as a stall."""
     limit = model.limits()[0]
-    if not bursty and limit.kind in ("lane", "loop") and sum(limit.shares.values()) > 0:
+    if not bursty and limit.kind in ("thread", "loop") and sum(limit.shares.values()) > 0:
         stretch = min(1 + max(period - limit.seconds, 0) / sum(limit.shares.values()), _MOST_STRETCH)
         for name in limit.shares:
             load = model.loads[name]

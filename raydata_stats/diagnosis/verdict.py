@@ -5,9 +5,9 @@ from statistics import median
 
 from raydata_stats.diagnosis import runs as rates
 from raydata_stats.diagnosis.advice import Advice, Adviser, can_be_parallel, label
+from raydata_stats.diagnosis.formatting import counted, duration, times
 from raydata_stats.diagnosis.model import Load, Model, calibrated, contention, measured, observed_period
 from raydata_stats.diagnosis.sizing import burst_source
-from raydata_stats.diagnosis.words import counted, duration, times
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
 INPUT_BOUND = 0.15  # the waiting share from which a loop counts as input bound

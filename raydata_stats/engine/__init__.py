@@ -1,1 +1,1 @@
-"""Chunks, the operator contract, measuring, and running a chain in one process."""
+"""Blocks, the operator contract, and running and timing stages in one process."""

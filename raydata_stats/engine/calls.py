@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_stats.engine.blocks import Array, Block, RecordBatches, Records
-from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, Failure, Token, as_parts
-from raydata_stats.engine.keep import Keep
+from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, as_parts
+from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.meter import Usage
 from raydata_stats.engine.recording import Recorder
+from raydata_stats.engine.stream import CancelToken
 from raydata_stats.engine.values import are_ints, estimated_size, writable
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.stats.ledger import Ledger, Scope
@@ -67,13 +69,13 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSpec:
     """A function, and what its errors and entries are filed under."""
 
     function: Callable[..., Any]
     label: str
     scope: Scope | None
-    keep: Keep | None = None
+    storage: DatasetStorage | None = None
     """Where idle instances wait, if `function` is a class to build."""
     reads_records: bool = False
     """Whether `function` takes a batch of records as the `Records` block that holds them."""
@@ -85,27 +87,27 @@ class Call:
 class Caller:
     """Makes one worker's calls."""
 
-    def __init__(self, call: Call, token: Token, run_length: int = 1) -> None:
+    def __init__(self, call: CallSpec, token: CancelToken, run_length: int = 1) -> None:
         self.run_length = run_length
         self._call = call
         self._token = token
-        self._function = call.function if call.keep is None else None
+        self._function = call.function if call.storage is None else None
         self._warming = True
 
     def prepare(self) -> float:
         """Takes or builds this worker's instance. Returns the seconds that took."""
-        if self._function is not None or self._call.keep is None:
+        if self._function is not None or self._call.storage is None:
             return 0.0
         began = time.perf_counter()
         try:
-            self._function = self._call.keep.contents.pop()
+            self._function = self._call.storage.contents.pop()
         except IndexError:
             self._function = self._call.function()
         return time.perf_counter() - began
 
     def close(self) -> None:
-        if self._function is not None and self._call.keep is not None:
-            self._call.keep.contents.append(self._function)
+        if self._function is not None and self._call.storage is not None:
+            self._call.storage.contents.append(self._function)
             self._function = None
 
     def work(self, task: Task) -> Outcome:

@@ -6,27 +6,29 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from raydata_stats.engine.ahead import Ahead, Buffer, Gate
 from raydata_stats.engine.blocks import EMPTY, Block
-from raydata_stats.engine.calls import Call, Task
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, START, End, Failure, Opening, Position, Stream, Token
+from raydata_stats.engine.calls import CallSpec, Task
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, START, End, Position
 from raydata_stats.engine.emitter import Emitter, Results
+from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.mapper import Mapped, Mapper
 from raydata_stats.engine.node import Remote, Step
+from raydata_stats.engine.read_ahead import ConcurrencyLimit, PrefetchBuffer, ReadAhead
 from raydata_stats.engine.stage_state import StageState
+from raydata_stats.engine.stream import CancelToken, EpochContext, Stream
 from raydata_stats.stats.ledger import HISTOGRAM, Key
 
-_Opener = Callable[[Token], Stream]
+_Opener = Callable[[CancelToken], Stream]
 
 
 class Context(Emitter):
-    def __init__(self, state: StageState, opening: Opening) -> None:
+    def __init__(self, state: StageState, epoch_context: EpochContext) -> None:
         super().__init__(state)
         self.step = state.step
-        self.opening = opening
+        self.epoch_context = epoch_context
         self.failure = state.failure
-        self._gate: Gate | None = None
+        self._limit: ConcurrencyLimit | None = None
 
     # Saving
 
@@ -36,52 +38,56 @@ class Context(Emitter):
 
     # Opening inputs
 
-    def open(self, position: Position | None, index: int = 0, opening: Opening | None = None) -> Input:
-        """Opens an input at a position (None is its start), in this stage's epoch or in `opening`'s."""
-        opening, learned = opening or self.opening, self._state.learned
-        opening = opening._replace(facts={**opening.facts, **learned})
-        return self._open(self.step.inputs[index], opening, position, None, learned.__setitem__)
+    def open(
+        self, position: Position | None, index: int = 0, epoch_context: EpochContext | None = None
+    ) -> Input:
+        """Opens an input at a position (None is its start), in this stage's epoch or in `epoch_context`'s."""
+        epoch_context, learned = epoch_context or self.epoch_context, self._state.learned
+        epoch_context = epoch_context._replace(facts={**epoch_context.facts, **learned})
+        return self._open(self.step.inputs[index], epoch_context, position, None, learned.__setitem__)
 
     def open_buffered(self, position: Position | None) -> Input:
         """Opens the input behind a prefetch's buffer."""
         state = self._state
-        buffer = functools.partial(Buffer, token=state.token, step=self.step, stats=state.meter.stats)
-        return self._open(self.step.inputs[0], self.opening, position, buffer, state.learned.__setitem__)
+        buffer = functools.partial(PrefetchBuffer, token=state.token, step=self.step, stats=state.meter.stats)
+        return self._open(
+            self.step.inputs[0], self.epoch_context, position, buffer, state.learned.__setitem__
+        )
 
     def open_inner(
         self, dataset: Any, number: int, position: Position | None, facts: Mapping[str, str] | None
     ) -> Input:
         """Opens the dataset made from input item `number`; in a parallel stage, on a thread of its own."""
         state = self._state
-        step = state.host.compile_inner(dataset, self.step)
-        path = (*self.opening.path, number)
-        opening = Opening(self.opening.seed, path, step.facts() if facts is None else facts)
+        step = state.executor.compile_inner(dataset, self.step)
+        path = (*self.epoch_context.path, number)
+        epoch_context = EpochContext(self.epoch_context.seed, path, step.facts() if facts is None else facts)
         if not self.is_parallel:
-            return self._open(step, opening, position, None, step.learn)
-        self._gate = self._gate or Gate(state.meter.stats)
-        state.active_calls = max(self._gate.active, 1)
-        ahead = functools.partial(Ahead, token=state.token, gate=self._gate)
-        return self._open(step, opening, position, ahead, step.learn)
+            return self._open(step, epoch_context, position, None, step.learn)
+        self._limit = self._limit or ConcurrencyLimit(state.meter.stats)
+        state.active_calls = max(self._limit.active, 1)
+        ahead = functools.partial(ReadAhead, token=state.token, limit=self._limit)
+        return self._open(step, epoch_context, position, ahead, step.learn)
 
     def _open(
         self,
         step: Step | Remote,
-        opening: Opening,
+        epoch_context: EpochContext,
         saved: Position | None,
-        read_ahead: Callable[[_Opener], Ahead] | None,
+        read_ahead: Callable[[_Opener], ReadAhead] | None,
         learn: Callable[[str, str], None],
     ) -> Input:
         state, position = self._state, Position(*saved) if saved else START  # a checkpoint holds a plain list
         stream: Stream | None = None
         if not position.ended:
-            opener = functools.partial(state.host.open, step, opening, position)
+            opener = functools.partial(state.executor.open, step, epoch_context, position)
             if read_ahead is None:
                 stream = opener(state.token)
             else:
                 stream = ahead = read_ahead(opener)
-                state.host.start(ahead.thread)
+                state.executor.start(ahead.thread)
         name = step.path if isinstance(step, Step) else step.name
-        return state.add_input(name, stream, opening, position, learn)
+        return state.add_input(name, stream, epoch_context, position, learn)
 
     # Reading
 
@@ -135,7 +141,7 @@ class Context(Emitter):
     def mapped(
         self,
         source: Input,
-        call: Call,
+        call: CallSpec,
         entropy: tuple[int, ...] | None = None,
         most: int | None = None,
         timing: str = "",
@@ -150,10 +156,10 @@ class Context(Emitter):
 
     def caller(self, function: Callable[..., Any]) -> Callable[[Block], Results]:
         """Calls `function` in this thread, on as many of a block's elements as the chunk has time for."""
-        caller = self._state.caller(Call(function, self.step.label, self.step.scope))
+        caller = self._state.caller(CallSpec(function, self.step.label, self.step.scope))
         return lambda block: self._state.call(caller, Task(block))
 
-    def call_again(self, call: Call, block: Block) -> Results:
+    def call_again(self, call: CallSpec, block: Block) -> Results:
         """For resuming: repeats calls that have been counted before."""
         caller = self._state.caller(call)
         try:
@@ -176,6 +182,8 @@ class Context(Emitter):
 
     def entropy(self, seed: int | None, per_epoch: bool = True) -> tuple[int, ...]:
         """Numbers to seed a generator with: fixed by `seed`, or else by the run, and by the epoch path."""
-        base = (self.opening.seed, zlib.crc32(self.step.id.encode())) if seed is None else (seed % 2**64,)
-        path = self.opening.path if per_epoch else ()
+        base = (
+            (self.epoch_context.seed, zlib.crc32(self.step.id.encode())) if seed is None else (seed % 2**64,)
+        )
+        path = self.epoch_context.path if per_epoch else ()
         return (*base, len(path), *path)

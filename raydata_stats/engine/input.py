@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Callable
 
 from raydata_stats.engine.blocks import EMPTY, Block
-from raydata_stats.engine.chunk import END, Chunk, End, Failure, Opening, Part, Position, Stream
+from raydata_stats.engine.chunk import END, Chunk, End, Part, Position
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.stream import EpochContext, Stream
 from raydata_stats.stats.ledger import Ledger
 
 
@@ -38,12 +40,12 @@ class Input:
     def __init__(
         self,
         stream: Stream | None,
-        opening: Opening,
+        epoch_context: EpochContext,
         position: Position,
         pull: Callable[[Stream, bool], Chunk],
         on_use: Callable[[Ledger, int], None],
     ) -> None:
-        self.opening = opening
+        self.epoch_context = epoch_context
         self.available = 0
         """How many elements `read` could give at once."""
         self.read_count = self.count = position.used
@@ -74,7 +76,7 @@ class Input:
             if not (chunk := self._pull(self._stream, wait)):
                 return 0
             self._unread.extend(chunk.parts)
-            chunk.parts = []  # only its length and snapshots are still needed
+            chunk.parts = []  # only its length and savepoints are still needed
             self._chunks.append(chunk)
             self._entries.ledgers.append(chunk.ledger)
             self._turn_to_part()

@@ -9,20 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from raydata_stats.engine.blocks import EMPTY, Block, Objects
-from raydata_stats.engine.calls import Call, Task
-from raydata_stats.engine.chunk import (
-    CHUNK_ELEMENTS,
-    CHUNK_SECONDS,
-    INNER_CHUNK_ELEMENTS,
-    POLL_SECONDS,
-    Chunk,
-    End,
-    Failure,
-    Halt,
-)
-from raydata_stats.engine.crew import Worker, WorkerLost
+from raydata_stats.engine.calls import CallSpec, Task
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, CHUNK_SECONDS, INNER_CHUNK_ELEMENTS, Chunk, End
+from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.stage_state import StageState
+from raydata_stats.engine.stream import POLL_SECONDS, StreamAborted
+from raydata_stats.engine.workers import Worker, WorkerLost
 from raydata_stats.errors import StageDiedError
 from raydata_stats.limits import MAX_TRIES
 from raydata_stats.stats.ledger import Key, Ledger, Series
@@ -58,7 +51,7 @@ class Mapper:
         self,
         state: StageState,
         source: Input,
-        call: Call,
+        call: CallSpec,
         entropy: tuple[int, ...] | None,
         most: int | None,
         timing: Key | None,
@@ -69,7 +62,7 @@ class Mapper:
         self._entropy = entropy
         self._most = most
         self._timing = timing
-        self._jobs: deque[_Job] = deque()
+        self._queue: deque[_Submission] = deque()
         self._task_size = 1
         self._input_is_slow = False
         self._last_result = time.perf_counter()
@@ -122,111 +115,126 @@ class Mapper:
             caller.close()
 
     def _in_parallel(self) -> Generator[Mapped, None, None]:
-        state, jobs = self._state, self._jobs
+        state, queue = self._state, self._queue
         state.meter.calls_function = True
         state.stopwatch.delegated_at = self._oldest_start
-        crew = state.host.crew(state.step, self._call, state.token)
+        worker_pool = state.executor.worker_pool(state.step, self._call, state.token)
         try:
             while True:
                 self._collect()
-                workers = list(crew.workers())
+                workers = list(worker_pool.workers())
                 wants_input = self._submit(workers)
-                if jobs and (results := jobs[0].results) is not None:
-                    given = jobs.popleft().task.block
-                    state.active_calls = max(1, min(len(workers), len({j.worker for j in jobs if j.future})))
+                if queue and (results := queue[0].results) is not None:
+                    given = queue.popleft().task.block
+                    state.active_calls = max(
+                        1, min(len(workers), len({each.worker for each in queue if each.future}))
+                    )
                     yield from self._paired(given, results)
                     continue
-                if not jobs and workers and isinstance(self._source.peek(), End):
+                if not queue and workers and isinstance(self._source.peek(), End):
                     return
                 if not workers and time.perf_counter() - self._last_result > _REPLACEMENT_SECONDS:
-                    raise Halt(lost=state.step.path)
-                if jobs or not workers:
-                    pending = [job.future for job in jobs if job.future]
+                    raise StreamAborted(lost=state.step.path)
+                if queue or not workers:
+                    pending = [submission.future for submission in queue if submission.future]
                     state.wait(pending, _INPUT_POLL_SECONDS if wants_input else POLL_SECONDS)
                 yield _NOTHING
         finally:
-            crew.close()
+            worker_pool.end_pass()
 
     def _oldest_start(self) -> float | None:
         """When the first unfinished task began. Telemetry calls this from another thread."""
-        jobs = [job for job in self._jobs.copy() if job.future]
-        running = [job for job in jobs if job.future and not job.future.done()]
+        queue = [submission for submission in self._queue.copy() if submission.future]
+        running = [submission for submission in queue if submission.future and not submission.future.done()]
         if not running:
             return None
-        before = [job.finished for job in jobs if job.worker is running[0].worker]
+        before = [submission.finished for submission in queue if submission.worker is running[0].worker]
         return max(running[0].started, *before)
 
     def _submit(self, workers: list[Worker]) -> bool:
         """Keeps the workers supplied. Returns whether one could take more than the input has ready."""
-        load: Counter[Worker | None] = Counter(job.worker for job in self._jobs if job.future)
+        load: Counter[Worker | None] = Counter(
+            submission.worker for submission in self._queue if submission.future
+        )
         if not (workers and self._restart(workers, load)):
             return False
-        while len(self._jobs) < TASKS_HELD * len(workers):
+        while len(self._queue) < TASKS_HELD * len(workers):
             worker = min(workers, key=load.__getitem__)
             if load[worker] >= TASKS_IN_FLIGHT:
                 break
-            if self._jobs and self._jobs[0].done and not self._source.available and self._input_is_slow:
+            if self._queue and self._queue[0].done and not self._source.available and self._input_is_slow:
                 break
             began = time.perf_counter()
             coming = self._source.peek(wait=False)
             self._input_is_slow = time.perf_counter() - began > CHUNK_SECONDS
             if isinstance(coming, End) or not coming:
                 return not coming
-            held = self._source.available + sum(len(job.task.block) for job in self._jobs if job.future)
+            held = self._source.available + sum(
+                len(submission.task.block) for submission in self._queue if submission.future
+            )
             got = self._source.read(min(self._task_size, math.ceil(held / len(workers)) or 1))
             if isinstance(got, Block):
-                self._jobs.append(job := _Job(self._task(got)))
-                job.start(worker)
+                self._queue.append(submission := _Submission(self._task(got)))
+                submission.start(worker)
                 load[worker] += 1
             elif isinstance(got, Failure):
-                self._jobs.append(_Job(Task(EMPTY), results=_failed(got)))
+                self._queue.append(_Submission(Task(EMPTY), results=_failed(got)))
         return False
 
     def _restart(self, workers: list[Worker], load: Counter[Worker | None]) -> bool:
         """Gives out the items that were taken back, a task at a time. Returns whether none is left."""
         place = 0
-        while place < len(self._jobs):
-            job = self._jobs[place]
-            if job.future is None and job.results is None:
+        while place < len(self._queue):
+            submission = self._queue[place]
+            if submission.future is None and submission.results is None:
                 worker = min(workers, key=load.__getitem__)
                 if load[worker] >= TASKS_IN_FLIGHT or place >= TASKS_HELD * len(workers):
                     return False
-                self._split(job, min(self._task_size, job.most))
-                job.start(worker)
+                self._split(submission, min(self._task_size, submission.most))
+                submission.start(worker)
                 load[worker] += 1
             place += 1
         return True
 
-    def _split(self, job: "_Job", count: int) -> None:
+    def _split(self, submission: "_Submission", count: int) -> None:
         """Leaves a job its first `count` items, and puts the rest in a new one after it."""
-        block, first, entropy = job.task
+        block, first, entropy = submission.task
         if count < len(block):
-            job.task = Task(block.slice(0, count), first, entropy)
-            rest = _Job(Task(block.slice(count, len(block)), first + count, entropy), most=job.most)
-            self._jobs.insert(self._jobs.index(job) + 1, rest)
+            submission.task = Task(block.slice(0, count), first, entropy)
+            rest = _Submission(
+                Task(block.slice(count, len(block)), first + count, entropy), most=submission.most
+            )
+            self._queue.insert(self._queue.index(submission) + 1, rest)
 
     def _collect(self) -> None:
         meter = self._state.meter
-        for job in [job for job in self._jobs if job.future and job.future.done()]:
-            if job.future is None or job.worker is None:  # its worker's loss has been dealt with
+        for submission in [
+            submission for submission in self._queue if submission.future and submission.future.done()
+        ]:
+            if (
+                submission.future is None or submission.worker is None
+            ):  # its worker's loss has been dealt with
                 continue
             self._last_result = time.perf_counter()
             try:
-                outcome = job.worker.collect(job.future)
+                outcome = submission.worker.collect(submission.future)
             except WorkerLost:
-                self._redo(job)
+                self._redo(submission)
                 continue
-            job.future, job.results = None, outcome.results
-            self._split(job, len(outcome.results))
-            for later in self._jobs:
-                if later.worker is job.worker:
-                    later.started = max(later.started, job.finished)
+            submission.future, submission.results = None, outcome.results
+            self._split(submission, len(outcome.results))
+            for later in self._queue:
+                if later.worker is submission.worker:
+                    later.started = max(later.started, submission.finished)
             meter.count_outcome(outcome.usage, outcome.results.ledger.cost, outcome.warming)
             meter.stats.startup += outcome.startup
             meter.stats.handoff += outcome.handoff
             meter.stats.process_cpu += outcome.process_cpu
-            count, made = len(job.task.block), [p for p in outcome.results.parts if isinstance(p, Block)]
-            size = max(job.task.block.nbytes, sum(block.nbytes for block in made))
+            count, made = (
+                len(submission.task.block),
+                [p for p in outcome.results.parts if isinstance(p, Block)],
+            )
+            size = max(submission.task.block.nbytes, sum(block.nbytes for block in made))
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall, 1e-9))
             self._task_size = max(
                 1,
@@ -238,13 +246,13 @@ class Mapper:
                 ),
             )
 
-    def _redo(self, suspect: "_Job") -> None:
+    def _redo(self, suspect: "_Submission") -> None:
         """Takes back a dead worker's tasks, to close in on a fatal element with smaller ones."""
         self._state.meter.stats.restarts += 1
         lost = suspect.worker
-        for job in self._jobs:
-            if job.worker is lost and job.future:
-                job.future = job.worker = None
+        for submission in self._queue:
+            if submission.worker is lost and submission.future:
+                submission.future = submission.worker = None
         block, first, _ = suspect.task
         if len(block) > 1:
             suspect.most = math.ceil(len(block) / _SPLIT)
@@ -256,7 +264,7 @@ class Mapper:
 
 
 @dataclass(eq=False)
-class _Job:
+class _Submission:
     task: Task
     results: Chunk | None = None
     worker: Worker | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from raydata_stats.engine.keep import Keep
+from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY
 from raydata_stats.stats.ledger import Key, Scope
 
@@ -26,7 +26,7 @@ class Node:
     name: str | None = None
     location: str = ""
     workers: Workers = Workers()
-    keep: Keep | None = None
+    storage: DatasetStorage | None = None
 
     @property
     def kind(self) -> str:

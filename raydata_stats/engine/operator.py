@@ -7,12 +7,12 @@ from typing import Any
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node
 
-SavePoints = Generator[None, None, None]
+StageLoop = Generator[None, None, None]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Operator(Node):
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         """Makes the stream: from the start, or from `saved`, a value it once gave to `context.saves`.
 
         It yields after each small piece of work, at a point where it can be saved, and returns at the end.

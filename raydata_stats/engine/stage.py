@@ -3,42 +3,40 @@
 import numpy as np
 
 from raydata_stats.engine.blocks import Block
-from raydata_stats.engine.chunk import (
-    CHUNK_SECONDS,
-    END,
-    Cancelled,
-    Chunk,
-    Halt,
-    Opening,
-    Position,
-    Token,
-    sliced,
-)
+from raydata_stats.engine.chunk import CHUNK_SECONDS, END, Chunk, Position, sliced
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.meter import BLOCKED, WORKING
 from raydata_stats.engine.node import Probe, Step
 from raydata_stats.engine.operator import Operator
 from raydata_stats.engine.stage_state import Runtime, StageState
+from raydata_stats.engine.stream import Cancelled, CancelToken, EpochContext, StreamAborted
 from raydata_stats.stats.ledger import SCALAR, Key, Ledger, Series
 from raydata_stats.stats.run_length import added, concatenated, constant, total
 
 
 class Stage:
-    def __init__(self, host: Runtime, step: Step, opening: Opening, position: Position, token: Token) -> None:
+    def __init__(
+        self,
+        executor: Runtime,
+        step: Step,
+        epoch_context: EpochContext,
+        position: Position,
+        token: CancelToken,
+    ) -> None:
         assert isinstance(step.node, Operator)
-        self._state = state = StageState(host, step, token)
-        self._snapshot, self._skip = position.snapshot, position.skip
-        saved, learned = self._snapshot or (None, {})
+        self._state = state = StageState(executor, step, token)
+        self._savepoint, self._skip = position.savepoint, position.skip
+        saved, learned = self._savepoint or (None, {})
         state.learned.update(learned)
         state.meter.stats.passes += 1
-        self._operator = step.node.run(Context(state, opening), saved)
-        self._halt: Halt | None = None
+        self._operator = step.node.run(Context(state, epoch_context), saved)
+        self._aborted: StreamAborted | None = None
         self._ended = False
         self._unspent = 0.0  # own time that has not led to an output yet
 
     def pull(self, wait: bool) -> Chunk:
-        if self._halt is not None:
-            raise self._halt
+        if self._aborted is not None:
+            raise self._aborted
         if self._ended:
             return Chunk()
         state = self._state
@@ -50,9 +48,11 @@ class Stage:
         except Cancelled:
             raise
         except Exception as error:  # what was made before it is still delivered
-            self._halt = error if isinstance(error, Halt) else Halt(failure=state.failure(error))
+            self._aborted = (
+                error if isinstance(error, StreamAborted) else StreamAborted(failure=state.failure(error))
+            )
         chunk = self._finish_chunk()
-        if chunk.ends or self._halt is not None:
+        if chunk.ends or self._aborted is not None:
             self.close()
         return self._without_replayed(chunk)
 
@@ -73,10 +73,10 @@ class Stage:
         state = self._state
         size = state.output.size
         chunk = state.output.take()
-        chunk.before = self._snapshot
-        if state.save is not None and not chunk.ends and self._halt is None:
-            self._snapshot = (state.save(), dict(state.learned))
-            chunk.after = None if state.output.holds_entries else self._snapshot
+        chunk.before = self._savepoint
+        if state.save is not None and not chunk.ends and self._aborted is None:
+            self._savepoint = (state.save(), dict(state.learned))
+            chunk.after = None if state.output.holds_entries else self._savepoint
         state.stopwatch.switch(BLOCKED)
         self._measure(chunk, size)
         if chunk:
@@ -117,10 +117,10 @@ class Stage:
             try:
                 chunk.ledger.add(probe.key, _probed(probe, chunk))
             except Exception as error:
-                raise Halt(failure=state.failure(error)) from None
+                raise StreamAborted(failure=state.failure(error)) from None
 
     def _without_replayed(self, chunk: Chunk) -> Chunk:
-        """Drops the items that lie between the snapshot this pass began from and its position."""
+        """Drops the items that lie between the savepoint this pass began from and its position."""
         if self._skip and chunk:
             count = chunk.skipped = min(self._skip, len(chunk) - chunk.ends)
             self._skip -= count

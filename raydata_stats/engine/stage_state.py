@@ -6,13 +6,15 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any, Protocol
 
-from raydata_stats.engine.calls import Call, Caller, Task
-from raydata_stats.engine.chunk import CHUNK_BYTES, Chunk, Failure, Opening, Position, Stream, Token
-from raydata_stats.engine.crew import Crew
+from raydata_stats.engine.calls import Caller, CallSpec, Task
+from raydata_stats.engine.chunk import CHUNK_BYTES, Chunk, Position
+from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.meter import DELEGATING, STARVED, WORKING, Meter, Stopwatch
 from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.output import Output
+from raydata_stats.engine.stream import CancelToken, EpochContext, Stream
+from raydata_stats.engine.workers import WorkerPool
 from raydata_stats.stats.ledger import Ledger
 from raydata_stats.stats.run_length import Numbers
 
@@ -24,9 +26,11 @@ class Runtime(Protocol):
 
     compile_inner: Callable[[Any, Step], Step]
 
-    def open(self, step: Step | Remote, opening: Opening, position: Position, token: Token) -> Stream: ...
+    def open(
+        self, step: Step | Remote, epoch_context: EpochContext, position: Position, token: CancelToken
+    ) -> Stream: ...
 
-    def crew(self, step: Step, call: Call, token: Token) -> Crew: ...
+    def worker_pool(self, step: Step, call: CallSpec, token: CancelToken) -> WorkerPool: ...
 
     def meter(self, step: Step) -> Meter: ...
 
@@ -34,11 +38,11 @@ class Runtime(Protocol):
 
 
 class StageState:
-    def __init__(self, host: Runtime, step: Step, token: Token) -> None:
-        self.host = host
+    def __init__(self, executor: Runtime, step: Step, token: CancelToken) -> None:
+        self.executor = executor
         self.step = step
         self.token = token
-        self.meter = host.meter(step)
+        self.meter = executor.meter(step)
         self.stopwatch = Stopwatch(self.meter)
         self.output = Output()
         self.learned: dict[str, str] = {}
@@ -68,7 +72,7 @@ class StageState:
         self,
         name: str,
         stream: Stream | None,
-        opening: Opening,
+        epoch_context: EpochContext,
         position: Position,
         learn: Callable[[str, str], None],
     ) -> Input:
@@ -82,7 +86,7 @@ class StageState:
         if len(self._inputs) > self._prune_at:
             self._inputs = [opened for opened in self._inputs if not opened.closed]
             self._prune_at = _FEW_INPUTS + 2 * len(self._inputs)
-        self._inputs.append(Input(stream, opening, position, self._pull, on_use))
+        self._inputs.append(Input(stream, epoch_context, position, self._pull, on_use))
         return self._inputs[-1]
 
     def _pull(self, stream: Stream, wait: bool) -> Chunk:
@@ -96,7 +100,7 @@ class StageState:
         self.chunk_is_cut |= wait and not patient and not chunk
         return chunk
 
-    def caller(self, call: Call) -> Caller:
+    def caller(self, call: CallSpec) -> Caller:
         return Caller(call, self.token, self.meter.run_length)
 
     def call(self, caller: Caller, task: Task) -> Chunk:

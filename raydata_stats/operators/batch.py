@@ -12,10 +12,11 @@ from raydata_stats.engine.blocks import (
     Objects,
     concatenate,
 )
-from raydata_stats.engine.chunk import End, Failure
+from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.emitter import Results
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
 
 
@@ -55,7 +56,7 @@ class Batch(Operator):
         """Whether `collate` is plain stacking, which whole columns can do at once."""
         return self.collate_fn is None
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         """Elements are used only when their batch is made, so only the input's position needs saving."""
         source, size = context.open(saved), self.batch_size
         context.saves(source.position)

@@ -10,11 +10,12 @@ from raydata_stats.engine.blocks import (
     EMPTY,
     Block,
 )
-from raydata_stats.engine.chunk import Failure, Opening
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.keep import Keep
-from raydata_stats.engine.operator import Operator, SavePoints
-from raydata_stats.operators.cache_store import FileStore, MemoryStore, Store
+from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.engine.stream import EpochContext
+from raydata_stats.operators.cache_store import CacheStore, FileStore, MemoryStore
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -25,7 +26,7 @@ class Cache(Operator):
     again without its entries, and gives the same elements.
     """
 
-    keep: Keep
+    storage: DatasetStorage
     filename: str
 
     @property
@@ -39,8 +40,8 @@ class Cache(Operator):
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 
-    def _store(self) -> Store:
-        return FileStore(self.filename) if self.filename else MemoryStore(self.keep)
+    def _store(self) -> CacheStore:
+        return FileStore(self.filename) if self.filename else MemoryStore(self.storage)
 
     def known(self) -> str | None:
         return self._store().completed()
@@ -48,8 +49,8 @@ class Cache(Operator):
     def learn(self, fact: str) -> None:
         self._store().complete(fact)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
-        fact, position = saved or (context.opening.facts.get(context.step.id), None)
+    def run(self, context: Context, saved: Any) -> StageLoop:
+        fact, position = saved or (context.epoch_context.facts.get(context.step.id), None)
         if fact is None:
             yield from self._fill(context, position)
             return
@@ -62,8 +63,8 @@ class Cache(Operator):
             served += len(block)
             yield
 
-    def _fill(self, context: Context, position: Any) -> SavePoints:
-        fact = json.dumps([context.opening.seed, context.opening.path])
+    def _fill(self, context: Context, position: Any) -> StageLoop:
+        fact = json.dumps([context.epoch_context.seed, context.epoch_context.path])
         source = context.open(position)
         context.saves(lambda: (None, source.position()))
         with closing(self._store().writer(fact, wanted=not source.count)) as writer:
@@ -76,7 +77,9 @@ class Cache(Operator):
 
     def _refilled(self, context: Context, fact: str, skip: int) -> Iterator[Block]:
         seed, path = json.loads(fact)
-        source = context.open(None, opening=Opening(seed, tuple(path), context.opening.facts))
+        source = context.open(
+            None, epoch_context=EpochContext(seed, tuple(path), context.epoch_context.facts)
+        )
         with closing(self._store().writer(fact, wanted=True)) as writer:
             for got in context.replay(source):
                 block = EMPTY if isinstance(got, Failure) else got

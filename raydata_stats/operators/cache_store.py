@@ -3,16 +3,16 @@
 import json
 import pickle
 import struct
-import uuid
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import IO, Any
+from contextlib import ExitStack, suppress
+from typing import Any
 
 from raydata_stats.engine.blocks import EMPTY, Block, Objects, packed
-from raydata_stats.engine.keep import Keep
+from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.pickling import dumps
 from raydata_stats.errors import DataLossError
-from raydata_stats.sources.tfrecord import TFRecordFormat, frame
+from raydata_stats.formats.tfrecord import TFRecordFormat, frame
+from raydata_stats.locations import written_whole
 
 FILE_VERSION = 1
 _COUNT = struct.Struct("<Q")
@@ -35,7 +35,7 @@ class Writer:
         pass
 
 
-class Store:
+class CacheStore:
     """A fact names the pass that filled a cache."""
 
     def completed(self) -> str | None:
@@ -58,22 +58,22 @@ class Store:
         return self._writer(fact) if wanted else Writer()
 
 
-class MemoryStore(Store):
-    def __init__(self, keep: Keep) -> None:
-        self._keep = keep
-        self._contents = tuple(keep.contents)  # another iterator may replace them
+class MemoryStore(CacheStore):
+    def __init__(self, storage: DatasetStorage) -> None:
+        self._storage = storage
+        self._contents = tuple(storage.contents)  # another iterator may replace them
 
     def completed(self) -> str | None:
-        return self._keep.fact
+        return self._storage.fact
 
     def complete(self, fact: str) -> None:
-        self._keep.fact = self._keep.fact or fact
+        self._storage.fact = self._storage.fact or fact
 
     def has(self, fact: str) -> bool:
         return self._contents[:1] == (fact,)
 
     def _writer(self, fact: str) -> Writer:
-        return _MemoryWriter(self._keep, fact)
+        return _MemoryWriter(self._storage, fact)
 
     def read(self, skip: int) -> Iterator[Block]:
         for block in self._contents[1]:
@@ -82,8 +82,8 @@ class MemoryStore(Store):
 
 
 class _MemoryWriter(Writer):
-    def __init__(self, keep: Keep, fact: str) -> None:
-        self._keep = keep
+    def __init__(self, storage: DatasetStorage, fact: str) -> None:
+        self._storage = storage
         self._fact = fact
         self._blocks: list[Block] = []
 
@@ -91,10 +91,10 @@ class _MemoryWriter(Writer):
         self._blocks.append(packed(block).detached())
 
     def finish(self) -> None:
-        self._keep.contents = [self._fact, self._blocks]
+        self._storage.contents = [self._fact, self._blocks]
 
 
-class FileStore(Store):
+class FileStore(CacheStore):
     """A TFRecord file: a header, then records of a count and a pickled list of elements, then an empty one.
 
     It is written under a name of its own, becomes `.pending` at the end of the pass, and gets its real name
@@ -155,11 +155,8 @@ class FileStore(Store):
 
 class _FileWriter(Writer):
     def __init__(self, files: Any, path: str, fact: str) -> None:
-        self._files = files
-        self._path = path
-        self._partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
-        files.makedirs(path.rpartition("/")[0], exist_ok=True)
-        self._file: IO[bytes] = files.open(self._partial, "wb")
+        self._writing = ExitStack()
+        self._file = self._writing.enter_context(written_whole(files, path + ".pending"))
         self._file.write(frame(json.dumps({"raydata_stats_cache": FILE_VERSION, "fact": fact}).encode()))
 
     def _add(self, block: Block) -> None:
@@ -167,11 +164,9 @@ class _FileWriter(Writer):
 
     def finish(self) -> None:
         self._file.write(frame(b""))
-        self._file.close()
-        self._files.mv(self._partial, self._path + ".pending")
+        self._writing.close()
 
     def close(self) -> None:
+        """Without `finish`, this removes the file."""
         with suppress(OSError):
-            self._file.close()
-        with suppress(FileNotFoundError):
-            self._files.rm_file(self._partial)
+            self._writing.__exit__(GeneratorExit, GeneratorExit(), None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Node
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.values import flatten
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 from raydata_stats.tensors import TensorSpec
@@ -52,7 +52,7 @@ class Concatenate(Operator):
     def spec(self) -> Any:
         return common_spec(self.inputs)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         index, position = saved or (0, None)
         context.saves(lambda: (index, source.position()))
         while index < len(context.step.inputs):

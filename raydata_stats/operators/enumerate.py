@@ -10,7 +10,7 @@ from raydata_stats.engine.blocks import (
     integers,
 )
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.tensors import TensorSpec
 
 
@@ -35,7 +35,7 @@ class Enumerate(Operator):
         spec = self.inputs[0].spec()
         return None if spec is None else (TensorSpec((), np.int64), spec)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         source = context.open(saved)
         context.saves(source.position)
         for block in context.blocks(source):

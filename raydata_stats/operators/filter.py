@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.engine.blocks import Block
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Failure
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import SavePoints
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.operator import StageLoop
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.map import Calling
 
@@ -20,7 +21,7 @@ class Filter(Calling):
     def identity(self) -> str:
         return f"Filter({self.detail})"
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         position, kept, dropped = saved or (None, 0, 0)
         source = context.open(position)
         context.saves(lambda: (source.position(), kept, dropped))

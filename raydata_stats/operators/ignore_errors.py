@@ -4,9 +4,10 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Failure
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import StageDiedError
 
 
@@ -18,7 +19,7 @@ class IgnoreErrors(Operator):
     def identity(self) -> str:
         return "IgnoreErrors()"
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         source = context.open(saved)
         context.saves(source.position)
         while not isinstance(got := source.read(CHUNK_ELEMENTS), End):

@@ -5,9 +5,10 @@ from collections.abc import Generator, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from raydata_stats.engine.calls import Call
-from raydata_stats.engine.chunk import END, End, Failure, Position, as_items
+from raydata_stats.engine.calls import CallSpec
+from raydata_stats.engine.chunk import END, End, Position, as_items
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.input import Input
 
 
@@ -17,13 +18,13 @@ class Inner(NamedTuple):
     source: Input
 
     def saved(self) -> tuple[Position, Position, Mapping[str, str]]:
-        return self.origin, self.source.position(), self.source.opening.facts
+        return self.origin, self.source.position(), self.source.epoch_context.facts
 
 
 class InnerDatasets:
     """One for each item of `outer`, which it reads but does not use. In parallel, it opens a cycle ahead."""
 
-    def __init__(self, context: Context, call: Call, outer: Input, cycle_length: int) -> None:
+    def __init__(self, context: Context, call: CallSpec, outer: Input, cycle_length: int) -> None:
         self.outer = outer
         self.ended = outer.ended
         self._context = context
@@ -73,7 +74,7 @@ def _opened(context: Context, made: Any, origin: Position, position: Any, facts:
 
 
 def reopened(
-    context: Context, call: Call, position: Position | None, saved: list[Any]
+    context: Context, call: CallSpec, position: Position | None, saved: list[Any]
 ) -> Generator[None, None, tuple[Input, list[Inner | None]]]:
     """The input at `position`, and the saved datasets, made again in one replay of the input."""
     slots: list[Inner | None] = [None] * len(saved)

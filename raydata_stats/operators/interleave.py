@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.engine.blocks import EMPTY
-from raydata_stats.engine.chunk import End, Failure
+from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.operator import SavePoints
+from raydata_stats.engine.operator import StageLoop
 from raydata_stats.operators.inner_datasets import Inner, InnerDatasets, reopened
 from raydata_stats.operators.map import Calling
 
@@ -41,7 +42,7 @@ class Interleave(Calling):
     def spec(self) -> Any:
         return self.output_signature
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         position, slots, turn, taken = saved or (None, [None] * self.cycle_length, 0, 0)
         call = self.call(context.step)
         outer, inners = yield from reopened(context, call, position, slots)

@@ -5,12 +5,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.calls import Call, function_name
+from raydata_stats.engine.calls import CallSpec, function_name
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.mapper import Mapped
 from raydata_stats.engine.node import Step
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -21,8 +21,8 @@ class Calling(Operator):
     def detail(self) -> str:
         return function_name(self.function)
 
-    def call(self, step: Step) -> Call:
-        return Call(self.function, step.label, step.scope, keep=self.keep)
+    def call(self, step: Step) -> CallSpec:
+        return CallSpec(self.function, step.label, step.scope, storage=self.storage)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -60,7 +60,7 @@ class Map(Calling):
         timing = f"{self.detail}::execution_time" if self.reports_execution_time else ""
         return context.mapped(source, self.call(context.step), self.entropy(context), most, timing)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         source = context.open(saved)
         context.saves(source.position)
         with closing(self.results(context, source)) as results:

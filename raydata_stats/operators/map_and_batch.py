@@ -10,9 +10,10 @@ from raydata_stats.engine.blocks import (
     Objects,
     concatenate,
 )
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Failure, Part, sliced
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Part, sliced
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import SavePoints
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.operator import StageLoop
 from raydata_stats.operators.batch import batches_in
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
@@ -43,7 +44,7 @@ class MapAndBatch(Map):
     def spec(self) -> Any:
         return batched_spec(self.output_signature, self.batch_size if self.drop_remainder else None)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         source, size = context.open(saved), self.batch_size
         context.saves(source.position)
         held, count = list[Part](), 0

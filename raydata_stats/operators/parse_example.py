@@ -8,11 +8,11 @@ import numpy as np
 
 from raydata_stats.engine import recording
 from raydata_stats.engine.blocks import Records
-from raydata_stats.engine.calls import Call
+from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.node import Step
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.formats.example.parsing import example_spec, parse_examples
 from raydata_stats.operators.map import Map
-from raydata_stats.sources.example import example_spec, parse_examples
 
 
 def parse_batch(features: Mapping[str, Any], records: Any) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class ParseExample(Map):
     def reports_execution_time(self) -> bool:
         return False
 
-    def call(self, step: Step) -> Call:
+    def call(self, step: Step) -> CallSpec:
         return replace(super().call(step), reads_records=True)
 
     def spec(self) -> Any:

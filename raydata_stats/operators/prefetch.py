@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -30,7 +30,7 @@ class Prefetch(Operator):
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         source = context.open_buffered(saved) if self.capacity else context.open(saved)
         context.saves(source.position)
         for block in context.blocks(source):

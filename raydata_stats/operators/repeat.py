@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 _MOST_EMPTY_PASSES = 1000
@@ -31,14 +31,14 @@ class Repeat(Operator):
             return INFINITE_CARDINALITY
         return UNKNOWN_CARDINALITY if elements < 0 else elements * self.count
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         """For ever, it ends if its first pass is empty, or a great many in a row, rather than spin."""
         number, position, patience = saved or (0, None, 1)
         source = None
         context.saves(lambda: (number, source and source.position(), patience))
         while number != self.count and (patience > 0 or self.count > 0):
-            opening = context.opening._replace(path=(*context.opening.path, number))
-            source = context.open(position, opening=opening)
+            epoch_context = context.epoch_context._replace(path=(*context.epoch_context.path, number))
+            source = context.open(position, epoch_context=epoch_context)
             for block in context.blocks(source):
                 context.one_each(source, block)
                 patience = 1 + _MOST_EMPTY_PASSES if block else patience

@@ -11,19 +11,23 @@ from raydata_stats.engine.blocks import (
 from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.operators.concatenate import common_spec, total_cardinality
-from raydata_stats.operators.draws import Draws
+from raydata_stats.operators.seekable_rng import SeekableRng
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 _WORTH_GATHERING = 16  # fewer ready elements than this are quicker taken one by one
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Sample(Operator):
+class SampleFromDatasets(Operator):
     weights: tuple[float, ...]
     seed: int | None
     stop_on_empty_dataset: bool
+
+    @property
+    def kind(self) -> str:
+        return "Sample"
 
     @property
     def identity(self) -> str:
@@ -45,15 +49,15 @@ class Sample(Operator):
     def spec(self) -> Any:
         return common_spec(self.inputs)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         drawn, positions = saved or (0, [None] * len(self.weights))
         sources = [context.open(position, index) for index, position in enumerate(positions)]
         context.saves(lambda: (drawn, [source.position() for source in sources]))
-        draws = Draws(context.entropy(self.seed))
+        rng = SeekableRng(context.entropy(self.seed))
         while not all(source.ended for source in sources):
             bounds = np.cumsum([0.0 if s.ended else w for s, w in zip(sources, self.weights, strict=True)])
             ready = min(sum(source.available for source in sources), context.room)
-            picks = np.searchsorted(bounds / bounds[-1], draws.fractions(drawn, ready + 1), side="right")
+            picks = np.searchsorted(bounds / bounds[-1], rng.fractions(drawn, ready + 1), side="right")
             count = _gather(context, sources, picks[:-1]) if ready >= _WORTH_GATHERING else 0
             drawn += count
             source = sources[picks[count]]

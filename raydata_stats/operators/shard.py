@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -30,7 +30,7 @@ class Shard(Operator):
         elements = self.inputs[0].cardinality()
         return elements if elements < 0 else len(range(self.index, elements, self.num_shards))
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         position, ahead = saved or (None, self.index)  # elements before the next that is ours
         source = context.open(position)
         context.saves(lambda: (source.position(), ahead))

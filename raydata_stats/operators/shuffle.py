@@ -15,8 +15,8 @@ from raydata_stats.engine.blocks import (
 from raydata_stats.engine.chunk import Position
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.operator import Operator, SavePoints
-from raydata_stats.operators.draws import Draws
+from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.operators.seekable_rng import SeekableRng
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -45,46 +45,46 @@ class Shuffle(Operator):
     def known(self) -> str | None:
         return str(self.drawn_seed) if self.seed is None and not self.reshuffle else None
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
-        fact = context.opening.facts.get(context.step.id)
-        draws = Draws(context.entropy(int(fact) if fact else self.seed, self.reshuffle))
-        pool = _Pool(self.buffer_size, max(context.step.cardinality, 0), draws)
-        anchor, pool.taken, position, drained = saved or (None, 0, None, 0)
+    def run(self, context: Context, saved: Any) -> StageLoop:
+        fact = context.epoch_context.facts.get(context.step.id)
+        rng = SeekableRng(context.entropy(int(fact) if fact else self.seed, self.reshuffle))
+        buffer = _Buffer(self.buffer_size, max(context.step.cardinality, 0), rng)
+        anchor, buffer.taken, position, drained = saved or (None, 0, None, 0)
         source = context.open(anchor)
-        pool.mark(source)
+        buffer.mark(source)
         if position is not None:
             for got in context.replay(source, Position(*position).used):
                 if isinstance(got, Block) and got:
-                    pool.exchange(got)
-                    pool.mark(source)
+                    buffer.exchange(got)
+                    buffer.mark(source)
                 yield
-        context.saves(lambda: (*pool.anchor(source), source.position(), drained))
-        for block in context.blocks(source, lambda: max(pool.missing, 0) + context.room):
+        context.saves(lambda: (*buffer.anchor(source), source.position(), drained))
+        for block in context.blocks(source, lambda: max(buffer.missing, 0) + context.room):
             if block:
-                released = pool.exchange(block)
+                released = buffer.exchange(block)
                 if len(released) < len(block):
                     context.replaced(source, len(block) - len(released))
                 context.one_each(source, released)
             yield
-        rest = pool.rest()
+        rest = buffer.rest()
         while len(places := rest[drained : drained + context.room]):
-            context.emit(pool.slots.take(places))
+            context.emit(buffer.slots.take(places))
             drained += len(places)
             yield
 
 
-class _Pool:
+class _Buffer:
     """The buffer. Where element n of the input lands depends only on n, so replaying the input refills it.
 
     The element that completes the buffer releases the first output. Each later one fills the hole that the
     last output left, and releases the next.
     """
 
-    def __init__(self, size: int, expected: int, draws: Draws) -> None:
+    def __init__(self, size: int, expected: int, rng: SeekableRng) -> None:
         self.taken = 0
         self.slots = Slots(size, expected)
         self._size = size
-        self._draws = draws
+        self._rng = rng
         self._born = np.zeros(0, np.int64)  # for each slot, the number of its element
         self._marks: deque[tuple[Position, int]] = deque()
 
@@ -106,7 +106,7 @@ class _Pool:
         if len(self._born) < size:
             self._born = np.arange(size)
         # Element i of the block lands in slot `holes[i]`, and releases what slot `holes[i + 1]` then holds.
-        holes = self._draws.below(size, first - size, len(block) + 1)
+        holes = self._rng.below(size, first - size, len(block) + 1)
         self._born[holes[:-1]] = np.arange(first, self.taken)
         skipped = 0 if filling else 1  # what the first hole held was released before
         slots.pad(size, block)
@@ -123,8 +123,8 @@ class _Pool:
     def rest(self) -> np.ndarray:
         """The slots that are filled at the input's end, shuffled."""
         released = max(self.taken - self._size + 1, 0)
-        order = self._draws.permutation(released, min(self.taken, self._size - 1))
-        return order + (order >= self._draws.below(self._size, released - 1, 1)) if released else order
+        order = self._rng.permutation(released, min(self.taken, self._size - 1))
+        return order + (order >= self._rng.below(self._size, released - 1, 1)) if released else order
 
     def mark(self, source: Input) -> None:
         if not self._marks or self._marks[-1][1] < self.taken:

@@ -5,7 +5,7 @@ from typing import Any
 
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 
@@ -32,7 +32,7 @@ class Take(Operator):
             return self.count
         return elements if self.count < 0 else min(elements, self.count)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         position, left = saved or (None, self.count)
         if not left:
             return
@@ -77,7 +77,7 @@ class Skip(Operator):
             else max(elements - self.count, 0)
         )
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         position, left = saved or (None, self.count)
         source = context.open(position)
         context.saves(lambda: (source.position(), left))

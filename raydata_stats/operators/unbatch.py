@@ -12,7 +12,7 @@ from raydata_stats.engine.blocks import (
     zipped,
 )
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.values import flatten, is_tensor, map_leaves, own_rows
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.tensors import SparseTensor, TensorSpec
@@ -58,7 +58,7 @@ class Unbatch(Operator):
         spec = self.inputs[0].spec()
         return None if spec is None else map_leaves(row_spec, spec)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         """A batch's rows go out together, so the input's position is all there is to save."""
         source = context.open(saved)
         context.saves(source.position)

@@ -6,9 +6,10 @@ from typing import Any
 from raydata_stats.engine.blocks import (
     zipped,
 )
-from raydata_stats.engine.chunk import End, Failure
+from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 
@@ -33,7 +34,7 @@ class Zip(Operator):
         specs = [node.spec() for node in self.inputs]
         return None if None in specs else self.structure.unflatten(specs)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         positions = saved or [None] * len(context.step.inputs)
         sources = [context.open(position, index) for index, position in enumerate(positions)]
         context.saves(lambda: [source.position() for source in sources])

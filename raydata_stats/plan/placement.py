@@ -9,7 +9,7 @@ from raydata_stats.operators.prefetch import Prefetch
 from raydata_stats.sources.indexed import Indices
 
 
-class Way(NamedTuple):
+class EdgeSpec(NamedTuple):
     """How a process takes from the actor whose last step is called `name`."""
 
     name: str
@@ -18,11 +18,11 @@ class Way(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unit:
+class ProcessSteps:
     """What one process runs."""
 
     step: Step | Remote
-    ways: tuple[Way, ...]
+    edges: tuple[EdgeSpec, ...]
 
     @property
     def steps(self) -> list[Step]:
@@ -44,17 +44,17 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Layout:
-    consumer: Unit
-    actors: dict[str, Unit]
+class ProcessLayout:
+    consumer: ProcessSteps
+    actors: dict[str, ProcessSteps]
     """By the name of their last step."""
 
 
-def place(step: Step, placement: str) -> Layout:
+def place(step: Step, placement: str) -> ProcessLayout:
     placer = _Placer(placement)
-    ways: list[Way] = []
-    root = placer.in_consumer(step, ways, None)
-    return Layout(Unit(root, tuple(ways)), placer.actors)
+    edges: list[EdgeSpec] = []
+    root = placer.in_consumer(step, edges, None)
+    return ProcessLayout(ProcessSteps(root, tuple(edges)), placer.actors)
 
 
 def _rides(step: Step) -> bool:
@@ -68,36 +68,36 @@ def _inputs(step: Step) -> list[Step]:
 
 class _Placer:
     def __init__(self, placement: str) -> None:
-        self.actors: dict[str, Unit] = {}
+        self.actors: dict[str, ProcessSteps] = {}
         self._placement = placement
 
-    def in_consumer(self, step: Step, ways: list[Way], relay: Step | None) -> Step | Remote:
+    def in_consumer(self, step: Step, edges: list[EdgeSpec], relay: Step | None) -> Step | Remote:
         if self._placement == "local":
             return step
         if not (_rides(step) or any(earlier.node.workers.in_consumer for earlier in step.walk())):
-            return self._on_actor(step, ways, relay)
+            return self._on_actor(step, edges, relay)
         relay = self._relay(step, relay)
-        return replace(step, inputs=tuple(self.in_consumer(source, ways, relay) for source in _inputs(step)))
+        return replace(step, inputs=tuple(self.in_consumer(source, edges, relay) for source in _inputs(step)))
 
     def _relay(self, step: Step, later: Step | None) -> Step | None:
         if step.node.does_nothing:
             return later
         return step if isinstance(step.node, Prefetch) and self._placement == "actors" else None
 
-    def _on_actor(self, step: Step, takers_ways: list[Way], relay: Step | None) -> Remote:
-        ways: list[Way] = []
+    def _on_actor(self, step: Step, takers_edges: list[EdgeSpec], relay: Step | None) -> Remote:
+        edges: list[EdgeSpec] = []
         if self._placement == "actors":
-            step = self._with_remote_inputs(step, ways, None)
-        self.actors[step.name] = Unit(step, tuple(ways))
-        takers_ways.append(Way(step.name, relay))
+            step = self._with_remote_inputs(step, edges, None)
+        self.actors[step.name] = ProcessSteps(step, tuple(edges))
+        takers_edges.append(EdgeSpec(step.name, relay))
         return Remote(step.name)
 
-    def _with_remote_inputs(self, step: Step, ways: list[Way], relay: Step | None) -> Step:
+    def _with_remote_inputs(self, step: Step, edges: list[EdgeSpec], relay: Step | None) -> Step:
         relay = self._relay(step, relay)
         inputs = [
-            self._with_remote_inputs(source, ways, relay)
+            self._with_remote_inputs(source, edges, relay)
             if _rides(source)
-            else self._on_actor(source, ways, relay)
+            else self._on_actor(source, edges, relay)
             for source in _inputs(step)
         ]
         return replace(step, inputs=tuple(inputs))

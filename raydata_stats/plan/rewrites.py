@@ -79,7 +79,7 @@ def _fused(node: Node) -> Node:
         name=source.name or node.name,
         location=source.location,
         workers=source.workers,
-        keep=source.keep,
+        storage=source.storage,
         function=source.function,
         output_signature=source.output_signature,
         batch_size=node.batch_size,

@@ -1,1 +1,1 @@
-"""Sources and file formats."""
+"""The operators that have no input."""

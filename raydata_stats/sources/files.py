@@ -12,11 +12,11 @@ from raydata_stats.engine.blocks import (
 )
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.emitter import Entries
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import NotFoundError
+from raydata_stats.formats.format import Format, Piece
+from raydata_stats.formats.paths import checksum_of_names
 from raydata_stats.operators.shard import every_nth
-from raydata_stats.sources.format import Format, Piece
-from raydata_stats.sources.paths import checksum_of_names
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -57,7 +57,7 @@ class Files(Operator):
         except Exception as error:
             yield Piece(error, np.zeros(1, np.int64), None)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         """Saves the cursor before the piece in hand, and how many records after it have gone out."""
         file, cursor, done, seen = saved or (0, None, 0, 0)
         context.saves(lambda: (file, cursor, done, seen))

@@ -13,9 +13,10 @@ from raydata_stats.engine.blocks import (
     Objects,
 )
 from raydata_stats.engine.calls import function_name
-from raydata_stats.engine.chunk import END, Failure, as_items
+from raydata_stats.engine.chunk import END, as_items
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.values import detached, is_tensor
 from raydata_stats.errors import StageDiedError
 
@@ -54,12 +55,16 @@ def _named_parts(value: Any) -> Collection[Any]:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Generator(Operator):
+class FromGenerator(Operator):
     """Resumes by running the generator again, and checks that it gives what it gave before."""
 
     generator: Callable[..., Any]
     args: tuple[Any, ...]
     output_signature: Any
+
+    @property
+    def kind(self) -> str:
+        return "Generator"
 
     @property
     def detail(self) -> str:
@@ -75,7 +80,7 @@ class Generator(Operator):
     def _elements(self) -> Iterator[Any]:
         yield from self.generator(*self.args)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         wanted, expected = saved or (0, 0)
         elements, made, checksum = self._elements(), 0, 0
         advance = context.caller(lambda _: detached(next(elements, END)))

@@ -11,10 +11,10 @@ from raydata_stats.engine.blocks import (
     integers,
 )
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.values import detached
-from raydata_stats.operators.draws import Draws
 from raydata_stats.operators.map import Map
+from raydata_stats.operators.seekable_rng import SeekableRng
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -35,11 +35,11 @@ class Indices(Operator):
     def cardinality(self) -> int:
         return len(range(self.shard[1], self.length, self.shard[0]))
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         done = saved or 0
         context.saves(lambda: done)
         order = (
-            Draws(context.entropy(self.seed)).permutation(0, self.length)
+            SeekableRng(context.entropy(self.seed)).permutation(0, self.length)
             if self.shuffle
             else range(self.length)
         )
@@ -55,7 +55,7 @@ def look_up(source: Any, index: int) -> Any:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Source(Map):
+class Lookup(Map):
     source_type: str
 
     @property

@@ -13,12 +13,12 @@ from raydata_stats.engine.blocks import (
     zipped,
 )
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.operator import Operator, SavePoints
+from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.values import detached, flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.formats.paths import checksum_of_names
 from raydata_stats.operators.stacking import as_array, objects
 from raydata_stats.operators.unbatch import row_spec, slices
-from raydata_stats.sources.paths import checksum_of_names
 from raydata_stats.tensors import SparseSpec, SparseTensor, TensorSpec
 
 
@@ -58,7 +58,7 @@ class Range(Operator):
     def spec(self) -> Any:
         return TensorSpec((), np.int64)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         done = saved or 0
         context.saves(lambda: done)
         while numbers := self.numbers[done : done + context.room]:
@@ -69,8 +69,12 @@ class Range(Operator):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Tensor(Operator):
+class FromTensors(Operator):
     element: Any
+
+    @property
+    def kind(self) -> str:
+        return "Tensor"
 
     @property
     def identity(self) -> str:
@@ -82,7 +86,7 @@ class Tensor(Operator):
     def spec(self) -> Any:
         return map_leaves(_leaf_spec, self.element)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         context.emit(Objects([map_leaves(_fresh, self.element)]))
         yield from ()
 
@@ -135,7 +139,7 @@ class TensorSlice(Operator):
             return None  # the rows may have any structure
         return map_leaves(lambda leaf: row_spec(_leaf_spec(leaf)), self.tensors)
 
-    def run(self, context: Context, saved: Any) -> SavePoints:
+    def run(self, context: Context, saved: Any) -> StageLoop:
         done = saved or 0
         context.saves(lambda: done)
         leaves, structure = flatten(self.tensors)

@@ -123,7 +123,7 @@ class ConsumerStats(_Plain):
 
 
 @dataclass
-class Sample(_Plain):
+class TimelinePoint(_Plain):
     """The consumer's cumulative figures at one moment, and each prefetch's mean fill since the last."""
 
     wall: float
@@ -153,4 +153,4 @@ class RunStats(_Plain):
     consumer: ConsumerStats = field(default_factory=ConsumerStats)
     stages: list[StageStats] = field(default_factory=list)
     """Each stage comes after its inputs and its inner datasets' stages; the last feeds the consumer."""
-    series: list[Sample] = field(default_factory=list)
+    series: list[TimelinePoint] = field(default_factory=list)

@@ -4,7 +4,7 @@ import pickle
 import pytest
 from constructed import HOSTILE, hostile_snapshot, judged, prefetch, run, slow_map, stage
 
-from raydata_stats.diagnosis import diagnose
+from raydata_stats.report.diagnosis import diagnose
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats
 

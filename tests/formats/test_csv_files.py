@@ -10,9 +10,10 @@ from format_reading import assert_resumes, items, records
 
 from raydata_stats.engine.blocks import Array, Objects, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.sources import blocks, lines
-from raydata_stats.sources import csv as csv_format
-from raydata_stats.sources.csv import CsvFormat
+from raydata_stats.formats import byte_stream as blocks
+from raydata_stats.formats import lines
+from raydata_stats.formats.csv import reader as csv_format
+from raydata_stats.formats.csv.reader import CsvFormat
 
 
 def column(write, cells, **options):

@@ -7,11 +7,11 @@ import pytest
 
 from raydata_stats.engine.blocks import Records
 from raydata_stats.errors import InvalidArgumentError
-from raydata_stats.sources import wire
-from raydata_stats.sources.example_proto import DTYPES, decode_example, encode_example
-from raydata_stats.sources.example_rows import decode_rows
-from raydata_stats.sources.example_wire import decode_batch
-from raydata_stats.sources.wire import Unusual
+from raydata_stats.formats.example import protobuf_scan as wire
+from raydata_stats.formats.example.any_layout import decode_batch
+from raydata_stats.formats.example.codec import DTYPES, decode_example, encode_example
+from raydata_stats.formats.example.fixed_layout import decode_rows
+from raydata_stats.formats.example.protobuf_scan import Unusual
 
 NAMES = ["", "a", "b", "ab", "a\0", "é", "sixsix", "seven_7", "image/encoded", "image/encodeD", "n" * 127]
 INTS = [0, 1, -1, 127, 128, -(2**63), 2**63 - 1, *(2 ** (7 * n) - d for n in range(2, 9) for d in (0, 1))]

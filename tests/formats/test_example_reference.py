@@ -7,7 +7,12 @@ import numpy as np
 import pytest
 
 from raydata_stats.errors import InvalidArgumentError
-from raydata_stats.sources.example import FixedLenFeature, VarLenFeature, parse_examples, parse_single_example
+from raydata_stats.formats.example.parsing import (
+    FixedLenFeature,
+    VarLenFeature,
+    parse_examples,
+    parse_single_example,
+)
 from raydata_stats.tensors import SparseTensor
 
 EXPECTED = json.loads((Path(__file__).parents[1] / "reference/tfrecord/expected.json").read_text())

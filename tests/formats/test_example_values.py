@@ -5,7 +5,7 @@ import pytest
 
 from raydata_stats.engine.blocks import Records
 from raydata_stats.errors import InvalidArgumentError
-from raydata_stats.sources.example import (
+from raydata_stats.formats.example.parsing import (
     FixedLenFeature,
     VarLenFeature,
     encode_example,

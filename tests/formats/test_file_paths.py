@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raydata_stats.errors import InvalidArgumentError, NotFoundError
-from raydata_stats.sources.paths import expand, open_file
+from raydata_stats.formats.paths import expand, open_file
 
 
 def test_a_glob_is_sorted_and_a_list_keeps_its_order(write, tmp_path):

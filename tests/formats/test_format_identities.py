@@ -2,12 +2,12 @@
 
 import pytest
 
-from raydata_stats import readers
-from raydata_stats.sources.csv import CsvFormat
-from raydata_stats.sources.jsonl import JsonLinesFormat
-from raydata_stats.sources.parquet import ParquetFormat
-from raydata_stats.sources.text import TextLineFormat
-from raydata_stats.sources.tfrecord import TFRecordFormat
+from raydata_stats.api import readers
+from raydata_stats.formats.csv.reader import CsvFormat
+from raydata_stats.formats.jsonl import JsonLinesFormat
+from raydata_stats.formats.parquet import ParquetFormat
+from raydata_stats.formats.text import TextLineFormat
+from raydata_stats.formats.tfrecord import TFRecordFormat
 
 IDENTITIES = {
     "TFRecordFormat(compression_type=None)": TFRecordFormat(),

@@ -8,10 +8,11 @@ from format_reading import allocating_at_most, assert_resumes, items, pieces, re
 
 from raydata_stats.engine.blocks import Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.sources import blocks, lines
-from raydata_stats.sources.csv import CsvFormat
-from raydata_stats.sources.jsonl import JsonLinesFormat
-from raydata_stats.sources.text import TextLineFormat
+from raydata_stats.formats import byte_stream as blocks
+from raydata_stats.formats import lines
+from raydata_stats.formats.csv.reader import CsvFormat
+from raydata_stats.formats.jsonl import JsonLinesFormat
+from raydata_stats.formats.text import TextLineFormat
 
 ROWS = [{"id": 1, "name": "Zoë"}, {"id": 2, "name": "a, b"}]
 CLEAN = {

@@ -12,10 +12,10 @@ from format_reading import assert_resumes, items, pieces, records
 
 from raydata_stats.engine.blocks import Array, Objects, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.sources import parquet
-from raydata_stats.sources.csv import CsvFormat
-from raydata_stats.sources.jsonl import JsonLinesFormat
-from raydata_stats.sources.parquet import ParquetFormat
+from raydata_stats.formats import parquet
+from raydata_stats.formats.csv.reader import CsvFormat
+from raydata_stats.formats.jsonl import JsonLinesFormat
+from raydata_stats.formats.parquet import ParquetFormat
 
 ROWS = [
     {"id": n, "name": None if n % 4 else "é", "tokens": [n] * (n % 3), "box": {"x": n / 2}, "raw": b"\0"}
@@ -81,7 +81,7 @@ def test_a_column_is_held_in_the_cheapest_block_that_gives_its_values(column, ki
 def test_numbers_are_read_without_importing_pandas(path):
     script = f"""
 import sys
-from raydata_stats.sources.parquet import ParquetFormat
+from raydata_stats.formats.parquet import ParquetFormat
 list(ParquetFormat(["id"]).read({path!r}))
 assert "pandas" not in sys.modules
 """

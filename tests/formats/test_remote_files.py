@@ -10,8 +10,8 @@ import pytest
 from format_reading import assert_resumes
 
 import raydata_stats as rs
-from raydata_stats.sources import blocks
-from raydata_stats.sources.tfrecord import TFRecordFormat, frame
+from raydata_stats.formats import byte_stream as blocks
+from raydata_stats.formats.tfrecord import TFRecordFormat, frame
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # It imports asyncore.
     from pyftpdlib.authorizers import DummyAuthorizer

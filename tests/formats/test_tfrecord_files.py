@@ -11,8 +11,8 @@ from format_reading import allocating_at_most, assert_resumes, items, pieces, re
 
 from raydata_stats import errors
 from raydata_stats.engine.blocks import Records
-from raydata_stats.sources import tfrecord
-from raydata_stats.sources.tfrecord import TFRecordFormat, TFRecordWriter, _checksum, frame
+from raydata_stats.formats import tfrecord
+from raydata_stats.formats.tfrecord import TFRecordFormat, TFRecordWriter, _checksum, frame
 
 REFERENCE = Path(__file__).parents[1] / "reference/tfrecord"
 EXPECTED = json.loads((REFERENCE / "expected.json").read_text())

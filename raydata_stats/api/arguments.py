@@ -1,0 +1,123 @@
+"""Checking what users pass to `Dataset`, and turning it into the fields of a node."""
+
+import inspect
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from raydata_stats.engine.calls import function_name, is_built, unwrapped
+from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.engine.node import Node, Workers
+from raydata_stats.engine.values import flatten
+from raydata_stats.errors import InvalidArgumentError, whole_number
+from raydata_stats.limits import MAX_PARALLEL_CALLS, checked_name
+from raydata_stats.options import AUTOTUNE
+from raydata_stats.tensors import TensorSpec
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def common(name: str | None, function: Any = None) -> dict[str, Any]:
+    """A node's name, and where its function is defined or else where it was added."""
+    inner = unwrapped(function)
+    for candidate in (inner, getattr(inner, "__call__", None)):  # noqa: B004
+        code = getattr(inspect.unwrap(candidate), "__code__", None) if callable(candidate) else None
+        if code is not None and not code.co_filename.startswith(_PACKAGE):
+            file, line = code.co_filename, code.co_firstlineno
+            break
+    else:
+        frame = sys._getframe(1)
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+            frame = frame.f_back
+        file, line = frame.f_code.co_filename, frame.f_lineno
+    return {"name": name and checked_name("name", name), "location": f"{os.path.basename(file)}:{line}"}
+
+
+def calling(source: Node, function: Any, name: str | None, extra_arguments: int = 0) -> dict[str, Any]:
+    """The fields of a node that calls `function` on the elements of `source`."""
+    if not callable(function):
+        raise TypeError(f"expected a function, not {function!r}")
+    if inspect.isfunction(function) and (spec := source.spec()) is not None:
+        count = (len(spec) if type(spec) is tuple else 1) + extra_arguments
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(*[None] * count)
+        except TypeError as error:
+            spread = " (a tuple's parts are separate arguments)" if type(spec) is tuple else ""
+            raise TypeError(f"{function_name(function)} will be given {count}{spread}: {error}") from None
+    storage = DatasetStorage() if is_built(function) else None
+    return {"inputs": (source,), "function": function, "keep": storage, **common(name, function)}
+
+
+def parallel_calls(name: str, value: Any) -> int:
+    count = whole_number(name, value)
+    if count != AUTOTUNE and not 1 <= count <= MAX_PARALLEL_CALLS:
+        raise InvalidArgumentError(f"{name} must be AUTOTUNE or from 1 to {MAX_PARALLEL_CALLS}, not {count}")
+    return count
+
+
+def workers_of(
+    num_parallel_calls: int | None,
+    workers: str = "actors",
+    num_cpus: float | None = None,
+    num_gpus: float | None = None,
+    resources: Mapping[str, float] | None = None,
+) -> Workers:
+    if workers not in ("actors", "threads", "consumer"):
+        raise InvalidArgumentError(f'workers is "actors", "threads" or "consumer", not {workers!r}')
+    asked = {name: amount for name, amount in (("CPU", num_cpus), ("GPU", num_gpus)) if amount is not None}
+    asked = {**(resources or {}), **asked}
+    for name, amount in asked.items():
+        if not 0 <= amount < float("inf") or (amount > 1 and amount % 1):
+            raise InvalidArgumentError(
+                f"the amount of {name} must be a whole number or a fraction of 1, not {amount}"
+            )
+    asked = {name: float(amount) for name, amount in asked.items() if amount}
+    if asked and workers == "consumer":
+        raise InvalidArgumentError('workers="consumer" runs in this process, and so cannot ask for resources')
+    if num_parallel_calls is None:
+        return Workers(1, "", asked, workers == "consumer")
+    count = parallel_calls("num_parallel_calls", num_parallel_calls)
+    return Workers(count, "actors" if workers == "actors" else "threads", asked, workers == "consumer")
+
+
+def signature(output_signature: Any) -> Any:
+    if output_signature is not None and not all(
+        isinstance(leaf, TensorSpec) for leaf in flatten(output_signature)[0]
+    ):
+        raise TypeError(f"output_signature must be made of rs.TensorSpec, not {output_signature!r}")
+    return output_signature
+
+
+def signature_of(types: Any, shapes: Any) -> Any:
+    leaves, structure = flatten(types)
+    sizes: list[Any] = [None] * len(leaves) if shapes is None else structure.flatten_up_to(shapes)
+    return structure.unflatten(map(TensorSpec, sizes, leaves))
+
+
+def optional_seed(seed: Any) -> int | None:
+    return None if seed is None else whole_number("seed", seed)
+
+
+def shard_of(shard: Any) -> tuple[int, int]:
+    if shard is None:
+        return 1, 0
+    if not isinstance(shard, tuple | list) or len(shard) != 2:
+        raise TypeError(f"shard must be (count, index), not {shard!r}")
+    count, index = (
+        whole_number("the number of shards", shard[0], 1),
+        whole_number("a shard's index", shard[1], 0),
+    )
+    if index >= count:
+        raise InvalidArgumentError(
+            f"a shard's index must be below the number of shards, {count}, not {index}"
+        )
+    return count, index
+
+
+def check_shardable(node: Node, shards: int) -> None:
+    if shards > 1 and (random := next((each for each in node.walk() if each.unseeded), None)):
+        raise InvalidArgumentError(
+            f"the shuffle at {random.location} has no seed, so each rank would shard a different order and "
+            "elements would be repeated and lost. Give it a seed, the same on every rank"
+        )

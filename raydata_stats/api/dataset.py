@@ -1,0 +1,489 @@
+"""`Dataset`: an immutable plan of where elements come from and what is done to them."""
+
+import builtins
+import functools
+import math
+import secrets
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from raydata_stats.api import arguments
+from raydata_stats.api.arguments import calling, common, optional_seed, signature, workers_of
+from raydata_stats.api.iterator import Iterator
+from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.engine.node import Node
+from raydata_stats.engine.values import flatten, is_tensor, map_leaves
+from raydata_stats.errors import InvalidArgumentError, whole_number
+from raydata_stats.formats import paths
+from raydata_stats.limits import MAX_DEPTH, MAX_NODES
+from raydata_stats.locations import absolute
+from raydata_stats.operators.batch import Batch
+from raydata_stats.operators.cache import Cache
+from raydata_stats.operators.concatenate import Concatenate
+from raydata_stats.operators.enumerate import Enumerate
+from raydata_stats.operators.filter import Filter
+from raydata_stats.operators.ignore_errors import IgnoreErrors
+from raydata_stats.operators.interleave import FlatMap, Interleave
+from raydata_stats.operators.map import Map, RandomMap
+from raydata_stats.operators.padded_batch import PaddedBatch
+from raydata_stats.operators.prefetch import Prefetch
+from raydata_stats.operators.repeat import Repeat
+from raydata_stats.operators.sample import SampleFromDatasets
+from raydata_stats.operators.shard import Shard
+from raydata_stats.operators.shuffle import Shuffle
+from raydata_stats.operators.stacking import objects
+from raydata_stats.operators.take import Skip, Take
+from raydata_stats.operators.unbatch import Unbatch
+from raydata_stats.operators.watchers import WithOptions
+from raydata_stats.operators.zip import Zip
+from raydata_stats.options import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Options
+from raydata_stats.plan.rewrites import options_of
+from raydata_stats.sources.generator import FromGenerator
+from raydata_stats.sources.indexed import Indices, Lookup, look_up
+from raydata_stats.sources.memory import FromTensors, Range, TensorSlice, sliceable
+from raydata_stats.tensors import SparseSpec, SparseTensor
+
+Function = Callable[..., Any]
+DEFAULT_CYCLE_LENGTH = 8
+"""Not the number of cores, as in tf.data: the order of elements must not depend on the machine."""
+
+
+class Dataset:
+    """A plan. Building one starts nothing; iterating over it does.
+
+    Every stage takes `name=`, which replaces its kind in statistics. A function is given a tuple's parts as
+    separate arguments. Order is always kept, whatever `deterministic` says.
+    """
+
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise TypeError("a Dataset starts from a source, such as Dataset.range or TFRecordDataset")
+        if node.depth > MAX_DEPTH or node.size > MAX_NODES:
+            raise InvalidArgumentError(
+                f"a pipeline has at most {MAX_DEPTH} nodes in a row and {MAX_NODES:,} in all. To join many "
+                "datasets, use flat_map or interleave"
+            )
+        self._node = node
+        self._next_epoch = 0
+        self._tuned: dict[str, int] = {}
+
+    # Sources
+
+    @staticmethod
+    def range(*args: int, name: str | None = None) -> "Dataset":
+        """The ints of Python's `range(*args)`."""
+        if len(args) == 3 and args[2] == 0:
+            raise InvalidArgumentError("a range's step must not be 0")
+        return Dataset(Range(numbers=builtins.range(*args), **common(name)))
+
+    @staticmethod
+    def from_tensors(tensors: Any, name: str | None = None) -> "Dataset":
+        """One element."""
+        flatten(tensors)
+        return Dataset(FromTensors(element=tensors, **common(name)))
+
+    @staticmethod
+    def from_tensor_slices(tensors: Any, name: str | None = None) -> "Dataset":
+        """The rows of an array or list, or of each one in a tuple or dict."""
+        tensors = sliceable(tensors)
+        return Dataset(TensorSlice(tensors=tensors, length=len(flatten(tensors)[0][0]), **common(name)))
+
+    @staticmethod
+    def from_generator(
+        generator: Function,
+        output_types: Any = None,
+        output_shapes: Any = None,
+        args: Sequence[Any] | None = None,
+        output_signature: Any = None,
+        name: str | None = None,
+    ) -> "Dataset":
+        """What `generator(*args)` yields. It is called for each pass, and again to recover or resume."""
+        if not callable(generator):
+            raise TypeError(
+                f"from_generator takes the function, not a {type(generator).__name__}: leave out the ()"
+            )
+        if output_types is not None:
+            output_signature = arguments.signature_of(output_types, output_shapes)
+        fields = {"args": tuple(args or ()), "output_signature": signature(output_signature)}
+        return Dataset(FromGenerator(generator=generator, **fields, **common(name, generator)))
+
+    @staticmethod
+    def from_source(
+        source: Any,
+        shuffle: bool = False,
+        seed: int | None = None,
+        num_parallel_calls: int | None = None,
+        shard: tuple[int, int] | None = None,
+        *,
+        workers: str = "actors",
+        name: str | None = None,
+    ) -> "Dataset":
+        """`source[i]` for each i below `len(source)`: in order, or in a new global order each epoch."""
+        if not hasattr(source, "__len__") or not hasattr(source, "__getitem__"):
+            raise TypeError(f"a {type(source).__name__} has no __len__ and __getitem__; try from_generator")
+        share = arguments.shard_of(shard)
+        indices = Indices(
+            length=len(source), shuffle=bool(shuffle), seed=optional_seed(seed), shard=share, **common(None)
+        )
+        arguments.check_shardable(indices, share[0])
+        return Dataset(
+            Lookup(
+                inputs=(indices,),
+                function=functools.partial(look_up, source),
+                source_type=type(source).__name__,
+                workers=workers_of(num_parallel_calls, workers),
+                **common(name, source.__getitem__),
+            )
+        )
+
+    @staticmethod
+    def list_files(
+        file_pattern: Any, shuffle: bool | None = None, seed: int | None = None, name: str | None = None
+    ) -> "Dataset":
+        """The paths that a glob or a list of them matches: shuffled, or sorted with `shuffle=False`."""
+        found = Dataset.from_tensor_slices(objects(paths.expand(file_pattern)), name)
+        return found.shuffle(len(found), seed) if shuffle or shuffle is None else found
+
+    @staticmethod
+    def zip(*datasets: Any, name: str | None = None) -> "Dataset":
+        """One element of each dataset at a time, in their tuple or dict, until the shortest ends."""
+        given = datasets[0] if len(datasets) == 1 else datasets
+        leaves, structure = flatten(tuple(given) if isinstance(given, list) else given)
+        return Dataset(Zip(inputs=_nodes("zip", leaves), structure=structure, **common(name)))
+
+    @staticmethod
+    def sample_from_datasets(
+        datasets: Sequence["Dataset"],
+        weights: Sequence[float] | None = None,
+        seed: int | None = None,
+        stop_on_empty_dataset: bool = False,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Takes each element from a dataset drawn by weight."""
+        nodes = _nodes("sample_from_datasets", datasets)
+        shares = [1.0] * len(nodes) if weights is None else [float(weight) for weight in weights]
+        if len(shares) != len(nodes) or not all(0 <= share < math.inf for share in shares) or not any(shares):
+            raise InvalidArgumentError(
+                f"weights must be {len(nodes)} numbers, none negative and not all 0: {shares}"
+            )
+        return _checked(
+            SampleFromDatasets(
+                inputs=tuple(node for node, share in builtins.zip(nodes, shares, strict=True) if share),
+                weights=tuple(filter(None, shares)),
+                seed=optional_seed(seed),
+                stop_on_empty_dataset=bool(stop_on_empty_dataset),
+                **common(name),
+            )
+        )
+
+    # Transformations
+
+    def _then(self, kind: type[Node], name: str | None, **fields: Any) -> "Dataset":
+        return Dataset(kind(inputs=(self._node,), **fields, **common(name)))
+
+    def map(
+        self,
+        map_func: Function,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
+        *,
+        workers: str = "actors",
+        output_signature: Any = None,
+        num_cpus: float | None = None,
+        num_gpus: float | None = None,
+        resources: Mapping[str, float] | None = None,
+    ) -> "Dataset":
+        """Applies a function, or a class whose instances are callable, built once for each worker.
+
+        Parallel calls run on "actors" or on "threads" of the stage's actor. `workers="consumer"` runs this
+        and every later stage in the process that iterates. Resources are for each actor that makes calls.
+        """
+        worker_pool = workers_of(num_parallel_calls, workers, num_cpus, num_gpus, resources)
+        fields = calling(self._node, map_func, name)
+        return Dataset(Map(workers=worker_pool, output_signature=signature(output_signature), **fields))
+
+    def random_map(
+        self,
+        map_func: Function,
+        seed: int | None = None,
+        num_parallel_calls: int | None = None,
+        name: str | None = None,
+        *,
+        workers: str = "actors",
+        output_signature: Any = None,
+        num_cpus: float | None = None,
+        num_gpus: float | None = None,
+        resources: Mapping[str, float] | None = None,
+    ) -> "Dataset":
+        """Like `map`, with a NumPy generator as the last argument, fixed by seed, epoch and position."""
+        worker_pool = workers_of(num_parallel_calls, workers, num_cpus, num_gpus, resources)
+        fields = calling(self._node, map_func, name, 1)
+        return Dataset(
+            RandomMap(
+                seed=optional_seed(seed),
+                workers=worker_pool,
+                output_signature=signature(output_signature),
+                **fields,
+            )
+        )
+
+    def filter(self, predicate: Function, name: str | None = None) -> "Dataset":
+        """Keeps the elements for which `predicate` is true."""
+        return Dataset(Filter(**calling(self._node, predicate, name)))
+
+    def flat_map(
+        self, map_func: Function, name: str | None = None, *, output_signature: Any = None
+    ) -> "Dataset":
+        """The elements of each dataset that `map_func` returns, one dataset after another."""
+        return Dataset(
+            FlatMap(output_signature=signature(output_signature), **calling(self._node, map_func, name))
+        )
+
+    def interleave(
+        self,
+        map_func: Function,
+        cycle_length: int | None = None,
+        block_length: int | None = None,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
+        *,
+        output_signature: Any = None,
+    ) -> "Dataset":
+        """Takes `block_length` (1) elements in turn from `cycle_length` (8) of `map_func`'s datasets.
+
+        With `num_parallel_calls`, that many of them are read at once, on threads.
+        """
+        cycle = AUTOTUNE if cycle_length is None else arguments.parallel_calls("cycle_length", cycle_length)
+        return Dataset(
+            Interleave(
+                cycle_length=DEFAULT_CYCLE_LENGTH if cycle == AUTOTUNE else cycle,
+                block_length=1 if block_length is None else whole_number("block_length", block_length, 1),
+                workers=workers_of(num_parallel_calls, "threads"),
+                output_signature=signature(output_signature),
+                **calling(self._node, map_func, name),
+            )
+        )
+
+    def batch(
+        self,
+        batch_size: int,
+        drop_remainder: bool = False,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
+        *,
+        collate_fn: Function | None = None,
+    ) -> "Dataset":
+        """Stacks elements part by part into arrays, or gives their list to `collate_fn`.
+
+        It always runs in the stage's own thread: `num_parallel_calls` is there for code from tf.data.
+        """
+        if collate_fn is not None and not callable(collate_fn):
+            raise TypeError(f"collate_fn must be a function, not {collate_fn!r}")
+        size = whole_number("batch_size", batch_size, 1)
+        return self._then(
+            Batch, name, batch_size=size, drop_remainder=bool(drop_remainder), collate_fn=collate_fn
+        )
+
+    def padded_batch(
+        self,
+        batch_size: int,
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        drop_remainder: bool = False,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Like `batch`, padding each dimension to the given size or to the batch's longest."""
+        fields = {
+            "batch_size": whole_number("batch_size", batch_size, 1),
+            "drop_remainder": bool(drop_remainder),
+        }
+        padded = self._then(
+            PaddedBatch, name, padded_shapes=padded_shapes, padding_values=padding_values, **fields
+        )
+        return _checked(padded._node)
+
+    def unbatch(self, name: str | None = None) -> "Dataset":
+        """Splits each element along its first dimension."""
+        return _checked(self._then(Unbatch, name)._node)
+
+    def shuffle(
+        self,
+        buffer_size: int,
+        seed: int | None = None,
+        reshuffle_each_iteration: bool | None = True,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Draws each element from a buffer of the next `buffer_size`; of all, for `UNKNOWN_CARDINALITY`."""
+        size = 2**60 if buffer_size == UNKNOWN_CARDINALITY else whole_number("buffer_size", buffer_size, 1)
+        again = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
+        seeds = {"seed": optional_seed(seed), "drawn_seed": secrets.randbits(63)}
+        return self._then(Shuffle, name, buffer_size=min(size, 2**60), reshuffle=again, **seeds)
+
+    def repeat(self, count: int | None = None, name: str | None = None) -> "Dataset":
+        """`count` passes over the input, or endless ones."""
+        return self._then(Repeat, name, count=-1 if count is None else whole_number("count", count, -1))
+
+    def take(self, count: int, name: str | None = None) -> "Dataset":
+        """The first `count` elements; all for -1."""
+        return self._then(Take, name, count=whole_number("count", count, -1))
+
+    def skip(self, count: int, name: str | None = None) -> "Dataset":
+        """All but the first `count` elements; none for -1."""
+        return self._then(Skip, name, count=whole_number("count", count, -1))
+
+    def shard(self, num_shards: int, index: int, name: str | None = None) -> "Dataset":
+        """Every `num_shards`-th element, from the `index`-th. A source's `shard=` saves reading the rest."""
+        count, index = arguments.shard_of((num_shards, index))
+        arguments.check_shardable(self._node, count)
+        return self._then(Shard, name, num_shards=count, index=index)
+
+    def enumerate(self, start: int = 0, name: str | None = None) -> "Dataset":
+        """Pairs of a number and an element."""
+        return self._then(Enumerate, name, start=whole_number("start", start))
+
+    def concatenate(self, dataset: "Dataset", name: str | None = None) -> "Dataset":
+        """These elements, then those of `dataset`."""
+        return _checked(Concatenate(inputs=_nodes("concatenate", [self, dataset]), **common(name)))
+
+    def cache(self, filename: Any = "", name: str | None = None) -> "Dataset":
+        """Keeps the first complete pass, in memory or in a file, and serves later passes from it."""
+        return self._then(
+            Cache, name, storage=DatasetStorage(), filename=absolute(filename) if filename else ""
+        )
+
+    def prefetch(self, buffer_size: int, name: str | None = None) -> "Dataset":
+        """Keeps at least `buffer_size` elements ready."""
+        return self._then(Prefetch, name, capacity=whole_number("buffer_size", buffer_size, AUTOTUNE))
+
+    def ignore_errors(self, log_warning: bool = False, name: str | None = None) -> "Dataset":
+        """Drops the errors of earlier stages, and counts them by stage and type."""
+        return self._then(IgnoreErrors, name, log_warning=bool(log_warning))
+
+    def apply(self, transformation_func: Callable[["Dataset"], "Dataset"]) -> "Dataset":
+        """`transformation_func(self)`."""
+        if not isinstance(dataset := transformation_func(self), Dataset):
+            raise TypeError(
+                f"the function given to apply must return a Dataset, not {type(dataset).__name__}"
+            )
+        return dataset
+
+    def with_options(self, options: Options, name: str | None = None) -> "Dataset":
+        """Sets options for the whole pipeline, as they are now. Of two that set the same, the later wins."""
+        if not isinstance(options, Options):
+            raise TypeError(f"with_options takes an rs.Options, not {options!r}")
+        dataset = self._then(WithOptions, name, options=Options()._merged(options))
+        options_of(dataset._node)  # refuses a second aggregator
+        return dataset
+
+    # Iterating
+
+    def __iter__(self) -> Iterator:
+        return self.make_one_shot_iterator()
+
+    def make_one_shot_iterator(self, epoch: int | None = None) -> Iterator:
+        """An iterator that has started, at this dataset's next epoch or at `epoch`."""
+        iterator = Iterator(self)
+        iterator.initialize(epoch)
+        return iterator
+
+    def make_initializable_iterator(self) -> Iterator:
+        """An iterator that waits for `initialize()` or `load_state_dict()`."""
+        return Iterator(self)
+
+    def as_numpy_iterator(self) -> Iterator:
+        """Like `iter()`, but any PyTorch tensors come as NumPy arrays."""
+        return self._converting(_without_tensors)
+
+    def _converting(self, convert: Callable[[Any], Any]) -> Iterator:
+        iterator = Iterator(self, convert)
+        iterator.initialize()
+        return iterator
+
+    def to_torch(self, device: Any = None, pin_memory: bool = False) -> Any:
+        """A stand-in for a PyTorch DataLoader, whose iterators yield tensors."""
+        from raydata_stats.integrations.torch_loader import TorchLoader
+
+        return TorchLoader(self, self._converting, device, pin_memory)
+
+    def _begin_epoch(self, epoch: int | None) -> int:
+        epoch = self._next_epoch if epoch is None else epoch
+        self._next_epoch = epoch + 1
+        return epoch
+
+    # Describing. None of these runs a user's function.
+
+    def cardinality(self) -> int:
+        """The number of elements, `INFINITE_CARDINALITY` or `UNKNOWN_CARDINALITY`."""
+        return self._node.cardinality()
+
+    def __len__(self) -> int:
+        if (count := self.cardinality()) < 0:
+            raise TypeError(
+                f"the dataset's length is {'infinite' if count == INFINITE_CARDINALITY else 'unknown'}"
+            )
+        return count
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def element_spec(self) -> Any:
+        """A `TensorSpec` for each part of an element, or None if unknown."""
+        return self._node.spec()
+
+    def _from_spec(self, function: Function) -> Any:
+        return None if (spec := self.element_spec) is None else map_leaves(function, spec)
+
+    @property
+    def output_types(self) -> Any:
+        return self._from_spec(lambda spec: spec.dtype)
+
+    @property
+    def output_shapes(self) -> Any:
+        return self._from_spec(lambda spec: spec.shape)
+
+    @property
+    def output_classes(self) -> Any:
+        return self._from_spec(lambda spec: SparseTensor if isinstance(spec, SparseSpec) else np.ndarray)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {_described(self._node)}>"
+
+
+def _described(node: Node) -> str:
+    own = f"{node.name or node.kind}({node.detail})" if node.detail else node.name or node.kind
+    inputs = [_described(source) for source in node.inputs]
+    return (
+        own
+        if not inputs
+        else f"{inputs[0]} -> {own}"
+        if len(inputs) == 1
+        else f"[{', '.join(inputs)}] -> {own}"
+    )
+
+
+def _nodes(what: str, datasets: Sequence[Any]) -> tuple[Node, ...]:
+    if isinstance(datasets, Dataset) or not all(isinstance(dataset, Dataset) for dataset in datasets):
+        raise TypeError(f"{what} takes datasets, not {datasets!r}")
+    if not datasets:
+        raise InvalidArgumentError(f"{what} needs at least one dataset")
+    return tuple(dataset._node for dataset in datasets)
+
+
+def _checked(node: Node) -> Dataset:
+    """Raises now whatever the specs already show to be wrong."""
+    dataset = Dataset(node)
+    node.spec()
+    return dataset
+
+
+def _without_tensors(element: Any) -> Any:
+    if "torch" not in sys.modules:
+        return element
+    return map_leaves(lambda leaf: leaf.numpy(force=True) if is_tensor(leaf) else leaf, element)

@@ -1,0 +1,1 @@
+"""A run in the loop's process: supervising actors, collecting and reporting statistics, checkpoints."""

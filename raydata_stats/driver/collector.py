@@ -1,0 +1,160 @@
+"""What one run has handed over, on its way to the aggregators."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from raydata_stats.actors.aggregator_client import client_at
+from raydata_stats.driver import reporting
+from raydata_stats.driver.loop_clock import LoopClock
+from raydata_stats.stats.ledger import FACT, Key, Ledger, Scope, commit
+from raydata_stats.stats.run_length import Numbers, concatenated
+from raydata_stats.stats.telemetry import RunStats, StageStats, TimelinePoint
+from raydata_stats.stats.totals import Totals
+
+REPORT_SECONDS = 1.0
+MOST_POINTS = 100
+_MOST_PENDING = 200_000  # numbers held, each piece counted as at least `_SMALL`
+_SMALL = 256
+
+
+class StatsCollector:
+    """Entries wait here to be committed in bulk. Any thread may call any method."""
+
+    def __init__(
+        self,
+        description: RunStats,
+        settle: Callable[[], None],
+        stages: Callable[[bool], list[StageStats]],
+        scopes: Sequence[Scope] = (),
+        delimiter: str = "_",
+    ) -> None:
+        """`settle` calls `add` for all that was handed over. `stages(fresh)` gives the telemetry."""
+        self.clock = LoopClock()
+        self._description, self._settle, self._stages = description, settle, stages
+        self._scopes, self._delimiter = list(scopes), delimiter
+        self._default: Scope | None = None
+        self._reporters: dict[tuple[str, str], reporting.Reporter] = {}
+        self._pending: dict[Key, list[Numbers]] = {}
+        self._entries = self._unreported = 0
+        self._timeline = _Timeline()
+        self._reported_at = time.monotonic()
+        self._lock = threading.RLock()
+        reporting.register(self)
+
+    @property
+    def watched(self) -> bool:
+        return bool(self._default or self._scopes)
+
+    def attach(self, scope: Scope, rank: int | None) -> None:
+        """From the next element on, `scope` takes the entries that have none, and the telemetry."""
+        self._settle()
+        with self._lock:
+            self._commit()
+            self._default, self._description.rank = scope, rank
+
+    def add(self, ledger: Ledger, delivered: int) -> None:
+        with self._lock:
+            self.clock.delivered += delivered
+            self._unreported += delivered
+            for key, (values, _) in ledger.series.items():
+                if key.kind != FACT and (key.scope or self._default):
+                    self._pending.setdefault(key, []).append(values)
+                    self._entries += max(len(getattr(values, "firsts", values)), _SMALL)
+            if self._entries > _MOST_PENDING:
+                self._commit()
+
+    def _reporter(self, scope: Scope) -> reporting.Reporter:
+        if (place := (scope.address, scope.tag)) not in self._reporters:
+            self._reporters[place] = reporting.Reporter(
+                client_at(scope.address), scope.tag, self._description.rank
+            )
+        return self._reporters[place]
+
+    def _outermost(self) -> list[Scope]:
+        """One scope of each aggregator. The last is the outermost of all."""
+        scopes = [*self._scopes, *filter(None, [self._default])]
+        return [
+            scope
+            for i, scope in enumerate(scopes)
+            if all(s.address != scope.address for s in scopes[i + 1 :])
+        ]
+
+    def _commit(self) -> None:
+        deltas: dict[Scope, Totals] = {}
+        for key, parts in self._pending.items():
+            scope = key.scope or self._default
+            assert scope is not None
+            apart = any(len(part) > _MOST_PENDING // 8 for part in parts)
+            for values in parts if apart else [concatenated(parts)]:
+                commit(key, values, deltas.setdefault(scope, Totals()), scope, self._delimiter)
+        for scope, delta in deltas.items():
+            self._reporter(scope).add(delta, 0)
+        for scope in self._outermost():
+            self._reporter(scope).add(Totals(), self._unreported)
+        self._pending, self._entries, self._unreported = {}, 0, 0
+
+    def telemetry(self, fresh: bool) -> RunStats:
+        stages = self._stages(fresh)
+        self._settle()
+        with self._lock:
+            restarts = sum(stage.restarts for stage in stages)
+            run = replace(self._description, consumer=self.clock.read(), stages=stages, restarts=restarts)
+            return replace(run, series=self._timeline.extended(run))
+
+    def collect(self, telemetry: bool) -> list[reporting.Reporter]:
+        run = self.telemetry(True) if telemetry and self.watched else None
+        self._settle()
+        with self._lock:
+            self._commit()
+            if run is not None:
+                self._reporter(self._outermost()[-1]).observe(run)
+            return list(self._reporters.values())
+
+    def tick(self) -> None:
+        if time.monotonic() - self._reported_at >= REPORT_SECONDS:
+            self._reported_at = time.monotonic()
+            self.clock.fold()
+            for reporter in self.collect(True):
+                reporter.send()
+        elif self.watched and self._timeline.is_due(self.clock.age):
+            self.telemetry(False)
+
+    def finish(self) -> None:
+        self._description.finished = True
+        for reporter in self.collect(True):
+            reporter.finish()
+        reporting.unregister(self)
+        self._settle, self._stages = lambda: None, lambda _: []  # these refer to the run, and so to its data
+        self._reporters, self._scopes, self._default = (
+            {},
+            [],
+            None,
+        )  # a reporter keeps a private aggregator alive
+
+
+class _Timeline:
+    """Samples of a run, thinned so that they always span all of it."""
+
+    def __init__(self) -> None:
+        self._points: list[TimelinePoint] = []
+        self._spacing = 0.2
+        self._filled: dict[str, tuple[float, int]] = {}
+
+    def is_due(self, wall: float) -> bool:
+        return not self._points or wall - self._points[-1].wall >= self._spacing
+
+    def extended(self, run: RunStats) -> list[TimelinePoint]:
+        loop = run.consumer
+        if run.finished or self.is_due(loop.wall):
+            point = TimelinePoint(loop.wall, loop.delivered, loop.waiting, loop.stepping)
+            for stage in run.stages:
+                fill, taken = self._filled.get(stage.name, (0.0, 0))
+                if stage.capacity and stage.elements_out > taken:
+                    point.fill[stage.name] = min((stage.fill - fill) / (stage.elements_out - taken), 1.0)
+                    self._filled[stage.name] = stage.fill, stage.elements_out
+            self._points.append(point)
+        if len(self._points) > MOST_POINTS:
+            self._points, self._spacing = self._points[::2], self._spacing * 2
+        return self._points.copy()

@@ -1,0 +1,220 @@
+"""Sending totals and telemetry to an aggregator, without ever holding up the elements."""
+
+import atexit
+import dataclasses
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+from raydata_stats.actors.aggregator_client import AggregatorClient, PendingAnswer, all_clients
+from raydata_stats.actors.start import ray_session
+from raydata_stats.aggregation.mergeable_totals import MergeableTotals
+from raydata_stats.aggregation.protocol import Receipt, Report, to_text
+from raydata_stats.errors import Error, InvalidArgumentError
+from raydata_stats.limits import MAX_SERIES
+from raydata_stats.stats.telemetry import RunStats
+from raydata_stats.stats.totals import Totals
+
+FINISH_WAIT = 2.0
+READ_WAIT = 30.0
+_STALLED_AFTER = 5.0
+_TOO_MANY_SERIES = f"One tag holds at most {MAX_SERIES:,} histograms, scalars and counter labels"
+
+_order = itertools.count()
+
+
+@dataclasses.dataclass
+class _Part:
+    sequence: int
+    content: MergeableTotals
+    stamp: int = 0
+    text: str = ""
+
+
+class Reporter:
+    """One reporter: one run of one iterator, under one tag and rank. Any thread may call any method."""
+
+    def __init__(self, client: AggregatorClient, tag: str, rank: int | None) -> None:
+        self._client, self._tag, self._rank = client, tag, rank
+        self._id = os.urandom(8).hex()
+        self._order = next(_order)
+        self._lock = threading.RLock()
+        self._unsent = MergeableTotals()
+        self._parts: list[_Part] = []
+        self._run: str | None = None
+        self._sequence = self._delivered = self._began = 0
+        self._finished = False
+        self._call: PendingAnswer | None = None
+        self._called_at = 0.0
+
+    def add(self, delta: Totals, delivered: int) -> None:
+        """Takes what was committed, and counts the elements delivered, since the last `add`."""
+        with self._lock:
+            self._unsent.absorb(MergeableTotals(delta))
+            self._delivered += delivered
+
+    def observe(self, run: RunStats) -> None:
+        self._run = to_text(dataclasses.replace(run, tag=self._tag, rank=self._rank).to_plain())
+
+    def send(self) -> None:
+        """Sends everything so far, unless the last report is still on its way. Never waits or raises."""
+        with self._lock, _forgiving(self._client):
+            if self._finished:
+                return
+            if self._call:
+                early = self._client.starting or time.monotonic() - self._called_at < _STALLED_AFTER
+                if early and not self._call.done():
+                    return
+                # Ray retries whatever can pass, so a failed call is the last, and no parts pile up after it.
+                self._settle(self._client.answer(self._call, 0)[0][0])
+            self._call = self._client.submit("report", reports=[self._report(telemetry=True)])
+            self._called_at = time.monotonic()
+
+    def finish(self) -> None:
+        """Sends the final report, and waits a little for its receipt. Never raises."""
+        with _forgiving(self._client):
+            with self._lock:
+                if self._finished:
+                    return
+                self._finished = True
+                report = self._report(telemetry=True)
+            call = self._client.submit("report", reports=[report])
+            if _patient_answer(self._client, call, FINISH_WAIT)[0].refused:
+                self._warn_of_refusal()
+
+    def _report(self, telemetry: bool) -> Report:
+        with self._lock:
+            self._sequence += 1
+            if len(self._unsent.totals):
+                self._parts.append(_Part(self._sequence, self._unsent))
+                self._unsent = MergeableTotals()
+            for part in self._parts:
+                part.text = part.text or part.content.to_text()
+                if part.content.refused:
+                    self._warn_of_refusal()
+            return Report(
+                self._id,
+                self._sequence,
+                self._tag,
+                self._rank,
+                [(part.sequence, part.stamp, part.text) for part in self._parts],
+                self._delivered,
+                self._run if telemetry or self._finished else None,
+                self._began,
+                self._finished,
+            )
+
+    def _settle(self, receipt: Receipt) -> None:
+        """Forgets the parts that a reset has wiped, and joins those that are acknowledged into one."""
+        with self._lock:
+            self._began = receipt.began
+            parts = self._parts = [part for part in self._parts if part.sequence > receipt.floor]
+            if not parts or not (parts[0].stamp or parts[0].sequence in receipt.stamps):
+                return
+            first = parts[0]
+            if not first.stamp:
+                first.stamp, first.text = receipt.stamps[first.sequence], ""
+                first.content.written = dict.fromkeys(first.content.totals.scalars, first.stamp)
+            while len(parts) > 1 and parts[1].sequence in receipt.stamps:
+                part = parts.pop(1)
+                first.sequence, first.stamp, first.text = part.sequence, receipt.stamps[part.sequence], ""
+                first.content.absorb(part.content, first.stamp)
+
+    def _warn_of_refusal(self) -> None:
+        self._client.warn(f"{_TOO_MANY_SERIES}; further ones are left out.", topic="series")
+
+
+class Collector(Protocol):
+    def collect(self, telemetry: bool) -> list[Reporter]:
+        """Pushes everything up to this instant into its reporters, and returns them."""
+
+
+_collectors: "weakref.WeakSet[Collector]" = weakref.WeakSet()
+_collectors_lock = threading.RLock()
+
+
+def register(collector: Collector) -> None:
+    """From now on, whatever this process reads from an aggregator includes the collector's latest."""
+    with _collectors_lock:
+        _collectors.add(collector)
+
+
+def unregister(collector: Collector) -> None:
+    with _collectors_lock:
+        _collectors.discard(collector)
+
+
+def ask(client: AggregatorClient, verb: str, *arguments: Any, telemetry: bool = False) -> Any:
+    """Delivers this process's reports and makes a call, in one round trip."""
+    reporters = _collect(client, telemetry)
+    call = client.submit(verb, *arguments, reports=[reporter._report(telemetry) for reporter in reporters])
+    receipts, result = client.answer(call, READ_WAIT)
+    _settle(reporters, receipts)
+    return result
+
+
+def record(client: AggregatorClient, delta: Totals) -> None:
+    """Adds `delta` to the untagged totals, after whatever this process's iterators have committed."""
+    receipts = []
+    ordered = delta.scalars and not client.stalled_for()  # only for scalars does the order matter
+    reporters = _collect(client, telemetry=False) if ordered else []
+    with _forgiving(client):
+        own = Report(os.urandom(8).hex(), 1, "", None, [(1, 0, MergeableTotals(delta).to_text())], final=True)
+        call = client.submit("report", reports=[*(reporter._report(False) for reporter in reporters), own])
+        receipts = _patient_answer(client, call, FINISH_WAIT)
+        _settle(reporters, receipts)
+    if receipts and receipts[-1].refused:
+        raise InvalidArgumentError(_TOO_MANY_SERIES)
+
+
+def flush(client: AggregatorClient, step: int | None, wait: float = READ_WAIT) -> None:
+    reporters = _collect(client, telemetry=True)
+    with _forgiving(client):
+        call = client.submit("flush", step, reports=[reporter._report(True) for reporter in reporters])
+        _settle(reporters, _patient_answer(client, call, wait))
+
+
+def _collect(client: AggregatorClient | None, telemetry: bool) -> list[Reporter]:
+    """The live reporters to one aggregator, or to all, oldest first."""
+    with _collectors_lock:
+        collectors = list(_collectors)
+    reporters = {reporter for collector in collectors for reporter in collector.collect(telemetry)}
+    return sorted(
+        (each for each in reporters if client in (None, each._client)), key=lambda each: each._order
+    )
+
+
+def _settle(reporters: Sequence[Reporter], receipts: Sequence[Receipt]) -> None:
+    for reporter, receipt in zip(reporters, receipts, strict=False):
+        reporter._settle(receipt)
+
+
+def _patient_answer(client: AggregatorClient, call: PendingAnswer, wait: float) -> list[Receipt]:
+    """Waits for the receipts, unless such a wait was already in vain. The call stays on its way."""
+    return client.answer(call, 0 if client.stalled_for() >= wait else wait)[0]
+
+
+@contextmanager
+def _forgiving(client: AggregatorClient) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if ray_session() or not client.was_reached:  # a Ray that the user has shut down is no news
+            client.warn(f"{error}. The run goes on without it.")
+
+
+@atexit.register  # after Ray's own hook, and so run before it
+def _finish_all() -> None:
+    """Keeps the statistics of a script that ends in mid-run, and saves them before its Ray goes."""
+    if ray_session():
+        with suppress(Exception):
+            for reporter in _collect(None, telemetry=True):
+                reporter.finish()
+            for client in all_clients():
+                if client.writes and not client.stalled_for():
+                    flush(client, None)

@@ -1,0 +1,24 @@
+"""Storage that lasts as long as the `Dataset` that owns it: a complete cache, or built functions."""
+
+import uuid
+import weakref
+from typing import Any
+
+_STORAGES: "weakref.WeakValueDictionary[str, DatasetStorage]" = weakref.WeakValueDictionary()
+
+
+class DatasetStorage:
+    """Pickles without its contents. In each process, all copies of one of these are the same object."""
+
+    def __init__(self, identity: str = "") -> None:
+        self.id = identity or uuid.uuid4().hex
+        self.contents: list[Any] = []
+        self.fact: str | None = None
+        _STORAGES[self.id] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find, (self.id,)
+
+
+def _find(identity: str) -> DatasetStorage:
+    return _STORAGES.get(identity) or DatasetStorage(identity)

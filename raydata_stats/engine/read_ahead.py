@@ -1,0 +1,173 @@
+"""Reading a stream ahead on a thread."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from raydata_stats.engine.chunk import Chunk, as_items, as_parts
+from raydata_stats.engine.node import Step
+from raydata_stats.engine.stream import POLL_SECONDS, Cancelled, CancelToken, Stream
+from raydata_stats.stats.ledger import HISTOGRAM, SCALAR, Key, Ledger, Series
+from raydata_stats.stats.run_length import concatenated, constant, total
+from raydata_stats.stats.telemetry import StageStats
+
+
+class ConcurrencyLimit:
+    """Lets as many threads work at once as a stage's parallelism allows, first come first served."""
+
+    def __init__(self, stats: StageStats) -> None:
+        self.active = 0
+        self._stats = stats
+        self._waiting: deque[threading.Event] = deque()
+        self._lock = threading.Lock()
+
+    def _admit(self) -> None:
+        while self._waiting and self.active < self._stats.parallelism:
+            self.active += 1
+            self._waiting.popleft().set()
+
+    @contextmanager
+    def turn(self, token: CancelToken) -> Iterator[None]:
+        admitted = threading.Event()
+        try:
+            with self._lock:
+                self._waiting.append(admitted)
+                self._admit()
+            while not admitted.wait(POLL_SECONDS):
+                token.check()
+                with self._lock:  # AUTOTUNE may have made room
+                    self._admit()
+            yield
+        finally:
+            with self._lock:
+                if admitted.is_set():
+                    self.active -= 1
+                else:
+                    self._waiting.remove(admitted)
+                self._admit()
+
+
+class ReadAhead:
+    """A stream whose chunks are made on a thread of its own, before they are asked for."""
+
+    def __init__(
+        self,
+        open_stream: Callable[[CancelToken], Stream],
+        token: CancelToken,
+        limit: ConcurrencyLimit | None = None,
+    ) -> None:
+        self._open_stream = open_stream
+        self._token = CancelToken(token)
+        self._limit = limit
+        self._chunks: deque[Chunk] = deque()
+        self._held = 0
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+        self.thread = threading.Thread(target=self._fill, name="raydata_stats-ahead", daemon=True)
+
+    def _is_full(self) -> bool:
+        return len(self._chunks) >= 2
+
+    def _fill(self) -> None:
+        try:
+            stream = self._open_stream(self._token)
+            try:
+                while not self._add(stream).ends:
+                    with self._changed:
+                        while self._is_full():
+                            self._token.check()
+                            self._changed.wait(POLL_SECONDS)
+            finally:
+                stream.close()
+        except BaseException as error:  # raised again in the thread that takes, after what came before it
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()
+
+    def _add(self, stream: Stream) -> Chunk:
+        self._token.check()
+        if self._limit is None:
+            chunk = stream.pull(True)
+        else:
+            with self._limit.turn(self._token):
+                chunk = stream.pull(True)
+        if chunk:
+            self._prepare(chunk)
+            with self._changed:
+                self._chunks.append(chunk)
+                self._held += len(chunk) - chunk.ends
+                self._changed.notify_all()
+        return chunk
+
+    def _prepare(self, chunk: Chunk) -> None:
+        """Does on this thread what the taker would have to do."""
+
+    def pull(self, wait: bool) -> Chunk:
+        with self._changed:
+            while not self._chunks:
+                if self._error is not None:
+                    raise self._error
+                if not wait:
+                    return Chunk()
+                self._token.check()
+                self._changed.wait(POLL_SECONDS)
+            chunk = self._chunks.popleft()
+            self._held -= len(chunk) - chunk.ends
+            self._changed.notify_all()
+        return chunk
+
+    def close(self) -> None:
+        self._token.cancel()
+        with self._changed:
+            self._chunks.clear()
+            self._error = Cancelled()
+            self._changed.notify_all()
+
+
+class PrefetchBuffer(ReadAhead):
+    """A prefetch's buffer. What is taken from it costs the wait for it, and records the buffer's fill."""
+
+    def __init__(
+        self, open_stream: Callable[[CancelToken], Stream], token: CancelToken, step: Step, stats: StageStats
+    ) -> None:
+        super().__init__(open_stream, token)
+        self._step = step
+        self._stats = stats
+
+    def _is_full(self) -> bool:
+        """Whether the buffer will still be full when the last element of the first chunk is taken."""
+        return bool(self._chunks) and self._held - len(self._chunks[0]) + 1 >= self._stats.capacity
+
+    def _prepare(self, chunk: Chunk) -> None:
+        if self._step.feeds_loop:
+            chunk.parts = as_parts(*as_items(chunk.parts))
+
+    def pull(self, wait: bool) -> Chunk:
+        began, ready = time.perf_counter(), self._held
+        chunk = super().pull(wait)
+        waited = time.perf_counter() - began
+        if not chunk:
+            return chunk
+        taken, capacity = len(chunk) - chunk.ends, self._stats.capacity
+        # Elements that had to be waited for arrive together only because they share a chunk.
+        full, alone = min(max(ready - capacity + 1, 0), taken), max(taken - ready, 0)
+        falling = np.arange(ready - full, ready - taken + alone, -1, dtype=np.float32)
+        sizes = concatenated([constant(capacity, full), falling, constant(1, alone)])
+        least = float(1 / np.float32(capacity))  # tf.data divides in single precision
+        fill = concatenated([constant(1.0, full), falling / np.float32(capacity), constant(least, alone)])
+        ledger = Ledger(
+            concatenated([constant(waited, 1), constant(0.0, len(chunk) - 1)]), chunk.ledger.series
+        )
+        for kind, name, values in (
+            (HISTOGRAM, "buffer_utilization", fill),
+            (SCALAR, "buffer_size", sizes),
+            (SCALAR, "buffer_capacity", constant(capacity, taken)),
+        ):
+            ledger.add(Key(kind, f"{self._step.name}::{name}", "", self._step.scope), Series(values))
+        self._stats.fill += total(fill)
+        chunk.ledger = ledger
+        return chunk

@@ -1,0 +1,58 @@
+"""Streams of chunks: what opens them, and what ends them early."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from raydata_stats.engine.chunk import Chunk
+from raydata_stats.engine.failure import Failure
+
+POLL_SECONDS = 0.1
+"""The longest that any wait goes without looking whether it was cancelled."""
+
+
+class StreamAborted(Exception):
+    """The stream cannot go on: the process named `lost` died, or `failure` broke a stage for good."""
+
+    def __init__(self, lost: str = "", failure: Failure | None = None) -> None:
+        super().__init__(lost, failure)
+        self.lost = lost
+        self.failure = failure
+
+
+class Cancelled(Exception):
+    """Nobody wants this stream any more."""
+
+
+class CancelToken:
+    """Cancels the work of a stream and of every stream opened for it."""
+
+    def __init__(self, parent: "CancelToken | None" = None) -> None:
+        self._parent = parent
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def check(self) -> None:
+        if self._cancelled:
+            raise Cancelled
+        if self._parent is not None:
+            self._parent.check()
+
+
+class EpochContext(NamedTuple):
+    """What opening a stream passes upstream. With the plan, it fixes every element."""
+
+    seed: int
+    """Drawn once per run, for stages that have none."""
+    path: tuple[int, ...]
+    """The epoch, then the pass of each `repeat` and the element of each `flat_map` on the way."""
+    facts: Mapping[str, str]
+    """What is known of steps, by their id: which caches are complete, for one."""
+
+
+class Stream(Protocol):
+    def pull(self, wait: bool) -> Chunk:
+        """The next chunk, which may be empty. Only with `wait` does it wait for a thread or process."""
+
+    def close(self) -> None: ...

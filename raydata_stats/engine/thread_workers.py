@@ -1,0 +1,68 @@
+"""The workers of a parallel stage, where they are threads of its process."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any
+
+from raydata_stats.engine.calls import Caller, CallSpec, Outcome, Task
+from raydata_stats.engine.stream import CancelToken
+from raydata_stats.engine.workers import Worker
+from raydata_stats.stats.telemetry import StageStats
+
+_HAND_BACK_SECONDS = 5.0
+
+
+class ThreadWorker:
+    """An executor's thread would not do: a call that is stuck on it keeps the interpreter from exiting."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._tasks: SimpleQueue[tuple[Task, Future[Any]] | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, name="raydata_stats-worker", daemon=True)
+
+    def _serve(self) -> None:
+        for task, future in iter(self._tasks.get, None):
+            try:
+                future.set_result(self._caller.work(task))
+            except BaseException as error:
+                future.set_exception(error)
+            del task, future
+        self._caller.close()
+
+    def submit(self, task: Task) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._tasks.put((task, future))
+        return future
+
+    def collect(self, finished: Future[Any]) -> Outcome:
+        return finished.result()
+
+    def close(self) -> None:
+        self._tasks.put(None)
+
+
+class ThreadWorkerPool:
+    def __init__(
+        self, call: CallSpec, token: CancelToken, stats: StageStats, start: Callable[[threading.Thread], None]
+    ) -> None:
+        self._call = call
+        self._token = CancelToken(token)
+        self._stats = stats
+        self._start = start
+        self._workers: list[ThreadWorker] = []
+
+    def workers(self) -> Sequence[Worker]:
+        while len(self._workers) < self._stats.parallelism:
+            self._workers.append(ThreadWorker(Caller(self._call, self._token)))
+            self._start(self._workers[-1].thread)
+        return self._workers[: self._stats.parallelism]
+
+    def end_pass(self) -> None:
+        self._token.cancel()
+        for worker in self._workers:
+            worker.close()
+        if self._call.storage is not None:  # the next pass takes over their instances
+            for worker in self._workers:
+                worker.thread.join(_HAND_BACK_SECONDS)

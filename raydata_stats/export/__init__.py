@@ -1,1 +1,0 @@
-"""Event files, reports and metrics, all made from a snapshot."""

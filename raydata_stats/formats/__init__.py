@@ -1,0 +1,1 @@
+"""File formats. They turn bytes into blocks, and know no operator."""

@@ -1,0 +1,71 @@
+"""Where CSV rows end, and whether their quotes are right. pyarrow tells neither."""
+
+import re
+from typing import Any
+
+from raydata_stats.formats.tables import arrow
+
+_QUOTE = ord('"')
+_QUOTED = rb'"(?:[^"]++|"")*+'
+_LINE_END = rb"(?:\r\n?|\n|\Z)"
+
+
+class Dialect:
+    """Rows of cells with one delimiter, quoted as RFC 4180 says."""
+
+    def __init__(self, delimiter: str) -> None:
+        self.delimiter = delimiter
+        self.blank = delimiter.encode() + b" \t\r\n"
+        comma = re.escape(delimiter.encode())
+        cell = rb'(?:%b"|(?!")[^%b\r\n]*+)' % (_QUOTED, comma)
+        self._cells = re.compile(cell + comma)
+        leading = rb"(?:%b%b)*+" % (cell, comma)
+        self._row = re.compile(leading + cell + _LINE_END)
+        unfinished, line = leading + _QUOTED + rb"\Z", rb"[^\r\n]*+" + _LINE_END
+        self._last_rows = re.compile(rb"%b|%b" % (self._row.pattern, line))
+        self._rows = re.compile(rb"(?s)(?=%b).*|(%b)" % (unfinished, self._last_rows.pattern))
+
+    def join(self, lines: bytes, final: bool) -> list[int]:
+        """The lengths of the rows in these lines. A line whose quotes go wrong stays a row of its own."""
+        return list(filter(None, map(len, (self._last_rows if final else self._rows).findall(lines))))
+
+    def quotes_are_right(self, row: bytes) -> bool:
+        return _QUOTE not in row or bool(self._row.fullmatch(row))
+
+    def width(self, row: bytes) -> int | None:
+        """The number of cells in a row, or None if its quotes are wrong."""
+        if not self._row.fullmatch(row):
+            return None
+        if _QUOTE not in row:
+            return row.count(self.delimiter.encode()) + 1
+        width, position = 1, 0
+        while cell := self._cells.match(row, position):
+            width, position = width + 1, cell.end()
+        return width
+
+    def faults(self, rows: list[bytes], width: int) -> dict[int, str]:
+        """What is wrong with each row that is not `width` cells."""
+        return {
+            index: f"expected {width} cells, found {found}"
+            if found
+            else "a quote is not closed where its cell ends"
+            for index, found in enumerate(map(self.width, rows))
+            if found != width
+        }
+
+    def columns(self, rows: list[bytes], width: int) -> list[Any]:
+        """Rows whose quotes are right, as an array of strings for each column.
+
+        Raises `ArrowInvalid` if a row is not UTF-8, or has another width.
+        """
+        pa, csv = arrow(), arrow("pyarrow.csv")
+        data, names = b"".join([b"\n", *rows, b"\n"]), list(map(str, range(width)))
+        table = csv.read_csv(
+            pa.BufferReader(data),
+            csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+            csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
+            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+        return [
+            column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns
+        ]

@@ -1,0 +1,198 @@
+"""Text files as rows that know their place, for the formats made of lines.
+
+Text in any encoding is first turned into UTF-8, and offsets count those bytes.
+"""
+
+import codecs
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydata_stats.engine.blocks import Block, Records
+from raydata_stats.errors import DataLossError, InvalidArgumentError, whole_number
+from raydata_stats.formats.byte_stream import GZIP_MAGIC, check_compression, read_bytes, skip_bytes
+from raydata_stats.formats.format import Piece
+
+MAX_ROW_BYTES = 64 << 20  # Lower than for a record, whose length is known before it is read.
+
+CR, LF = b"\r\n"
+_OTHER_MAGICS = {b"\x28\xb5\x2f\xfd": "Zstandard", b"\xfd7zXZ\0": "XZ", b"PK\x03\x04": "ZIP or Excel"}
+
+
+class Rows(NamedTuple):
+    """Consecutive rows of a file, with their line ends. Skipped lines count towards the row after them."""
+
+    path: str
+    texts: Records
+    sizes: np.ndarray
+    ends: np.ndarray
+    """The offset in the file that follows each row."""
+    last_lines: np.ndarray
+
+    def line(self, index: int) -> int:
+        """The number, from 1, of the line on which a row begins."""
+        return int(self.last_lines[index]) - len(self._text(index).splitlines()) + 1
+
+    def place(self, index: int) -> str:
+        return f"{self.path}, line {self.line(index)} (offset {self.ends[index] - len(self._text(index))})"
+
+    def pieces(self, records: Block, faults: Mapping[int, str]) -> Iterator[Piece]:
+        """Yields `records`, one for each row, with an error in place of those that have a fault."""
+        first, count = 0, len(self.ends)
+        for index in [*sorted(faults), count]:
+            if first < index:
+                yield Piece(records.slice(first, index), self.sizes[first:index], self._cursor(index - 1))
+            if index < count:
+                error = DataLossError(f"{self.place(index)}: {faults[index]}")
+                yield Piece.failed(error, self.sizes[index], self._cursor(index))
+            first = index + 1
+
+    def _text(self, index: int) -> bytes:
+        return self.texts.data[self.texts.starts[index] : self.texts.stops[index]].tobytes()
+
+    def _cursor(self, index: int) -> list[int]:
+        return [int(self.ends[index]), int(self.last_lines[index])]
+
+
+@dataclass(frozen=True)
+class LineFormat:
+    """The options that all text formats share, and reading by them."""
+
+    compression_type: str | None = None
+    encoding: str | None = "utf-8"
+    skip_rows: int = 0
+
+    def __post_init__(self) -> None:
+        check_compression(self.compression_type)
+        object.__setattr__(self, "skip_rows", whole_number("skip_rows", self.skip_rows, 0))
+        try:
+            "".encode(self._encoding)
+        except (LookupError, TypeError):
+            raise InvalidArgumentError(f"encoding {self.encoding!r} is not a known text encoding") from None
+
+    @property
+    def _line_identity(self) -> str:
+        return (
+            f"compression_type={self.compression_type!r}, encoding={self.encoding!r}, "
+            f"skip_rows={self.skip_rows!r}"
+        )
+
+    @property
+    def _encoding(self) -> str:
+        return "utf-8" if self.encoding is None else self.encoding
+
+    def _rows(
+        self,
+        path: str,
+        cursor: Any,
+        blank: bytes = b"",
+        join: Callable[[bytes, bool], list[int]] | None = None,
+        header: bool = False,
+    ) -> Iterator[Rows]:
+        """Streams the rows after `cursor`, except those of nothing but `blank` characters, and a `header`.
+
+        A row is a line, unless the lines hold a quote and `join` gives the lengths of their rows. It is told
+        whether the file ends with them, and if not may leave out an unfinished last row.
+        """
+        offset, line = cursor or (0, 0)
+        reported, held, size, retry_size = offset, list[bytes](), 0, 0
+        blocks, final, ended = self._utf8_blocks(path, offset), False, False
+        while not final:
+            block = next(blocks, b"")
+            final = not block
+            if size > MAX_ROW_BYTES:
+                raise DataLossError(
+                    f"{path}, line {line + 1} (offset {offset}): "
+                    f"a row is longer than the limit of {MAX_ROW_BYTES:,} bytes"
+                )
+            held.append(block)
+            size += len(block)
+            ended = ended or b"\n" in block or b"\r" in block
+            if not size or (not final and (size < retry_size or not ended)):
+                continue
+            data = b"".join(held)
+            bounds = _line_bounds(data, final)
+            if offset == 0 and len(bounds) > 1:
+                self._check_start(path, data)
+                if data.startswith(codecs.BOM_UTF8):
+                    bounds = bounds[1:] if data == codecs.BOM_UTF8 else np.append(3, bounds[1:])
+            skipped = min(max(0, self.skip_rows - line), len(bounds) - 1)
+            bounds = bounds[skipped:]
+            lines = np.arange(line + skipped, line + skipped + len(bounds))  # how many lie before each bound
+            if join and b'"' in data:
+                joined = np.cumsum([bounds[0], *join(data[bounds[0] : bounds[-1]], final)])
+                bounds, lines = joined, lines[bounds.searchsorted(joined)]
+
+            texts, ends, last_lines = Records(data, bounds[:-1], bounds[1:]), offset + bounds[1:], lines[1:]
+            used = int(bounds[-1])
+            offset, line, held, size, ended = offset + used, int(lines[-1]), [data[used:]], size - used, False
+            retry_size = 0 if len(ends) else min(2 * size, MAX_ROW_BYTES)  # keeps long rows linear
+
+            if blank or header:
+                kept = _filled(texts, blank)
+                if header and len(kept):
+                    kept, header = kept[1:], False
+                texts, ends, last_lines = texts.take(kept), ends[kept], last_lines[kept]
+            if len(ends):
+                yield Rows(path, texts, ends - np.concatenate([[reported], ends[:-1]]), ends, last_lines)
+                reported = int(ends[-1])
+
+    def _decoded(self, texts: Records) -> tuple[Records, dict[int, str]]:
+        """The texts, which lie in order, as strings. Each that is not valid is empty and has a fault."""
+        stops, faults = texts.stops, {}
+        if not _is_utf8(texts.data[texts.starts[0] : stops[-1]]):
+            invalid = ~np.fromiter(map(_is_utf8, texts.rows()), bool, len(texts))
+            stops = np.where(invalid, texts.starts, stops)
+            faults = dict.fromkeys(np.flatnonzero(invalid).tolist(), self._undecodable())
+        return Records(texts.data, texts.starts, stops, text=True), faults
+
+    def _undecodable(self) -> str:
+        return f"the text is not valid {self._encoding}; pass encoding, such as 'cp1252' or 'utf-16'"
+
+    def _utf8_blocks(self, path: str, offset: int) -> Iterator[bytes]:
+        if codecs.lookup(self._encoding).name in ("utf-8", "utf-8-sig"):
+            yield from read_bytes(path, self.compression_type, offset)
+            return
+        # An undecodable byte stays invalid in the UTF-8, so that only its own row is lost.
+        texts = codecs.iterdecode(read_bytes(path, self.compression_type), self._encoding, "surrogateescape")
+        try:
+            yield from skip_bytes((text.encode(errors="surrogatepass") for text in texts), offset)
+        except UnicodeError as error:
+            raise DataLossError(f"{path}: {self._undecodable()} ({error})") from None
+
+    def _check_start(self, path: str, first: bytes) -> None:
+        if first.startswith(GZIP_MAGIC):
+            raise DataLossError(f"{path} is compressed; pass compression_type='GZIP'")
+        for magic, name in _OTHER_MAGICS.items():
+            if first.startswith(magic):
+                raise DataLossError(f"{path} is in {name} format; only plain, GZIP and ZLIB text is read")
+
+
+def _line_bounds(data: bytes, final: bool) -> np.ndarray:
+    """0, and the position after each whole line. Unless `final`, a last CR may be half of a CRLF."""
+    codes, is_bound = np.frombuffer(data, np.uint8), np.empty(len(data) + 1, bool)
+    np.equal(codes, LF, out=is_bound[1:])
+    if CR in data:
+        is_bound[1:-1] |= (codes[:-1] == CR) & ~is_bound[2:]
+    is_bound[0] = True
+    if final:
+        is_bound[-1] = True
+    return is_bound.nonzero()[0]
+
+
+def _filled(texts: Records, blank: bytes) -> np.ndarray:
+    """The indices of the texts that hold something besides these characters."""
+    filled = ~np.isin(texts.data[texts.starts], list(blank))
+    unsure = np.flatnonzero(~filled)
+    filled[unsure] = [bool(text.lstrip(blank)) for text in texts.take(unsure).rows()]
+    return np.flatnonzero(filled)
+
+
+def _is_utf8(data: Any) -> bool:
+    try:
+        str(data, "utf-8")
+    except UnicodeDecodeError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""PyTorch, and watching other loaders."""

@@ -1,0 +1,1 @@
+"""A snapshot for people and their tools: text, HTML, TensorBoard events and Prometheus metrics."""

@@ -1,0 +1,98 @@
+"""What `diagnose` returns."""
+
+import math
+from collections.abc import Iterator
+
+from raydata_stats.diagnosis.advice import Advice, label
+from raydata_stats.diagnosis.formatting import printable
+from raydata_stats.diagnosis.runs import waiting_share
+from raydata_stats.diagnosis.verdict import Verdict, judge
+from raydata_stats.report import markup
+from raydata_stats.report.markup import el
+from raydata_stats.report.tables import Table, rank_table, stage_table, wall_time
+from raydata_stats.stats.snapshot import Snapshot
+from raydata_stats.stats.telemetry import RunStats
+
+
+class Diagnosis:
+    """Whether a loop waits for its data, for which stage, and what to change. Print it for the whole story.
+
+    With several tags, the attributes describe the input-bound one that waited longest.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._verdicts = verdicts(snapshot)
+        self._caveats = caveats(snapshot)
+        first = self._verdicts[0] if self._verdicts else None
+        self.input_bound: bool = first is not None and first.input_bound
+        """False also when there is too little data to tell."""
+        self.waiting_share: float = waiting_share(first.total) if first else 0.0
+        """The share of the loop's time spent waiting for an element, from 0 to 1, over all ranks."""
+        self.bottleneck: str | None = label(first.bottleneck) if first and first.bottleneck else None
+        """The stage that the loop waits for, such as `Map(decode_jpeg)`."""
+        self.straggler: int | None = first.straggler.rank if first and first.straggler else None
+        """The rank that is clearly behind the others."""
+        self.advice: list[Advice] = list(first.advice) if first else []
+        """Changes to try, the best first."""
+
+    def _sections(self) -> Iterator[list[str] | Table]:
+        for verdict in self._verdicts:
+            tag = f"[{verdict.tag}] " if len(self._verdicts) > 1 and verdict.tag else ""
+            yield [tag + verdict.headline, *verdict.findings, *map(str, verdict.advice), *verdict.notes]
+            if verdict.total.stages:
+                yield stage_table(verdict)
+            yield rank_table(verdict)
+            yield [wall_time(verdict)]
+        if self._caveats:
+            yield self._caveats
+
+    def _text(self, width: float) -> str:
+        return "\n\n".join(
+            str(section.fitted(width)) if isinstance(section, Table) else "\n".join(map(printable, section))
+            for section in self._sections()
+        )
+
+    def __str__(self) -> str:
+        return self._text(math.inf)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        page = el("div")
+        for section in self._sections():
+            if isinstance(section, Table):
+                page.append(markup.table(section))
+            else:
+                first = el("strong", section[0]) if "bound: " in section[0] else section[0]
+                page.extend(el("p", line) for line in (first, *section[1:]))
+        return markup.html(page)
+
+
+def diagnose(snapshot: Snapshot) -> Diagnosis:
+    """Judges the latest run of each tag and rank in `snapshot`."""
+    return Diagnosis(snapshot)
+
+
+def verdicts(snapshot: Snapshot) -> list[Verdict]:
+    """One for each tag, the most pressing first."""
+    by_tag: dict[str, list[RunStats]] = {}
+    for run in snapshot.runs:
+        by_tag.setdefault(run.tag, []).append(run)
+    judged = [judge(tag, runs) for tag, runs in by_tag.items()]
+    return sorted(judged, key=lambda v: (not v.input_bound, not v.enough_data, -v.total.consumer.waiting))
+
+
+def caveats(snapshot: Snapshot) -> list[str]:
+    """What is missing from a snapshot, and why."""
+    lines = [f"Gap: {gap}" for gap in snapshot.gaps]
+    if snapshot.runs:
+        return lines
+    reasons = [
+        "No data: no iterator has reported here.",
+        "Subscribe one with stats.subscribe(iterator), or wrap another loader in stats.watch(loader).",
+        "If you have, it may not have started yet, or it reports to another aggregator or Ray cluster.",
+    ]
+    if snapshot.tags:
+        shown = ", ".join(map(repr, snapshot.tags[:20])) + ", ..." * (len(snapshot.tags) > 20)
+        reasons.append(f"Or the tag or rank is wrong. The tags here are {shown}.")
+    return reasons + lines

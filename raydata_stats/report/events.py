@@ -1,0 +1,122 @@
+"""Snapshots as TensorBoard events, at steps that rise."""
+
+import textwrap
+from collections.abc import Iterator
+
+from tensorboard.compat.proto import types_pb2
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+
+from raydata_stats.diagnosis import runs as rates
+from raydata_stats.diagnosis.formatting import printable
+from raydata_stats.diagnosis.verdict import Verdict, judge
+from raydata_stats.report.diagnosis import caveats
+from raydata_stats.report.event_files import EventFiles
+from raydata_stats.report.tables import QUANTILES, stage_table
+from raydata_stats.stats.histogram import Histogram
+from raydata_stats.stats.snapshot import Snapshot
+from raydata_stats.stats.summary import encode_summary
+from raydata_stats.stats.telemetry import RunStats
+
+_Progress = tuple[int, float, float]
+"""A run's timed elements, its seconds of waiting, and its seconds of waiting and stepping."""
+
+
+class EventWriter:
+    """Writes to one log directory, going on from the last step that it finds there.
+
+    `delivered` is the aggregator's count of elements now. After a restart that count is not known until
+    the iterators have reported again, and so it is left out.
+    """
+
+    def __init__(self, logdir: str, delivered: int | None = None, user_steps: bool = False) -> None:
+        self.logdir = logdir
+        self.user_steps = user_steps
+        self._files = EventFiles(logdir)
+        self._step = self._files.last_step
+        self._offset = None if delivered is None else max(self._step - delivered, 0)
+        self._written: tuple[int, bytes] = (0, b"")
+        self._progress: dict[str, _Progress] = {}
+
+    def write(self, snapshot: Snapshot, delivered: int, step: int | None = None) -> None:
+        """Writes at the user's `step`. Without one it writes only if there are new elements or totals."""
+        totals = encode_summary(snapshot)
+        if step is not None:
+            self.user_steps = True
+        elif (delivered, totals) == self._written:
+            return
+        else:
+            step = self._own_step(delivered)
+        summary = Summary.FromString(totals)
+        for value in summary.value:
+            if value.HasField("histo"):
+                _trim(value.histo)
+        for name, histogram in sorted(snapshot.histograms.items()):
+            summary.value.extend(_percentiles(name, histogram))
+        summary.value.extend(self._telemetry(snapshot))
+        self._files.append(step, summary)
+        self._step, self._written = step, (delivered, totals)
+        self._progress = {run.run: _progress(run) for run in snapshot.runs}
+
+    def _own_step(self, delivered: int) -> int:
+        if self.user_steps:
+            return max(self._step, 0)
+        if self._offset is None:
+            self._offset = max(self._step + 1 - delivered, 0)
+        return max(self._offset + delivered, self._step + 1)
+
+    def _telemetry(self, snapshot: Snapshot) -> Iterator[Summary.Value]:
+        """For each tag whose loop has gone on: its rates since the last write, percentiles and verdict."""
+        by_tag: dict[str, list[RunStats]] = {}
+        for run in snapshot.runs:
+            by_tag.setdefault(run.tag, []).append(run)
+        for tag, runs in by_tag.items():
+            moved = [change for change in map(self._change, runs) if change[2] > 0]
+            if not moved:
+                continue
+            verdict = judge(tag, runs)
+            group = f"input_{tag}" if tag else "input"
+            _, waiting, active = map(sum, zip(*moved, strict=True))
+            throughput = sum(elements / seconds for elements, _, seconds in moved)
+            yield Summary.Value(tag=f"{group}/elements_per_second", simple_value=throughput)
+            yield Summary.Value(tag=f"{group}/waiting_share", simple_value=waiting / active)
+            yield from _percentiles(f"{group}/wait_seconds", verdict.total.consumer.waits)
+            for stage in verdict.total.stages:
+                yield from _percentiles(f"{group}/{stage.name}/own_seconds", stage.own_time)
+            yield _text(f"{group}/verdict", _verdict_text(verdict, snapshot))
+
+    def _change(self, run: RunStats) -> _Progress:
+        now, before = _progress(run), self._progress.get(run.run, (0, 0.0, 0.0))
+        return now[0] - before[0], now[1] - before[1], now[2] - before[2]
+
+
+def _progress(run: RunStats) -> _Progress:
+    return rates.timed_elements(run) if run.consumer.delivered else 0, run.consumer.waiting, rates.active(run)
+
+
+def _trim(histo: HistogramProto) -> None:
+    """Drops the empty buckets at both ends, which TensorBoard's default loader draws with reversed edges."""
+    for end in (0, -1):
+        if len(histo.bucket) > 1 and not histo.bucket[end]:
+            del histo.bucket[end], histo.bucket_limit[end]
+
+
+def _percentiles(name: str, histogram: Histogram) -> Iterator[Summary.Value]:
+    if histogram.count:
+        for suffix, share in QUANTILES.items():
+            yield Summary.Value(tag=f"{name}/{suffix}", simple_value=histogram.quantile(share))
+
+
+def _verdict_text(verdict: Verdict, snapshot: Snapshot) -> str:
+    sentences = [verdict.headline, *verdict.findings, *map(str, verdict.advice), *verdict.notes]
+    text = "\n".join(map(printable, sentences + caveats(snapshot)))
+    return f"{text}\n\n{stage_table(verdict)}" if verdict.total.stages else text
+
+
+def _text(name: str, text: str) -> Summary.Value:
+    """TensorBoard renders text as Markdown. In an indented block, users' names stay as they are."""
+    value = Summary.Value(tag=name)
+    value.metadata.plugin_data.plugin_name = "text"
+    value.tensor.dtype = types_pb2.DT_STRING
+    value.tensor.tensor_shape.SetInParent()
+    value.tensor.string_val.append(textwrap.indent(text, "    ").encode())
+    return value

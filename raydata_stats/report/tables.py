@@ -1,0 +1,125 @@
+"""Figures as rows of text, for the terminal and for HTML."""
+
+from typing import NamedTuple
+
+from rich.cells import cell_len
+
+from raydata_stats.diagnosis import runs as rates
+from raydata_stats.diagnosis.advice import label
+from raydata_stats.diagnosis.formatting import counted, duration, figure, printable, size
+from raydata_stats.diagnosis.verdict import Verdict, shares
+from raydata_stats.stats.snapshot import Snapshot
+from raydata_stats.stats.telemetry import RunStats
+
+QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+SHARES = ("Working", "Starved", "Blocked", "Hand-off")
+_EXPENDABLE = ("p95", "Wait p95", "Bytes", "In", "p99", "p50", "Out", "Blocked", "Mean", "Min", "Wait p99")
+
+
+class Table(NamedTuple):
+    """The first column names a row; the others are figures."""
+
+    header: list[str]
+    rows: list[list[str]]
+
+    def __str__(self) -> str:
+        lines = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+        text = []
+        for line in lines:
+            gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+            figures = (gap + cell for gap, cell in zip(gaps[1:], line[1:], strict=True))
+            text.append("  ".join((line[0] + gaps[0], *figures)).rstrip())
+        return "\n".join(text)
+
+    def fitted(self, width: float) -> "Table":
+        """Without its least telling columns, as far as that is needed to fit in `width`."""
+        table = self
+        for name in _EXPENDABLE:
+            if name in table.header and max(map(cell_len, str(table).splitlines())) > width:
+                at = table.header.index(name)
+                header, *rows = (row[:at] + row[at + 1 :] for row in (table.header, *table.rows))
+                table = Table(header, rows)
+        return table
+
+
+def stage_table(verdict: Verdict) -> Table:
+    run = verdict.total
+    nodes: dict[str, set[str]] = {}
+    for stage in (stage for each in verdict.runs for stage in each.stages if stage.node):
+        nodes.setdefault(stage.name, set()).add(stage.node)
+    on_cluster = len(set().union(*nodes.values())) > 1 or run.cores > run.machine_cores
+    rows = []
+    for stage in run.stages:
+        load = verdict.model.loads[stage.name]
+        row = [
+            label(stage) + (f" x{load.parallelism}" if load.workers else ""),
+            f"{stage.elements_in:,}" if stage.inputs else "-",
+            f"{stage.elements_out:,}",
+            size(stage.bytes_out),
+            duration(load.own),
+            *("-" if stage.capacity else duration(stage.own_time.quantile(q)) for q in QUANTILES.values()),
+            *(f"{share:.0%}" for share in shares(run, verdict.model, stage)),
+        ]
+        if on_cluster:
+            places = sorted(nodes.get(stage.name, ()))
+            row.append(", ".join(places) if len(places) < 3 else counted(len(places), "node"))
+        rows.append(row)
+    header = ["Stage", "In", "Out", "Bytes", "Own/delivered", *QUANTILES, *SHARES]
+    return Table(header + ["Node"] * on_cluster, rows)
+
+
+def rank_table(verdict: Verdict) -> Table:
+    def row(name: str, run: RunStats, rate: float) -> list[str]:
+        loop = run.consumer
+        waits = (duration(loop.waits.quantile(q)) for q in QUANTILES.values())
+        step = duration(loop.stepping / rates.timed_elements(run))
+        return [name, f"{loop.delivered:,}", figure(rate), f"{rates.waiting_share(run):.0%}", *waits, step]
+
+    rows = [row(rank_name(verdict, run), run, rates.throughput(run)) for run in verdict.runs]
+    if len(rows) > 1:
+        rows.append(row("All", verdict.total, sum(map(rates.throughput, verdict.runs))))
+    waits = (f"Wait {name}" for name in QUANTILES)
+    return Table(["", "Elements", "Per second", "Waiting", *waits, "Step"], rows)
+
+
+def rank_name(verdict: Verdict, run: RunStats) -> str:
+    name = "Loop" if run.rank is None else f"Rank {run.rank}"
+    return f"{name} (straggler)" if run is verdict.straggler else name
+
+
+def wall_parts(verdict: Verdict) -> dict[str, float]:
+    """Where the wall time of a mean rank went."""
+    loop = verdict.total.consumer
+    parts = {"start-up": loop.startup, "warm-up": loop.warmup, "waiting": loop.waiting}
+    parts |= {"in the loop": loop.stepping, "paused": loop.paused}
+    return {name: seconds / len(verdict.runs) for name, seconds in parts.items()}
+
+
+def wall_time(verdict: Verdict) -> str:
+    parts = " + ".join(
+        f"{duration(seconds)} {name}" for name, seconds in wall_parts(verdict).items() if seconds
+    )
+    whole = duration(verdict.total.consumer.wall / len(verdict.runs))
+    return f"Wall time{' per rank' * (len(verdict.runs) > 1)}: {whole}" + (f" = {parts}." if parts else ".")
+
+
+def histogram_table(snapshot: Snapshot) -> Table:
+    rows = []
+    for name, values in sorted(snapshot.histograms.items()):
+        figures = (values.mean, *map(values.quantile, (0, *QUANTILES.values(), 1)))
+        rows.append([name, f"{values.count:,}", *map(figure, figures)])
+    return Table(["Histogram", "Count", "Mean", "Min", *QUANTILES, "Max"], rows)
+
+
+def scalar_table(snapshot: Snapshot) -> Table:
+    return Table(["Scalar", "Value"], [[name, f"{v:,.15g}"] for name, v in sorted(snapshot.scalars.items())])
+
+
+def counter_table(snapshot: Snapshot) -> Table:
+    rows = [
+        [f"{name} {counter_label}".rstrip(), f"{value:,.15g}"]
+        for name, labels in sorted(snapshot.counters.items())
+        for counter_label, value in sorted(labels.items())
+    ]
+    return Table(["Counter", "Value"], rows)

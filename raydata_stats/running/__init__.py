@@ -1,1 +1,0 @@
-"""One pass of an iterator, in the consumer's process."""

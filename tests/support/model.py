@@ -1,0 +1,395 @@
+"""Random pipelines of ints, and what a single thread would make of them in plain Python.
+
+A recipe is `(operator, argument, *inputs)`. The model's generators are lazy, so what it has recorded when it
+yields an item is what the central promise says of that moment.
+"""
+
+import itertools
+import random
+from collections import Counter, defaultdict
+
+import numpy as np
+from forms import FORMS, Pack
+
+import raydata_stats as rs
+
+ERROR = {"error": "ValueError"}
+_END = object()
+_UNARY = [
+    "map",
+    "parallel_map",
+    "threaded_map",
+    "failing_map",
+    "recording_map",
+    "random_map",
+    "filter",
+    "batch",
+    "padded_batch",
+    "map_and_batch",
+    "unbatch",
+    "repeat",
+    "shuffle",
+    "take",
+    "skip",
+    "shard",
+    "enumerate",
+    "cache",
+    "prefetch",
+    "ignore_errors",
+    "latency",
+    "bytes",
+]
+_NESTING = ["flat_map", "interleave", "parallel_interleave"]
+_JOINING = ["zip", "concatenate", "sample"]
+_SOURCES = ["range", "slices", "generator", "source", "tensor"]
+OPERATORS = [*_SOURCES, *_UNARY, *_NESTING, *_JOINING]
+
+
+def random_recipe(seed, size=6, last=None):
+    rng, names = random.Random(seed), itertools.count()
+
+    def make(size, operator=None):
+        name = f"s{next(names)}"
+        if operator is None:
+            operator = rng.choice(_SOURCES if size <= 1 else [*_UNARY, *_NESTING, *_JOINING])
+        if operator in _SOURCES:
+            return operator, (name, rng.choice([0, 1, 5, 13, 40, 70]))
+        argument = name, rng.choice([1, 2, 2, 3, 4, 7])
+        if operator in _JOINING:
+            return operator, argument, make(size // 2), make(size // 2)
+        return operator, argument, make(size - 1)
+
+    return make(size, last)
+
+
+def _fails(x, n):
+    if x % (n + 3) == 1:
+        raise ValueError(x)
+    return x
+
+
+def _records(x, name):
+    rs.add_to_histogram(name, [x] * (x % 3))
+    rs.increment_counter(name, "seen", 2)
+    rs.add_scalar(f"{name}_last", x)
+    return x
+
+
+def _inner(x, name):
+    numbers = rs.Dataset.range(x, x + x * x % 23).map(lambda y: _fails(y, 14))
+    return numbers.apply(rs.bytes_produced_stats(name)).shuffle(2, seed=1)
+
+
+def _total(batch):
+    return int(np.sum(batch)) % 1000
+
+
+def build(recipe, form=None):
+    """With the name of a form, the ints are written in it between the stages, and packed into blocks."""
+    dataset = _build(recipe, form)
+    return dataset if form is None else dataset.map(lambda element: FORMS[form].read(element))
+
+
+def _build(recipe, form):
+    operator, (name, n), *inputs = recipe
+    a, b = [*(_build(each, form) for each in inputs), None, None][:2]
+
+    def read(element):
+        return element if form is None else FORMS[form].read(element)
+
+    def write(x):
+        return x if form is None else FORMS[form].write(int(x))
+
+    def written(dataset):
+        return dataset if form is None else dataset.map(write)._then(Pack, None)
+
+    def on_ints(function):
+        return lambda element, *more: write(function(read(element), *more))
+
+    def total(batch):
+        return write(_total(batch if form is None else FORMS[form].number(batch)))
+
+    def inner(element):
+        return written(_inner(read(element), name))
+
+    if operator in ("batch", "map_and_batch") and form and not FORMS[form].batches:
+        a, total = a.map(read), lambda batch: FORMS[form].write(_total(batch))
+        fails = lambda x: _fails(x, 9)  # noqa: E731
+    else:
+        fails = on_ints(lambda x: _fails(x, 9))
+    dataset = {
+        "range": lambda: written(rs.Dataset.range(n)),
+        "slices": lambda: written(rs.Dataset.from_tensor_slices(np.arange(n))),
+        "generator": lambda: rs.Dataset.from_generator(lambda: map(write, range(n))),
+        "source": lambda: rs.Dataset.from_source(list(map(write, range(n))), shuffle=True, seed=3),
+        "tensor": lambda: rs.Dataset.from_tensors(n).map(write) if form else rs.Dataset.from_tensors(n),
+        "map": lambda: a.map(on_ints(lambda x: x + n)),
+        "parallel_map": lambda: a.map(on_ints(lambda x: _fails(x, n)), num_parallel_calls=2, name=name),
+        "threaded_map": lambda: a.map(on_ints(lambda x: _fails(x, n)), 3, workers="threads", name=name),
+        "failing_map": lambda: a.map(on_ints(lambda x: _fails(x, n))),
+        "recording_map": lambda: a.map(on_ints(lambda x: _records(x, name))),
+        "random_map": lambda: a.random_map(on_ints(lambda x, rng: x + int(rng.integers(9))), seed=n),
+        "filter": lambda: a.filter(lambda x: read(x) % (n + 1), name=name),
+        "batch": lambda: a.batch(n, drop_remainder=n % 2).map(total),
+        "padded_batch": lambda: (
+            a.map(lambda x: [read(x)] * (read(x) % 3)).padded_batch(n).map(lambda rows: write(_total(rows)))
+        ),
+        "map_and_batch": lambda: a.apply(rs.map_and_batch(fails, n, name=name)).map(total),
+        "unbatch": lambda: written(a.map(lambda x: np.arange(read(x) % (n + 1))).unbatch()),
+        "repeat": lambda: a.repeat(n % 4),
+        "shuffle": lambda: a.shuffle(n * n, seed=n),
+        "take": lambda: a.take(n * 3),
+        "skip": lambda: a.skip(n * 2),
+        "shard": lambda: a.shard(n, n // 2),
+        "enumerate": lambda: a.enumerate(n).map(lambda i, x: write(i + read(x))),
+        "cache": lambda: a.cache(),
+        "prefetch": lambda: a.prefetch(n, name=name),
+        "ignore_errors": lambda: a.ignore_errors(name=name),
+        "latency": lambda: a.apply(rs.latency_stats(f"{name}_latency")),
+        "bytes": lambda: a.apply(rs.bytes_produced_stats(name)),
+        "flat_map": lambda: a.flat_map(inner),
+        "interleave": lambda: a.interleave(inner, n, n % 3 + 1),
+        "parallel_interleave": lambda: a.interleave(inner, n, n % 3 + 1, 2),
+        "zip": lambda: rs.Dataset.zip(a, b).map(lambda x, y: write(read(x) + 2 * read(y))),
+        "concatenate": lambda: a.concatenate(b),
+        "sample": lambda: rs.Dataset.sample_from_datasets([a, b], [1, n], n, n == 4),
+    }[operator]()
+    return dataset if form is None else dataset._then(Pack, None)
+
+
+def exact(snapshot):
+    """What does not depend on timing, in the form of `Model.recorded`."""
+    found = Counter()
+    for name, histogram in snapshot.histograms.items():
+        found[name, "count"] = histogram.count
+        if not name.endswith(("execution_time", "buffer_utilization", "_latency")):
+            found[name, "sum"] = histogram.sum
+    for name, value in snapshot.scalars.items():
+        if name.endswith(("_elements", "_last")):
+            found[name, "scalar"] = value
+    for name, labels in snapshot.counters.items():
+        for label, value in labels.items():
+            found[name.removeprefix("/tensorflow/"), label.rpartition(": ")[2]] += value
+    return found
+
+
+class Model:
+    def __init__(self, form=None):
+        self._size = FORMS[form or "numbers"].size
+        self.recorded = Counter()
+        self._caches = {}
+
+    def run(self, recipe, path=(0,)):
+        operator, (name, n), *inputs = recipe
+        if operator in ("repeat", "cache"):
+            return getattr(self, f"_{operator}")(name, n, path, inputs[0])
+        return getattr(self, f"_{operator}")(name, n, path, *(self.run(each, path) for each in inputs))
+
+    def _each(self, source, function, timing=None):
+        for x in source:
+            if x is not ERROR:
+                if timing:
+                    self.recorded[f"{timing}::<lambda>::execution_time", "count"] += 1
+                try:
+                    x = function(x)
+                except ValueError:
+                    x = ERROR
+            yield x
+
+    def _range(self, name, n, path):
+        return iter(range(n))
+
+    _slices = _generator = _range
+
+    def _source(self, name, n, path):
+        rng = _bits(3, path).random_raw(n).tolist()
+        return iter(sorted(range(n), key=rng.__getitem__))
+
+    def _tensor(self, name, n, path):
+        return iter([n])
+
+    def _map(self, name, n, path, source):
+        return self._each(source, lambda x: x + n)
+
+    def _failing_map(self, name, n, path, source):
+        return self._each(source, lambda x: _fails(x, n))
+
+    def _parallel_map(self, name, n, path, source):
+        return self._each(source, lambda x: _fails(x, n), name)
+
+    _threaded_map = _parallel_map
+
+    def _recording_map(self, name, n, path, source):
+        for x in source:
+            if x is not ERROR:
+                if x % 3:
+                    self.recorded[name, "count"] += x % 3
+                    self.recorded[name, "sum"] += x * (x % 3)
+                self.recorded[name, "seen"] += 2
+                self.recorded[f"{name}_last", "scalar"] = x
+            yield x
+
+    def _random_map(self, name, n, path, source):
+        for position, x in enumerate(source):
+            yield (
+                x
+                if x is ERROR
+                else x + int(np.random.default_rng([n, len(path), *path, position]).integers(9))
+            )
+
+    def _filter(self, name, n, path, source):
+        counts = defaultdict(int)
+        for x in source:
+            if x is not ERROR:
+                label = "filtered_elements" if x % (n + 1) else "dropped_elements"
+                counts[label] += 1
+                self.recorded[name, label] += 1
+                self.recorded[f"{name}::{label}", "scalar"] = counts[label]
+            if x is ERROR or x % (n + 1):
+                yield x
+
+    def _batch(self, name, n, path, source, drops=None):
+        held = []
+        for x in source:
+            held.append(x)
+            if x is ERROR or len(held) == n:
+                yield x if x is ERROR else _total(held)
+                held = []
+        if held and not (n % 2 if drops is None else drops):
+            yield _total(held)
+
+    def _padded_batch(self, name, n, path, source):
+        return self._batch(name, n, path, self._each(source, lambda x: x * (x % 3)), False)
+
+    def _map_and_batch(self, name, n, path, source):
+        results = self._each(source, lambda x: _fails(x, 9), name)
+        while group := list(itertools.islice(results, n)):
+            yield ERROR if ERROR in group else _total(group)
+
+    def _unbatch(self, name, n, path, source):
+        for x in source:
+            yield from [x] if x is ERROR else range(x % (n + 1))
+
+    def _repeat(self, name, n, path, recipe):
+        for number in range(n % 4):
+            yield from self.run(recipe, (*path, number))
+
+    def _cache(self, name, n, path, recipe):
+        if name in self._caches:
+            yield from self._caches[name]
+            return
+        kept = []
+        for x in self.run(recipe, path):
+            kept += [x] * (x is not ERROR)
+            yield x
+        self._caches[name] = kept
+
+    def _shuffle(self, name, n, path, source, size=None):
+        size, bits, buffer, hole = size or n * n, _bits(n, path), [], None
+        for x in source:
+            if x is ERROR:
+                yield x
+                continue
+            if hole is None:
+                buffer.append(x)
+            else:
+                buffer[hole] = x
+            if len(buffer) == size:
+                hole = bits.random_raw() % size
+                yield buffer[hole]
+        if hole is not None:
+            del buffer[hole]
+        rng = bits.random_raw(len(buffer)).tolist()
+        yield from (buffer[index] for index in sorted(range(len(buffer)), key=rng.__getitem__))
+
+    def _take(self, name, n, path, source):
+        left = n * 3
+        for x in source:
+            yield x
+            if not (left := left - (x is not ERROR)):
+                return
+
+    def _skip(self, name, n, path, source):
+        numbers = itertools.count()
+        return (x for x in source if x is ERROR or next(numbers) >= n * 2)
+
+    def _shard(self, name, n, path, source):
+        numbers = itertools.count()
+        return (x for x in source if x is ERROR or next(numbers) % n == n // 2)
+
+    def _enumerate(self, name, n, path, source):
+        return (x if x is ERROR else i + x for i, x in enumerate(source, n))
+
+    def _prefetch(self, name, n, path, source):
+        return self._counted(f"{name}::buffer_utilization", source)
+
+    def _ignore_errors(self, name, n, path, source):
+        for x in source:
+            if x is ERROR:
+                self.recorded[name, "ValueError"] += 1
+            else:
+                yield x
+
+    def _latency(self, name, n, path, source):
+        return self._counted(f"{name}_latency", source)
+
+    def _counted(self, name, source):
+        for x in source:
+            self.recorded[name, "count"] += 1
+            yield x
+
+    def _bytes(self, name, n, path, source, size=None):
+        for x in source:
+            if x is not ERROR:
+                self.recorded[name, "count"] += 1
+                self.recorded[name, "sum"] += size or self._size(x)
+            yield x
+
+    def _flat_map(self, name, n, path, source):
+        return self._interleave(name, 1, path, source)
+
+    def _interleave(self, name, n, path, source):
+        outer, cycle, turn = enumerate(source), [None] * n, 0
+        while outer or any(cycle):
+            while cycle[turn] is None and outer:
+                number, x = next(outer, (None, _END))
+                if x is _END:
+                    outer = None
+                elif x is ERROR:
+                    yield x
+                else:
+                    numbers = self._failing_map(name, 14, path, range(x, x + x * x % 23))
+                    cycle[turn] = self._shuffle(
+                        name, 1, (*path, number), self._bytes(name, n, path, numbers, 8), 2
+                    )
+            taken = 0
+            while cycle[turn] and taken < n % 3 + 1:
+                if (x := next(cycle[turn], _END)) is _END:
+                    cycle[turn] = None
+                else:
+                    taken += x is not ERROR
+                    yield x
+            turn = (turn + 1) % n
+
+    _parallel_interleave = _interleave
+
+    def _zip(self, name, n, path, a, b):
+        return (ERROR if ERROR in (x, y) else x + 2 * y for x, y in zip(a, b, strict=False))
+
+    def _concatenate(self, name, n, path, a, b):
+        return itertools.chain(a, b)
+
+    def _sample(self, name, n, path, *sources):
+        weights, bits = [1, n], _bits(n, path)
+        while any(weights):
+            pick = int((bits.random_raw() >> 11) / 2**53 >= weights[0] / sum(weights))
+            if (x := next(sources[pick], _END)) is not _END:
+                yield x
+            elif n == 4:
+                return
+            else:
+                weights[pick] = 0
+
+
+def _bits(seed, path):
+    return np.random.PCG64([seed, len(path), *path])
