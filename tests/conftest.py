@@ -83,4 +83,4 @@ def write(tmp_path):
 @pytest.fixture(params=[1, 7, blocks.READ_BYTES], ids="blocks_of_{}".format)
 def any_block_size(request, monkeypatch):
     """Puts the ends of blocks inside every header, character, line end and quote."""
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", request.param)
+    monkeypatch.setattr(blocks, "READ_BYTES", request.param)

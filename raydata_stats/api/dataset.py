@@ -69,6 +69,7 @@ class Dataset:
         self._node = node
         self._next_epoch = 0
         self._tuned: dict[str, int] = {}
+        self._warned: set[str] = set()
 
     # Sources
 

@@ -22,6 +22,7 @@ class _Dataset(Protocol):
 
     _node: Node
     _tuned: dict[str, int]
+    _warned: set[str]
 
     def _begin_epoch(self, epoch: int | None) -> int: ...
 
@@ -51,7 +52,9 @@ class Iterator:
         self._start(EpochContext(secrets.randbits(63), (epoch,), self._plan.step.facts()), START)
 
     def _start(self, epoch_context: EpochContext, position: Position) -> None:
-        self._run = run = Run(self._plan, epoch_context, position, self._dataset._tuned, self._convert)
+        self._run = run = Run(
+            self._plan, epoch_context, position, self._dataset._tuned, self._dataset._warned, self._convert
+        )
         self._close = closer = weakref.finalize(self, _close, weakref.ref(run))
         closer.atexit = False
         if self._attachment is not None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from raydata_stats.actors.aggregator_client import client_at
 from raydata_stats.driver import reporting
 from raydata_stats.driver.loop_clock import LoopClock
-from raydata_stats.stats.ledger import FACT, Key, Ledger, Scope, commit
+from raydata_stats.stats.ledger import STATISTICS, Key, Ledger, Scope, commit
 from raydata_stats.stats.run_length import Numbers, concatenated
 from raydata_stats.stats.telemetry import RunStats, StageStats, TimelinePoint
 from raydata_stats.stats.totals import Totals
@@ -59,7 +59,7 @@ class StatsCollector:
             self.clock.delivered += delivered
             self._unreported += delivered
             for key, (values, _) in ledger.series.items():
-                if key.kind != FACT and (key.scope or self._default):
+                if key.kind in STATISTICS and (key.scope or self._default):
                     self._pending.setdefault(key, []).append(values)
                     self._entries += max(len(getattr(values, "firsts", values)), _SMALL)
             if self._entries > _MOST_PENDING:

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import warnings
 from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
@@ -27,10 +28,12 @@ class Run:
         epoch_context: EpochContext,
         position: Position,
         tuned: dict[str, int],
+        warned: set[str],
         convert: Callable[[Any], Any] | None,
     ) -> None:
         self.epoch_context = epoch_context
         self._plan = plan
+        self._warned = warned
         self._convert = convert
         self._chunk = Chunk()
         self._items: list[Any] = []
@@ -119,6 +122,10 @@ class Run:
             self._used = self._settled = self._plain = 0
         if first:
             self.collector.clock.warmed()
+        for message in chunk.ledger.warnings():
+            if message not in self._warned:
+                self._warned.add(message)
+                warnings.warn_explicit(message, UserWarning, "raydata_stats", 0)  # no line is to blame
 
     def _settle(self) -> None:
         with self._settling:

@@ -13,7 +13,7 @@ from raydata_stats.engine.chunk import Chunk, Part, sliced
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.stage_state import StageState
-from raydata_stats.stats.ledger import COUNTER, FACT, TALLY, Key, Ledger, Series
+from raydata_stats.stats.ledger import COUNTER, FACT, TALLY, WARNING, Key, Ledger, Series
 from raydata_stats.stats.run_length import Numbers, constant, counting, running_total
 
 Results = Chunk
@@ -117,5 +117,12 @@ class Emitter:
 
     def announce(self, fact: str) -> None:
         """`fact` becomes true of this step when its next output, which may be its end, is used."""
-        entry = {Key(FACT, self._state.step.id, fact): Series(constant(1, 1))}
+        self._note(FACT, fact)
+
+    def warn(self, message: str) -> None:
+        """Shows a warning in the loop's process when the next output gets there, once for each `Dataset`."""
+        self._note(WARNING, message)
+
+    def _note(self, kind: str, text: str) -> None:
+        entry = {Key(kind, self._state.step.id, text): Series(constant(1, 1))}
         self._output.add_together([], Ledger(constant(0.0, 1), entry))

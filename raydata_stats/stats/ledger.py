@@ -19,6 +19,10 @@ TALLY = "tally"
 """A running count: its last value is the scalar `name::label`, and each entry steps the counter."""
 FACT = "fact"
 """Not a statistic: something that becomes true of the step `name` once the item is used."""
+WARNING = "warning"
+"""Not a statistic: `label` is a message for the loop's process to show."""
+
+STATISTICS = (HISTOGRAM, FOLDED, SCALAR, COUNTER, TALLY)
 
 FOLD_ABOVE = 4096
 
@@ -154,6 +158,9 @@ class Ledger:
                 key, values = _folded(key, values)
             one.add(key, Series(values, None if len(values) == 1 else np.array([0, len(values)])))
         return one
+
+    def warnings(self) -> list[str]:
+        return [key.label for key in self.series if key.kind == WARNING]
 
     def facts(self) -> Iterator[tuple[str, str]]:
         return ((key.name, key.label) for key in self.series if key.kind == FACT)

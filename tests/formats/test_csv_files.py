@@ -34,7 +34,7 @@ def test_quotes_and_empty_cells(write, any_block_size):
 @pytest.mark.parametrize("seed", range(8))
 def test_reads_what_the_csv_module_writes(seed, write, monkeypatch):
     draw = random.Random(seed)
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", draw.choice([13, 64, 1000]))
+    monkeypatch.setattr(blocks, "READ_BYTES", draw.choice([13, 64, 1000]))
     delimiter, quoting = draw.choice(",;\t|"), draw.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
     rows = [
         {name: "".join(draw.sample('x",;\t|\n\r é\\', draw.randint(0, 5))) + "y" for name in "abc"}
@@ -156,7 +156,7 @@ def test_a_missing_argument_is_named(content, message, options, write):
 
 
 def test_the_limit_holds_for_a_quote_that_never_closes(write, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(blocks, "READ_BYTES", 100)
     monkeypatch.setattr(lines, "MAX_ROW_BYTES", 1000)
     first, error = items(CsvFormat(), write('a,b\n1,x\n2,"y\n' + "3,z\n" * 1000))
     assert first == {"a": 1, "b": "x"}

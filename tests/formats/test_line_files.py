@@ -46,7 +46,7 @@ def test_reads_the_same_as_a_clean_file(format, form, write, any_block_size):
 @every_format
 @pytest.mark.parametrize("form", SAVED)
 def test_resuming(format, form, write, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 5)
+    monkeypatch.setattr(blocks, "READ_BYTES", 5)
     save, options = SAVED[form]
     assert_resumes(format(**options), write(save(CLEAN[format][0]), form))
 

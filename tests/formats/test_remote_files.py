@@ -69,7 +69,7 @@ def test_records_written_to_the_server_are_read_back(url, placement):
 
 
 def test_resuming(url, write, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 20)
+    monkeypatch.setattr(blocks, "READ_BYTES", 20)
     write(frame(b"one") + frame(b"two") + frame(b"three"), "a")
     assert_resumes(TFRecordFormat(), f"{url}/a")
 
