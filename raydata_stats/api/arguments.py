@@ -46,7 +46,7 @@ def calling(source: Node, function: Any, name: str | None, extra_arguments: int 
             spread = " (a tuple's parts are separate arguments)" if type(spec) is tuple else ""
             raise TypeError(f"{function_name(function)} will be given {count}{spread}: {error}") from None
     storage = DatasetStorage() if is_built(function) else None
-    return {"inputs": (source,), "function": function, "keep": storage, **common(name, function)}
+    return {"inputs": (source,), "function": function, "storage": storage, **common(name, function)}
 
 
 def parallel_calls(name: str, value: Any) -> int:
