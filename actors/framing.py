@@ -28,6 +28,7 @@ _MOST_PARTS = 1024  # in one system call
 _SEND_BUFFER_BYTES = 4 << 20
 _READ_AHEAD_BYTES = 64 << 10
 _POLL_MILLISECONDS = 1000
+_LAST = 2**64 - 1  # the number of an empty message that only carries the last releases
 
 _close_in_child: "weakref.WeakSet[socket.socket | Connection]" = weakref.WeakSet()
 
@@ -41,6 +42,7 @@ def _after_fork() -> None:
     for owner in list(_close_in_child):
         if isinstance(owner, Connection):
             owner._lock = threading.Lock()  # the thread that held it is not in this process
+            owner._orderly = False
         owner.close()
 
 
@@ -73,6 +75,7 @@ class Connection:
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self._socket = peer
         self._shared_memory = shared_memory
+        self._orderly = False  # whether it is ending by agreement, so that another may well follow
         self._lender, self._borrower = Lender(), Borrower()
         self._lock = threading.Lock()  # never held while waiting for the peer
         self._unsent: deque[tuple[list[Any], list[Descriptor]]] = deque()
@@ -193,7 +196,15 @@ class Connection:
                     if size:
                         inline.append(buffers[-1].data)
             yield inline
-        self._complete.append((number, Message(body[table_bytes:], buffers)))
+        if number == _LAST:
+            self._orderly = True
+        else:
+            self._complete.append((number, Message(body[table_bytes:], buffers)))
+
+    def send_last(self) -> None:
+        """Releases what has fallen out of use, so that the peer can fill it again for its next connection."""
+        self._orderly = True
+        self.send(_LAST, Message(b"", []))
 
     def hang_up(self) -> None:
         """Makes `receive` raise at both ends."""
@@ -205,8 +216,8 @@ class Connection:
             self._socket.close()
             self._unsent.clear()
             self._descriptors.clear()
-            self._lender.close()
-            self._borrower.close()
+            self._lender.close(self._orderly)
+            self._borrower.close(self._orderly)
             self._parser, self._unfilled = iter(()), []
 
 

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.actors.memory_maps import Descriptor, MemoryMap, address_of, is_unwritten
+from raydata_stats.actors.spares import Spares
 
 MAX_LOANS = 32
 """On a connection, each way. While the receiver keeps as many, buffers go through the socket."""
@@ -61,6 +62,8 @@ class _Borrowed(weakref.ref[np.ndarray]):
 
 _borrowed: dict[int, _Borrowed] = {}
 """On every open connection of this process, by address."""
+_spare_slabs = Spares[_Slab](2 * MAX_IDLE_SLABS)
+_spare_maps = Spares[tuple[bytes, MemoryMap]](_MAX_IDLE_MAPS)
 
 
 def _before_fork() -> None:
@@ -117,6 +120,8 @@ class Lender:
             if nbytes <= slab.nbytes <= 2 * nbytes:
                 self._idle.remove(slab)
                 return slab
+        if spare := _spare_slabs.take(lambda slab: nbytes <= slab.nbytes <= 2 * nbytes):
+            return spare
         with suppress(OSError, AttributeError):  # no descriptor or memory is left, or there is no memfd
             return _Slab(nbytes + nbytes // 8)  # the next message may be a little larger
         return None
@@ -130,8 +135,9 @@ class Lender:
                 self._forwarded[number][0].reusable &= reusable
                 del self._forwarded[number]  # only now, since this may release the first loan
 
-    def close(self) -> None:
+    def close(self, orderly: bool) -> None:
         """The receiver may go on using what it has not released."""
+        _spare_slabs.add(self._idle if orderly else ())
         for borrowed, _ in self._forwarded.values():
             borrowed.reusable = False
         self._forwarded.clear()
@@ -170,6 +176,8 @@ class Borrower:
         """The bytes of the whole slab."""
         number, slab_id, nbytes = offer
         mapped = self._idle_maps.pop(slab_id, None)
+        if mapped is None and (spare := _spare_maps.take(lambda entry: entry[0] == slab_id)):
+            mapped = spare[1]
         if mapped is None or not is_unwritten(mapped.address, mapped.address + nbytes):
             mapped = MemoryMap(descriptor, nbytes, mmap.MAP_PRIVATE)
         array = np.asarray(mapped)
@@ -192,8 +200,9 @@ class Borrower:
                     del self._idle_maps[next(iter(self._idle_maps))]
         return releases
 
-    def close(self) -> None:
+    def close(self, orderly: bool) -> None:
         """Arrays stay valid. Each slab is unmapped with its last view, and needs no descriptor till then."""
+        _spare_maps.add(self._idle_maps.items() if orderly else ())
         for address, borrowed in _borrowed.copy().items():
             if borrowed.borrower is self:
                 del _borrowed[address]

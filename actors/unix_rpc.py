@@ -253,6 +253,9 @@ class Client:
     def close(self) -> None:
         self._closed = True
         with suppress(OSError):
+            if self._connection is not None:
+                self._connection.send_last()
+        with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
             self._ended.wait(_CLOSE_SECONDS)
 

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from raydata_stats.engine.chunk import CHUNK_BYTES
@@ -14,6 +15,7 @@ from raydata_stats.stats.telemetry import StageStats
 
 WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
 GROWTH = 16
+_TOO_SHORT_TO_READ = 3e-4  # seconds; reading takes two system calls, at which a thread may lose its core
 _MOST_PENDING = 256  # sequences of times; adding to a histogram has a fixed cost, which they share
 
 _SCHEDULER_FILE = "/proc/thread-self/schedstat"
@@ -43,12 +45,15 @@ class Usage(NamedTuple):
 
     @classmethod
     def now(cls) -> "Usage":
-        if not _HAS_SCHEDULER_FILE:
-            return cls(time.perf_counter(), time.thread_time())
-        if not hasattr(_thread, "file"):
+        """A reading that closely follows the last takes the thread to have been on a core since."""
+        wall, last = time.perf_counter(), getattr(_thread, "usage", None)
+        if last is not None and wall - last.wall < _TOO_SHORT_TO_READ:
+            return cls(wall, last.cpu + wall - last.wall, last.runnable)
+        if _HAS_SCHEDULER_FILE and last is None:
             _thread.file = _SchedulerFile()
-        runnable = _thread.file.runnable()
-        return cls(time.perf_counter(), time.thread_time(), runnable)
+        runnable = _thread.file.runnable() if _HAS_SCHEDULER_FILE else 0.0
+        usage = _thread.usage = cls(time.perf_counter(), time.thread_time(), runnable)
+        return usage
 
     def plus(self, start: "Usage", stop: "Usage") -> "Usage":
         return Usage(self[0] + stop[0] - start[0], self[1] + stop[1] - start[1], self[2] + stop[2] - start[2])
@@ -113,7 +118,7 @@ class Meter:
         """A copy that includes what is going on now."""
         with self._lock:
             self._add_times()
-            stats = copy.deepcopy(self.stats)
+            stats = replace(self.stats, used=self.stats.used.copy(), own_time=copy.copy(self.stats.own_time))
         now = time.perf_counter()
         stats.elements_in = sum(stats.used.values())
         stats.stuck = 0.0

@@ -80,11 +80,10 @@ def _stacked(block: Block, size: int) -> Block:
         return block.changed(lambda column: _stacked(column, size))
     if isinstance(block, Records):
         return RecordBatches(block, size)
-    if isinstance(block, Array) and block.values.dtype.isnative:
-        values, row_type = block.values, block.row_type
-        if row_type == PYTHON:
-            values, row_type = values.astype(_PYTHON_DTYPES[values.dtype.kind], copy=False), NUMPY
-        return Array(values.reshape(len(values) // size, size, *values.shape[1:]), row_type)
+    if isinstance(block, Array) and block.dtype.isnative:
+        if block.row_type == PYTHON:
+            block = Array(block.values.astype(_PYTHON_DTYPES[block.dtype.kind], copy=False), NUMPY)
+        return block.reshaped((len(block) // size, size, *block.shape[1:]))
     rows = block.rows()
     return Objects([stack(rows[start : start + size]) for start in range(0, len(rows), size)])
 

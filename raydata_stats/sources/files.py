@@ -79,10 +79,10 @@ class Files(Operator):
                             yield
                     if following is None:
                         break
-                    cursor, done = (
-                        following,
-                        done - len(sizes),
-                    )  # pieces may be smaller than when it was saved
+                    # If this piece is smaller than the one that was saved, the rest of `done` is in the next.
+                    cursor, done = following, done - len(sizes)
+                    if context.room < len(sizes) // self.stride[0]:  # rather than cut the next piece in two
+                        context.cut()
                     yield
             file, cursor, done = file + 1, None, 0
             yield

@@ -124,6 +124,11 @@ class Histogram:
         histogram._counts[plain["buckets"]] = plain["counts"]
         return histogram
 
+    def __copy__(self) -> "Histogram":
+        same = Histogram()
+        same.merge(self)
+        return same
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Histogram.from_plain, (self.to_plain(),)
 

@@ -57,6 +57,9 @@ def counting(first: float, count: int) -> RunLength:
 def as_array(numbers: Numbers) -> np.ndarray:
     if isinstance(numbers, np.ndarray):
         return numbers
+    if len(numbers.ends) == 1:
+        first, count = numbers.firsts[0], numbers.ends[0]
+        return np.arange(first, first + count) if numbers.step else np.array([first]).repeat(count)
     if not numbers.step:
         return np.array(numbers.firsts).repeat(numbers.lengths())
     offsets = np.subtract(numbers.firsts, [0, *numbers.ends[:-1]])

@@ -188,7 +188,9 @@ def test_closed_connections_leave_only_the_slabs_of_kept_arrays(server, middle):
     middle.client.close()
     wait_until(lambda: not slabs(server.pid) and not slabs(middle.pid))
     assert hold(arrays, 1)
-    assert slabs() - before == {slab_of(arrays[0])} and open_slabs() == descriptors
+    kept = {slab_of(arrays[0])}
+    wait_until(lambda: slabs() - before == kept)
+    assert open_slabs() == descriptors
     del arrays
     assert slabs() == before
 

@@ -1,5 +1,6 @@
 """One column: elements that are the rows of an array."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
@@ -31,17 +32,28 @@ class Array(Block):
     def __reduce__(self) -> tuple[Any, ...]:
         return Array, (np.ascontiguousarray(self.values), self.row_type)
 
-    def slice(self, start: int, stop: int) -> Self:
-        return type(self)(self.values[start:stop], self.row_type)
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
 
-    def take(self, indices: np.ndarray) -> Self:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Array":
+        return Array(self.values.reshape(shape), self.row_type)
+
+    def slice(self, start: int, stop: int) -> Any:
+        return Array(self.values[start:stop], self.row_type)
+
+    def take(self, indices: np.ndarray) -> Any:
         whole = self.values.flags.c_contiguous  # or `take` would first copy all of it
-        return type(self)(self.values.take(indices, 0) if whole else self.values[indices], self.row_type)
+        return Array(self.values.take(indices, 0) if whole else self.values[indices], self.row_type)
 
     @classmethod
-    def joined(cls, blocks: Sequence[Self]) -> Self:
+    def joined(cls, blocks: Sequence[Self]) -> Any:
         first = blocks[0]
-        return cls(np.concatenate([b.values for b in blocks], dtype=first.values.dtype), first.row_type)
+        return Array(np.concatenate([b.values for b in blocks], dtype=first.values.dtype), first.row_type)
 
     def rows(self) -> list[Any]:
         values = self.values
@@ -60,24 +72,28 @@ class Array(Block):
             return self.rows()
         return [Deferred(as_tensor, self.values[row, ...], self.row_type) for row in range(len(self))]
 
-    def detached(self) -> Self:
-        return type(self)(read_only(self.values.copy()), self.row_type)
+    def detached(self) -> Any:
+        return Array(read_only(self.values.copy()), self.row_type)
 
     def sizes(self) -> Numbers:
-        widened = self.row_type == PYTHON and self.values.dtype.kind != "b"
-        return constant(8 if widened else self.values[:1].nbytes, len(self))
+        return constant(
+            self._row_bytes() if self.row_type != PYTHON or self.dtype.kind == "b" else 8, len(self)
+        )
+
+    def _row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape[1:])
 
     @property
     def nbytes(self) -> int:
-        return 8 * len(self.values) if self.row_type == PYTHON else self.values.nbytes
+        return len(self) * (8 if self.row_type == PYTHON else self._row_bytes())
 
     @property
     def layout(self) -> Hashable:
-        return self.row_type, self.values.dtype, self.values.shape[1:]
+        return self.row_type, self.dtype, self.shape[1:]
 
     @property
     def immutable(self) -> bool:
-        return self.row_type in (PYTHON, NUMPY) and self.values.ndim == 1 and self.values.dtype.kind != "V"
+        return self.row_type in (PYTHON, NUMPY) and len(self.shape) == 1
 
 
 def integers(numbers: range) -> Block:

@@ -38,7 +38,7 @@ class Columns(Block):
         kind = self.kind if self.kind in (dict, tuple) else Deferred(pickle.loads, dumps(self.kind))
         alike: dict[Hashable, list[int]] = {}
         for index, column in enumerate(self.columns):
-            if isinstance(column, Array) and column.values.nbytes < _SMALL_COLUMN_BYTES:
+            if type(column) is Array and column.values.nbytes < _SMALL_COLUMN_BYTES:
                 alike.setdefault(column.layout, []).append(index)
         columns: list[Any] = list(self.columns)
         stacks = []

@@ -73,7 +73,7 @@ def _with_room(block: Any, places: int) -> Block:
         return block.changed(lambda column: _with_room(column, places))
     if isinstance(block, Listed):
         return type(block)(block.items + [None] * (places - len(block)))
-    values = np.empty((places, *block.values.shape[1:]), block.values.dtype)
+    values = np.empty((places, *block.shape[1:]), block.dtype)
     values[: len(block)] = block.values
     return Array(values, block.row_type)
 

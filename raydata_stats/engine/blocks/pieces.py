@@ -1,0 +1,92 @@
+"""A column whose large parts are not copied together until someone needs them so."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from raydata_stats.engine.blocks.array import Array
+
+LARGE_BYTES = 32 << 10
+
+
+class Pieces(Array):
+    """An `Array` of this `shape`, whose values are those of `pieces` laid end to end.
+
+    It is sent as its pieces, which then often arrive end to end, and so are joined at no cost. Pieces that
+    lie in shared memory are not even copied on their way.
+    """
+
+    __slots__ = ("_pieces", "_shape")
+
+    def __init__(self, pieces: list[np.ndarray], shape: tuple[int, ...], row_type: str) -> None:
+        self._pieces = pieces
+        self._shape = shape
+        self.row_type = row_type
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "values":
+            raise AttributeError(name)
+        self.values = np.concatenate(self._pieces, axis=None, dtype=self.dtype).reshape(self._shape)
+        self._pieces = [self.values]
+        return self.values
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (list(map(np.ascontiguousarray, self._pieces)), self._shape, self.row_type)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._pieces[0].dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    def reshaped(self, shape: tuple[int, ...]) -> Self:
+        return type(self)(self._pieces, shape, self.row_type)
+
+    def slice(self, start: int, stop: int) -> Any:
+        if stop - start == len(self):
+            return self
+        row = math.prod(self._shape[1:])
+        first, last, kept = start * row, stop * row, []
+        for piece in self._pieces:
+            if max(first, 0) < min(last, piece.size):
+                kept.append(piece.reshape(-1)[max(first, 0) : last])
+            first, last = first - piece.size, last - piece.size
+        shape = (stop - start, *self._shape[1:])
+        return end_to_end(kept or [np.empty(0, self.dtype)], shape, self.row_type)
+
+
+def end_to_end(pieces: Sequence[np.ndarray], shape: tuple[int, ...], row_type: str) -> Array:
+    """The pieces, which have one dtype, as one column. Small ones are copied together at once."""
+    if len(pieces) == 1:
+        return Array(pieces[0].reshape(shape), row_type)
+    whole = Pieces(list(pieces), shape, row_type)
+    return whole if whole.nbytes >= LARGE_BYTES * len(pieces) else Array(whole.values, row_type)
+
+
+def joined_lazily(blocks: Sequence[Array]) -> Array:
+    pieces = [piece for b in blocks for piece in (b._pieces if isinstance(b, Pieces) else [b.values])]
+    return end_to_end(pieces, (sum(map(len, blocks)), *blocks[0].shape[1:]), blocks[0].row_type)
+
+
+def _received(pieces: list[np.ndarray], shape: tuple[int, ...], row_type: str) -> Array:
+    memory = _memory_of(pieces[0])
+    first = end = pieces[0].ctypes.data
+    for piece in pieces:
+        if piece.ctypes.data != end or _memory_of(piece) is not memory:
+            return end_to_end(pieces, shape, row_type)
+        end += piece.nbytes
+    return Array(np.ndarray(shape, pieces[0].dtype, memory, first - memory.ctypes.data), row_type)
+
+
+def _memory_of(array: np.ndarray) -> np.ndarray:
+    """The array that it is a view of."""
+    while isinstance(base := array.base.obj if type(array.base) is memoryview else array.base, np.ndarray):
+        array = base
+    return array
