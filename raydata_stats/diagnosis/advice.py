@@ -7,9 +7,9 @@ from raydata_stats.diagnosis import sizing
 from raydata_stats.diagnosis.formatting import counted, size, times
 from raydata_stats.diagnosis.model import CONSUMER, Load, Model
 from raydata_stats.stats.telemetry import RunStats, StageStats
+from raydata_stats.stats.traits import Trait
 
-_MAPS = ("Map", "ParallelMap", "MapAndBatch", "RandomMap", "ParseExample", "Source")
-_FILES = ("TFRecord", "TextLine", "Csv", "JsonLines", "Parquet")
+_PARALLEL = {Trait.PARALLEL_CALLS, Trait.PARALLEL_READS, Trait.PARALLEL_DATASETS}
 _WORTHWHILE = 1.1
 
 
@@ -36,7 +36,7 @@ def label(stage: StageStats) -> str:
 
 
 def can_be_parallel(stage: StageStats) -> bool:
-    return stage.kind in (*_MAPS, *_FILES, *sizing.INTERLEAVES)
+    return not _PARALLEL.isdisjoint(stage.traits)
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Adviser:
         return "there" if load.stage is self.slowest.stage else f"on {label(load.stage)}"
 
     def _threads_only(self, stage: StageStats) -> bool:
-        return self.run.placement == "local" or bool(stage.parent) or stage.kind not in _MAPS
+        return self.run.placement == "local" or bool(stage.parent) or Trait.PARALLEL_CALLS not in stage.traits
 
     def _workers(self, load: Load) -> str:
         if load.workers:
@@ -98,13 +98,13 @@ class Adviser:
 
     def _calls(self, load: Load, after: Model, caveat: str = "") -> Advice:
         stage, calls = load.stage, after.loads[load.stage.name].parallelism
-        setting = "num_parallel_reads" if stage.kind in _FILES else "num_parallel_calls"
+        setting = "num_parallel_reads" if Trait.PARALLEL_READS in stage.traits else "num_parallel_calls"
         action, workers = f"{setting}={calls}", None
         if self._workers(load) == "threads" and not load.workers and not self._threads_only(stage):
             action, workers = f'{action}, workers="threads"', "threads"
-        if stage.kind in _FILES:
+        if Trait.PARALLEL_READS in stage.traits:
             caveat += f", given {calls} files or more (their records then alternate)"
-        elif stage.kind in sizing.INTERLEAVES:
+        elif Trait.PARALLEL_DATASETS in stage.traits:
             caveat += f", given a cycle_length of {calls} or more"
         advice = self._advice(load, setting, calls, after, f"{action} {self._place(load)}", caveat)
         return replace(advice, workers=workers)
@@ -115,7 +115,7 @@ class Adviser:
             if load is None or not can_be_parallel(load.stage):
                 continue
             model, caveat = self.model, ""
-            untried = load.stage.kind in _MAPS and model.width(load.stage.name) == 1
+            untried = Trait.PARALLEL_CALLS in load.stage.traits and model.width(load.stage.name) == 1
             if untried and self._workers(load) == "threads" and load.cpu > load.own / 2:
                 model = model.changed(load.stage.name, holds_gil=False)
                 caveat = ", if the function releases the GIL"
@@ -138,7 +138,12 @@ class Adviser:
 
     def _off_the_gil(self) -> Iterator[Advice]:
         load, stage = self.slowest, self.slowest.stage
-        if load.workers != "threads" or load.parallelism < 2 or stage.parent or stage.kind not in _MAPS:
+        if (
+            load.workers != "threads"
+            or load.parallelism < 2
+            or stage.parent
+            or Trait.PARALLEL_CALLS not in stage.traits
+        ):
             return
         after = self.model.parallel(stage.name, load.parallelism, "actors")
         why = ", as its threads take turns holding the GIL"
@@ -158,7 +163,7 @@ class Adviser:
     def _buffer(self) -> Iterator[Advice]:
         last = list(self.model.loads.values())[-1]
         after = replace(self.model, overlapped=True, stall=0.0 if self.bursty else self.model.stall)
-        elements = last.stage.capacity if last.stage.kind == "Prefetch" else 2
+        elements = last.stage.capacity if last.stage.prefetches else 2
         why = ", as the pipeline then works while the loop does"
         if self.bursty:
             missing = sizing.bridging_buffer(self.run, after, last)
@@ -168,7 +173,7 @@ class Adviser:
             after = replace(after, stall=self.model.stall * max(1 - room / missing, 0))
             elements += min(missing, room)
             why = f", as {size(elements * last.element_bytes)} of buffer then bridges the bursts"
-        if last.stage.kind == "Prefetch":
+        if last.stage.prefetches:
             if self.bursty:
                 action = f"buffer_size={elements} on {label(last.stage)}"
                 yield self._advice(last, "buffer_size", elements, after, action, why)
@@ -180,11 +185,9 @@ class Adviser:
         while load.stage.parent in self.model.loads:
             load = self.model.loads[load.stage.parent]
         stage = load.stage
-        frozen = {
-            self.model.loads[name].stage.kind for name in (stage.name, *self.model.upstream(stage.name))
-        }
-        cached = any(other.stage.kind == "Cache" for other in self.model.loads.values())
-        if cached or frozen & {"Shuffle", "RandomMap", "Repeat"}:
+        before = [self.model.loads[name].stage for name in (stage.name, *self.model.upstream(stage.name))]
+        cached = any(Trait.CACHES in other.stage.traits for other in self.model.loads.values())
+        if cached or any(Trait.UNCACHEABLE in other.traits for other in before):
             return
         elements = float(stage.cardinality)
         if stage.cardinality == -2 and (stage.passes > 1 or self.run.finished):

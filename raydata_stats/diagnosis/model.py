@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from raydata_stats.diagnosis.runs import active, timed_elements
 from raydata_stats.engine.chunk import CHUNK_SECONDS
 from raydata_stats.stats.telemetry import RunStats, StageStats
+from raydata_stats.stats.traits import Trait
 
 CONSUMER = "consumer"
 _USABLE_CORES = 0.93  # the rest goes to Ray's own processes and to imperfect scheduling
@@ -106,7 +107,7 @@ class Model:
     def fused(self) -> "Model":
         """With all actors' stages in one actor, whose only edge leads to the consumer."""
         remote = [name for name, load in self.loads.items() if load.process != CONSUMER]
-        senders = [name for name in remote if self.loads[name].stage.kind != "Prefetch"]
+        senders = [name for name in remote if not self.loads[name].stage.prefetches]
         if not senders:
             return self
         model = replace(self, stall=self.stall / len(remote))
@@ -144,14 +145,14 @@ class Model:
         for name, load in reversed(self.loads.items()):
             taker, parent = takers.get(name), self.loads.get(load.stage.parent)
             if taker:
-                beside = taker.process != load.process or taker.stage.kind == "Prefetch"
+                beside = taker.process != load.process or taker.stage.prefetches
                 thread = f"thread {name}" if beside else thread_of[taker.stage.name]
             elif parent:
                 thread = f"pool {parent.stage.name}" if parent.workers else thread_of[parent.stage.name]
             else:
                 thread = "loop" if load.process == CONSUMER and not self.overlapped else f"thread {name}"
             thread_of[name] = thread
-            if load.stage.kind != "Prefetch":
+            if not load.stage.prefetches:
                 threads[thread][name] += load.handoff
                 threads[f"pool {name}" if load.workers else thread][name] += load.own / self.width(name)
         inline = threads.pop("loop", {})
@@ -172,7 +173,7 @@ class Model:
         shares = {name: (load.cpu + load.overhead) / cores for name, load in self.loads.items()}
         seconds = sum(shares.values()) + self.loop_cpu / cores
         return Limit(
-            seconds, "cores", {n: s for n, s in shares.items() if self.loads[n].stage.kind != "Prefetch"}
+            seconds, "cores", {n: s for n, s in shares.items() if not self.loads[n].stage.prefetches}
         )
 
 
@@ -193,7 +194,7 @@ def measured(run: RunStats, ranks: int = 1) -> Model:
     loads = {}
     for stage in run.stages:
         scale = weights[stage.name] / max(stage.elements_out - bool(stage.warmup), 1)
-        own = 0.0 if stage.kind == "Prefetch" else max(stage.work - stage.runnable, 0.0)
+        own = 0.0 if stage.prefetches else max(stage.work - stage.runnable, 0.0)
         times = (
             own * scale,
             min(stage.cpu, own) * scale,
@@ -231,7 +232,7 @@ def _weights(stages: list[StageStats]) -> dict[str, float]:
     for stage in reversed(stages):
         used = stage.used or dict.fromkeys(stage.inputs, stage.elements_in // max(len(stage.inputs), 1))
         for name, count in used.items():
-            one_for_one = stage.kind in ("Shuffle", "Prefetch")  # whatever sits in their buffers
+            one_for_one = stage.prefetches or Trait.SHUFFLES in stage.traits  # whatever is in its buffer
             ratio = 1.0 if one_for_one else count / max(stage.elements_out, 1)
             weights[name] = weights.get(name, 0.0) + weights[stage.name] * ratio
     return weights
@@ -254,7 +255,7 @@ def _by_process(loads: Iterable[Load]) -> Iterable[list[Load]]:
     """The stages whose work is done inside each process."""
     groups = defaultdict(list)
     for load in loads:
-        if load.workers != "actors" and load.stage.kind != "Prefetch":
+        if load.workers != "actors" and not load.stage.prefetches:
             groups[load.process].append(load)
     return groups.values()
 

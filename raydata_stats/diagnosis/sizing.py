@@ -6,7 +6,6 @@ from raydata_stats.diagnosis.model import Load, Model, observed_period
 from raydata_stats.limits import MAX_PARALLEL_CALLS
 from raydata_stats.stats.telemetry import RunStats
 
-INTERLEAVES = ("Interleave", "ParallelInterleaveV2")
 ACTOR_BYTES = 80e6
 _MEMORY_SHARE = 0.25
 _ASSUMED_MEMORY = 4e9
@@ -49,7 +48,7 @@ def burst_source(run: RunStats, model: Model) -> Load | None:
     stalls = [
         load
         for load in model.loads.values()
-        if load.stage.kind != "Prefetch"
+        if not load.stage.prefetches
         and load.stage.own_time.max > max(2 * model.period, 2 * load.stage.own_time.mean)
     ]
     return max(stalls, key=lambda load: load.stage.own_time.sum_squares, default=None)

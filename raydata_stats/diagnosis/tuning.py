@@ -24,7 +24,7 @@ def tune(before: RunStats, now: RunStats) -> dict[str, int]:
     pools = [load for load in tuned if load.workers]
     if waiting_share(window) < _NOTICEABLE_WAIT:
         return _released(model, pools)
-    buffers = [load for load in tuned if load.stage.kind == "Prefetch"]
+    buffers = [load for load in tuned if load.stage.prefetches]
     return _more_calls(window, model, pools) | _larger_buffers(window, model, buffers)
 
 

@@ -9,6 +9,7 @@ from raydata_stats.diagnosis.formatting import counted, duration, times
 from raydata_stats.diagnosis.model import Load, Model, calibrated, contention, measured, observed_period
 from raydata_stats.diagnosis.sizing import burst_source
 from raydata_stats.stats.telemetry import RunStats, StageStats
+from raydata_stats.stats.traits import Trait
 
 INPUT_BOUND = 0.15  # the waiting share from which a loop counts as input bound
 _FEWEST_ELEMENTS = 5
@@ -159,7 +160,7 @@ def _name_stuck(verdict: Verdict) -> None:
         stuck = [
             stage
             for stage in run.stages
-            if stage.kind != "Prefetch" and stage.stuck > max(_STUCK_SECONDS, 3 * stage.own_time.max)
+            if not stage.prefetches and stage.stuck > max(_STUCK_SECONDS, 3 * stage.own_time.max)
         ]
         for stage in stuck:
             if run.finished or any(inner.parent == stage.name for inner in stuck):
@@ -175,7 +176,7 @@ def _notes(run: RunStats) -> list[str]:
     notes = [
         f"{label(stage)} drops nearly everything: it kept {stage.elements_out:,} of {stage.elements_in:,}."
         for stage in run.stages
-        if stage.kind == "Filter"
+        if Trait.FILTERS in stage.traits
         and stage.elements_in >= 100
         and stage.elements_out <= 0.05 * stage.elements_in
     ]
@@ -184,7 +185,7 @@ def _notes(run: RunStats) -> list[str]:
         where = f": {', '.join(restarted)}" if restarted else ""
         notes.append(f"{counted(restarts, 'restart')} after a process died{where}.")
     if run.consumer.warmup > max(rates.active(run), 1.0) and run.consumer.delivered:
-        shuffled = any(stage.kind == "Shuffle" for stage in run.stages)
+        shuffled = any(Trait.SHUFFLES in stage.traits for stage in run.stages)
         why = " A shuffle fills its buffer first." if shuffled else ""
         notes.append(f"The first element took {duration(run.consumer.warmup)}, more than all the rest.{why}")
     if contention(run) > 0.25:

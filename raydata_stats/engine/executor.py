@@ -114,6 +114,7 @@ class Executor:
         return StageStats(
             name=step.path,
             kind=node.kind,
+            traits=sorted(trait.value for trait in node.traits),
             label=step.label,
             location=node.location,
             inputs=[source.path if isinstance(source, Step) else source.name for source in step.inputs],

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY
 from raydata_stats.stats.ledger import Key, Scope
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Workers:
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Node:
+    traits: ClassVar[frozenset[Trait]] = frozenset()
+
     inputs: tuple["Node", ...] = ()
     name: str | None = None
     location: str = ""

@@ -16,6 +16,7 @@ from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.stream import EpochContext
 from raydata_stats.operators.cache_store import CacheStore, FileStore, MemoryStore
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -25,6 +26,8 @@ class Cache(Operator):
     That is apart from whether this process still has the elements. If it has not, the filling pass is run
     again without its entries, and gives the same elements.
     """
+
+    traits = frozenset({Trait.CACHES})
 
     storage: DatasetStorage
     filename: str

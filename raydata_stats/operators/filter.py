@@ -13,10 +13,13 @@ from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.map import Calling
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Filter(Calling):
+    traits = frozenset({Trait.FILTERS})
+
     @property
     def identity(self) -> str:
         return f"Filter({self.detail})"

@@ -15,12 +15,15 @@ from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.operators.inner_datasets import Inner, InnerDatasets, reopened
 from raydata_stats.operators.map import Calling
+from raydata_stats.stats.traits import Trait
 
 _WORTH_ALONE = 64  # this many elements in a row from one dataset go out as the block they came in
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Interleave(Calling):
+    traits = frozenset({Trait.PARALLEL_DATASETS})
+
     cycle_length: int = 1
     block_length: int = 1
     output_signature: Any = None
@@ -56,6 +59,8 @@ class Interleave(Calling):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class FlatMap(Interleave):
+    traits = frozenset()
+
     @property
     def kind(self) -> str:
         return "FlatMap"

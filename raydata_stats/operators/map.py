@@ -11,6 +11,7 @@ from raydata_stats.engine.input import Input
 from raydata_stats.engine.mapper import Mapped
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -27,6 +28,8 @@ class Calling(Operator):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Map(Calling):
+    traits = frozenset({Trait.PARALLEL_CALLS})
+
     output_signature: Any = None
 
     @property
@@ -72,6 +75,8 @@ class Map(Calling):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class RandomMap(Map):
+    traits = frozenset({Trait.PARALLEL_CALLS, Trait.UNCACHEABLE})
+
     seed: int | None
 
     @property

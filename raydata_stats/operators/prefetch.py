@@ -5,10 +5,13 @@ from typing import Any
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Prefetch(Operator):
+    traits = frozenset({Trait.PREFETCHES, Trait.RUNS_DOWNSTREAM})
+
     capacity: int
 
     @property

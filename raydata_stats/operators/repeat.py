@@ -6,12 +6,15 @@ from typing import Any
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
+from raydata_stats.stats.traits import Trait
 
 _MOST_EMPTY_PASSES = 1000
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Repeat(Operator):
+    traits = frozenset({Trait.UNCACHEABLE})
+
     count: int
     """Negative for ever."""
 

@@ -17,10 +17,13 @@ from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.operators.seekable_rng import SeekableRng
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Shuffle(Operator):
+    traits = frozenset({Trait.SHUFFLES, Trait.UNCACHEABLE})
+
     buffer_size: int
     seed: int | None
     reshuffle: bool

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from raydata_stats.engine.node import Remote, Step
-from raydata_stats.operators.prefetch import Prefetch
-from raydata_stats.sources.indexed import Indices
+from raydata_stats.stats.traits import Trait
 
 
 class EdgeSpec(NamedTuple):
@@ -57,9 +56,9 @@ def place(step: Step, placement: str) -> ProcessLayout:
     return ProcessLayout(ProcessSteps(root, tuple(edges)), placer.actors)
 
 
-def _rides(step: Step) -> bool:
+def _runs_downstream(step: Step) -> bool:
     """Whether it runs in the process that takes from it. A prefetch's buffer must be there."""
-    return isinstance(step.node, Prefetch | Indices) or step.node.does_nothing
+    return Trait.RUNS_DOWNSTREAM in step.node.traits or step.node.does_nothing
 
 
 def _inputs(step: Step) -> list[Step]:
@@ -74,7 +73,7 @@ class _Placer:
     def in_consumer(self, step: Step, edges: list[EdgeSpec], relay: Step | None) -> Step | Remote:
         if self._placement == "local":
             return step
-        if not (_rides(step) or any(earlier.node.workers.in_consumer for earlier in step.walk())):
+        if not (_runs_downstream(step) or any(earlier.node.workers.in_consumer for earlier in step.walk())):
             return self._on_actor(step, edges, relay)
         relay = self._relay(step, relay)
         return replace(step, inputs=tuple(self.in_consumer(source, edges, relay) for source in _inputs(step)))
@@ -82,7 +81,7 @@ class _Placer:
     def _relay(self, step: Step, later: Step | None) -> Step | None:
         if step.node.does_nothing:
             return later
-        return step if isinstance(step.node, Prefetch) and self._placement == "actors" else None
+        return step if Trait.PREFETCHES in step.node.traits and self._placement == "actors" else None
 
     def _on_actor(self, step: Step, takers_edges: list[EdgeSpec], relay: Step | None) -> Remote:
         edges: list[EdgeSpec] = []
@@ -96,7 +95,7 @@ class _Placer:
         relay = self._relay(step, relay)
         inputs = [
             self._with_remote_inputs(source, edges, relay)
-            if _rides(source)
+            if _runs_downstream(source)
             else self._on_actor(source, edges, relay)
             for source in _inputs(step)
         ]

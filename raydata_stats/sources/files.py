@@ -17,10 +17,13 @@ from raydata_stats.errors import NotFoundError
 from raydata_stats.formats.format import Format, Piece
 from raydata_stats.formats.paths import checksum_of_names
 from raydata_stats.operators.shard import every_nth
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Files(Operator):
+    traits = frozenset({Trait.PARALLEL_READS})
+
     paths: tuple[str, ...]
     format: Format
     pattern: str

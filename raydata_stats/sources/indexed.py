@@ -15,10 +15,13 @@ from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.values import detached
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.seekable_rng import SeekableRng
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Indices(Operator):
+    traits = frozenset({Trait.RUNS_DOWNSTREAM})
+
     length: int
     shuffle: bool
     seed: int | None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from raydata_stats.stats.histogram import Histogram
+from raydata_stats.stats.traits import Trait
 
 
 class _Plain:
@@ -99,6 +100,40 @@ class StageStats(_Plain):
     fill: float = 0.0
     """A prefetch's buffer fill (0 to 1), summed over `elements_out` elements."""
     restarts: int = 0
+    traits: list[str] = field(default_factory=list)
+    """The values of its operator's `Trait`s."""
+
+    @property
+    def prefetches(self) -> bool:
+        return Trait.PREFETCHES in self.traits
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        return super().from_plain(_with_traits(plain))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_with_traits(state))
+
+
+# Release 0.1 saved and sent only a stage's kind. No later operator belongs in this table.
+_RELEASED_KINDS = {
+    Trait.PREFETCHES: ("Prefetch",),
+    Trait.RUNS_DOWNSTREAM: ("Prefetch", "Indices"),
+    Trait.PARALLEL_CALLS: ("Map", "ParallelMap", "MapAndBatch", "RandomMap", "ParseExample", "Source"),
+    Trait.PARALLEL_READS: ("TFRecord", "TextLine", "Csv", "JsonLines", "Parquet"),
+    Trait.PARALLEL_DATASETS: ("Interleave", "ParallelInterleaveV2"),
+    Trait.SHUFFLES: ("Shuffle",),
+    Trait.FILTERS: ("Filter",),
+    Trait.CACHES: ("Cache",),
+    Trait.UNCACHEABLE: ("Shuffle", "RandomMap", "Repeat"),
+}
+
+
+def _with_traits(stage: dict[str, Any]) -> dict[str, Any]:
+    if "traits" in stage:
+        return stage
+    traits = sorted(trait.value for trait, kinds in _RELEASED_KINDS.items() if stage.get("kind") in kinds)
+    return stage | {"traits": traits}
 
 
 @dataclass

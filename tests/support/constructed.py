@@ -11,7 +11,7 @@ HOSTILE = '</text></td></title><script>document.title="ran"</script><img src=x> 
 
 
 def stage(name, *, out=1000, cpu=0.0, sleep=0.0, handoff=0.0, size=8, takes=None, **fields):
-    """`takes` is how many items it used from the stage before it."""
+    """`takes` is how many items it used from the stage before it. The traits are those of its kind."""
     each = (cpu + sleep) / 1e3
     described = {
         "kind": name.split("/")[-1].split("_")[0],
@@ -27,7 +27,9 @@ def stage(name, *, out=1000, cpu=0.0, sleep=0.0, handoff=0.0, size=8, takes=None
         "process_cpu": out * (cpu + handoff) / 1e3,
         "own_time": Histogram(np.full(min(out, 1000), each)),
     }
-    return StageStats(name, **described | fields)
+    described |= fields
+    traits = StageStats.from_plain({"name": name, "kind": described["kind"]}).traits
+    return StageStats(name, **{"traits": traits} | described)
 
 
 def prefetch(capacity=2, **fields):
@@ -41,7 +43,7 @@ def run(*stages, wait, step=0.0, delivered=1000, placement="actors", cores=8, **
         if each.parent in last and not each.inputs:
             each.inputs, each.used = [last[each.parent]], {last[each.parent]: each.elements_in} | each.used
         last[each.parent] = each.name
-        if placement != "actors" and (placement == "local" or each.kind != "Prefetch"):
+        if placement != "actors" and (placement == "local" or not each.prefetches):
             each.process = "consumer" if placement == "local" else "actor"
     waiting, stepping = delivered * wait / 1e3, delivered * step / 1e3
     consumer = ConsumerStats(

@@ -12,6 +12,7 @@ from raydata_stats.driver.reporting import Reporter
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.telemetry import ConsumerStats, RunStats, StageStats
 from raydata_stats.stats.totals import Totals
+from raydata_stats.stats.traits import Trait
 
 
 def values(*numbers, name="h"):
@@ -29,6 +30,7 @@ def telemetry(delivered, waiting, stepping, run="run", label="Map(decode)", **fi
     )
     each = Histogram([(waiting + stepping) / delivered] * delivered)
     stage = StageStats("Map", "Map", label, elements_out=delivered, work=each.sum, own_time=each)
+    stage.traits = [Trait.PARALLEL_CALLS]
     return RunStats(run, consumer=loop, stages=[stage], **fields)
 
 

@@ -60,7 +60,7 @@ def _sections(verdict: Verdict) -> Iterator[Element]:
         hint = "How each stage spent its time, and its own time for each element delivered to the loop."
         yield _section("Pipeline", hint, *pipeline(verdict))
     yield el("div", *_over_time(verdict), class_="charts")
-    timings = [(label(stage), stage.own_time) for stage in run.stages if stage.kind != "Prefetch"]
+    timings = [(label(stage), stage.own_time) for stage in run.stages if not stage.prefetches]
     timings += [("The loop's wait", run.consumer.waits), ("The loop's step", run.consumer.steps)]
     if timings := [(name, values) for name, values in timings if values.count]:
         hint = "Each stage's own time for one call or element, without start-up and warm-up."

@@ -56,7 +56,7 @@ def _details(stage: StageStats) -> str:
     details = [stage.location]
     if stage.workers:
         details.append(counted(stage.parallelism, stage.workers.removesuffix("s")))
-    if stage.kind == "Prefetch":
+    if stage.prefetches:
         details.append(f"buffer of {stage.capacity:,}")
     if stage.autotuned:
         details.append("autotuned")
