@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import raydata_stats as rs
-from raydata_stats.diagnosis.advice import Advice
+from raydata_stats.report.advice import Advice
 from raydata_stats.report.diagnosis import Diagnosis
 
 _ENDLESS = 10**12

@@ -13,9 +13,9 @@ from raydata_stats.actors.start import join_ray
 from raydata_stats.api.aggregator import list_aggregators
 from raydata_stats.cli import live, output, profiling
 from raydata_stats.cli.snapshot_reader import SnapshotReader
-from raydata_stats.diagnosis.formatting import printable
 from raydata_stats.errors import Error
 from raydata_stats.report.diagnosis import diagnose
+from raydata_stats.report.formatting import printable
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.summary import encode_summary
 

@@ -11,10 +11,10 @@ from rich.text import Text
 
 from raydata_stats.cli.output import styled
 from raydata_stats.cli.snapshot_reader import SnapshotReader
-from raydata_stats.diagnosis.formatting import figure, printable
 from raydata_stats.diagnosis.runs import since
 from raydata_stats.errors import Error
 from raydata_stats.report.diagnosis import diagnose
+from raydata_stats.report.formatting import figure, printable
 from raydata_stats.report.prometheus import SnapshotCollector
 from raydata_stats.stats.snapshot import Snapshot
 

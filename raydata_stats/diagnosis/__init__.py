@@ -1,1 +1,1 @@
-"""Which stage is slow, what to change and what that will gain, worked out from telemetry."""
+"""Which stage is slow, what to change and what that will gain, as numbers worked out from telemetry."""

@@ -47,15 +47,17 @@ class Load:
 
 
 class Limit(NamedTuple):
+    """How long one resource is in use for each delivered element."""
+
     seconds: float
-    kind: str
+    resource: str
     """`loop` for the consumer's thread, `thread` for any other thread or a pool, `gil` or `cores`."""
-    shares: dict[str, float]
+    by_stage: dict[str, float]
     """Each stage's part of `seconds`. A prefetch has none."""
 
     @property
     def stage(self) -> str | None:
-        return max(self.shares, key=self.shares.__getitem__, default=None)
+        return max(self.by_stage, key=self.by_stage.__getitem__, default=None)
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,11 @@ class Model:
     loads: dict[str, Load]
     """By stage name, upstream first."""
     step: float
+    """The loop's own time."""
     loop_cpu: float
     """CPU time of the consumer's process outside any stage's work."""
     cores: float
+    """Those that this run has to itself."""
     machine_cores: float
     stall: float = 0.0
     """Waiting that no resource accounts for: bursts, and the latency of hand-offs."""
@@ -81,14 +85,14 @@ class Model:
         limits = [*self._threads(), *self._processes(), self._cores()]
         return sorted(limits, key=lambda limit: -limit.seconds)
 
-    def width(self, name: str) -> float:
+    def concurrency(self, name: str) -> float:
         """How many of a stage's calls can run at once."""
         load = self.loads[name]
         calls = float(load.parallelism if load.workers else 1)
         if load.stage.parent not in self.loads:
             return calls
         per_dataset = load.stage.elements_out / max(load.stage.passes, 1)
-        return min(calls, max(per_dataset, 1)) * self.width(load.stage.parent)
+        return min(calls, max(per_dataset, 1)) * self.concurrency(load.stage.parent)
 
     def changed(self, name: str, **changes: Any) -> "Model":
         return replace(self, loads=self.loads | {name: replace(self.loads[name], **changes)})
@@ -145,8 +149,8 @@ class Model:
         for name, load in reversed(self.loads.items()):
             taker, parent = takers.get(name), self.loads.get(load.stage.parent)
             if taker:
-                beside = taker.process != load.process or taker.stage.prefetches
-                thread = f"thread {name}" if beside else thread_of[taker.stage.name]
+                own_thread = taker.process != load.process or taker.stage.prefetches
+                thread = f"thread {name}" if own_thread else thread_of[taker.stage.name]
             elif parent:
                 thread = f"pool {parent.stage.name}" if parent.workers else thread_of[parent.stage.name]
             else:
@@ -154,10 +158,10 @@ class Model:
             thread_of[name] = thread
             if not load.stage.prefetches:
                 threads[thread][name] += load.handoff
-                threads[f"pool {name}" if load.workers else thread][name] += load.own / self.width(name)
+                threads[f"pool {name}" if load.workers else thread][name] += load.own / self.concurrency(name)
         inline = threads.pop("loop", {})
         yield Limit(self.step + sum(inline.values()), "loop", inline)
-        yield from (Limit(sum(shares.values()), "thread", shares) for shares in threads.values())
+        yield from (Limit(sum(by_stage.values()), "thread", by_stage) for by_stage in threads.values())
 
     def _processes(self) -> Iterable[Limit]:
         for loads in _by_process(self.loads.values()):
@@ -165,16 +169,15 @@ class Model:
                 held = {load.stage.name: load.cpu for load in loads if load.holds_gil}
                 yield Limit(sum(held.values()), "gil", held)
                 cores = min(self.machine_cores, self.cores) * _USABLE_CORES
-                shares = {load.stage.name: load.cpu / max(cores, 1) for load in loads}
-                yield Limit(sum(shares.values()), "cores", shares)
+                by_stage = {load.stage.name: load.cpu / max(cores, 1) for load in loads}
+                yield Limit(sum(by_stage.values()), "cores", by_stage)
 
     def _cores(self) -> Limit:
         cores = self.cores * _USABLE_CORES
-        shares = {name: (load.cpu + load.overhead) / cores for name, load in self.loads.items()}
-        seconds = sum(shares.values()) + self.loop_cpu / cores
-        return Limit(
-            seconds, "cores", {n: s for n, s in shares.items() if not self.loads[n].stage.prefetches}
-        )
+        by_stage = {name: (load.cpu + load.overhead) / cores for name, load in self.loads.items()}
+        seconds = sum(by_stage.values()) + self.loop_cpu / cores
+        working = {name: part for name, part in by_stage.items() if not self.loads[name].stage.prefetches}
+        return Limit(seconds, "cores", working)
 
 
 def observed_period(run: RunStats) -> float:
@@ -188,7 +191,7 @@ def contention(run: RunStats) -> float:
 
 
 def measured(run: RunStats, ranks: int = 1) -> Model:
-    """The model of a run that shares its cores with `ranks - 1` others like it."""
+    """The model of a run that by_stage its cores with `ranks - 1` others like it."""
     period, elements = observed_period(run), timed_elements(run)
     weights, overheads = _weights(run.stages), _overheads(run.stages)
     loads = {}
@@ -218,16 +221,16 @@ def measured(run: RunStats, ranks: int = 1) -> Model:
 def calibrated(model: Model, period: float, bursty: bool) -> Model:
     """Makes a model as slow as the run was: a little by stretching its limit, and the rest as a stall."""
     limit = model.limits()[0]
-    if not bursty and limit.kind in ("thread", "loop") and sum(limit.shares.values()) > 0:
-        stretch = min(1 + max(period - limit.seconds, 0) / sum(limit.shares.values()), _MOST_STRETCH)
-        for name in limit.shares:
+    if not bursty and limit.resource in ("thread", "loop") and sum(limit.by_stage.values()) > 0:
+        stretch = min(1 + max(period - limit.seconds, 0) / sum(limit.by_stage.values()), _MOST_STRETCH)
+        for name in limit.by_stage:
             load = model.loads[name]
             model = model.changed(name, own=load.own * stretch, handoff=load.handoff * stretch)
     return replace(model, stall=max(period - model.period, 0.0))
 
 
 def _weights(stages: list[StageStats]) -> dict[str, float]:
-    """Each stage's outputs per delivered element. Ratios within a stage are free of read-ahead."""
+    """Each stage's outputs per delivered element, from its ratio of in to out, which read-ahead keeps."""
     weights = dict.fromkeys((stage.name for stage in stages), 0.0) | {s.name: 1.0 for s in stages[-1:]}
     for stage in reversed(stages):
         used = stage.used or dict.fromkeys(stage.inputs, stage.elements_in // max(len(stage.inputs), 1))
@@ -262,12 +265,13 @@ def _by_process(loads: Iterable[Load]) -> Iterable[list[Load]]:
 
 def _with_gil(model: Model, period: float) -> Model:
     """Tells from the cores that a process's threads used whether they hold the GIL, and wait for it."""
+    fewest_cores, most_cores = _GIL_BOUND
     for loads in _by_process(model.loads.values()):
         cores = sum(load.cpu for load in loads) / period
         for load in loads:
             name = load.stage.name
-            if model.width(name) > 1 and cores > _GIL_BOUND[1]:
+            if model.concurrency(name) > 1 and cores > most_cores:
                 model = model.changed(name, holds_gil=False)
-            elif model.width(name) > 1 and cores > _GIL_BOUND[0] and model.machine_cores > 1:
+            elif model.concurrency(name) > 1 and cores > fewest_cores and model.machine_cores > 1:
                 model = model.changed(name, own=load.cpu)
     return model

@@ -34,8 +34,13 @@ def throughput(run: RunStats) -> float:
     return timed_elements(run) / active(run) if active(run) and run.consumer.delivered else 0.0
 
 
+def label(stage: StageStats) -> str:
+    return stage.label or stage.name
+
+
 def plan_of(run: RunStats) -> tuple[str, ...]:
-    return tuple(stage.label or stage.name for stage in run.stages if not stage.parent)
+    """What two runs of the same pipeline have in common."""
+    return tuple(label(stage) for stage in run.stages if not stage.parent)
 
 
 def merged(runs: list[RunStats]) -> RunStats:

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from raydata_stats.diagnosis.advice import Advice, label
-from raydata_stats.diagnosis.formatting import printable
-from raydata_stats.diagnosis.runs import waiting_share
+from raydata_stats.diagnosis.runs import label, waiting_share
 from raydata_stats.diagnosis.verdict import Verdict, judge
 from raydata_stats.report import markup
+from raydata_stats.report.advice import Advice, advice_of
+from raydata_stats.report.formatting import printable
 from raydata_stats.report.markup import el
+from raydata_stats.report.sentences import sentences
 from raydata_stats.report.tables import Table, rank_table, stage_table, wall_time
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats
@@ -30,15 +31,16 @@ class Diagnosis:
         """The share of the loop's time spent waiting for an element, from 0 to 1, over all ranks."""
         self.bottleneck: str | None = label(first.bottleneck) if first and first.bottleneck else None
         """The stage that the loop waits for, such as `Map(decode_jpeg)`."""
-        self.straggler: int | None = first.straggler.rank if first and first.straggler else None
+        self.straggler: int | None = first.straggler.run.rank if first and first.straggler else None
         """The rank that is clearly behind the others."""
-        self.advice: list[Advice] = list(first.advice) if first else []
+        self.advice: list[Advice] = advice_of(first) if first else []
         """Changes to try, the best first."""
 
     def _sections(self) -> Iterator[list[str] | Table]:
         for verdict in self._verdicts:
             tag = f"[{verdict.tag}] " if len(self._verdicts) > 1 and verdict.tag else ""
-            yield [tag + verdict.headline, *verdict.findings, *map(str, verdict.advice), *verdict.notes]
+            headline, *rest = sentences(verdict)
+            yield [tag + headline, *rest]
             if verdict.total.stages:
                 yield stage_table(verdict)
             yield rank_table(verdict)
@@ -63,8 +65,9 @@ class Diagnosis:
             if isinstance(section, Table):
                 page.append(markup.table(section))
             else:
-                first = el("strong", section[0]) if "bound: " in section[0] else section[0]
-                page.extend(el("p", line) for line in (first, *section[1:]))
+                first, *rest = section
+                page.append(el("p", el("strong", first) if "bound: " in first else first))
+                page.extend(el("p", line) for line in rest)
         return markup.html(page)
 
 

@@ -1,24 +1,33 @@
 """Snapshots as TensorBoard events, at steps that rise."""
 
+import operator
 import textwrap
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 
-from raydata_stats.diagnosis import runs as rates
-from raydata_stats.diagnosis.formatting import printable
+from raydata_stats.diagnosis.runs import active, timed_elements
 from raydata_stats.diagnosis.verdict import Verdict, judge
 from raydata_stats.report.diagnosis import caveats
 from raydata_stats.report.event_files import EventFiles
+from raydata_stats.report.formatting import printable
+from raydata_stats.report.sentences import sentences
 from raydata_stats.report.tables import QUANTILES, stage_table
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.summary import encode_summary
 from raydata_stats.stats.telemetry import RunStats
 
-_Progress = tuple[int, float, float]
-"""A run's timed elements, its seconds of waiting, and its seconds of waiting and stepping."""
+
+class _Progress(NamedTuple):
+    """How far a loop has come, without its first element."""
+
+    elements: int = 0
+    waiting_seconds: float = 0.0
+    active_seconds: float = 0.0
+    """Waiting and stepping."""
 
 
 class EventWriter:
@@ -33,6 +42,7 @@ class EventWriter:
         self.user_steps = user_steps
         self._files = EventFiles(logdir)
         self._step = self._files.last_step
+        # The step of an event is this plus the count of delivered elements.
         self._offset = None if delivered is None else max(self._step - delivered, 0)
         self._written: tuple[int, bytes] = (0, b"")
         self._progress: dict[str, _Progress] = {}
@@ -45,7 +55,7 @@ class EventWriter:
         elif (delivered, totals) == self._written:
             return
         else:
-            step = self._own_step(delivered)
+            step = self._automatic_step(delivered)
         summary = Summary.FromString(totals)
         for value in summary.value:
             if value.HasField("histo"):
@@ -57,7 +67,7 @@ class EventWriter:
         self._step, self._written = step, (delivered, totals)
         self._progress = {run.run: _progress(run) for run in snapshot.runs}
 
-    def _own_step(self, delivered: int) -> int:
+    def _automatic_step(self, delivered: int) -> int:
         if self.user_steps:
             return max(self._step, 0)
         if self._offset is None:
@@ -70,27 +80,27 @@ class EventWriter:
         for run in snapshot.runs:
             by_tag.setdefault(run.tag, []).append(run)
         for tag, runs in by_tag.items():
-            moved = [change for change in map(self._change, runs) if change[2] > 0]
+            moved = [each for each in map(self._since_last_write, runs) if each.active_seconds > 0]
             if not moved:
                 continue
             verdict = judge(tag, runs)
             group = f"input_{tag}" if tag else "input"
-            _, waiting, active = map(sum, zip(*moved, strict=True))
-            throughput = sum(elements / seconds for elements, _, seconds in moved)
+            throughput = sum(each.elements / each.active_seconds for each in moved)
+            share = sum(each.waiting_seconds for each in moved) / sum(each.active_seconds for each in moved)
             yield Summary.Value(tag=f"{group}/elements_per_second", simple_value=throughput)
-            yield Summary.Value(tag=f"{group}/waiting_share", simple_value=waiting / active)
+            yield Summary.Value(tag=f"{group}/waiting_share", simple_value=share)
             yield from _percentiles(f"{group}/wait_seconds", verdict.total.consumer.waits)
             for stage in verdict.total.stages:
                 yield from _percentiles(f"{group}/{stage.name}/own_seconds", stage.own_time)
             yield _text(f"{group}/verdict", _verdict_text(verdict, snapshot))
 
-    def _change(self, run: RunStats) -> _Progress:
-        now, before = _progress(run), self._progress.get(run.run, (0, 0.0, 0.0))
-        return now[0] - before[0], now[1] - before[1], now[2] - before[2]
+    def _since_last_write(self, run: RunStats) -> _Progress:
+        now, before = _progress(run), self._progress.get(run.run, _Progress())
+        return _Progress(*map(operator.sub, now, before))
 
 
 def _progress(run: RunStats) -> _Progress:
-    return rates.timed_elements(run) if run.consumer.delivered else 0, run.consumer.waiting, rates.active(run)
+    return _Progress(timed_elements(run) if run.consumer.delivered else 0, run.consumer.waiting, active(run))
 
 
 def _trim(histo: HistogramProto) -> None:
@@ -107,8 +117,7 @@ def _percentiles(name: str, histogram: Histogram) -> Iterator[Summary.Value]:
 
 
 def _verdict_text(verdict: Verdict, snapshot: Snapshot) -> str:
-    sentences = [verdict.headline, *verdict.findings, *map(str, verdict.advice), *verdict.notes]
-    text = "\n".join(map(printable, sentences + caveats(snapshot)))
+    text = "\n".join(map(printable, sentences(verdict) + caveats(snapshot)))
     return f"{text}\n\n{stage_table(verdict)}" if verdict.total.stages else text
 
 

@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, tostring
 
-from raydata_stats.diagnosis.formatting import printable
+from raydata_stats.report.formatting import printable
 from raydata_stats.report.tables import Table
 
 

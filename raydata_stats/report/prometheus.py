@@ -6,8 +6,7 @@ import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from raydata_stats.diagnosis.advice import label
-from raydata_stats.diagnosis.runs import waiting_share
+from raydata_stats.diagnosis.runs import label, waiting_share
 from raydata_stats.report.diagnosis import verdicts
 from raydata_stats.stats.histogram import LIMITS, Histogram
 from raydata_stats.stats.snapshot import Snapshot
@@ -50,14 +49,14 @@ def _histogram(name: str, meaning: str, *labels: str) -> HistogramMetricFamily:
     return HistogramMetricFamily(_PREFIX + name, meaning, labels=labels)
 
 
-def _add(family: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
+def _add_histogram(family: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
     limits, counts = histogram.buckets()
     below = np.cumsum([0, *counts])[np.searchsorted(limits, _BOUNDS, side="right")]
     buckets = [(repr(bound), count) for bound, count in zip(_BOUNDS.tolist(), below.tolist(), strict=True)]
     family.add_metric(labels, [*buckets, ("+Inf", histogram.count)], histogram.sum)
 
 
-def _who(run: RunStats) -> list[str]:
+def _run_labels(run: RunStats) -> list[str]:
     return [run.tag, "" if run.rank is None else str(run.rank)]
 
 
@@ -66,7 +65,7 @@ def _recorded(snapshot: Snapshot) -> list[Metric]:
     scalars = _gauge("scalar", "The summary's scalars.", "name")
     counters = _counter("counter", "The aggregator's counters.", "name", "label")
     for name, histogram in snapshot.histograms.items():
-        _add(histograms, [name], histogram)
+        _add_histogram(histograms, [name], histogram)
     for name, value in snapshot.scalars.items():
         scalars.add_metric([name], value)
     for name, labels in snapshot.counters.items():
@@ -81,11 +80,11 @@ def _loops(runs: list[RunStats]) -> list[Metric]:
     waits = _histogram("wait_seconds", "The loop's wait for each element.", "tag", "rank")
     restarts = _counter("restarts", "Recoveries from a dead process.", "tag", "rank")
     for run in runs:
-        delivered.add_metric(_who(run), run.consumer.delivered)
-        restarts.add_metric(_who(run), run.restarts)
-        _add(waits, _who(run), run.consumer.waits)
+        delivered.add_metric(_run_labels(run), run.consumer.delivered)
+        restarts.add_metric(_run_labels(run), run.restarts)
+        _add_histogram(waits, _run_labels(run), run.consumer.waits)
         for part in ("startup", "warmup", "waiting", "stepping", "paused"):
-            seconds.add_metric([*_who(run), part], getattr(run.consumer, part))
+            seconds.add_metric([*_run_labels(run), part], getattr(run.consumer, part))
     return [delivered, seconds, waits, restarts]
 
 
@@ -99,14 +98,14 @@ def _stages(runs: list[RunStats]) -> list[Metric]:
     stuck = _gauge("stage_stuck_seconds", "How long the work in hand has lasted.", *labels)
     for run in runs:
         for stage in run.stages:
-            who = [*_who(run), stage.name]
-            elements.add_metric(who, stage.elements_out)
-            made.add_metric(who, stage.bytes_out)
-            cpu.add_metric(who, stage.cpu)
-            calls.add_metric(who, stage.parallelism)
-            stuck.add_metric(who, stage.stuck)
+            stage_labels = [*_run_labels(run), stage.name]
+            elements.add_metric(stage_labels, stage.elements_out)
+            made.add_metric(stage_labels, stage.bytes_out)
+            cpu.add_metric(stage_labels, stage.cpu)
+            calls.add_metric(stage_labels, stage.parallelism)
+            stuck.add_metric(stage_labels, stage.stuck)
             for state in ("work", "starved", "blocked", "handoff"):
-                seconds.add_metric([*who, state], getattr(stage, state))
+                seconds.add_metric([*stage_labels, state], getattr(stage, state))
     return [elements, made, seconds, cpu, calls, stuck]
 
 

@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
+import rich.table
 from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
 
-from raydata_stats.diagnosis import runs as rates
-from raydata_stats.diagnosis.advice import label
-from raydata_stats.diagnosis.formatting import counted, duration, figure, printable, size
-from raydata_stats.diagnosis.verdict import Verdict, shares
+from raydata_stats.diagnosis.runs import label, throughput, timed_elements, waiting_share
+from raydata_stats.diagnosis.verdict import Verdict, time_shares
+from raydata_stats.report.formatting import counted, duration, figure, printable, size
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats
 
 QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 SHARES = ("Working", "Starved", "Blocked", "Hand-off")
+_GAP = 2
 _EXPENDABLE = ("p95", "Wait p95", "Bytes", "In", "p99", "p50", "Out", "Blocked", "Mean", "Min", "Wait p99")
 
 
@@ -23,20 +26,26 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
     def __str__(self) -> str:
-        lines = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
-        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-        text = []
-        for line in lines:
-            gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-            figures = (gap + cell for gap, cell in zip(gaps[1:], line[1:], strict=True))
-            text.append("  ".join((line[0] + gaps[0], *figures)).rstrip())
-        return "\n".join(text)
+        """Cells go to rich as `Text`, so that it reads nothing in a name as markup."""
+        table = rich.table.Table(box=None, padding=(0, 0, 0, _GAP), pad_edge=False)
+        for index, name in enumerate(self.header):
+            table.add_column(Text(name), justify="right" if index else "left", no_wrap=True)
+        for row in self.rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        console = Console(width=self._width(), force_terminal=False, legacy_windows=False)
+        lines = "".join(segment.text for segment in console.render(table)).splitlines()
+        return "\n".join(line.rstrip() for line in lines)
+
+    def _width(self) -> int:
+        columns = zip(self.header, *self.rows, strict=True)
+        widths = [max(cell_len(printable(cell)) for cell in column) for column in columns]
+        return sum(widths) + _GAP * (len(widths) - 1)
 
     def fitted(self, width: float) -> "Table":
         """Without its least telling columns, as far as that is needed to fit in `width`."""
         table = self
         for name in _EXPENDABLE:
-            if name in table.header and max(map(cell_len, str(table).splitlines())) > width:
+            if name in table.header and table._width() > width:
                 at = table.header.index(name)
                 header, *rows = (row[:at] + row[at + 1 :] for row in (table.header, *table.rows))
                 table = Table(header, rows)
@@ -59,7 +68,7 @@ def stage_table(verdict: Verdict) -> Table:
             size(stage.bytes_out),
             duration(load.own),
             *("-" if stage.capacity else duration(stage.own_time.quantile(q)) for q in QUANTILES.values()),
-            *(f"{share:.0%}" for share in shares(run, verdict.model, stage)),
+            *(f"{share:.0%}" for share in time_shares(run, verdict.model, stage)),
         ]
         if on_cluster:
             places = sorted(nodes.get(stage.name, ()))
@@ -73,19 +82,19 @@ def rank_table(verdict: Verdict) -> Table:
     def row(name: str, run: RunStats, rate: float) -> list[str]:
         loop = run.consumer
         waits = (duration(loop.waits.quantile(q)) for q in QUANTILES.values())
-        step = duration(loop.stepping / rates.timed_elements(run))
-        return [name, f"{loop.delivered:,}", figure(rate), f"{rates.waiting_share(run):.0%}", *waits, step]
+        step = duration(loop.stepping / timed_elements(run))
+        return [name, f"{loop.delivered:,}", figure(rate), f"{waiting_share(run):.0%}", *waits, step]
 
-    rows = [row(rank_name(verdict, run), run, rates.throughput(run)) for run in verdict.runs]
+    rows = [row(rank_name(verdict, run), run, throughput(run)) for run in verdict.runs]
     if len(rows) > 1:
-        rows.append(row("All", verdict.total, sum(map(rates.throughput, verdict.runs))))
+        rows.append(row("All", verdict.total, sum(map(throughput, verdict.runs))))
     waits = (f"Wait {name}" for name in QUANTILES)
     return Table(["", "Elements", "Per second", "Waiting", *waits, "Step"], rows)
 
 
 def rank_name(verdict: Verdict, run: RunStats) -> str:
     name = "Loop" if run.rank is None else f"Rank {run.rank}"
-    return f"{name} (straggler)" if run is verdict.straggler else name
+    return f"{name} (straggler)" if verdict.is_straggler(run) else name
 
 
 def wall_parts(verdict: Verdict) -> dict[str, float]:

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from raydata_stats.diagnosis.formatting import duration, printable
+from raydata_stats.report.formatting import duration, printable
 from raydata_stats.report.markup import el
 from raydata_stats.stats.histogram import Histogram
 

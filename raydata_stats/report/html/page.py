@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from raydata_stats.diagnosis.advice import label
-from raydata_stats.diagnosis.formatting import duration, figure, times
-from raydata_stats.diagnosis.runs import throughput, waiting_share
+from raydata_stats.diagnosis.runs import label, throughput, waiting_share
 from raydata_stats.diagnosis.verdict import Verdict
 from raydata_stats.report import markup, tables
+from raydata_stats.report.advice import advice_of
 from raydata_stats.report.diagnosis import caveats, verdicts
+from raydata_stats.report.formatting import duration, figure, times
 from raydata_stats.report.html import charts
 from raydata_stats.report.html.pipeline import pipeline
 from raydata_stats.report.html.style import STYLE
 from raydata_stats.report.markup import el
+from raydata_stats.report.sentences import findings, headline, notes
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats, TimelinePoint
 
@@ -49,7 +50,7 @@ def _section(title: str, hint: str, *content: Element) -> Element:
     return el("section", el("h3", title), el("p", hint, class_="hint"), *content)
 
 
-def _wide(content: Element) -> Element:
+def _scrollable(content: Element) -> Element:
     return el("div", content, class_="wide")
 
 
@@ -64,27 +65,27 @@ def _sections(verdict: Verdict) -> Iterator[Element]:
     timings += [("The loop's wait", run.consumer.waits), ("The loop's step", run.consumer.steps)]
     if timings := [(name, values) for name, values in timings if values.count]:
         hint = "Each stage's own time for one call or element, without start-up and warm-up."
-        yield _section("Latency", hint, _wide(charts.distributions(timings, duration, "Latency")))
+        yield _section("Latency", hint, _scrollable(charts.distributions(timings, duration, "Latency")))
     if run.stages:
         yield _section(
-            "Stages", "Counts include read-ahead.", _wide(markup.table(tables.stage_table(verdict)))
+            "Stages", "Counts include read-ahead.", _scrollable(markup.table(tables.stage_table(verdict)))
         )
     title = "Ranks" if len(verdict.runs) > 1 else "Loop"
-    yield _section(title, tables.wall_time(verdict), _wide(markup.table(tables.rank_table(verdict))))
+    yield _section(title, tables.wall_time(verdict), _scrollable(markup.table(tables.rank_table(verdict))))
 
 
 def _answer(verdict: Verdict) -> Element:
-    mood = "bound" if verdict.input_bound else "free" if verdict.enough_data else ""
-    card = el("section", class_=f"verdict {mood}")
+    css_class = "bound" if verdict.input_bound else "free" if verdict.enough_data else ""
+    card = el("section", class_=f"verdict {css_class}")
     if verdict.tag:
         card.append(el("p", verdict.tag, class_="tag"))
-    card.append(el("h2", verdict.headline))
-    card.extend(el("p", finding) for finding in verdict.findings)
-    for advice in verdict.advice:
+    card.append(el("h2", headline(verdict)))
+    card.extend(el("p", finding) for finding in findings(verdict))
+    for advice in advice_of(verdict):
         card.append(
             el("div", el("b", times(advice.predicted_speedup)), el("span", str(advice)), class_="advice")
         )
-    card.extend(el("p", note, class_="note") for note in verdict.notes)
+    card.extend(el("p", note, class_="note") for note in notes(verdict))
     parts = tables.wall_parts(verdict)
     tiles = {
         "elements delivered": f"{verdict.total.consumer.delivered:,}",
@@ -109,7 +110,7 @@ def _over_time(verdict: Verdict) -> Iterator[Element]:
     rates: dict[str, charts.Points] = {}
     waits: dict[str, charts.Points] = {}
     fills: dict[str, charts.Points] = {}
-    for run in sorted(verdict.runs, key=lambda run: run is not verdict.straggler):
+    for run in sorted(verdict.runs, key=lambda run: not verdict.is_straggler(run)):
         name = tables.rank_name(verdict, run)
         for before, now in _intervals(run):
             waited = now.waiting - before.waiting
@@ -159,6 +160,6 @@ def _recorded(snapshot: Snapshot) -> Iterator[Element]:
         content = [charts.distributions(drawn, _short, "Recorded histograms")] if drawn else []
         content.append(markup.table(tables.histogram_table(snapshot)))
         hint = "Exact totals of all runs. Latencies are in µs, execution times in ns and sizes in bytes."
-        yield _section("Recorded histograms", hint, *map(_wide, content))
+        yield _section("Recorded histograms", hint, *map(_scrollable, content))
     counts = [each for each in (tables.scalar_table(snapshot), tables.counter_table(snapshot)) if each.rows]
-    yield el("div", *(el("section", _wide(markup.table(each))) for each in counts), class_="charts")
+    yield el("div", *(el("section", _scrollable(markup.table(each))) for each in counts), class_="charts")

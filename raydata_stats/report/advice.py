@@ -1,0 +1,102 @@
+"""The changes that a verdict recommends, in words."""
+
+from dataclasses import dataclass, field
+
+from raydata_stats.diagnosis.advice import Change, NextLimit, Remedy
+from raydata_stats.diagnosis.runs import label
+from raydata_stats.diagnosis.verdict import Verdict
+from raydata_stats.report.formatting import counted, size, times
+from raydata_stats.stats.telemetry import StageStats
+from raydata_stats.stats.traits import Trait
+
+
+@dataclass(frozen=True)
+class Advice:
+    """One change, and how many times faster the loop should go with it."""
+
+    stage: str | None
+    """The stage to change or to add something after. None for an option of the whole pipeline."""
+    setting: str
+    """An argument's name, `placement`, or the method to add: `prefetch` or `cache`."""
+    value: int | str
+    predicted_speedup: float
+    workers: str | None = None
+    """With `num_parallel_calls`, the `workers` to pass as well, where the default would not do."""
+    _text: str = field(default="", repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def advice_of(verdict: Verdict) -> list[Advice]:
+    if verdict.slowest is None:
+        return []
+    return [
+        _advice(change, verdict.slowest.load.stage, verdict.pacesetter.cores) for change in verdict.changes
+    ]
+
+
+def _advice(change: Change, slowest: StageStats, cores: float) -> Advice:
+    gain = f"about {times(change.predicted_speedup)} faster{_qualification(change)}"
+    text = f"Try {_action(change, slowest)}: {gain}. {_next_limit(change.next_limit, slowest, cores)}"
+    stage = label(change.stage) if change.stage else None
+    return Advice(stage, change.setting, change.value, change.predicted_speedup, change.workers, text)
+
+
+def _action(change: Change, slowest: StageStats) -> str:
+    if change.stage is None:
+        with_actors = ', with workers="actors" there' if change.remedy is Remedy.AVOID_GIL else ""
+        return f'options.{change.setting} = "{change.value}"{with_actors}'
+    match change.setting:
+        case "cache":
+            return f".cache() after {label(change.stage)}"
+        case "prefetch":
+            return f".prefetch({change.value}) at the end"
+        case "workers":
+            return f'workers="{change.value}" there'
+    workers = f', workers="{change.workers}"' if change.workers else ""
+    place = "there" if change.stage.name == slowest.name else f"on {label(change.stage)}"
+    return f"{change.setting}={change.value}{workers} {place}"
+
+
+def _qualification(change: Change) -> str:
+    """Why the change helps, or on what condition."""
+    match change.remedy:
+        case Remedy.MORE_CALLS:
+            return "".join(f", {condition}" for condition in _conditions(change))
+        case Remedy.AVOID_GIL:
+            return ", as its threads take turns holding the GIL"
+        case Remedy.SAVE_HANDOFFS:
+            return ", as it saves the hand-offs between stages"
+        case Remedy.OVERLAP_LOOP:
+            return ", as the pipeline then works while the loop does"
+        case Remedy.BRIDGE_BURSTS:
+            return f", as {size(change.memory)} of buffer then bridges the bursts"
+        case Remedy.CACHE:
+            return (
+                f" from the second epoch on, for {size(change.memory)} of memory, "
+                "if nothing before it is random"
+            )
+
+
+def _conditions(change: Change) -> list[str]:
+    conditions, traits = [], change.stage.traits if change.stage else []
+    if change.assumes_gil_released:
+        conditions.append("if the function releases the GIL")
+    if change.together_with:
+        conditions.append(f"together with the change to {' and '.join(map(label, change.together_with))}")
+    if Trait.PARALLEL_READS in traits:
+        conditions.append(f"given {change.value} files or more (their records then alternate)")
+    elif Trait.PARALLEL_DATASETS in traits:
+        conditions.append(f"given a cycle_length of {change.value} or more")
+    return conditions
+
+
+def _next_limit(limit: NextLimit, slowest: StageStats, cores: float) -> str:
+    if limit == "cores":
+        return f"The next limit is then the {counted(cores, 'core')}."
+    if limit == "loop":
+        return "The next limit is then the loop itself."
+    if limit.name == slowest.name:
+        return "That stage is then still the limit."
+    return f"The next limit is then {label(limit)}."
