@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from raydata_stats import released_names
 from raydata_stats.diagnosis import sizing
 from raydata_stats.diagnosis.model import CONSUMER, Load, Model
 from raydata_stats.options import UNKNOWN_CARDINALITY
@@ -196,3 +197,7 @@ def _next_limit(model: Model) -> NextLimit:
 
 def _worthwhile(changes: list[Change]) -> list[Change]:
     return [change for change in changes if change.predicted_speedup >= _WORTHWHILE]
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = released_names.module_getattr(__name__)

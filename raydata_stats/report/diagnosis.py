@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from raydata_stats.diagnosis.runs import label, waiting_share
 from raydata_stats.diagnosis.verdict import Verdict, judge
@@ -35,6 +36,11 @@ class Diagnosis:
         """The rank that is clearly behind the others."""
         self.advice: list[Advice] = advice_of(first) if first else []
         """Changes to try, the best first."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Judges the runs again, since a verdict that another version pickled may have other fields."""
+        vars(self).update(state)
+        self._verdicts = [judge(verdict.tag, verdict.runs) for verdict in self._verdicts]
 
     def _sections(self) -> Iterator[list[str] | Table]:
         for verdict in self._verdicts:

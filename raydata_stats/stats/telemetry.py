@@ -4,8 +4,9 @@ Unlike the ledger, these include read-ahead. Each duration is read from one proc
 """
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from raydata_stats import released_names
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.traits import Trait
 
@@ -14,24 +15,24 @@ class _Plain:
     """Converts a dataclass to and from JSON-like data. Unknown fields are ignored, missing ones default."""
 
     def to_plain(self) -> dict[str, Any]:
-        return {name: _plain(value) for name, value in vars(self).items()}
+        return {name: _encoded(value) for name, value in vars(self).items()}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
         known = (item for item in fields(cls) if item.name in plain)  # type: ignore[arg-type]
-        return cls(**{item.name: _revived(item.type, plain[item.name]) for item in known})
+        return cls(**{item.name: _decoded(item.type, plain[item.name]) for item in known})
 
 
-def _plain(value: Any) -> Any:
+def _encoded(value: Any) -> Any:
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_encoded(item) for item in value]
     return value.to_plain() if isinstance(value, _Plain | Histogram) else value
 
 
-def _revived(kind: Any, value: Any) -> Any:
+def _decoded(annotation: Any, value: Any) -> Any:
     if isinstance(value, list):
-        return [_revived(kind.__args__[0], item) for item in value]
-    return kind.from_plain(value) if hasattr(kind, "from_plain") else value
+        return [_decoded(annotation.__args__[0], item) for item in value]
+    return annotation.from_plain(value) if hasattr(annotation, "from_plain") else value
 
 
 @dataclass
@@ -189,3 +190,7 @@ class RunStats(_Plain):
     stages: list[StageStats] = field(default_factory=list)
     """Each stage comes after its inputs and its inner datasets' stages; the last feeds the consumer."""
     series: list[TimelinePoint] = field(default_factory=list)
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = released_names.module_getattr(__name__)
