@@ -14,7 +14,7 @@ from ray.experimental import internal_kv
 
 from raydata_stats import errors
 from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
-from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Report
+from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Reply, Report
 from raydata_stats.aggregation.state import AggregatorState
 from raydata_stats.aggregation.state_file import StateFile
 from raydata_stats.stats.summary import encode_summary
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from raydata_stats.report.events import EventWriter
 
 NAMESPACE = "raydata_stats"
-_WRITE_INTERVAL = 4.0  # after the rest, unless a run ends first
-_REST = 10  # the writing thread rests this many times as long as it worked
+_WRITE_INTERVAL = 4.0  # seconds that the writing thread waits after its rest, unless a run ends first
+_REST_FACTOR = 10  # it rests this many times as long as it worked
 _SHORTEST_REST = 1.0
 _OPTIONS: dict[str, Any] = {
     "num_cpus": 0,
@@ -50,7 +50,7 @@ class Aggregator:
         self._state_file: StateFile | None = None
         self._events: EventWriter | None = None
         self._failures: dict[str, str] = {}
-        self._refusal: errors.Error | None = None
+        self._load_error: errors.Error | None = None
         self._changed = True
         self._events_due = False
         self._lock = threading.Lock()
@@ -64,9 +64,9 @@ class Aggregator:
         threading.Thread(target=self._keep_writing, daemon=True).start()
 
     def call(
-        self, version: int, reports: list[tuple[Any, ...]], verb: str, *arguments: Any
+        self, version: int, reports: list[tuple[Any, ...]], operation: str, *arguments: Any
     ) -> tuple[Any, ...]:
-        """Takes the reports, then does what `verb` says."""
+        """Takes the reports, then calls the method `_do_<operation>`. Returns a `Reply` as a plain tuple."""
         if version != PROTOCOL_VERSION:
             return (PROTOCOL_VERSION,)
         received = [Report(*report) for report in reports]
@@ -78,10 +78,11 @@ class Aggregator:
             self._wake.set()
         result = error = None
         try:
-            result = getattr(self, f"_do_{verb}")(*arguments)
+            result = getattr(self, f"_do_{operation}")(*arguments)
         except errors.Error as raised:
             error = type(raised).__name__, str(raised)
-        return PROTOCOL_VERSION, self._incarnation, list(self._failures.values()), receipts, result, error
+        failures = list(self._failures.values())
+        return tuple(Reply(PROTOCOL_VERSION, self._incarnation, failures, receipts, result, error))
 
     @ray.method(concurrency_group="storage")
     def storage_call(self, *arguments: Any) -> tuple[Any, ...]:
@@ -92,11 +93,11 @@ class Aggregator:
         self._do_flush(None)
 
     def _do_report(self) -> None:
-        """The reports were all."""
+        """`call` has taken the reports already."""
 
     def _do_describe(self) -> dict[str, Any]:
-        if self._refusal:
-            raise self._refusal
+        if self._load_error:
+            raise self._load_error
         return {"path": self._path, "pid": os.getpid()}
 
     def _do_summary(self) -> bytes:
@@ -150,17 +151,17 @@ class Aggregator:
             self._state = state_file.load() or self._state
             self._state_file = state_file
         except errors.Error as error:
-            self._refusal = error
+            self._load_error = error
         except Exception as error:  # each file system has errors of its own
-            self._refusal = errors.FailedPreconditionError(f"Cannot read {self._path}: {error}")
+            self._load_error = errors.FailedPreconditionError(f"Cannot read {self._path}: {error}")
 
     def _recover(self) -> None:
         """Goes on after a restart even if the state cannot be read, since iterators are reporting."""
         since = " since its last save" if self._state_file else ""
         self._state.note_gap(f"The aggregator was restarted; runs that had ended{since} are missing, if any.")
-        if self._refusal:
-            self._failures["load"] = f"The aggregator no longer saves its state: {self._refusal}"
-            self._refusal = None
+        if self._load_error:
+            self._failures["load"] = f"The aggregator no longer saves its state: {self._load_error}"
+            self._load_error = None
         if saved := internal_kv._internal_kv_get(self._key, namespace=NAMESPACE):
             self._attempt("write event files", lambda: self._open_events(**json.loads(saved)))
 
@@ -175,7 +176,7 @@ class Aggregator:
                 self._save()
                 if self._events_due and self._events and not self._events.user_steps:
                     self._write_events(None)
-            time.sleep(max(_REST * (time.thread_time() - began), _SHORTEST_REST))
+            time.sleep(max(_REST_FACTOR * (time.thread_time() - began), _SHORTEST_REST))
 
     def _save(self) -> None:
         with self._lock:
@@ -185,10 +186,10 @@ class Aggregator:
         if state_file:
             self._attempt(f"save its state to {state_file.location}", lambda: state_file.save(plain))
 
-    def _open_events(self, logdir: str, **position: Any) -> None:
+    def _open_events(self, logdir: str, **arguments: Any) -> None:
         from raydata_stats.report.events import EventWriter  # most aggregators never need it
 
-        self._events = EventWriter(logdir, **position)
+        self._events = EventWriter(logdir, **arguments)
         self._remember_events(logdir, self._events.user_steps)
 
     def _write_events(self, step: int | None) -> None:
@@ -205,8 +206,8 @@ class Aggregator:
 
     def _remember_events(self, logdir: str, user_steps: bool) -> None:
         """Leaves with Ray what a restarted actor needs to go on writing."""
-        position = {"logdir": logdir, "user_steps": user_steps}
-        internal_kv._internal_kv_put(self._key, json.dumps(position), namespace=NAMESPACE)
+        arguments = {"logdir": logdir, "user_steps": user_steps}
+        internal_kv._internal_kv_put(self._key, json.dumps(arguments), namespace=NAMESPACE)
 
     def _attempt(self, what: str, action: Callable[[], None]) -> None:
         """A failure, such as a full disk, is passed on with every answer until `action` works again."""

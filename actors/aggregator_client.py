@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -24,10 +24,10 @@ from raydata_stats.actors.start import (
     ray_session,
     workers_are_like_this_process,
 )
-from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Receipt, Report
+from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Receipt, Reply, Report
 
 _PRIVATE_NAMESPACE = f"{NAMESPACE}.private"
-_STORAGE_VERBS = ("flush", "set_writer", "delete")
+_STORAGE_OPERATIONS = ("flush", "set_writer", "delete")
 _START_DEADLINE = 120.0
 _DELETE_DEADLINE = 5.0
 
@@ -37,93 +37,109 @@ _clients: "weakref.WeakValueDictionary[str, AggregatorClient]" = weakref.WeakVal
 _clients_lock = threading.RLock()
 
 
+class Answer(NamedTuple):
+    receipts: list[Receipt]
+    """One for each report that went with the call."""
+    result: Any
+
+
+class _FirstCall(NamedTuple):
+    """One made to a new actor, which nobody waited for."""
+
+    call: PendingAnswer
+    sent_at: float
+
+
+class _OverdueCall(NamedTuple):
+    call: PendingAnswer
+    waited: float
+
+
 class AggregatorClient:
-    """This process's one connection to an aggregator. A private aggregator lives as long as its first."""
+    """This process's one connection to an aggregator. A private one lives as long as its creator's does."""
 
     def __init__(self, address: str) -> None:
         self.address = address
         self._actor_id, self._namespace, self._ray_name = address.split("/", 2)
         self.name = self._ray_name if self._namespace == NAMESPACE else None
         self.title = "The private aggregator" if self.name is None else f"The aggregator {self.name!r}"
-        self.writes = False
+        self.has_storage = False
         """Whether this process gave it a path or a log directory."""
         self._actor: Any = None
         self._session = ""
         self._pid = os.getpid()
         self._incarnation = ""
-        self._greeting: tuple[PendingAnswer, float] | None = (
-            None  # a first call that nobody waited for, and its time
-        )
-        self._overdue: tuple[PendingAnswer, float] | None = None
+        self._first_call: _FirstCall | None = None
+        self._overdue: _OverdueCall | None = None
         self._warned: dict[str, object] = {}
 
-    def submit(self, verb: str, *arguments: Any, reports: Sequence[Report] = ()) -> PendingAnswer:
+    def submit(self, operation: str, *arguments: Any, reports: Sequence[Report] = ()) -> PendingAnswer:
         """Starts a call. Ray holds it while the actor is stalled, and repeats it after a restart."""
         try:
             if os.getpid() != self._pid:
                 raise errors.FailedPreconditionError(f"{self.title} cannot be used in a forked process")
             with held_session() as session:
                 actor = self._actor_in(session)
-                method = actor.storage_call if verb in _STORAGE_VERBS else actor.call
-                plain = [tuple(report) for report in reports]
-                call: PendingAnswer = method.remote(PROTOCOL_VERSION, plain, verb, *arguments).future()
+                method = actor.storage_call if operation in _STORAGE_OPERATIONS else actor.call
+                plain = [report.to_plain() for report in reports]
+                call: PendingAnswer = method.remote(PROTOCOL_VERSION, plain, operation, *arguments).future()
         except Exception as error:
             call = Future()
             call.set_exception(error)
         return call
 
-    def answer(self, call: PendingAnswer, timeout: float) -> tuple[list[Receipt], Any]:
-        """The receipts for a call's reports, and its result. Raises only this package's errors."""
+    def answer(self, call: PendingAnswer, timeout: float) -> Answer:
+        """Waits for a call's answer. Raises only this package's errors."""
         if timeout:
             self.wait_for_start()
         try:
-            version, *answer = call.result(timeout)
+            reply = Reply.from_plain(call.result(timeout))
         except errors.Error:
             raise
         except TimeoutError:
             if timeout > self.stalled_for():
-                self._overdue = call, timeout
+                self._overdue = _OverdueCall(call, timeout)
             raise errors.FailedPreconditionError(f"{self.title} is not answering") from None
         except ray.exceptions.RayActorError as error:
             raise self._gone() from error
         except Exception as error:
             raise errors.FailedPreconditionError(f"{self.title} failed: {error}") from error
-        if version != PROTOCOL_VERSION:
+        if reply.version != PROTOCOL_VERSION:
             raise errors.FailedPreconditionError(
                 f"{self.title} was created by another version of raydata_stats: it speaks protocol "
-                f"{version}, and this one speaks {PROTOCOL_VERSION}. Install that version, use another "
+                f"{reply.version}, and this one speaks {PROTOCOL_VERSION}. Install that version, use another "
                 f"name, or remove the aggregator with `raydata-stats delete {self.name}`."
             )
-        incarnation, failures, receipts, result, error_raised = answer
-        if (self._incarnation or self._greeted_by()) not in ("", incarnation):
+        if (self._incarnation or self._first_incarnation()) not in ("", reply.incarnation):
             self.warn(f"{self.title} died and was restarted. Running iterators send their totals again.")
-        self._incarnation = incarnation
-        for failure in failures:
-            self.warn(failure, topic=failure.partition(": ")[0])
-        if error_raised:
-            raise getattr(errors, error_raised[0])(error_raised[1])
-        return [Receipt(*receipt) for receipt in receipts], result
+        self._incarnation = reply.incarnation
+        for failure in reply.failures:
+            what, _, _ = failure.partition(": ")
+            self.warn(failure, topic=what)
+        if reply.error:
+            class_name, message = reply.error
+            raise getattr(errors, class_name)(message)
+        return Answer([Receipt(*receipt) for receipt in reply.receipts], reply.result)
 
-    def _greeted_by(self) -> str:
-        call = self._greeting and self._greeting[0]
-        return call.result()[1] if call and call.done() and not call.exception() else ""
+    def _first_incarnation(self) -> str:
+        reply = _reply_so_far(self._first_call.call) if self._first_call else None
+        return reply.incarnation if reply else ""
 
     @property
     def starting(self) -> bool:
         """Whether a new actor has yet to give its first answer. Its silence is then no outage."""
-        if self._greeting is None or os.getpid() != self._pid or ray_session() != self._session:
+        if self._first_call is None or os.getpid() != self._pid or ray_session() != self._session:
             return False
-        call, began = self._greeting
-        return not call.done() and time.monotonic() - began < _START_DEADLINE
+        call, sent_at = self._first_call
+        return not call.done() and time.monotonic() - sent_at < _START_DEADLINE
 
     def wait_for_start(self) -> None:
-        while self._greeting and self.starting:
-            wait([self._greeting[0]], 0.1)
+        while self._first_call and self.starting:
+            wait([self._first_call.call], 0.1)
 
-    def greet(self) -> None:
+    def make_first_call(self) -> None:
         """Asks for a first answer without waiting for it. It is how a later restart is recognised."""
-        call = self.submit("describe")
-        self._greeting = call, time.monotonic()
+        self._first_call = _FirstCall(self.submit("describe"), time.monotonic())
 
     @property
     def was_reached(self) -> bool:
@@ -132,11 +148,11 @@ class AggregatorClient:
     def stalled_for(self) -> float:
         """The longest that anyone has waited in vain for a call that is still unanswered."""
         overdue = self._overdue
-        return overdue[1] if overdue and not overdue[0].done() else 0.0
+        return overdue.waited if overdue and not overdue.call.done() else 0.0
 
     def warn(self, message: str, topic: str = "outage") -> None:
         """Warns once for each topic, and never raises."""
-        mine = object()
+        mine = object()  # `setdefault` is atomic, so only one thread finds its own object there
         if self._warned.setdefault(topic, mine) is mine:
             try:
                 warnings.warn_explicit(message, RuntimeWarning, "raydata_stats", 0)  # no line is to blame
@@ -145,7 +161,7 @@ class AggregatorClient:
 
     def delete(self) -> None:
         """Returns once the name is free. It works on an actor that is stalled or has another protocol."""
-        self.writes = False
+        self.has_storage = False
         with suppress(errors.Error):
             self.answer(self.submit("delete"), _DELETE_DEADLINE)
         with suppress(errors.NotFoundError), held_session() as session:
@@ -161,10 +177,10 @@ class AggregatorClient:
 
     def _actor_in(self, session: str) -> Any:
         if not session or session != self._session:
-            self._actor, self._session = self._found(session), session
+            self._actor, self._session = self._look_up(session), session
         return self._actor
 
-    def _found(self, session: str) -> Any:
+    def _look_up(self, session: str) -> Any:
         if not session:
             raise errors.NotFoundError(f"{self.title} cannot be reached: its Ray is not running")
         actor = _find(self._ray_name, self._namespace)
@@ -188,9 +204,9 @@ def all_clients() -> list[AggregatorClient]:
 
 
 def find_or_create(name: str | None, path: str | None) -> AggregatorClient:
-    """Waits for the actor only if it might refuse, so that otherwise it starts beside the first stages."""
+    """Waits for the actor only if it might be unusable. Otherwise it starts while the first stages do."""
     ensure_ray()
-    certain = path is None and workers_are_like_this_process() and not (name and _find(name, NAMESPACE))
+    surely_usable = path is None and workers_are_like_this_process() and not (name and _find(name, NAMESPACE))
     if name is None:
         options = {"name": uuid.uuid4().hex, "namespace": _PRIVATE_NAMESPACE}
     else:
@@ -200,10 +216,10 @@ def find_or_create(name: str | None, path: str | None) -> AggregatorClient:
         try:
             actor = Aggregator.options(get_if_exists=name is not None, **options).remote(path)  # type: ignore[attr-defined]
             client = _client_of(actor, options["name"], options["namespace"])
-            if certain:
-                client.greet()
+            if surely_usable:
+                client.make_first_call()
             else:
-                _check(client, path)
+                _wait_and_verify(client, path)
             return client
         except errors.InvalidArgumentError:
             raise
@@ -244,13 +260,18 @@ def _client_of(actor: Any, name: str, namespace: str) -> AggregatorClient:
     return client
 
 
-def _check(client: AggregatorClient, path: str | None) -> None:
+def _reply_so_far(call: PendingAnswer) -> Reply | None:
+    """None if the call is still on its way, or has failed."""
+    return Reply.from_plain(call.result()) if call.done() and not call.exception() else None
+
+
+def _wait_and_verify(client: AggregatorClient, path: str | None) -> None:
     """Waits for the actor, and makes sure that it is the aggregator that was asked for."""
     call = client.submit("describe")
     try:
-        _, description = client.answer(call, _START_DEADLINE)
+        description = client.answer(call, _START_DEADLINE).result
     except errors.Error:
-        if call.done() and not call.exception() and call.result()[0] == PROTOCOL_VERSION:
+        if (reply := _reply_so_far(call)) and reply.version == PROTOCOL_VERSION:
             client.delete()  # it could not read its path, and must not keep the name
         raise
     if path is not None and path != description["path"]:
@@ -258,4 +279,4 @@ def _check(client: AggregatorClient, path: str | None) -> None:
             f"{client.title} exists already, with path={description['path']!r} and not {path!r}. "
             "Leave the path out, use another name, or delete the aggregator first."
         )
-    client.writes |= path is not None
+    client.has_storage |= path is not None

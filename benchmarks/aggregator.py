@@ -17,11 +17,11 @@ import ray
 
 import raydata_stats as rs
 from raydata_stats.aggregation.mergeable_totals import MergeableTotals
-from raydata_stats.aggregation.protocol import Report, to_text
+from raydata_stats.aggregation.protocol import Report, ReportPart, to_text
 from raydata_stats.driver import reporting
 from raydata_stats.limits import MAX_TAGS
 from raydata_stats.stats.histogram import Histogram
-from raydata_stats.stats.telemetry import ConsumerStats, RunStats, Sample, StageStats
+from raydata_stats.stats.telemetry import ConsumerStats, RunStats, StageStats, TimelinePoint
 from raydata_stats.stats.totals import Totals
 
 INTERVAL = 1.0  # seconds between an iterator's reports
@@ -107,7 +107,7 @@ def memory(runs: int) -> None:
 
 
 def typical_report(rank: int) -> Report:
-    """Five stages, a series of 100 samples, and two parts of totals with five histograms each."""
+    """Five stages, a series of 100 points, and two parts of totals with five histograms each."""
     random = np.random.default_rng(rank)
 
     def spread(count: int) -> Histogram:
@@ -129,13 +129,15 @@ def typical_report(rank: int) -> Report:
     ]
     loop = ConsumerStats.from_plain(times("wall", "startup", "waiting", "stepping", "cpu"))
     loop.delivered, loop.waits, loop.steps = 10_000, spread(10_000), spread(10_000)
-    series = [Sample(n + x, 100 * n, n * x, n - x, {"Prefetch": x}) for n, x in enumerate(random.random(100))]
+    series = [
+        TimelinePoint(n + x, 100 * n, n * x, n - x, {"Prefetch": x}) for n, x in enumerate(random.random(100))
+    ]
     telemetry = RunStats(f"{rank:016x}", "train", rank, "actors", consumer=loop, stages=stages, series=series)
     parts = [
         MergeableTotals(Totals({f"train_{kind}": spread(count) for kind in kinds}, times(*kinds))).to_text()
         for count in (10_000, 100)
     ]
-    numbered = [(place, 0, text) for place, text in enumerate(parts)]
+    numbered = [ReportPart(place, 0, text) for place, text in enumerate(parts)]
     return Report(telemetry.run, 0, "train", rank, numbered, run=to_text(telemetry.to_plain()))
 
 
@@ -146,7 +148,7 @@ def simulate(stats: rs.StatsAggregator, ranks: range, seconds: int) -> None:
     for sent in range(seconds * len(reports)):
         time.sleep(max(began + sent * INTERVAL / len(reports) - time.monotonic(), 0))
         turn, place = divmod(sent, len(reports))
-        parts = [(turn + 1 + number, 0, text) for number, _, text in reports[place].parts]
+        parts = [part._replace(sequence=turn + 1 + part.sequence) for part in reports[place].parts]
         report = reports[place]._replace(sequence=turn + 2, parts=parts, delivered=100 * (turn + 1))
         calls.append(client.submit("report", reports=[report]))
         if len(calls) >= len(reports):
@@ -177,7 +179,7 @@ def reporters(count: int, processes: int, seconds: int, storage: bool) -> None:
                 job.result()
             wall, cpu = time.monotonic() - began, sum(process.cpu_times()[:2]) - before
         example = typical_report(0)
-        size = len(example.run or "") + sum(len(text) for _, _, text in example.parts)
+        size = len(example.run or "") + sum(len(part.totals) for part in example.parts)
         print(f"{count:,} reporters, {count * seconds:,} reports of {size / 1e3:.0f} kB in {wall:.1f} s")
         print(f"Aggregator: {cpu:.1f} s of CPU time, {cpu / count / seconds * 1e6:.0f} µs a report,")
         print(f"  {cpu / seconds / INTERVAL:.2f} cores at one report every {INTERVAL:g} s from each,")

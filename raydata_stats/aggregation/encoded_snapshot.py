@@ -13,6 +13,7 @@ from raydata_stats.stats.totals import Totals
 class EncodedSnapshot:
     totals: Totals
     runs: list[str]
+    """Each a `RunStats` as text."""
     tags: list[str]
     gaps: list[str]
     evicted_tags: int

@@ -16,12 +16,12 @@ class MergeableTotals:
     refused: int = 0
     """How many times a new series was left out, being past the limit."""
 
-    def absorb(self, other: "MergeableTotals", stamp: int = 0, limit: float = MAX_SERIES) -> None:
-        """Merges `other` in. Those of its scalars that have no stamp yet get `stamp`."""
+    def merge(self, other: "MergeableTotals", stamp: int = 0, limit: float = MAX_SERIES) -> None:
+        """Those scalars of `other` that are not in its `written` count as written at `stamp`."""
         new = other.totals
         self.refused += other.refused
         if len(self.totals) + len(new) > limit:
-            new = self._fitting(new, limit - len(self.totals))
+            new = self._within_limit(new, limit - len(self.totals))
         scalars = {}
         for name, value in new.scalars.items():
             written = other.written.get(name, stamp)
@@ -31,7 +31,7 @@ class MergeableTotals:
                     self.written[name] = written
         self.totals.merge(Totals(new.histograms, scalars, new.counters, new.tallies))
 
-    def _fitting(self, new: Totals, room: float) -> Totals:
+    def _within_limit(self, new: Totals, room: float) -> Totals:
         def fits(known: bool) -> bool:
             nonlocal room
             if not known:

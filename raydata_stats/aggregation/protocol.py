@@ -5,12 +5,21 @@ version. Totals and telemetry are JSON text, which the aggregator leaves undecod
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 PROTOCOL_VERSION = 1
 
-ReportPart = tuple[int, int, str]
-"""The last sequence number that it covers, when it arrived (0 if unknown), and `MergeableTotals` as text."""
+
+class ReportPart(NamedTuple):
+    """What a reporter recorded between two of its reports."""
+
+    sequence: int
+    """That of the last report that it covers."""
+    stamp: int
+    """When it first reached the aggregator, in µs by the aggregator's clock. 0 if that is not known yet."""
+    totals: str
+    """`MergeableTotals` as text."""
 
 
 class Report(NamedTuple):
@@ -22,14 +31,19 @@ class Report(NamedTuple):
 
     reporter: str
     sequence: int
+    """1 for the reporter's first report, 2 for the next, and so on."""
     tag: str
     rank: int | None
     parts: list[ReportPart]
     delivered: int = 0
     run: str | None = None
+    """`RunStats` as text."""
     began: int = 0
     """From the last receipt, so that runs keep their order when the aggregator restarts."""
     final: bool = False
+
+    def to_plain(self) -> tuple[Any, ...]:
+        return tuple(self._replace(parts=[tuple(part) for part in self.parts]))  # type: ignore[misc]
 
 
 class Receipt(NamedTuple):
@@ -37,10 +51,30 @@ class Receipt(NamedTuple):
     floor: int
     """Parts up to this sequence number no longer count, and the reporter forgets them."""
     stamps: dict[int, int]
-    """When each part arrived."""
+    """Each part's stamp, by its sequence number."""
     began: int
+    """When the reporter's first report arrived."""
     refused: int = 0
     """How many of a final report's series were past the limit."""
+
+
+class Reply(NamedTuple):
+    """What the actor returns from any call. To a caller with another protocol it gives only its version."""
+
+    version: int
+    incarnation: str = ""
+    """A random id, which is new after each restart."""
+    failures: Sequence[str] = ()
+    """A sentence for each thing that it is failing to read or write."""
+    receipts: Sequence[tuple[Any, ...]] = ()
+    result: Any = None
+    error: tuple[str, str] | None = None
+    """The name of a class in `errors`, and the message."""
+
+    @classmethod
+    def from_plain(cls, plain: tuple[Any, ...]) -> "Reply":
+        version, *rest = plain
+        return cls(version, *rest) if version == PROTOCOL_VERSION else cls(version)
 
 
 def to_text(plain: Any) -> str:

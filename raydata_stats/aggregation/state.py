@@ -1,4 +1,8 @@
-"""What an aggregator knows, free of Ray, threads and storage."""
+"""What an aggregator knows, free of Ray, threads and storage.
+
+A live reporter's totals are kept apart, since its next report replaces them. To *fold* a reporter is to add
+them for good to those of its tag and rank. The dataclasses' field names are also keys in the state file.
+"""
 
 import math
 import time
@@ -14,13 +18,15 @@ from raydata_stats.limits import MAX_SERIES, MAX_TAGS
 from raydata_stats.stats.totals import Totals
 
 SILENT_AFTER = 15.0  # seconds without a report, after which snapshots mention a gap
-FOLD_AFTER = 300.0  # and after which the reporter is taken for dead
-_REMEMBERED = 4096  # folded reporters whose late or repeated reports are still recognised
+FOLD_AFTER = 300.0  # seconds without a report, after which the reporter is taken for dead
+_MOST_FLOORS = 4096  # folded reporters whose late or repeated reports are still recognised
 _FINISHED = 1 << 62  # the floor of a reporter that has sent its final report
 
 
 @dataclass
 class _ReporterState:
+    """A live reporter's last report. `Report` and `Receipt` describe the fields."""
+
     tag: str
     rank: int | None
     began: int
@@ -29,6 +35,7 @@ class _ReporterState:
     delivered: int = 0
     parts: list[ReportPart] = field(default_factory=list)
     heard: float = 0.0
+    """When it last reported, by the monotonic clock."""
 
 
 @dataclass
@@ -58,10 +65,11 @@ class AggregatorState:
         self._last_stamp = 0
         self._live: dict[str, _ReporterState] = {}
         self._floors: dict[str, int] = {}
-        self._tags: dict[
-            str, dict[int | None, _RankTotals]
-        ] = {}  # the one that finished longest ago is first
+        """For each folded reporter, the last sequence number that has been counted."""
+        self._tags: dict[str, dict[int | None, _RankTotals]] = {}
+        """The tag that finished longest ago is first."""
         self._resets: dict[str | None, int] = {}
+        """The stamp of each tag's last reset, and under None that of the last reset of all tags."""
         self._gaps: list[str] = []
         self._evicted = 0
 
@@ -72,7 +80,7 @@ class AggregatorState:
         reporter.heard = self._clock()
         if report.sequence > reporter.sequence:
             self._update(reporter, report)
-        stamps = {sequence: stamp for sequence, stamp, _ in reporter.parts}
+        stamps = {part.sequence: part.stamp for part in reporter.parts}
         refused = self._fold(report.reporter, _FINISHED) if report.final else 0
         return Receipt(report.sequence, reporter.floor, stamps, reporter.began, refused)
 
@@ -87,18 +95,18 @@ class AggregatorState:
         for its_tag, by_rank in self._tags.items():
             for its_rank, rank_totals in by_rank.items():
                 if wanted(its_tag, its_rank):
-                    ranks[its_rank].absorb(rank_totals.totals(), limit=math.inf)
+                    ranks[its_rank].merge(rank_totals.totals(), limit=math.inf)
                     runs += [(rank_totals.began, rank_totals.run)] if telemetry and rank_totals.run else []
                     silent += [(its_tag, its_rank)] if rank_totals.lost else []
         now = self._clock()
         for reporter in self._live.values():
             if wanted(reporter.tag, reporter.rank):
-                for _, stamp, text in reporter.parts:
-                    ranks[reporter.rank].absorb(MergeableTotals.from_text(text), stamp, limit=math.inf)
+                for part in reporter.parts:
+                    ranks[reporter.rank].merge(MergeableTotals.from_text(part.totals), part.stamp, math.inf)
                 silent += [(reporter.tag, reporter.rank)] if now - reporter.heard > SILENT_AFTER else []
 
-        gaps = self._gaps + _silence(silent)
-        if any(rank_totals.refused for rank_totals in ranks.values()):
+        gaps = self._gaps + _gaps_from_silence(silent)
+        if any(each.refused for each in ranks.values()):
             gaps.append(f"Series past the limit of {MAX_SERIES:,} under one tag were left out.")
         if self._evicted and tag not in self._tags:
             gaps.append(
@@ -134,7 +142,7 @@ class AggregatorState:
                 self._fold(name, reporter.sequence)
 
     def _stamp(self) -> int:
-        """Rises with every call and, being the time, also across restarts."""
+        """The time in µs, made to rise with every call. Unlike a count, it also rises across restarts."""
         self._last_stamp = max(self._last_stamp + 1, time.time_ns() // 1000)
         return self._last_stamp
 
@@ -151,14 +159,13 @@ class AggregatorState:
     def _update(self, reporter: _ReporterState, report: Report) -> None:
         # After a restart, a reset can come before the reports that it has to wipe.
         reset = max(self._resets.get(None, 0), self._resets.get(reporter.tag, 0))
-        reporter.floor = max(
-            [reporter.floor, *(last for last, stamp, _ in report.parts if 0 < stamp < reset)]
-        )
-        known = {sequence: stamp for sequence, stamp, _ in reporter.parts}
+        parts = list(map(ReportPart._make, report.parts))  # they arrive as plain tuples
+        reporter.floor = max([reporter.floor, *(part.sequence for part in parts if 0 < part.stamp < reset)])
+        known = {part.sequence: part.stamp for part in reporter.parts}
         reporter.parts = [
-            (sequence, stamp or known.get(sequence) or self._stamp(), text)
-            for sequence, stamp, text in report.parts
-            if sequence > reporter.floor
+            ReportPart(part.sequence, part.stamp or known.get(part.sequence) or self._stamp(), part.totals)
+            for part in parts
+            if part.sequence > reporter.floor
         ]
         self.delivered += report.delivered - reporter.delivered
         reporter.sequence, reporter.delivered = report.sequence, report.delivered
@@ -176,13 +183,13 @@ class AggregatorState:
         """Returns how many of the reporter's series found no room."""
         reporter = self._live.pop(name)
         self._floors[name] = floor
-        _keep_last(self._floors, _REMEMBERED)
+        _keep_last(self._floors, _MOST_FLOORS)
         rank_totals = self._rank_totals(reporter)
         folded = rank_totals.totals()
         refused = folded.refused
-        for _, stamp, text in reporter.parts:
-            folded.absorb(MergeableTotals.from_text(text), stamp)
-        # Text is far smaller. Only the untagged share stays decoded, since each `add_scalar` lands in it.
+        for part in reporter.parts:
+            folded.merge(MergeableTotals.from_text(part.totals), part.stamp)
+        # Text is far smaller. Only untagged totals stay decoded, since each `add_scalar` lands in them.
         rank_totals.folded = folded if (reporter.tag, reporter.rank) == ("", None) else folded.to_text()
         self._tags[reporter.tag] = self._tags.pop(reporter.tag)
         self._evict()
@@ -217,9 +224,9 @@ class AggregatorState:
         state.delivered, state._last_stamp = plain["delivered"], plain["last_stamp"]
         state._evicted, state._gaps, state._floors = plain["evicted"], plain["gaps"], plain["floors"]
         heard = state._clock() - SILENT_AFTER - 1
-        state._live = {
-            name: _ReporterState(**fields | {"heard": heard}) for name, fields in plain["live"].items()
-        }
+        for name, fields in plain["live"].items():
+            parts = list(map(ReportPart._make, fields["parts"]))
+            state._live[name] = _ReporterState(**fields | {"parts": parts, "heard": heard})
         for tag, rank, fields in plain["shares"]:
             state._tags.setdefault(tag, {})[rank] = _RankTotals(**fields)
         return state
@@ -229,14 +236,14 @@ def _across_ranks(ranks: list[MergeableTotals]) -> Totals:
     if len(ranks) == 1:
         return ranks[0].totals
     merged = MergeableTotals()
-    for rank_totals in ranks:
-        merged.absorb(rank_totals, limit=math.inf)
+    for rank in ranks:
+        merged.merge(rank, limit=math.inf)
     for name in merged.totals.tallies:
-        merged.totals.scalars[name] = sum(rank_totals.totals.scalars.get(name, 0) for rank_totals in ranks)
+        merged.totals.scalars[name] = sum(rank.totals.scalars.get(name, 0) for rank in ranks)
     return merged.totals
 
 
-def _silence(silent: list[tuple[str, int | None]]) -> list[str]:
+def _gaps_from_silence(silent: list[tuple[str, int | None]]) -> list[str]:
     if not silent:
         return []
     names = [

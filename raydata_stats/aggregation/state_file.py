@@ -39,7 +39,7 @@ class StateFile:
             location = f"{location.rstrip('/')}/{_FILE_IN_DIRECTORY}"
             self._path = f"{self._path.rstrip('/')}/{_FILE_IN_DIRECTORY}"
         self.location = location
-        self._saved: str | None = None
+        self._saved_fingerprint: str | None = None
 
     def load(self) -> AggregatorState | None:
         """The saved state, or None if there is no file."""
@@ -73,7 +73,7 @@ class StateFile:
         )
         with written_whole(self._files, self._path) as file:
             file.write(content)
-        self._saved = self._files.ukey(self._path)
+        self._saved_fingerprint = self._files.ukey(self._path)
 
     def remove(self) -> None:
         self._refuse_foreign_file()
@@ -83,5 +83,5 @@ class StateFile:
     def _refuse_foreign_file(self) -> None:
         """Raises if the file has changed since the last save, into something that we cannot read."""
         with suppress(FileNotFoundError):
-            if self._files.ukey(self._path) != self._saved:
+            if self._files.ukey(self._path) != self._saved_fingerprint:
                 self.load()

@@ -95,7 +95,7 @@ class StatsAggregator:
     def set_summary_writer(self, logdir: str | os.PathLike[str]) -> None:
         """Has the aggregator write TensorBoard event files in `logdir` as runs go."""
         reporting.ask(self._connected(), "set_writer", absolute(logdir, keep_slash=True))
-        self._client.writes = True
+        self._client.has_storage = True
 
     def flush(self, step: int | None = None) -> None:
         """Returns once the state is saved and the event files are up to date, or warns that they are not.

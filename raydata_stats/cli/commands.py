@@ -42,7 +42,7 @@ def _plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _reads(command: Callable[..., None]) -> Callable[..., None]:
+def _with_reader(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command a `SnapshotReader`, made from NAME and the options that go with it."""
 
     @click.argument("name")
@@ -85,14 +85,14 @@ def list_(address: str | None) -> None:
 
 
 @main.command()
-@_reads
+@_with_reader
 @_json
 @click.option(
     "-o", "--output", "path", type=_FILE, help="Write a serialized TensorBoard Summary, or the JSON."
 )
 def summary(reader: SnapshotReader, as_json: bool, path: str | None) -> None:
     """Print the histograms, scalars and counters."""
-    snapshot = reader.checked()
+    snapshot = reader.read_once()
     for gap in snapshot.gaps:
         click.echo(f"Gap: {printable(gap)}", err=True)
     if as_json:
@@ -106,15 +106,15 @@ def summary(reader: SnapshotReader, as_json: bool, path: str | None) -> None:
 
 
 @main.command("diagnose")
-@_reads
+@_with_reader
 @_json
 def diagnose_(reader: SnapshotReader, as_json: bool) -> None:
     """Say which stage is slow and what to change."""
-    _print_diagnosis(reader.checked(), as_json)
+    _print_diagnosis(reader.read_once(), as_json)
 
 
 @main.command()
-@_reads
+@_with_reader
 @click.option("--interval", type=_POSITIVE, default=1.0, show_default=True, help="Seconds between updates.")
 @click.option(
     "-n", "--frames", type=click.IntRange(1), help="Stop after so many. Default: never; 1 if piped."
@@ -126,17 +126,17 @@ def top(reader: SnapshotReader, interval: float, frames: int | None) -> None:
 
 
 @main.command()
-@_reads
+@_with_reader
 @click.option(
     "-o", "--output", "path", type=_FILE, default="report.html", show_default=True, help="- is stdout."
 )
 def report(reader: SnapshotReader, path: str) -> None:
     """Write a self-contained HTML report."""
-    output.write_report(reader.checked(), reader.name, path)
+    output.write_report(reader.read_once(), reader.name, path)
 
 
 @main.command()
-@_reads
+@_with_reader
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=9464, show_default=True, help="0 picks a free one."

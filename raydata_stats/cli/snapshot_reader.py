@@ -33,8 +33,8 @@ class SnapshotReader:
                 raise NotFoundError(f"There is no saved state at {self.name}. {error}") from None
             raise
 
-    def checked(self) -> Snapshot:
-        """The latest snapshot, for a command that reads only once and so cannot wait for a tag to appear."""
+    def read_once(self) -> Snapshot:
+        """The latest snapshot. A tag or rank that is not in it is an error, since nobody waits for it."""
         snapshot = self.latest()
         if self.tag is not None and self.tag not in snapshot.tags:
             known = ", ".join(map(repr, snapshot.tags)) or "none"

@@ -109,7 +109,7 @@ class StatsCollector:
         with self._lock:
             self._commit()
             if run is not None:
-                self._reporter(self._outermost()[-1]).observe(run)
+                self._reporter(self._outermost()[-1]).set_telemetry(run)
             return list(self._reporters.values())
 
     def tick(self) -> None:
@@ -135,7 +135,7 @@ class StatsCollector:
 
 
 class _Timeline:
-    """Samples of a run, thinned so that they always span all of it."""
+    """Points of a run, thinned so that they always span all of it."""
 
     def __init__(self) -> None:
         self._points: list[TimelinePoint] = []

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from raydata_stats.actors.aggregator_client import AggregatorClient, PendingAnswer, all_clients
 from raydata_stats.actors.start import ray_session
 from raydata_stats.aggregation.mergeable_totals import MergeableTotals
-from raydata_stats.aggregation.protocol import Receipt, Report, to_text
+from raydata_stats.aggregation.protocol import Receipt, Report, ReportPart, to_text
 from raydata_stats.errors import Error, InvalidArgumentError
 from raydata_stats.limits import MAX_SERIES
 from raydata_stats.stats.telemetry import RunStats
@@ -25,11 +25,13 @@ READ_WAIT = 30.0
 _STALLED_AFTER = 5.0
 _TOO_MANY_SERIES = f"One tag holds at most {MAX_SERIES:,} histograms, scalars and counter labels"
 
-_order = itertools.count()
+_serial_numbers = itertools.count()
 
 
 @dataclasses.dataclass
 class _Part:
+    """A `ReportPart` as its reporter holds it. `text` is the encoded `content`, or empty if out of date."""
+
     sequence: int
     content: MergeableTotals
     stamp: int = 0
@@ -37,12 +39,12 @@ class _Part:
 
 
 class Reporter:
-    """One reporter: one run of one iterator, under one tag and rank. Any thread may call any method."""
+    """Reports one run of one iterator, under one tag and rank. Any thread may call any method."""
 
     def __init__(self, client: AggregatorClient, tag: str, rank: int | None) -> None:
         self._client, self._tag, self._rank = client, tag, rank
         self._id = os.urandom(8).hex()
-        self._order = next(_order)
+        self._serial_number = next(_serial_numbers)
         self._lock = threading.RLock()
         self._unsent = MergeableTotals()
         self._parts: list[_Part] = []
@@ -55,37 +57,40 @@ class Reporter:
     def add(self, delta: Totals, delivered: int) -> None:
         """Takes what was committed, and counts the elements delivered, since the last `add`."""
         with self._lock:
-            self._unsent.absorb(MergeableTotals(delta))
+            self._unsent.merge(MergeableTotals(delta))
             self._delivered += delivered
 
-    def observe(self, run: RunStats) -> None:
+    def set_telemetry(self, run: RunStats) -> None:
         self._run = to_text(dataclasses.replace(run, tag=self._tag, rank=self._rank).to_plain())
 
     def send(self) -> None:
         """Sends everything so far, unless the last report is still on its way. Never waits or raises."""
-        with self._lock, _forgiving(self._client):
+        with self._lock, _errors_as_warnings(self._client):
             if self._finished:
                 return
             if self._call:
                 early = self._client.starting or time.monotonic() - self._called_at < _STALLED_AFTER
                 if early and not self._call.done():
                     return
-                # Ray retries whatever can pass, so a failed call is the last, and no parts pile up after it.
-                self._settle(self._client.answer(self._call, 0)[0][0])
+                # Ray retries every passing fault, so a call that failed is the last. It raises here each
+                # time, before `_report` could add another part.
+                (receipt,) = self._client.answer(self._call, 0).receipts
+                self._acknowledge(receipt)
             self._call = self._client.submit("report", reports=[self._report(telemetry=True)])
             self._called_at = time.monotonic()
 
     def finish(self) -> None:
         """Sends the final report, and waits a little for its receipt. Never raises."""
-        with _forgiving(self._client):
+        with _errors_as_warnings(self._client):
             with self._lock:
                 if self._finished:
                     return
                 self._finished = True
                 report = self._report(telemetry=True)
             call = self._client.submit("report", reports=[report])
-            if _patient_answer(self._client, call, FINISH_WAIT)[0].refused:
-                self._warn_of_refusal()
+            (receipt,) = _wait_for_receipts(self._client, call, FINISH_WAIT)
+            if receipt.refused:
+                self._warn_of_series_limit()
 
     def _report(self, telemetry: bool) -> Report:
         with self._lock:
@@ -96,20 +101,20 @@ class Reporter:
             for part in self._parts:
                 part.text = part.text or part.content.to_text()
                 if part.content.refused:
-                    self._warn_of_refusal()
+                    self._warn_of_series_limit()
             return Report(
                 self._id,
                 self._sequence,
                 self._tag,
                 self._rank,
-                [(part.sequence, part.stamp, part.text) for part in self._parts],
+                [ReportPart(part.sequence, part.stamp, part.text) for part in self._parts],
                 self._delivered,
                 self._run if telemetry or self._finished else None,
                 self._began,
                 self._finished,
             )
 
-    def _settle(self, receipt: Receipt) -> None:
+    def _acknowledge(self, receipt: Receipt) -> None:
         """Forgets the parts that a reset has wiped, and joins those that are acknowledged into one."""
         with self._lock:
             self._began = receipt.began
@@ -123,9 +128,9 @@ class Reporter:
             while len(parts) > 1 and parts[1].sequence in receipt.stamps:
                 part = parts.pop(1)
                 first.sequence, first.stamp, first.text = part.sequence, receipt.stamps[part.sequence], ""
-                first.content.absorb(part.content, first.stamp)
+                first.content.merge(part.content, first.stamp)
 
-    def _warn_of_refusal(self) -> None:
+    def _warn_of_series_limit(self) -> None:
         self._client.warn(f"{_TOO_MANY_SERIES}; further ones are left out.", topic="series")
 
 
@@ -149,12 +154,14 @@ def unregister(collector: Collector) -> None:
         _collectors.discard(collector)
 
 
-def ask(client: AggregatorClient, verb: str, *arguments: Any, telemetry: bool = False) -> Any:
+def ask(client: AggregatorClient, operation: str, *arguments: Any, telemetry: bool = False) -> Any:
     """Delivers this process's reports and makes a call, in one round trip."""
     reporters = _collect(client, telemetry)
-    call = client.submit(verb, *arguments, reports=[reporter._report(telemetry) for reporter in reporters])
+    call = client.submit(
+        operation, *arguments, reports=[reporter._report(telemetry) for reporter in reporters]
+    )
     receipts, result = client.answer(call, READ_WAIT)
-    _settle(reporters, receipts)
+    _acknowledge(reporters, receipts)
     return result
 
 
@@ -163,20 +170,25 @@ def record(client: AggregatorClient, delta: Totals) -> None:
     receipts = []
     ordered = delta.scalars and not client.stalled_for()  # only for scalars does the order matter
     reporters = _collect(client, telemetry=False) if ordered else []
-    with _forgiving(client):
-        own = Report(os.urandom(8).hex(), 1, "", None, [(1, 0, MergeableTotals(delta).to_text())], final=True)
-        call = client.submit("report", reports=[*(reporter._report(False) for reporter in reporters), own])
-        receipts = _patient_answer(client, call, FINISH_WAIT)
-        _settle(reporters, receipts)
+    with _errors_as_warnings(client):
+        part = ReportPart(sequence=1, stamp=0, totals=MergeableTotals(delta).to_text())
+        own = Report(os.urandom(8).hex(), 1, "", None, [part], final=True)
+        call = client.submit(
+            "report", reports=[*(reporter._report(telemetry=False) for reporter in reporters), own]
+        )
+        receipts = _wait_for_receipts(client, call, FINISH_WAIT)
+        _acknowledge(reporters, receipts)
     if receipts and receipts[-1].refused:
         raise InvalidArgumentError(_TOO_MANY_SERIES)
 
 
 def flush(client: AggregatorClient, step: int | None, wait: float = READ_WAIT) -> None:
     reporters = _collect(client, telemetry=True)
-    with _forgiving(client):
-        call = client.submit("flush", step, reports=[reporter._report(True) for reporter in reporters])
-        _settle(reporters, _patient_answer(client, call, wait))
+    with _errors_as_warnings(client):
+        call = client.submit(
+            "flush", step, reports=[reporter._report(telemetry=True) for reporter in reporters]
+        )
+        _acknowledge(reporters, _wait_for_receipts(client, call, wait))
 
 
 def _collect(client: AggregatorClient | None, telemetry: bool) -> list[Reporter]:
@@ -185,26 +197,26 @@ def _collect(client: AggregatorClient | None, telemetry: bool) -> list[Reporter]
         collectors = list(_collectors)
     reporters = {reporter for collector in collectors for reporter in collector.collect(telemetry)}
     return sorted(
-        (each for each in reporters if client in (None, each._client)), key=lambda each: each._order
+        (each for each in reporters if client in (None, each._client)), key=lambda each: each._serial_number
     )
 
 
-def _settle(reporters: Sequence[Reporter], receipts: Sequence[Receipt]) -> None:
+def _acknowledge(reporters: Sequence[Reporter], receipts: Sequence[Receipt]) -> None:
     for reporter, receipt in zip(reporters, receipts, strict=False):
-        reporter._settle(receipt)
+        reporter._acknowledge(receipt)
 
 
-def _patient_answer(client: AggregatorClient, call: PendingAnswer, wait: float) -> list[Receipt]:
+def _wait_for_receipts(client: AggregatorClient, call: PendingAnswer, wait: float) -> list[Receipt]:
     """Waits for the receipts, unless such a wait was already in vain. The call stays on its way."""
-    return client.answer(call, 0 if client.stalled_for() >= wait else wait)[0]
+    return client.answer(call, 0 if client.stalled_for() >= wait else wait).receipts
 
 
 @contextmanager
-def _forgiving(client: AggregatorClient) -> Iterator[None]:
+def _errors_as_warnings(client: AggregatorClient) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if ray_session() or not client.was_reached:  # a Ray that the user has shut down is no news
+        if ray_session() or not client.was_reached:  # the user knows if they have shut Ray down
             client.warn(f"{error}. The run goes on without it.")
 
 
@@ -216,5 +228,5 @@ def _finish_all() -> None:
             for reporter in _collect(None, telemetry=True):
                 reporter.finish()
             for client in all_clients():
-                if client.writes and not client.stalled_for():
+                if client.has_storage and not client.stalled_for():
                     flush(client, None)

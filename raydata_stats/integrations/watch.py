@@ -24,11 +24,11 @@ class Watched:
         self._iterable = iterable
         self._aggregator = aggregator
         self._tag = tag
-        self._latest: Callable[[], _Pass | None] = lambda: None
-        self._own: _Pass | None = None
+        self._latest: Callable[[], _TimedIterator | None] = lambda: None
+        self._for_next: _TimedIterator | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        timed = self._own or _Pass(self._iterable, self._aggregator, self._tag)
+        timed = self._for_next or _TimedIterator(self._iterable, self._aggregator, self._tag)
         self._latest = weakref.ref(timed)
         return timed
 
@@ -36,8 +36,8 @@ class Watched:
         """For a loader that is itself an iterator."""
         if not isinstance(self._iterable, Iterator):
             raise TypeError(f"a {type(self._iterable).__name__} is not an iterator; call iter() first")
-        self._own = self._own or cast(_Pass, iter(self))
-        return next(self._own)
+        self._for_next = self._for_next or cast(_TimedIterator, iter(self))
+        return next(self._for_next)
 
     def __len__(self) -> int:
         return len(self._iterable)  # type: ignore[arg-type]
@@ -55,55 +55,57 @@ class Watched:
         return timed.paused() if (timed := self._latest()) else nullcontext()
 
 
-class _Pass:
+class _TimedIterator:
     """Stands in for the loader's iterator."""
 
     def __init__(self, iterable: Iterable[Any], aggregator: Any, tag: str) -> None:
         self._aggregator = aggregator  # a private one lasts as long as its handles
-        self._counter = counter = _Counter(Scope(aggregator._address, tag, ""))
-        self._stop = weakref.finalize(self, counter.monitor.stop)
+        self._stats = stats = _LoopStats(Scope(aggregator._address, tag, ""))
+        self._stop = weakref.finalize(self, stats.monitor.stop)
         self._stop.atexit = False
-        self._source = iter(iterable)
-        self.paused = counter.collector.clock.paused
+        self._iterator = iter(iterable)
+        self.paused = stats.collector.clock.paused
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        counter, stamp = self._counter, self._counter.collector.clock.stamps.append
+        stats, stamp = self._stats, self._stats.collector.clock.stamps.append
         stamp(time.perf_counter())
         try:
-            element = next(self._source)
+            element = next(self._iterator)
         except StopIteration:
             self._stop()
             raise
         finally:
             stamp(time.perf_counter())
-        if not counter.taken:
-            counter.collector.clock.warmed()
-        counter.taken += 1
+        if not stats.taken:
+            stats.collector.clock.warmed()
+        stats.taken += 1
         return element
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._source, name)
+        return getattr(self._iterator, name)
 
 
-class _Counter:
+class _LoopStats:
+    """Apart from the iterator, so that the monitor's thread does not keep an abandoned iterator alive."""
+
     def __init__(self, scope: Scope) -> None:
-        self.taken = self._settled = 0
+        self.taken = self._collected = 0
         self._lock = threading.Lock()
-        self.collector = StatsCollector(RunStats(os.urandom(8).hex()), self._settle, lambda _: [])
+        self.collector = StatsCollector(RunStats(os.urandom(8).hex()), self._collect_count, lambda _: [])
         self.collector.attach(scope, default_rank())
         self.monitor = Monitor(self.collector.tick, self._finish)
         self.monitor.start()
 
-    def _settle(self) -> None:
+    def _collect_count(self) -> None:
         with self._lock:
             taken = self.taken
-            self.collector.add(Ledger.blank(0), taken - self._settled)
-            self._settled = taken
+            self.collector.add(Ledger.blank(0), taken - self._collected)
+            self._collected = taken
 
     def _finish(self) -> None:
         self.collector.clock.stop()

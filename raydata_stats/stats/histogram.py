@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from raydata_stats.errors import InvalidArgumentError
 
 _LARGEST = sys.float_info.max
+_FIGURES = ("count", "max", "min", "non_finite", "sum", "sum_squares")
 
 
 def _limits() -> np.ndarray:
@@ -43,7 +44,7 @@ class Histogram:
     NaN and infinity are left out of all of these, and counted in `non_finite`.
     """
 
-    __slots__ = ("_counts", "count", "max", "min", "non_finite", "sum", "sum_squares")
+    __slots__ = ("_counts", *_FIGURES)
 
     def __init__(self, values: ArrayLike = ()) -> None:
         self.count = 0
@@ -113,13 +114,13 @@ class Histogram:
 
     def to_plain(self) -> dict[str, Any]:
         filled = np.flatnonzero(self._counts)
-        plain = {field: getattr(self, field) for field in self.__slots__[1:]}
+        plain = {field: getattr(self, field) for field in _FIGURES}
         return plain | {"buckets": filled.tolist(), "counts": self._counts[filled].tolist()}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Histogram":
         histogram = cls()
-        for field in cls.__slots__[1:]:
+        for field in _FIGURES:
             setattr(histogram, field, plain[field])
         histogram._counts[plain["buckets"]] = plain["counts"]
         return histogram

@@ -43,9 +43,12 @@ class Key(NamedTuple):
 
 
 class Series(NamedTuple):
-    """`values[marks[i]:marks[i + 1]]` belong to item i.
+    """The values recorded under one key for consecutive items. Item i has `values[marks[i]:marks[i + 1]]`.
 
-    Without marks `values[i]` does, and any items past the last value have none.
+    Without marks it has `values[i]`, and any items past the last value have none. Of three items:
+
+    Series([7, 8, 9], marks=[0, 2, 2, 3])   the first has 7 and 8, the second nothing, the third 9
+    Series([7, 8])                          the first has 7, the second 8, the third nothing
     """
 
     values: Numbers

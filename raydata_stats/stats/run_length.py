@@ -8,18 +8,18 @@ import numpy as np
 
 
 class RunLength:
-    """Run i starts with `firsts[i]`, ends before index `ends[i]`, and rises by `step` (0 or 1) as it goes.
+    """Run i starts with `firsts[i]`, ends before index `ends[i]`, and rises by `increment` (0 or 1).
 
     RunLength([5, 9], [3, 4])      is 5, 5, 5, 9
     RunLength([5, 9], [3, 4], 1)   is 5, 6, 7, 9
     """
 
-    __slots__ = ("ends", "firsts", "step")
+    __slots__ = ("ends", "firsts", "increment")
 
-    def __init__(self, firsts: list[float], ends: list[int], step: int = 0) -> None:
+    def __init__(self, firsts: list[float], ends: list[int], increment: int = 0) -> None:
         self.firsts = firsts
         self.ends = ends
-        self.step = step
+        self.increment = increment
 
     def __len__(self) -> int:
         return self.ends[-1]
@@ -27,17 +27,21 @@ class RunLength:
     def __getitem__(self, span: slice) -> "RunLength":
         start, stop, _ = span.indices(self.ends[-1])
         if len(self.ends) == 1 or stop <= start:
-            return RunLength([self.firsts[0] + self.step * start], [max(stop - start, 0)], self.step)
+            return RunLength(
+                [self.firsts[0] + self.increment * start], [max(stop - start, 0)], self.increment
+            )
         low, high = bisect_right(self.ends, start), bisect_left(self.ends, stop)
         firsts = self.firsts[low : high + 1]
-        firsts[0] += self.step * (start - (self.ends[low - 1] if low else 0))
-        return RunLength(firsts, [*(end - start for end in self.ends[low:high]), stop - start], self.step)
+        firsts[0] += self.increment * (start - (self.ends[low - 1] if low else 0))
+        return RunLength(
+            firsts, [*(end - start for end in self.ends[low:high]), stop - start], self.increment
+        )
 
     def __mul__(self, factor: float) -> "RunLength":
         return RunLength([first * factor for first in self.firsts], self.ends)
 
     def __reduce__(self) -> tuple[type, tuple[list[float], list[int], int]]:
-        return RunLength, (self.firsts, self.ends, self.step)
+        return RunLength, (self.firsts, self.ends, self.increment)
 
     def lengths(self) -> list[int]:
         return [stop - start for start, stop in pairwise([0, *self.ends])]
@@ -57,7 +61,7 @@ def counting(first: float, count: int) -> RunLength:
 def as_array(numbers: Numbers) -> np.ndarray:
     if isinstance(numbers, np.ndarray):
         return numbers
-    if not numbers.step:
+    if not numbers.increment:
         return np.array(numbers.firsts).repeat(numbers.lengths())
     offsets = np.subtract(numbers.firsts, [0, *numbers.ends[:-1]])
     return offsets.repeat(numbers.lengths()) + np.arange(len(numbers))
@@ -65,13 +69,13 @@ def as_array(numbers: Numbers) -> np.ndarray:
 
 def weighted(numbers: Numbers) -> tuple[np.ndarray, np.ndarray | int]:
     """Values and how often each occurs, as `Histogram.add` takes them."""
-    if isinstance(numbers, np.ndarray) or numbers.step:
+    if isinstance(numbers, np.ndarray) or numbers.increment:
         return as_array(numbers), 1
     return np.array(numbers.firsts), np.array(numbers.lengths())
 
 
 def total(numbers: Numbers) -> float:
-    if isinstance(numbers, np.ndarray) or numbers.step:
+    if isinstance(numbers, np.ndarray) or numbers.increment:
         return as_array(numbers).sum().item()
     return sum([first * length for first, length in zip(numbers.firsts, numbers.lengths(), strict=True)])
 
@@ -96,22 +100,22 @@ def concatenated(parts: Sequence[Numbers]) -> Numbers:
     """As runs if that makes far fewer numbers, and else as an array."""
     if len(parts) == 1:
         return parts[0]
-    steps = {part.step for part in parts if isinstance(part, RunLength)}
-    loose = sum([len(part) for part in parts if isinstance(part, np.ndarray)])
-    if len(steps) != 1 or 16 * loose > sum(map(len, parts)):
+    increments = {part.increment for part in parts if isinstance(part, RunLength)}
+    in_arrays = sum([len(part) for part in parts if isinstance(part, np.ndarray)])
+    if len(increments) != 1 or 16 * in_arrays > sum(map(len, parts)):
         return np.concatenate([as_array(part) for part in parts]) if parts else constant(0.0, 0)
-    step, firsts, ends = steps.pop(), list[float](), list[int]()
+    increment, firsts, ends = increments.pop(), list[float](), list[int]()
     for part in filter(len, parts):
         if isinstance(part, np.ndarray):
-            part = RunLength(part.tolist(), list(range(1, len(part) + 1)), step)
+            part = RunLength(part.tolist(), list(range(1, len(part) + 1)), increment)
         count = ends[-1] if ends else 0
-        if ends and part.firsts[0] == firsts[-1] + step * (count - (ends[-2] if len(ends) > 1 else 0)):
+        if ends and part.firsts[0] == firsts[-1] + increment * (count - (ends[-2] if len(ends) > 1 else 0)):
             ends.pop()  # its first run goes on with the last one
             firsts += part.firsts[1:]
         else:
             firsts += part.firsts
         ends += [count + end for end in part.ends]
-    return RunLength(firsts, ends, step) if ends else RunLength([0.0], [0], step)
+    return RunLength(firsts, ends, increment) if ends else RunLength([0.0], [0], increment)
 
 
 def sums_between(numbers: Numbers, bounds: np.ndarray) -> Numbers:
@@ -121,8 +125,8 @@ def sums_between(numbers: Numbers, bounds: np.ndarray) -> Numbers:
     elif numbers.firsts == [0]:
         return constant(0.0, len(bounds) - 1)
     else:
-        spent = running_total(np.multiply(numbers.firsts, numbers.lengths()), np.float64)
-        sums = np.interp(bounds, [0, *numbers.ends], spent)
+        at_ends = running_total(np.multiply(numbers.firsts, numbers.lengths()), np.float64)
+        sums = np.interp(bounds, [0, *numbers.ends], at_ends)
     return sums[1:] - sums[:-1]
 
 

@@ -1,4 +1,4 @@
-"""The aggregator's book-keeping, without Ray."""
+"""The aggregator's state, without Ray."""
 
 import json
 
