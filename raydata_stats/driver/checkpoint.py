@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from raydata_stats.engine.chunk import Position
+from raydata_stats.engine.history import History
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.stream import EpochContext
 from raydata_stats.errors import InvalidArgumentError
 
-VERSION = 1
+VERSION = 2
+"""Format 1 has no failures, and its positions and savepoints lack their last fields."""
 _MARK = "raydata_stats_checkpoint"
 
 
@@ -35,22 +37,26 @@ def saved(step: Step, epoch_context: EpochContext, position: Position) -> dict[s
         "epoch": epoch_context.path[0],
         "facts": dict(epoch_context.facts),
         "position": _plain(position),
+        "failures": _plain(epoch_context.history.listed()),
     }
 
 
 def loaded(step: Step, state: Any) -> tuple[EpochContext, Position]:
     if not isinstance(state, Mapping) or _MARK not in state:
         raise InvalidArgumentError("this is not a state that Iterator.state_dict() returned")
-    if state[_MARK] != VERSION:
+    if state[_MARK] not in range(1, VERSION + 1):
         raise InvalidArgumentError(
             f"this state has format version {state[_MARK]!r}, and this release of raydata_stats reads up to "
             f"{VERSION}; upgrade it"
         )
     try:
         theirs = list(map(str, state["pipeline"]))
-        count, savepoint, skip, ended = copy.deepcopy(state["position"])
-        epoch_context = EpochContext(int(state["seed"]), (int(state["epoch"]),), dict(state["facts"]))
-        position = Position(int(count), savepoint, int(skip), bool(ended))
+        used, savepoint, skip, ended, marks = Position(*copy.deepcopy(state["position"]))
+        position = Position(int(used), savepoint, int(skip), bool(ended), dict(marks))
+        history = History.of(state.get("failures", []), position.marks)
+        epoch_context = EpochContext(
+            int(state["seed"]), (int(state["epoch"]),), dict(state["facts"]), history
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidArgumentError(f"this state is damaged: {error!r}") from None
     if theirs != (ours := _identities(step)):

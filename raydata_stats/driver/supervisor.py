@@ -125,7 +125,7 @@ class Supervisor:
         if deployment is not None:
             attempt.handoffs = connect(attempt.executor, deployment.start(deadline, attempt.token))
 
-    def pull(self, epoch_context: EpochContext, position: Position) -> Chunk:
+    def pull(self, epoch_context: Callable[[], EpochContext], position: Position) -> Chunk:
         """The chunk that follows `position`, which is where the last one ended. It has at least one item."""
         with self._pulling:
             while True:
@@ -140,13 +140,13 @@ class Supervisor:
                     raise failure.exception()
                 self._recover(lost, position.used)
 
-    def _pull(self, epoch_context: EpochContext, position: Position) -> Chunk:
+    def _pull(self, epoch_context: Callable[[], EpochContext], position: Position) -> Chunk:
         assert self._attempt is not None
         self.token.check()
         if self._stream is None:
             self._stream_token = CancelToken(self._attempt.token)
             self._stream = self._attempt.executor.open(
-                self._layout.consumer.step, epoch_context, position, self._stream_token
+                self._layout.consumer.step, epoch_context(), position, self._stream_token
             )
         while not (chunk := self._stream.pull(True)):
             pass

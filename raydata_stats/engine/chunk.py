@@ -1,6 +1,6 @@
 """What a pull returns: items, their ledger, and the savepoints from which they can be made again."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +28,17 @@ class End:
 END = End()
 
 
+class Savepoint(NamedTuple):
+    """All that is needed to restore a stage. Checkpoints of format 1 have only the first two fields."""
+
+    state: Any
+    """The operator's own, with the positions of its inputs."""
+    facts: Mapping[str, str]
+    checksum: Any = None
+    step: str = ""
+    path: tuple[int, ...] = ()
+
+
 class Position(NamedTuple):
     """A place in a stream. To get there, restore the stage from `savepoint` and drop its next `skip` items.
 
@@ -41,6 +52,8 @@ class Position(NamedTuple):
     """None is the stage's start."""
     skip: int
     ended: bool
+    marks: Mapping[str, Any] = {}
+    """How far the stages that made these items had got: see `history`."""
 
 
 START = Position(0, None, 0, False)
@@ -63,19 +76,21 @@ class Chunk:
     def __len__(self) -> int:
         return self.ledger.items
 
-    def position(self, in_stream: int, in_chunk: int) -> Position:
-        """The position once `in_chunk` (at least 1) of these items are used, and `in_stream` in all.
+    def position(self, start: Position, in_chunk: int) -> Position:
+        """The position once `in_chunk` (at least 1) of these items are used, if the chunk began at `start`.
 
         A savepoint does not store the ledger. So if a filter had dropped elements just before `after` and
         was holding their entries for its next output, resuming from there would lose them. `after` is then
         None, and the position starts from `before`, which makes those entries again.
         """
+        used, marks = start.used + in_chunk, self.ledger.marks(in_chunk)
+        known = {**start.marks, **marks} if marks else start.marks
         if in_chunk == self.ledger.items:
             if self.ends:
-                return Position(in_stream, None, 0, True)
+                return Position(used, None, 0, True, known)
             if self.after is not None:
-                return Position(in_stream, self.after, 0, False)
-        return Position(in_stream, self.before, self.skipped + in_chunk, False)
+                return Position(used, self.after, 0, False, known)
+        return Position(used, self.before, self.skipped + in_chunk, False, known)
 
 
 def sliced(parts: Iterable[Part], start: int, stop: int) -> list[Part]:

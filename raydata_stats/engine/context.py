@@ -1,6 +1,7 @@
 """Everything an operator can ask of the engine."""
 
 import functools
+import math
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,13 +12,16 @@ from raydata_stats.engine.calls import CallSpec, Task
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, START, End, Position
 from raydata_stats.engine.emitter import Emitter, Results
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.history import PastFailure, Progress, Repeats, failures_in
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.mapper import Mapped, Mapper
 from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.read_ahead import ConcurrencyLimit, PrefetchBuffer, ReadAhead
+from raydata_stats.engine.replay import Replay
 from raydata_stats.engine.stage_state import StageState
 from raydata_stats.engine.stream import CancelToken, EpochContext, Stream
-from raydata_stats.stats.ledger import HISTOGRAM, Key
+from raydata_stats.stats.ledger import HISTOGRAM, IGNORED, Key, Ledger
+from raydata_stats.stats.run_length import total
 
 _Opener = Callable[[CancelToken], Stream]
 
@@ -61,7 +65,10 @@ class Context(Emitter):
         state = self._state
         step = state.executor.compile_inner(dataset, self.step)
         path = (*self.epoch_context.path, number)
-        epoch_context = EpochContext(self.epoch_context.seed, path, step.facts() if facts is None else facts)
+        history = self.epoch_context.history.inside(self.step, self.epoch_context.path, number)
+        epoch_context = EpochContext(
+            self.epoch_context.seed, path, step.facts() if facts is None else facts, history
+        )
         if not self.is_parallel:
             return self._open(step, epoch_context, position, None, step.learn)
         self._limit = self._limit or ConcurrencyLimit(state.meter.stats)
@@ -100,13 +107,38 @@ class Context(Emitter):
             yield got
         self.finish(source)
 
-    def replay(self, source: Input, until: int | None = None) -> Iterator[Block | Failure]:
-        """Reads again up to item `until`, or to the end. The items count as used, but record nothing."""
-        while not source.ended and (until is None or source.count < until):
-            got = source.read(CHUNK_ELEMENTS if until is None else min(until - source.count, CHUNK_ELEMENTS))
-            if got:
-                source.discard(len(got))
+    def replay(self, source: Input, until: Position | None = None) -> Iterator[Block | Failure]:
+        """Reads again up to `until`, or to the end. The items count as used, but record nothing.
+
+        The run ends with an error if they turn out not to be those that were read before.
+        """
+        replay, stats = Replay(self.step, self._state.unknown_failures), self._state.meter.stats
+        left = math.inf if until is None else until.used - source.count
+        while left and not source.ended:
+            stats.replaying = True
+            if got := source.read(int(min(left, CHUNK_ELEMENTS))):
+                replay.drop(source.discard(len(got)))
+                left -= len(got)
+            stats.replaying = bool(left) and not source.ended
+            if until is not None and (not left or source.ended):
+                if source.ended > until.ended:
+                    raise replay.ended_early(until.marks)
+                replay.check(until.marks)
             yield EMPTY if isinstance(got, End) else got
+
+    def progress(self) -> Progress:
+        """For a source whose reads can fail: what failed before in this pass, and what worked."""
+        return Progress(self.step, self.epoch_context.path, self.epoch_context.history)
+
+    def watch_errors(self, source: Input, seen: Callable[[list[PastFailure], int], None]) -> None:
+        """Calls `seen` with the failures behind the items used, and with how many errors were dropped."""
+
+        def on_use(ledger: Ledger, _: int) -> None:
+            ignored, failures = ledger.series.get(Key(IGNORED, "")), failures_in(ledger)
+            if ignored or failures:
+                seen([past for past, _ in failures], int(total(ignored.values)) if ignored else 0)
+
+        source.on_use.append(on_use)
 
     @contextmanager
     def without_waiting(self) -> Iterator[None]:
@@ -152,7 +184,7 @@ class Context(Emitter):
         once, for operators whose outputs are not the results. `timing` names a histogram of the calls' times.
         """
         key = Key(HISTOGRAM, f"{self.step.name}::{timing}", "", self.step.scope) if timing else None
-        return Mapper(self._state, source, call, entropy, most, key).results()
+        return Mapper(self._state, source, call, entropy, most, key, self.progress()).results()
 
     def caller(self, function: Callable[..., Any]) -> Callable[[Block], Results]:
         """Calls `function` in this thread, on as many of a block's elements as the chunk has time for."""
@@ -164,7 +196,8 @@ class Context(Emitter):
         caller = self._state.caller(call)
         try:
             caller.prepare()
-            return caller.call(Task(block))
+            repeats = Repeats(until=math.inf, delays=self.progress().repeats.delays)
+            return caller.call(Task(block, repeats=repeats))
         finally:
             caller.close()
 

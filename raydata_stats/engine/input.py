@@ -52,9 +52,9 @@ class Input:
         """Items read, and items used, since the stream began."""
         self.ended = position.ended
         """Whether the end has been used."""
+        self.on_use: list[Callable[[Ledger, int], None]] = [on_use]
         self._stream = stream
         self._pull = pull
-        self._on_use = on_use
         self._unread: deque[Part] = deque()
         self._entries, self._call_entries = _LedgerQueue(), _LedgerQueue()
         self._chunks: deque[Chunk] = deque()  # those with unused items
@@ -104,14 +104,12 @@ class Input:
 
     def position(self, ahead: int = 0) -> Position:
         """Where to open this stream again to get the first unused item, or the one `ahead` items after it."""
-        in_stream = self.count + ahead
-        if not (in_chunk := in_stream - self._before_chunks.used):
-            return self._before_chunks
+        position, wanted = self._before_chunks, self.count + ahead
         for chunk in self._chunks:
-            if in_chunk <= len(chunk):
+            if position.used == wanted:
                 break
-            in_chunk -= len(chunk)
-        return chunk.position(in_stream, in_chunk)
+            position = chunk.position(position, min(wanted - position.used, len(chunk)))
+        return position
 
     @property
     def closed(self) -> bool:
@@ -135,16 +133,17 @@ class Input:
         if self._call_entries.ledgers and count:
             calls = self._call_entries.take(count)
             ledger = ledger.joined(Ledger.concatenated([calls, Ledger.blank(1)]) if self.ended else calls)
-        self._on_use(ledger, count)
+        for notify in self.on_use:
+            notify(ledger, count)
         return ledger
 
     def discard(self, count: int) -> Ledger:
         """Moves past items that are being replayed, whose entries have been counted before."""
         ledger = self._entries.take(count)
         self.count += count
-        while self._chunks and (whole := self._before_chunks.used + len(self._chunks[0])) <= self.count:
+        while self._chunks and self._before_chunks.used + len(self._chunks[0]) <= self.count:
             chunk = self._chunks.popleft()
-            self._before_chunks = chunk.position(whole, len(chunk))
+            self._before_chunks = chunk.position(self._before_chunks, len(chunk))
             if chunk.ends:
                 self.ended = True
                 self.close()

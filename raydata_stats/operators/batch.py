@@ -56,6 +56,10 @@ class Batch(Operator):
         """Whether `collate` is plain stacking, which whole columns can do at once."""
         return self.collate_fn is None
 
+    @property
+    def checks_replay(self) -> bool:
+        return True
+
     def run(self, context: Context, saved: Any) -> StageLoop:
         """Elements are used only when their batch is made, so only the input's position needs saving."""
         source, size = context.open(saved), self.batch_size

@@ -58,6 +58,10 @@ class Unbatch(Operator):
         spec = self.inputs[0].spec()
         return None if spec is None else map_leaves(row_spec, spec)
 
+    @property
+    def checks_replay(self) -> bool:
+        return True
+
     def run(self, context: Context, saved: Any) -> StageLoop:
         """A batch's rows go out together, so the input's position is all there is to save."""
         source = context.open(saved)

@@ -22,6 +22,7 @@ _UNARY = [
     "failing_map",
     "recording_map",
     "random_map",
+    "flaky_map",
     "filter",
     "batch",
     "padded_batch",
@@ -68,6 +69,23 @@ def _fails(x, n):
     return x
 
 
+def _is_unlucky(token, leg):
+    return (token + leg) % 5 == 0
+
+
+def _flaky(leg):
+    """Fails the first try at some positions, which are others in each leg of a run that is resumed."""
+    tried = set()
+
+    def function(x, rng):
+        if _is_unlucky(token := int(rng.integers(2**62)), leg) and token not in tried:
+            tried.add(token)
+            raise ValueError(x)
+        return x
+
+    return function
+
+
 def _records(x, name):
     rs.add_to_histogram(name, [x] * (x % 3))
     rs.increment_counter(name, "seen", 2)
@@ -84,15 +102,15 @@ def _total(batch):
     return int(np.sum(batch)) % 1000
 
 
-def build(recipe, form=None):
+def build(recipe, form=None, leg=0):
     """With the name of a form, the ints are written in it between the stages, and packed into blocks."""
-    dataset = _build(recipe, form)
+    dataset = _build(recipe, form, leg)
     return dataset if form is None else dataset.map(lambda element: FORMS[form].read(element))
 
 
-def _build(recipe, form):
+def _build(recipe, form, leg):
     operator, (name, n), *inputs = recipe
-    a, b = [*(_build(each, form) for each in inputs), None, None][:2]
+    a, b = [*(_build(each, form, leg) for each in inputs), None, None][:2]
 
     def read(element):
         return element if form is None else FORMS[form].read(element)
@@ -129,6 +147,7 @@ def _build(recipe, form):
         "failing_map": lambda: a.map(on_ints(lambda x: _fails(x, n))),
         "recording_map": lambda: a.map(on_ints(lambda x: _records(x, name))),
         "random_map": lambda: a.random_map(on_ints(lambda x, rng: x + int(rng.integers(9))), seed=n),
+        "flaky_map": lambda: a.random_map(on_ints(_flaky(leg)), seed=n),
         "filter": lambda: a.filter(lambda x: read(x) % (n + 1), name=name),
         "batch": lambda: a.batch(n, drop_remainder=n % 2).map(total),
         "padded_batch": lambda: (
@@ -176,6 +195,7 @@ def exact(snapshot):
 class Model:
     def __init__(self, form=None):
         self._size = FORMS[form or "numbers"].size
+        self.leg = 0
         self.recorded = Counter()
         self._caches = {}
 
@@ -237,6 +257,11 @@ class Model:
                 else x + int(np.random.default_rng([n, len(path), *path, position]).integers(9))
             )
 
+    def _flaky_map(self, name, n, path, source):
+        for position, x in enumerate(source):
+            token = int(np.random.default_rng([n, len(path), *path, position]).integers(2**62))
+            yield ERROR if _is_unlucky(token, self.leg) else x
+
     def _filter(self, name, n, path, source):
         counts = defaultdict(int)
         for x in source:
@@ -280,9 +305,10 @@ class Model:
             return
         kept = []
         for x in self.run(recipe, path):
-            kept += [x] * (x is not ERROR)
+            kept.append(x)
             yield x
-        self._caches[name] = kept
+        if not any(x is ERROR for x in kept):
+            self._caches[name] = kept
 
     def _shuffle(self, name, n, path, source, size=None):
         size, bits, buffer, hole = size or n * n, _bits(n, path), [], None

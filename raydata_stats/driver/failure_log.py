@@ -1,0 +1,64 @@
+"""The failures that the loop has got past, for as long as a replay could come by them again."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from raydata_stats.engine.chunk import Position, Savepoint
+from raydata_stats.engine.history import PastFailure, Path
+from raydata_stats.engine.node import Step
+
+_FEW = 256
+
+
+class FailureLog:
+    def __init__(self, step: Step, failures: Iterable[PastFailure] = ()) -> None:
+        self._step = step
+        self._failures = set(failures)
+        self._prune_at = _FEW
+
+    def add(self, failures: Iterable[PastFailure], position: Position) -> None:
+        """`position` is where the loop is, or an earlier one."""
+        self._failures.update(failures)
+        if len(self._failures) > self._prune_at:
+            self._failures = set(self.needed_at(position))
+            self._prune_at = _FEW + 2 * len(self._failures)
+
+    def needed_at(self, position: Position) -> list[PastFailure]:
+        if not self._failures:
+            return []
+        starts: dict[str, Path] = {}
+        for step_id, start in _starts(self._step, position, ()):
+            starts[step_id] = min(start, starts.get(step_id, start))
+        needed = []
+        for failure in self._failures:
+            # An inner dataset's path is its parent's, then the position of the item that it was made from.
+            start = starts.get(failure.step.partition("/")[0])
+            if start is not None and (*failure.path, failure.position) >= start:
+                needed.append(failure)
+        return sorted(needed)
+
+
+def _starts(step: Step, position: Position, path: Path) -> Iterator[tuple[str, Path]]:
+    """Where steps would run again from, to get to `position`: a pass's path, then a position in it."""
+    savepoint = position.savepoint
+    if position.ended:
+        return
+    if not isinstance(savepoint, Savepoint):  # the start, or plain data from a checkpoint
+        yield from ((each.id, path) for each in step.walk())
+        return
+    step = next(each for each in step.walk() if each.id == savepoint.step)
+    inputs = list(_positions_in(savepoint.state))
+    if len(inputs) < len(step.inputs):  # an input that is not open will be read from its start
+        yield from ((each.id, savepoint.path) for each in step.walk())
+    yield step.id, (*savepoint.path, min((each.used for each in inputs), default=0))
+    for each in inputs:
+        yield from _starts(step, each, savepoint.path)
+
+
+def _positions_in(state: Any) -> Iterator[Position]:
+    """Those of a stage's own inputs. The positions of inner datasets are plain tuples."""
+    if isinstance(state, Position):
+        yield state
+    elif isinstance(state, tuple | list) and not isinstance(state, Savepoint):
+        for part in state:
+            yield from _positions_in(part)
