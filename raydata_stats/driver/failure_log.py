@@ -32,8 +32,8 @@ class FailureLog:
         needed = []
         for failure in self._failures:
             # An inner dataset's path is its parent's, then the position of the item that it was made from.
-            start = starts.get(failure.step.partition("/")[0])
-            if start is not None and (*failure.path, failure.position) >= start:
+            first = starts.get(failure.step.partition("/")[0])
+            if first is not None and (*failure.path, failure.position) >= first:
                 needed.append(failure)
         return sorted(needed)
 
