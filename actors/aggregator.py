@@ -39,7 +39,31 @@ _OPTIONS: dict[str, Any] = {
 
 @ray.remote(**_OPTIONS)
 class Aggregator:
-    """Answers `call` and `storage_call`. Their first argument and first result are the protocol version."""
+    """Answers `call` and `storage_call`. Their first argument and first result are the protocol version.
+
+    Every process that looks the actor up unpickles this class, whatever version of the package it has. So its
+    methods use no global from the package, which would be pickled as a name that other versions may lack.
+    """
+
+    def __init__(self, path: str | None) -> None:
+        from raydata_stats.actors import aggregator
+
+        self._server = aggregator.AggregatorServer(path)
+
+    def call(self, *arguments: Any) -> tuple[Any, ...]:
+        return self._server.call(*arguments)
+
+    @ray.method(concurrency_group="storage")
+    def storage_call(self, *arguments: Any) -> tuple[Any, ...]:
+        """`call`, on a thread of its own so that slow storage holds up no report."""
+        return self._server.call(*arguments)
+
+    def __ray_shutdown__(self) -> None:
+        self._server.shut_down()
+
+
+class AggregatorServer:
+    """What runs in the actor."""
 
     def __init__(self, path: str | None) -> None:
         context = ray.get_runtime_context()
@@ -84,12 +108,7 @@ class Aggregator:
         failures = list(self._failures.values())
         return tuple(Reply(PROTOCOL_VERSION, self._incarnation, failures, receipts, result, error))
 
-    @ray.method(concurrency_group="storage")
-    def storage_call(self, *arguments: Any) -> tuple[Any, ...]:
-        """`call`, on a thread of its own so that slow storage holds up no report."""
-        return self.call(*arguments)
-
-    def __ray_shutdown__(self) -> None:
+    def shut_down(self) -> None:
         self._do_flush(None)
 
     def _do_report(self) -> None:

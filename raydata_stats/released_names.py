@@ -3,8 +3,8 @@
 A pickle refers to a class or function by its module and name, and two kinds outlive an upgrade:
 
 - A cache file holds users' elements. Those may hold, or have methods that use, anything public.
-- A named aggregator runs the class that its creator pickled. Ray unpickles that class in every process that
-  looks the aggregator up, and in the actor when it restarts. The class calls the objects below as release 0.1
+- An aggregator that release 0.1 created runs a class that was pickled then. Ray unpickles it in every process
+  that looks it up, and in the actor when it restarts. The class calls the objects below as release 0.1
   did, so their methods keep their names and arguments.
 
 Names that have not moved, such as `engine.pickling.known_class` and `tensors.SparseTensor`, must be added

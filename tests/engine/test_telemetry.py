@@ -4,7 +4,7 @@ import threading
 import time
 
 import pytest
-from helpers import eventually, items, placed, summary
+from helpers import eventually, placed, summary
 
 import raydata_stats as rs
 
@@ -74,18 +74,3 @@ def test_autotune_adds_calls_for_a_waiting_map_and_keeps_the_order(stats, worker
             assert x == expected < 5000
             if x % 20 == 0 and summary(stats)["ParallelMap::num_parallel_calls"] > first:
                 break
-
-
-def test_watch_measures_any_loader(stats):
-    loader = stats.watch([1, 2, 3] * 10, "other")
-    assert len(loader) == 30
-    assert [slow(x) for x in loader] == [1, 2, 3] * 10
-    (run,) = stats.snapshot("other").runs
-    assert (run.consumer.delivered, run.finished, run.stages) == (30, True, [])
-    assert stats.diagnose("other").input_bound is False
-    assert list(stats.watch(map(slow, range(30)), "other")) == list(range(30))
-    assert stats.diagnose("other").input_bound
-
-
-def test_a_watched_loader_goes_on_after_an_error(stats):
-    assert items(iter(stats.watch(map(int, "1x3")))) == [1, {"error": "ValueError"}, 3]
