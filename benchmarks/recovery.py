@@ -69,7 +69,6 @@ class _Killer(threading.Thread):
 
 
 def kills(count: int, seed: int) -> None:
-    warnings.filterwarnings("ignore", "The private aggregator")
     stats, killer, chance = rs.StatsAggregator(), _Killer(count, seed), random.Random(seed)
     killer.start()
     pipelines = elements = restarts = wrong = 0
@@ -99,6 +98,40 @@ def kills(count: int, seed: int) -> None:
         f"Killed {dict(killer.done)} under {pipelines} pipelines of {elements:,} items; {restarts} restarts."
     )
     target("no element or count wrong, and no hang", f"{wrong} pipelines wrong", not wrong)
+
+
+def _unreliable(x: int) -> int:
+    if random.SystemRandom().random() < 0.02:
+        raise ConnectionError(x)
+    return x
+
+
+def errors(count: int, seed: int) -> None:
+    """Kills under a map that fails at random, in other places each time that it is run."""
+    stats, killer, chance = rs.StatsAggregator(), _Killer(count, seed), random.Random(seed)
+    killer.start()
+    size, pipelines, dropped, wrong = 3000, 0, 0, 0
+    while killer.is_alive():
+        dataset = rs.Dataset.range(size).map(_unreliable, chance.choice([None, 2]))
+        dataset = dataset.ignore_errors(name="dropped").shuffle(300).batch(10)
+        signal.alarm(_HANG_SECONDS)
+        stats.reset()
+        found = []
+        with iter(placed(dataset, chance.choice(["actors", "fused"]), 16)) as iterator:
+            stats.subscribe(iterator)
+            killer.armed.set()
+            for batch in itertools.islice(iterator, size // 12):
+                found += batch.tolist()
+                time.sleep(0.012)
+            killer.armed.clear()
+            time.sleep(0.1)
+            found += [x for batch in iterator for x in batch.tolist()]
+        counted = exact(stats.snapshot())["dropped", "ConnectionError"]
+        wrong += len(set(found)) != len(found) or len(found) + counted != size
+        pipelines, dropped = pipelines + 1, dropped + counted
+    signal.alarm(0)
+    print(f"Killed {dict(killer.done)} under {pipelines} pipelines that dropped {dropped:,.0f} errors.")
+    target("each element delivered once or counted as dropped", f"{wrong} pipelines wrong", not wrong)
 
 
 def _waits(x: int) -> int:
@@ -152,18 +185,21 @@ def resuming(repeats: int) -> None:
 
 
 @click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(["kills", "timing", "resuming"]))
+@click.argument("parts", nargs=-1, type=click.Choice(["kills", "errors", "timing", "resuming"]))
 @click.option("--kills", "count", default=200, show_default=True)
 @click.option("--repeats", default=7, show_default=True)
 @click.option("--seed", default=0, show_default=True)
 def main(parts: tuple[str, ...], count: int, repeats: int, seed: int) -> None:
     print(machine())
+    warnings.filterwarnings("ignore", "The private aggregator|Cache")
     if "resuming" in parts or not parts:
         resuming(repeats)
     if "timing" in parts or not parts:
         timing(repeats)
     if "kills" in parts or not parts:
         kills(count, seed)
+    if "errors" in parts or not parts:
+        errors(count // 4, seed)
 
 
 if __name__ == "__main__":

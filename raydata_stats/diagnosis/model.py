@@ -191,7 +191,7 @@ def contention(run: RunStats) -> float:
 
 
 def measured(run: RunStats, ranks: int = 1) -> Model:
-    """The model of a run that by_stage its cores with `ranks - 1` others like it."""
+    """The model of a run that shares its cores with `ranks - 1` others like it."""
     period, elements = observed_period(run), timed_elements(run)
     weights, overheads = _weights(run.stages), _overheads(run.stages)
     loads = {}

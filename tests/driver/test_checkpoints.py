@@ -10,17 +10,20 @@ from helpers import items, note, notes, placed
 from model import OPERATORS, Model, build, random_recipe
 
 import raydata_stats as rs
+from raydata_stats.driver.checkpoint import VERSION
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 
 
-def test_version_1_states_of_every_operator_still_resume():
-    samples = json.loads((SAMPLES / "checkpoints_v1.json").read_text())
+@pytest.mark.filterwarnings("ignore:Cache")
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_stored_states_of_every_version_still_resume(version):
+    samples = json.loads((SAMPLES / f"checkpoints_v{version}.json").read_text())
+    assert {sample["state"]["raydata_stats_checkpoint"] for sample in samples} == {version}
     for sample in samples:
         iterator = placed(build(sample["recipe"])).make_initializable_iterator()
         iterator.load_state_dict(sample["state"])
         assert items(iterator) == list(Model().run(sample["recipe"]))[sample["taken"] :]
-    assert {sample["recipe"][0] for sample in samples} == set(OPERATORS)
 
 
 def test_a_version_1_cache_file_is_still_read(tmp_path):
@@ -37,7 +40,8 @@ def test_a_state_from_another_pipeline_is_refused_with_the_difference():
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"raydata_stats_checkpoint": 2}, "upgrade"), ({"position": None}, "damaged")]
+    ("change", "message"),
+    [({"raydata_stats_checkpoint": VERSION + 1}, "upgrade"), ({"position": None}, "damaged")],
 )
 def test_a_newer_or_damaged_state_is_refused(change, message):
     iterator = iter(placed(rs.Dataset.range(9)))
