@@ -48,9 +48,9 @@ setup_commands:
   - python3 -m venv ~/env
   - grep -q env/bin/activate ~/.bashrc || echo 'source ~/env/bin/activate' >>~/.bashrc
   - rm -rf ~/raydata_stats/build
-  - pip install 'ray[default]==2.61.0' ~/raydata_stats'[arrow]'
+  - pip install 'ray[default]==2.61.0' ~/raydata_stats'[arrow]' s3fs
 head_setup_commands:
-  - pip install boto3
+  - pip install boto3 s3fs  # together, since each accepts only some versions of botocore
 worker_setup_commands: []
 
 head_start_ray_commands:

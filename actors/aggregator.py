@@ -13,10 +13,12 @@ import ray
 from ray.experimental import internal_kv
 
 from raydata_stats import errors
+from raydata_stats.actors.credentials import Credentials
 from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
 from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Report
 from raydata_stats.aggregation.state import AggregatorState
 from raydata_stats.aggregation.state_file import StateFile
+from raydata_stats.locations import scrubbed
 from raydata_stats.stats.summary import encode_summary
 
 if TYPE_CHECKING:
@@ -41,7 +43,8 @@ _OPTIONS: dict[str, Any] = {
 class Aggregator:
     """Answers `call` and `storage_call`. Their first argument and first result are the protocol version."""
 
-    def __init__(self, path: str | None) -> None:
+    def __init__(self, path: str | None, credentials: Credentials) -> None:
+        credentials.adopt()
         context = ray.get_runtime_context()
         self._key = f"events/{context.get_actor_id()}"
         self._incarnation = uuid.uuid4().hex
@@ -119,8 +122,11 @@ class Aggregator:
                 self._open_events(logdir, delivered=self._state.delivered)
             except Exception as error:  # each file system has errors of its own
                 raise errors.InvalidArgumentError(
-                    f"The aggregator, on the head node, cannot write event files in {logdir}: {error}"
-                ) from error
+                    scrubbed(
+                        f"The aggregator, on the head node, cannot write event files in {logdir}: {error}",
+                        logdir,
+                    )
+                ) from None
 
     def _do_flush(self, step: int | None) -> None:
         with self._storage_lock:
@@ -152,7 +158,9 @@ class Aggregator:
         except errors.Error as error:
             self._refusal = error
         except Exception as error:  # each file system has errors of its own
-            self._refusal = errors.FailedPreconditionError(f"Cannot read {self._path}: {error}")
+            self._refusal = errors.FailedPreconditionError(
+                scrubbed(f"Cannot read {self._path}: {error}", self._path)
+            )
 
     def _recover(self) -> None:
         """Goes on after a restart even if the state cannot be read, since iterators are reporting."""
@@ -214,6 +222,6 @@ class Aggregator:
             action()
         except Exception as error:
             reason = getattr(error, "strerror", None) or error
-            self._failures[what] = f"The aggregator could not {what}: {reason}"
+            self._failures[what] = scrubbed(f"The aggregator could not {what}: {reason}", self._path or "")
         else:
             self._failures.pop(what, None)

@@ -16,6 +16,7 @@ import ray
 
 from raydata_stats import errors
 from raydata_stats.actors.aggregator import NAMESPACE, Aggregator
+from raydata_stats.actors.credentials import Credentials
 from raydata_stats.actors.start import (
     START_COMMAND,
     ensure_ray,
@@ -25,6 +26,7 @@ from raydata_stats.actors.start import (
     workers_are_like_this_process,
 )
 from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Receipt, Report
+from raydata_stats.locations import shown
 
 _PRIVATE_NAMESPACE = f"{NAMESPACE}.private"
 _STORAGE_VERBS = ("flush", "set_writer", "delete")
@@ -198,7 +200,9 @@ def find_or_create(name: str | None, path: str | None) -> AggregatorClient:
     deadline = time.monotonic() + _START_DEADLINE
     while True:
         try:
-            actor = Aggregator.options(get_if_exists=name is not None, **options).remote(path)  # type: ignore[attr-defined]
+            actor = Aggregator.options(get_if_exists=name is not None, **options).remote(
+                path, Credentials.here()
+            )  # type: ignore[attr-defined]
             client = _client_of(actor, options["name"], options["namespace"])
             if certain:
                 client.greet()
@@ -254,8 +258,9 @@ def _check(client: AggregatorClient, path: str | None) -> None:
             client.delete()  # it could not read its path, and must not keep the name
         raise
     if path is not None and path != description["path"]:
+        theirs = description["path"] and shown(description["path"])
         raise errors.FailedPreconditionError(
-            f"{client.title} exists already, with path={description['path']!r} and not {path!r}. "
+            f"{client.title} exists already, with path={theirs!r} and not {shown(path)!r}. "
             "Leave the path out, use another name, or delete the aggregator first."
         )
     client.writes |= path is not None

@@ -17,6 +17,7 @@ import ray
 from raydata_stats.actors.array_files import ArrayFile, find_mapped, shares_memory
 from raydata_stats.actors.array_pickling import ArrayPickler
 from raydata_stats.actors.cluster import node_id
+from raydata_stats.actors.credentials import Credentials
 from raydata_stats.engine.calls import function_name
 from raydata_stats.engine.node import Step
 from raydata_stats.errors import InvalidArgumentError
@@ -27,10 +28,11 @@ class DriverEnvironment(NamedTuple):
 
     path: list[str]
     directory: str
+    credentials: Credentials
 
     @classmethod
     def here(cls) -> "DriverEnvironment":
-        return cls([os.path.abspath(entry) for entry in sys.path], os.getcwd())
+        return cls([os.path.abspath(entry) for entry in sys.path], os.getcwd(), Credentials.here())
 
     def adopt(self) -> None:
         added = [entry for entry in self.path if entry not in sys.path and os.path.exists(entry)]
@@ -39,6 +41,7 @@ class DriverEnvironment(NamedTuple):
             importlib.invalidate_caches()
         with suppress(OSError):  # on another machine, the job's own working_dir stays
             os.chdir(self.directory)
+        self.credentials.adopt()
 
 
 class ArraysMissing(Exception):

@@ -1,17 +1,77 @@
-"""Paths and URLs that mean the same in every process, and files that appear there only when whole."""
+"""Paths and URLs that mean the same in every process and show no secret, and files that appear only whole."""
 
 import io
 import os
+import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from raydata_stats.errors import InvalidArgumentError
 
+# Outside HTTP a "?" may be a glob's, and a name before an "@" with no password may be a container's.
+_HTTP_QUERY, _QUERY = re.compile(r"\?"), re.compile(r"\?[\w.~%-]+=")
+_LOGIN = re.compile(r"(?<=://)[^/:@]*:(?!\d*/)[^@]*@([^/]*@)?|(?<=http://)[^/]*@|(?<=https://)[^/]*@")
+_URL_IN_TEXT = re.compile(r"""\w+://[^\s'"]+""")
+
 
 def is_url(path: str) -> bool:
     return "://" in path
+
+
+def is_http(url: str) -> bool:
+    return "http://" in url or "https://" in url
+
+
+def split_url(url: str) -> tuple[str, str, str]:
+    """The part that ends with the file's name, between what precedes it and what follows it.
+
+    Those are a query, and the other links of a chain such as `simplecache::zip://a.csv::s3://bucket/b.zip`.
+    """
+    if not is_url(url):
+        return "", url, ""
+    start = url.rfind(":", 0, url.index("://")) + 1
+    link = url[start:].partition("::")[0]
+    login = _LOGIN.search(link)
+    query = (_HTTP_QUERY if is_http(link) else _QUERY).search(link, login.end() if login else 0)
+    stop = start + (query.start() if query else len(link))
+    return url[:start], url[start:stop], url[stop:]
+
+
+def appended(path: str, text: str) -> str:
+    """The path with `text` added to the file's name."""
+    before, link, after = split_url(path)
+    return before + link + text + after
+
+
+def shown(path: str) -> str:
+    """The path without any login or query, for all that is displayed or stored."""
+    if not is_url(path):
+        return path
+    before, link, after = split_url(path)
+    outer = after.partition("::")[2]
+    return (
+        before + _LOGIN.sub("", link, 1) + (f"::{shown(outer)}" if is_url(outer) or after[:2] == "::" else "")
+    )
+
+
+def scrubbed(message: str, path: str = "") -> str:
+    """A library's message about `path`, without the login or query of that or any other URL."""
+    if query := split_url(path)[2].partition("::")[0]:
+        message = message.replace(query, "")
+    return _URL_IN_TEXT.sub(lambda url: shown(url[0]), message.replace(path, shown(path)))
+
+
+def locate(path: str, storage_options: Mapping[str, Any] | None = None) -> tuple[Any, str]:
+    """The fsspec file system of a path or URL, and the name that it has there."""
+    import fsspec
+
+    if not is_url(path):
+        return fsspec.filesystem("file"), path
+    files, name = fsspec.url_to_fs(path, **(storage_options or {}))
+    files.invalidate_cache()  # An old listing would hide new files, and cut short those that grew.
+    return files, name
 
 
 def absolute(path: Any, keep_slash: bool = False) -> str:
@@ -24,6 +84,8 @@ def absolute(path: Any, keep_slash: bool = False) -> str:
     if not (name := os.fsdecode(path)):
         raise InvalidArgumentError(f"{path!r} is not a path")
     if is_url(name):
+        if name.startswith("file://") and not name.startswith("file:///"):
+            return "file://" + absolute(name.removeprefix("file://") or ".", keep_slash)
         return name
     return os.path.abspath(os.path.expanduser(name)) + ("/" if keep_slash and name.endswith("/") else "")
 

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import raydata_stats as rs
 from raydata_stats.actors.start import ensure_ray
-from raydata_stats.formats import byte_stream as blocks
+from raydata_stats.formats import byte_stream
 
 settings.register_profile(
     "seeded",
@@ -80,7 +80,7 @@ def write(tmp_path):
     return write
 
 
-@pytest.fixture(params=[1, 7, blocks.READ_BYTES], ids="blocks_of_{}".format)
-def any_block_size(request, monkeypatch):
-    """Puts the ends of blocks inside every header, character, line end and quote."""
-    monkeypatch.setattr(blocks, "READ_BYTES", request.param)
+@pytest.fixture(params=[1, 7, byte_stream.READ_BYTES], ids="reads_of_{}".format)
+def any_read_size(request, monkeypatch):
+    """Puts the ends of reads inside every header, character, line end and quote."""
+    monkeypatch.setattr(byte_stream, "READ_BYTES", request.param)

@@ -9,7 +9,7 @@ from typing import Any
 from raydata_stats.aggregation.protocol import to_text
 from raydata_stats.aggregation.state import AggregatorState
 from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, NotFoundError
-from raydata_stats.locations import absolute, written_whole
+from raydata_stats.locations import absolute, locate, scrubbed, shown, split_url, written_whole
 from raydata_stats.stats.snapshot import Snapshot
 
 FORMAT_VERSION = 1
@@ -29,20 +29,22 @@ class StateFile:
     """The file at a location, or `aggregator.json` in it if it is a directory."""
 
     def __init__(self, location: str) -> None:
-        import fsspec  # most aggregators have no path
-
         try:
-            self._files, self._path = fsspec.url_to_fs(location, use_listings_cache=False)
+            self._files, self._path = locate(location)
         except (ImportError, ValueError) as error:
-            raise InvalidArgumentError(f"Cannot open {location}: {error}") from error
-        if location.endswith("/") or self._files.isdir(self._path):
+            reason = scrubbed(str(error), location)
+            raise InvalidArgumentError(f"Cannot open {shown(location)}: {reason}") from None
+        is_folder, location = split_url(location)[1].endswith("/"), shown(location)
+        if is_folder or self._files.isdir(self._path):
             location = f"{location.rstrip('/')}/{_FILE_IN_DIRECTORY}"
             self._path = f"{self._path.rstrip('/')}/{_FILE_IN_DIRECTORY}"
         self.location = location
+        """For messages."""
         self._saved: str | None = None
 
     def load(self) -> AggregatorState | None:
         """The saved state, or None if there is no file."""
+        self._files.invalidate_cache()
         try:
             content = self._files.cat_file(self._path)
         except FileNotFoundError:
@@ -73,6 +75,7 @@ class StateFile:
         )
         with written_whole(self._files, self._path) as file:
             file.write(content)
+        self._files.invalidate_cache()
         self._saved = self._files.ukey(self._path)
 
     def remove(self) -> None:
@@ -82,6 +85,7 @@ class StateFile:
 
     def _refuse_foreign_file(self) -> None:
         """Raises if the file has changed since the last save, into something that we cannot read."""
+        self._files.invalidate_cache()
         with suppress(FileNotFoundError):
             if self._files.ukey(self._path) != self._saved:
                 self.load()

@@ -115,6 +115,12 @@ def shard_of(shard: Any) -> tuple[int, int]:
     return count, index
 
 
+def storage_options(options: Any) -> dict[str, Any] | None:
+    if options is not None and not isinstance(options, Mapping):
+        raise TypeError(f"storage_options must be a dict, not a {type(options).__name__}")
+    return dict(options) if options else None
+
+
 def check_shardable(node: Node, shards: int) -> None:
     if shards > 1 and (random := next((each for each in node.walk() if each.unseeded), None)):
         raise InvalidArgumentError(

@@ -17,7 +17,7 @@ from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.node import Node
 from raydata_stats.engine.values import flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError, whole_number
-from raydata_stats.formats import paths
+from raydata_stats.formats.paths import Finder
 from raydata_stats.limits import MAX_DEPTH, MAX_NODES
 from raydata_stats.locations import absolute
 from raydata_stats.operators.batch import Batch
@@ -40,6 +40,7 @@ from raydata_stats.operators.unbatch import Unbatch
 from raydata_stats.operators.watchers import WithOptions
 from raydata_stats.operators.zip import Zip
 from raydata_stats.options import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Options
+from raydata_stats.plan.cardinality import cardinality
 from raydata_stats.plan.rewrites import options_of
 from raydata_stats.sources.generator import FromGenerator
 from raydata_stats.sources.indexed import Indices, Lookup, look_up
@@ -142,10 +143,16 @@ class Dataset:
 
     @staticmethod
     def list_files(
-        file_pattern: Any, shuffle: bool | None = None, seed: int | None = None, name: str | None = None
+        file_pattern: Any,
+        shuffle: bool | None = None,
+        seed: int | None = None,
+        name: str | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> "Dataset":
-        """The paths that a glob or a list of them matches: shuffled, or sorted with `shuffle=False`."""
-        found = Dataset.from_tensor_slices(objects(paths.expand(file_pattern)), name)
+        """The paths in a folder, a glob or a list of them: shuffled, or sorted with `shuffle=False`."""
+        files = Finder(arguments.storage_options(storage_options)).find(file_pattern)
+        found = Dataset.from_tensor_slices(objects([file.path for file in files]), name)
         return found.shuffle(len(found), seed) if shuffle or shuffle is None else found
 
     @staticmethod
@@ -421,7 +428,7 @@ class Dataset:
 
     def cardinality(self) -> int:
         """The number of elements, `INFINITE_CARDINALITY` or `UNKNOWN_CARDINALITY`."""
-        return self._node.cardinality()
+        return cardinality(self._node)
 
     def __len__(self) -> int:
         if (count := self.cardinality()) < 0:

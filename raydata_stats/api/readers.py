@@ -3,51 +3,73 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from raydata_stats.api import arguments
 from raydata_stats.api.dataset import DEFAULT_CYCLE_LENGTH, Dataset
 from raydata_stats.api.transformations import parse_example_dataset
+from raydata_stats.engine.lazy_length import LazyLength
 from raydata_stats.engine.node import Node
 from raydata_stats.errors import InvalidArgumentError
-from raydata_stats.formats import paths
 from raydata_stats.formats.csv.reader import CsvFormat
+from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Format
 from raydata_stats.formats.jsonl import JsonLinesFormat
 from raydata_stats.formats.parquet import ParquetFormat
+from raydata_stats.formats.partitions import partitions_of
+from raydata_stats.formats.paths import Finder
 from raydata_stats.formats.text import TextLineFormat
 from raydata_stats.formats.tfrecord import TFRecordFormat
-from raydata_stats.locations import absolute
+from raydata_stats.locations import absolute, is_url, shown
 from raydata_stats.operators.stacking import objects
 from raydata_stats.options import AUTOTUNE
 from raydata_stats.sources.files import Files
 
 Shard = tuple[int, int] | None
+StorageOptions = Mapping[str, Any] | None
 
 
-def _reading(filenames: Any, format: Format, reads: int | None, shard: Shard, name: str | None) -> Node:
+def _reading(
+    filenames: Any,
+    format: Format,
+    reads: int | None,
+    shard: Shard,
+    name: str | None,
+    storage_options: StorageOptions,
+) -> Node:
     """With enough files a shard is some of them, and otherwise some of the records of each."""
     count, index = arguments.shard_of(shard)
     reads = 1 if reads is None else arguments.parallel_calls("num_parallel_reads", reads)
-    fields = {"format": format, **arguments.common(name)}
+    options = arguments.storage_options(storage_options)
+    fields = {"format": format, "storage_options": options, **arguments.common(name)}
+    length = None
     if isinstance(filenames, Dataset):
         names = filenames.shard(count, index) if count > 1 else filenames
         fields["pattern"] = ""
     else:
-        files = paths.expand(filenames)
-        fields["pattern"] = _shown(filenames, files)
-        if len(files) >= count:
-            files = files[index::count]
-        else:
-            fields["stride"] = (count, index)
+        is_parquet = isinstance(format, ParquetFormat)
+        own, known = Finder(options, keep_empty_markers=not is_parquet).share(filenames, count, index)
+        files, stride = tuple([found.path for found in own or known]), (1, 0) if own else (count, index)
+        fields |= {"pattern": _shown(filenames, files), "stride": stride}
+        if isinstance(format, CsvFormat | JsonLinesFormat | ParquetFormat):
+            fields["partitions"] = partitions_of(known)
+        if is_parquet:  # files that are read at once each have the stride to themselves
+            of_each, of_all = ((1, 0), stride) if reads == 1 else (stride, (1, 0))
+            length = LazyLength(files, functools.partial(_rows_in, format, options, of_each), of_all)
         if reads == 1:
-            return Files(paths=tuple(files), **fields)
+            return Files(paths=files, lazy_length=length, **fields)
         names = Dataset.from_tensor_slices(objects(files))
     read = functools.partial(read_file, fields)
     if reads == 1:
         return names.flat_map(read, output_signature=format.spec)._node
     cycle = DEFAULT_CYCLE_LENGTH if reads == AUTOTUNE else reads
-    return names.interleave(read, cycle, num_parallel_calls=reads, output_signature=format.spec)._node
+    node = names.interleave(read, cycle, num_parallel_calls=reads, output_signature=format.spec)._node
+    return replace(node, lazy_length=length)
+
+
+def _rows_in(format: Any, storage_options: StorageOptions, stride: tuple[int, int], path: str) -> int:
+    return len(range(stride[1], format.count(File(path, storage_options)), stride[0]))
 
 
 # Checkpoints hold the name of this function, so it cannot be renamed.
@@ -55,21 +77,20 @@ def read_file(fields: dict[str, Any], path: Any) -> Dataset:
     return Dataset(Files(paths=(absolute(path),), **fields))
 
 
-def _shown(filenames: Any, files: list[str]) -> str:
+def _shown(filenames: Any, files: Sequence[str]) -> str:
     if not isinstance(filenames, str | bytes | os.PathLike):
-        return os.path.basename(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
-    *folders, base = os.fsdecode(filenames).split("/")
-    return (
-        base if "://" in os.fsdecode(filenames) else "/".join([*folders[-1:], base])
-    )  # a URL may hold a login
+        return os.path.basename(shown(files[0])) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+    pattern = os.fsdecode(filenames)
+    return "/".join(shown(pattern).rstrip("/").split("/")[-1 if is_url(pattern) else -2 :])
 
 
 class TFRecordDataset(Dataset):
     """The records of TFRecord files, as bytes, with both checksums verified.
 
-    Here and in the other readers, `filenames` is a path, a URL, a glob, a list of them or a dataset of paths.
-    `num_parallel_reads` reads that many files at once, and their records alternate. `shard=(count, index)`
-    splits before reading. `buffer_size` is there for code from tf.data, and has no effect.
+    Here and in the other readers, `filenames` is a path, a URL, a folder, a glob, a list of them or a dataset
+    of paths. `num_parallel_reads` reads that many files at once, and their records alternate.
+    `shard=(count, index)` splits before reading. `storage_options` go to fsspec's file system.
+    `buffer_size` is there for code from tf.data, and has no effect.
     """
 
     def __init__(
@@ -81,9 +102,12 @@ class TFRecordDataset(Dataset):
         name: str | None = None,
         *,
         shard: Shard = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         super().__init__(
-            _reading(filenames, TFRecordFormat(compression_type), num_parallel_reads, shard, name)
+            _reading(
+                filenames, TFRecordFormat(compression_type), num_parallel_reads, shard, name, storage_options
+            )
         )
 
 
@@ -99,10 +123,11 @@ class TextLineDataset(Dataset):
         name: str | None = None,
         *,
         shard: Shard = None,
+        storage_options: StorageOptions = None,
         **reading: Any,
     ) -> None:
         format = TextLineFormat(compression_type=compression_type, **reading)
-        super().__init__(_reading(filenames, format, num_parallel_reads, shard, name))
+        super().__init__(_reading(filenames, format, num_parallel_reads, shard, name, storage_options))
 
 
 class _TableDataset(Dataset):
@@ -114,10 +139,13 @@ class _TableDataset(Dataset):
         *,
         num_parallel_reads: int | None = None,
         shard: Shard = None,
+        storage_options: StorageOptions = None,
         name: str | None = None,
         **reading: Any,
     ) -> None:
-        super().__init__(_reading(filenames, self._format(**reading), num_parallel_reads, shard, name))
+        super().__init__(
+            _reading(filenames, self._format(**reading), num_parallel_reads, shard, name, storage_options)
+        )
 
 
 class CsvDataset(_TableDataset):

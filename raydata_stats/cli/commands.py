@@ -132,7 +132,7 @@ def top(reader: SnapshotReader, interval: float, frames: int | None) -> None:
 )
 def report(reader: SnapshotReader, path: str) -> None:
     """Write a self-contained HTML report."""
-    output.write_report(reader.checked(), reader.name, path)
+    output.write_report(reader.checked(), reader.title, path)
 
 
 @main.command()

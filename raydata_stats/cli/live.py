@@ -40,7 +40,11 @@ def top(reader: SnapshotReader, interval: float, frames: int | None) -> None:
 
 def _frame(reader: SnapshotReader, console: Console, before: Snapshot, now: Snapshot) -> Group:
     running = [run for run in now.runs if not run.finished]
-    status = [printable(reader.name), time.strftime("%H:%M:%S"), f"{len(running)} of {len(now.runs)} running"]
+    status = [
+        printable(reader.title),
+        time.strftime("%H:%M:%S"),
+        f"{len(running)} of {len(now.runs)} running",
+    ]
     earlier = {run.run: run for run in before.runs}
     loops = [since(earlier[run.run], run).consumer for run in running if run.run in earlier]
     if loops := [loop for loop in loops if loop.wall]:
@@ -53,7 +57,7 @@ def serve(reader: SnapshotReader, host: str, port: int) -> None:
         try:
             return reader.latest()
         except (Error, OSError) as error:
-            click.echo(f"Cannot read {printable(reader.name)}: {printable(str(error))}", err=True)
+            click.echo(f"Cannot read {printable(reader.title)}: {printable(str(error))}", err=True)
             return None
 
     reader.latest()

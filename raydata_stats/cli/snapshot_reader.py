@@ -8,6 +8,7 @@ from raydata_stats.actors.start import join_ray
 from raydata_stats.aggregation.state_file import read_snapshot
 from raydata_stats.api.aggregator import StatsAggregator
 from raydata_stats.errors import NotFoundError
+from raydata_stats.locations import shown
 from raydata_stats.stats.snapshot import Snapshot
 
 
@@ -20,6 +21,10 @@ class SnapshotReader:
     tag: str | None = None
     rank: int | None = None
 
+    @property
+    def title(self) -> str:
+        return shown(self.name)
+
     def latest(self) -> Snapshot:
         if "://" in self.name or os.path.isabs(self.name):
             return read_snapshot(self.name, self.tag, self.rank)
@@ -30,7 +35,7 @@ class SnapshotReader:
             return self.aggregator().snapshot(self.tag, self.rank)
         except NotFoundError as error:
             if "/" in self.name or "." in self.name:
-                raise NotFoundError(f"There is no saved state at {self.name}. {error}") from None
+                raise NotFoundError(f"There is no saved state at {self.title}. {error}") from None
             raise
 
     def checked(self) -> Snapshot:
@@ -38,13 +43,13 @@ class SnapshotReader:
         snapshot = self.latest()
         if self.tag is not None and self.tag not in snapshot.tags:
             known = ", ".join(map(repr, snapshot.tags)) or "none"
-            raise NotFoundError(f"{self.name} has no tag {self.tag!r}. Its tags: {known}.")
+            raise NotFoundError(f"{self.title} has no tag {self.tag!r}. Its tags: {known}.")
         if self.rank is not None and not snapshot.runs:
             ranks = sorted(
                 {run.rank for run in replace(self, rank=None).latest().runs if run.rank is not None}
             )
             known = ", ".join(map(str, ranks)) or "none"
-            raise NotFoundError(f"{self.name} has no rank {self.rank}. Its ranks: {known}.")
+            raise NotFoundError(f"{self.title} has no rank {self.rank}. Its ranks: {known}.")
         return snapshot
 
     def aggregator(self) -> StatsAggregator:

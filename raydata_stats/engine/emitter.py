@@ -123,6 +123,11 @@ class Emitter:
         """Shows a warning in the loop's process when the next output gets there, once for each `Dataset`."""
         self._note(WARNING, message)
 
+    def count(self, label: str, amount: int) -> None:
+        """Steps the stage's counter for something that belongs to no item, when the next output is used."""
+        Entries(ledger := Ledger.blank(1), self._state.step).count(label, constant(amount, 1))
+        self._output.add_together([], ledger)
+
     def _note(self, kind: str, text: str) -> None:
         entry = {Key(kind, self._state.step.id, text): Series(constant(1, 1))}
         self._output.add_together([], Ledger(constant(0.0, 1), entry))

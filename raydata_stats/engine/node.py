@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.engine.lazy_length import LazyLength
 from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY
 from raydata_stats.stats.ledger import Key, Scope
 
@@ -27,6 +28,8 @@ class Node:
     location: str = ""
     workers: Workers = Workers()
     storage: DatasetStorage | None = None
+    lazy_length: LazyLength | None = None
+    """Its number of elements, where that is too costly for `cardinality`."""
 
     @property
     def kind(self) -> str:

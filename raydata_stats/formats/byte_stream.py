@@ -1,7 +1,6 @@
-"""A file's content as a stream of decompressed blocks, which every streaming format starts from."""
+"""A file's content as a stream of decompressed buffers, which every streaming format starts from."""
 
 import os
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -9,104 +8,63 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.formats.paths import is_local, open_file
+from raydata_stats.formats.compression import compression_of, decompressed
+from raydata_stats.formats.file import File
 
 READ_BYTES = 1 << 19
-_BLOCKS_AT_ONCE = 4  # from a plain local file, so that most batches of records lie in one buffer
-GZIP_MAGIC = b"\x1f\x8b\x08"
-WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
+_READS_AT_ONCE = 4  # from a plain local file, so that most batches of records lie in one buffer
 
 
-def check_compression(compression_type: str | None) -> None:
-    if compression_type not in (None, "", *WINDOW_BITS):
-        raise InvalidArgumentError(
-            f"compression_type must be 'GZIP', 'ZLIB', '' or None, not {compression_type!r}"
-        )
-
-
-def compression_of(path: str, compression_type: str | None) -> str:
-    """The compression in force: `None` leaves it to the file's name."""
-    if compression_type is None:
-        return "GZIP" if path.lower().endswith(".gz") else ""
-    return compression_type
-
-
-def read_bytes(path: str, compression_type: str | None, offset: int = 0) -> Generator[bytes, None, None]:
+def read_bytes(file: File, compression_type: str | None, offset: int = 0) -> Generator[bytes, None, None]:
     """Yields the decompressed content from `offset` on, at most `READ_BYTES` at a time."""
-    compression = compression_of(path, compression_type)
-    with open_file(path) as file:
-        blocks: Iterator[bytes] = iter(partial(file.read, READ_BYTES), b"")
+    compression = compression_of(file, compression_type)
+    with file.open() as stream:
+        buffers: Iterator[bytes] = iter(partial(stream.read, READ_BYTES), b"")
         if compression:
-            blocks = _inflate(blocks, path, compression)
-        elif offset and file.seekable():
-            file.seek(offset)
+            buffers = decompressed(stream, file, compression, READ_BYTES)
+        elif offset and stream.seekable():
+            stream.seek(offset)
             offset = 0
-        yield from skip_bytes(blocks, offset)
+        yield from skip_bytes(buffers, offset)
 
 
 @contextmanager
 def appending_reader(
-    path: str, compression_type: str | None, offset: int
+    file: File, compression_type: str | None, offset: int
 ) -> Iterator[Callable[[np.ndarray, int], np.ndarray]]:
     """Gives `read(rest, missing)`, for the decompressed content from `offset` on.
 
     It returns a new, writable buffer: `rest`, followed by at least `missing` more bytes if there are as many.
     Memory is taken for the bytes that are there, however large `missing` is.
     """
-    if is_local(path) and not compression_of(path, compression_type):
-        with open_file(path) as file:
-            file.seek(offset)
-            yield partial(_append_from_file, file)
+    if file.is_local and not compression_of(file, compression_type):
+        with file.open() as stream:
+            stream.seek(offset)
+            yield partial(_append_from_stream, stream)
     else:
-        with closing(read_bytes(path, compression_type, offset)) as blocks:
-            yield partial(_append_blocks, blocks)
+        with closing(read_bytes(file, compression_type, offset)) as buffers:
+            yield partial(_append_buffers, buffers)
 
 
-def _append_from_file(file: Any, rest: np.ndarray, missing: int) -> np.ndarray:
+def _append_from_stream(stream: Any, rest: np.ndarray, missing: int) -> np.ndarray:
     """Reads straight into the buffer, which saves copying the content once."""
-    left = max(os.fstat(file.fileno()).st_size - file.tell(), READ_BYTES)  # a size may be out of date
-    data = np.empty(len(rest) + min(max(missing, _BLOCKS_AT_ONCE * READ_BYTES), left), np.uint8)
+    left = max(os.fstat(stream.fileno()).st_size - stream.tell(), READ_BYTES)  # a size may be out of date
+    data = np.empty(len(rest) + min(max(missing, _READS_AT_ONCE * READ_BYTES), left), np.uint8)
     data[: len(rest)] = rest
-    size = len(rest) + file.readinto(data[len(rest) :])
+    size = len(rest) + stream.readinto(data[len(rest) :])
     return data if size == len(data) else data[:size].copy()
 
 
-def _append_blocks(blocks: Iterator[bytes], rest: np.ndarray, missing: int) -> np.ndarray:
+def _append_buffers(buffers: Iterator[bytes], rest: np.ndarray, missing: int) -> np.ndarray:
     parts: list[Any] = [rest]
-    while missing > 0 and (block := next(blocks, b"")):
-        parts.append(block)
-        missing -= len(block)
+    while missing > 0 and (buffer := next(buffers, b"")):
+        parts.append(buffer)
+        missing -= len(buffer)
     return np.frombuffer(bytearray().join(parts), np.uint8)
 
 
-def skip_bytes(blocks: Iterable[bytes], count: int) -> Iterator[bytes]:
-    for block in blocks:
-        if count < len(block):
-            yield block[count:]
-        count = max(0, count - len(block))
-
-
-def _inflate(blocks: Iterable[bytes], path: str, compression: str) -> Iterator[bytes]:
-    """Unlike `gzip.open`, reads ZLIB too and hands over all that precedes a cut."""
-    inflater, offset = None, 0
-    for block in blocks:
-        while True:
-            if inflater is None or inflater.eof:
-                if not (block := block.lstrip(b"\0")):  # Streams may follow each other, or be padded.
-                    break
-                inflater = zlib.decompressobj(WINDOW_BITS[compression])
-            try:
-                content = inflater.decompress(block, READ_BYTES)
-            except zlib.error as error:
-                cause = "is damaged" if offset else "is damaged, or compression_type is wrong"
-                raise DataLossError(
-                    f"{path}, offset {offset}: {compression} data {cause} ({error})"
-                ) from None
-            offset += len(content)
-            yield content
-            block = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-            if not block and not content:
-                break
-    if inflater is not None and not inflater.eof:
-        raise DataLossError(f"{path}, offset {offset}: the file is cut short inside its {compression} data")
+def skip_bytes(buffers: Iterable[bytes], count: int) -> Iterator[bytes]:
+    for buffer in buffers:
+        if count < len(buffer):
+            yield buffer[count:]
+        count = max(0, count - len(buffer))

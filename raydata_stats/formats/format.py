@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 import numpy as np
 
 from raydata_stats.engine.blocks import Block
+from raydata_stats.formats.file import File
 
 
 class Piece(NamedTuple):
@@ -38,5 +39,5 @@ class Format(Protocol):
     def spec(self) -> Any:
         """The element spec of a record, or None if only the file knows."""
 
-    def read(self, path: str, cursor: Any = None) -> Iterator[Piece]:
+    def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
         """Streams one file. After an error piece it moves on if it can; an error raised ends the file."""

@@ -12,31 +12,34 @@ import numpy as np
 
 from raydata_stats.engine.blocks import Block, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError, whole_number
-from raydata_stats.formats.byte_stream import GZIP_MAGIC, check_compression, read_bytes, skip_bytes
+from raydata_stats.formats.byte_stream import read_bytes, skip_bytes
+from raydata_stats.formats.compression import check_compression, compression_shown_by
+from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece
 
 MAX_ROW_BYTES = 64 << 20  # Lower than for a record, whose length is known before it is read.
 
 CR, LF = b"\r\n"
-_OTHER_MAGICS = {b"\x28\xb5\x2f\xfd": "Zstandard", b"\xfd7zXZ\0": "XZ", b"PK\x03\x04": "ZIP or Excel"}
+_ZIP_MAGIC = b"PK\x03\x04"
 
 
 class Rows(NamedTuple):
     """Consecutive rows of a file, with their line ends. Skipped lines count towards the row after them."""
 
-    path: str
+    file: File
     texts: Records
     sizes: np.ndarray
     ends: np.ndarray
     """The offset in the file that follows each row."""
+    lines_before: np.ndarray
     last_lines: np.ndarray
 
     def line(self, index: int) -> int:
         """The number, from 1, of the line on which a row begins."""
-        return int(self.last_lines[index]) - len(self._text(index).splitlines()) + 1
+        return int(self.lines_before[index]) + 1
 
     def place(self, index: int) -> str:
-        return f"{self.path}, line {self.line(index)} (offset {self.ends[index] - len(self._text(index))})"
+        return f"{self.file}, line {self.line(index)} (offset {self.ends[index] - len(self._text(index))})"
 
     def pieces(self, records: Block, faults: Mapping[int, str]) -> Iterator[Piece]:
         """Yields `records`, one for each row, with an error in place of those that have a fault."""
@@ -85,47 +88,50 @@ class LineFormat:
 
     def _rows(
         self,
-        path: str,
+        file: File,
         cursor: Any,
         blank: bytes = b"",
-        join: Callable[[bytes, bool], list[int]] | None = None,
+        join: Callable[[bytes, bool], list[int] | None] | None = None,
         header: bool = False,
+        newline: bytes | None = None,
     ) -> Iterator[Rows]:
         """Streams the rows after `cursor`, except those of nothing but `blank` characters, and a `header`.
 
-        A row is a line, unless the lines hold a quote and `join` gives the lengths of their rows. It is told
-        whether the file ends with them, and if not may leave out an unfinished last row.
+        A row is a line, unless `join` gives the lengths of the rows in some lines. It is told whether the
+        file ends with them, and if not may leave out an unfinished last row. Without `newline`, any of LF,
+        CRLF and CR ends a line.
         """
         offset, line = cursor or (0, 0)
         reported, held, size, retry_size = offset, list[bytes](), 0, 0
-        blocks, final, ended = self._utf8_blocks(path, offset), False, False
+        buffers, final, ended = self._utf8_buffers(file, offset), False, False
         while not final:
-            block = next(blocks, b"")
-            final = not block
+            buffer = next(buffers, b"")
+            final = not buffer
             if size > MAX_ROW_BYTES:
                 raise DataLossError(
-                    f"{path}, line {line + 1} (offset {offset}): "
+                    f"{file}, line {line + 1} (offset {offset}): "
                     f"a row is longer than the limit of {MAX_ROW_BYTES:,} bytes"
                 )
-            held.append(block)
-            size += len(block)
-            ended = ended or b"\n" in block or b"\r" in block
+            held.append(buffer)
+            size += len(buffer)
+            ended = ended or b"\n" in buffer or b"\r" in buffer
             if not size or (not final and (size < retry_size or not ended)):
                 continue
             data = b"".join(held)
-            bounds = _line_bounds(data, final)
+            bounds = _line_bounds(data, final, newline)
             if offset == 0 and len(bounds) > 1:
-                self._check_start(path, data)
+                self._check_start(file, data)
                 if data.startswith(codecs.BOM_UTF8):
                     bounds = bounds[1:] if data == codecs.BOM_UTF8 else np.append(3, bounds[1:])
             skipped = min(max(0, self.skip_rows - line), len(bounds) - 1)
             bounds = bounds[skipped:]
             lines = np.arange(line + skipped, line + skipped + len(bounds))  # how many lie before each bound
-            if join and b'"' in data:
-                joined = np.cumsum([bounds[0], *join(data[bounds[0] : bounds[-1]], final)])
+            if join and (lengths := join(data[bounds[0] : bounds[-1]], final)) is not None:
+                joined = np.cumsum([bounds[0], *lengths])
                 bounds, lines = joined, lines[bounds.searchsorted(joined)]
 
-            texts, ends, last_lines = Records(data, bounds[:-1], bounds[1:]), offset + bounds[1:], lines[1:]
+            texts, ends = Records(data, bounds[:-1], bounds[1:]), offset + bounds[1:]
+            before, last_lines = lines[:-1], lines[1:]
             used = int(bounds[-1])
             offset, line, held, size, ended = offset + used, int(lines[-1]), [data[used:]], size - used, False
             retry_size = 0 if len(ends) else min(2 * size, MAX_ROW_BYTES)  # keeps long rows linear
@@ -134,9 +140,10 @@ class LineFormat:
                 kept = _filled(texts, blank)
                 if header and len(kept):
                     kept, header = kept[1:], False
-                texts, ends, last_lines = texts.take(kept), ends[kept], last_lines[kept]
+                texts, ends, before, last_lines = texts.take(kept), ends[kept], before[kept], last_lines[kept]
             if len(ends):
-                yield Rows(path, texts, ends - np.concatenate([[reported], ends[:-1]]), ends, last_lines)
+                sizes = ends - np.concatenate([[reported], ends[:-1]])
+                yield Rows(file, texts, sizes, ends, before, last_lines)
                 reported = int(ends[-1])
 
     def _decoded(self, texts: Records) -> tuple[Records, dict[int, str]]:
@@ -151,30 +158,32 @@ class LineFormat:
     def _undecodable(self) -> str:
         return f"the text is not valid {self._encoding}; pass encoding, such as 'cp1252' or 'utf-16'"
 
-    def _utf8_blocks(self, path: str, offset: int) -> Iterator[bytes]:
+    def _utf8_buffers(self, file: File, offset: int) -> Iterator[bytes]:
         if codecs.lookup(self._encoding).name in ("utf-8", "utf-8-sig"):
-            yield from read_bytes(path, self.compression_type, offset)
+            yield from read_bytes(file, self.compression_type, offset)
             return
         # An undecodable byte stays invalid in the UTF-8, so that only its own row is lost.
-        texts = codecs.iterdecode(read_bytes(path, self.compression_type), self._encoding, "surrogateescape")
+        texts = codecs.iterdecode(read_bytes(file, self.compression_type), self._encoding, "surrogateescape")
         try:
             yield from skip_bytes((text.encode(errors="surrogatepass") for text in texts), offset)
         except UnicodeError as error:
-            raise DataLossError(f"{path}: {self._undecodable()} ({error})") from None
+            raise DataLossError(f"{file}: {self._undecodable()} ({error})") from None
 
-    def _check_start(self, path: str, first: bytes) -> None:
-        if first.startswith(GZIP_MAGIC):
-            raise DataLossError(f"{path} is compressed; pass compression_type='GZIP'")
-        for magic, name in _OTHER_MAGICS.items():
-            if first.startswith(magic):
-                raise DataLossError(f"{path} is in {name} format; only plain, GZIP and ZLIB text is read")
+    def _check_start(self, file: File, first: bytes) -> None:
+        if compression := compression_shown_by(first):
+            raise DataLossError(f"{file} is compressed; pass compression_type={compression!r}")
+        if first.startswith(_ZIP_MAGIC):
+            raise DataLossError(f"{file} is in ZIP or Excel format, not text")
 
 
-def _line_bounds(data: bytes, final: bool) -> np.ndarray:
+def _line_bounds(data: bytes, final: bool, newline: bytes | None) -> np.ndarray:
     """0, and the position after each whole line. Unless `final`, a last CR may be half of a CRLF."""
     codes, is_bound = np.frombuffer(data, np.uint8), np.empty(len(data) + 1, bool)
-    np.equal(codes, LF, out=is_bound[1:])
-    if CR in data:
+    np.equal(codes, newline[-1] if newline else LF, out=is_bound[1:])
+    if newline == b"\r\n":
+        is_bound[1] = False
+        is_bound[2:] &= codes[:-1] == CR
+    elif not newline and CR in data:
         is_bound[1:-1] |= (codes[:-1] == CR) & ~is_bound[2:]
     is_bound[0] = True
     if final:

@@ -1,23 +1,37 @@
 """Parquet files."""
 
+import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from raydata_stats import limits
 from raydata_stats.engine.blocks import Block, Columns, Objects
 from raydata_stats.errors import DataLossError
+from raydata_stats.formats.arrow_columns import column_block, number_type, typed_block
 from raydata_stats.formats.byte_stream import READ_BYTES
+from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece
-from raydata_stats.formats.paths import open_file
-from raydata_stats.formats.tables import arrow, checked_names, column_block, require_columns
+from raydata_stats.formats.nulls import (
+    checked_fill,
+    fill_identity,
+    filled,
+    filled_partition,
+    filler,
+    misfit,
+    named_columns,
+)
+from raydata_stats.formats.partitions import with_partition
+from raydata_stats.formats.tables import arrow, checked_names, require_columns
 
 # A piece is a whole number of steps, and damage loses the rest of its row group from the step that holds it.
 _STEP_ROWS = 1024  # fewer where rows are large
 _PIECE_BYTES, _MOST_STEPS = 3 << 20, 64
 _BOXING = 8  # about how many times larger values are as Python objects
+_TAIL_BYTES = 64 << 10  # what pyarrow reads first, in the hope that it holds the footer
+_REMOTE_READ_BYTES = 8 << 20  # of one column
 
 
 @dataclass(frozen=True)
@@ -27,37 +41,39 @@ class ParquetFormat:
     kind: ClassVar[str] = "Parquet"
 
     columns: Sequence[str] | None = None
+    keep_dtypes: bool = False
+    fill_nulls: Any = None
 
     def __post_init__(self) -> None:
         arrow()
         object.__setattr__(self, "columns", checked_names("columns", self.columns))
+        object.__setattr__(self, "fill_nulls", checked_fill(self.fill_nulls))
 
     @property
     def identity(self) -> str:
-        return f"ParquetFormat(columns={self.columns!r})"
+        keep_dtypes = ", keep_dtypes=True" if self.keep_dtypes else ""
+        return f"ParquetFormat(columns={self.columns!r}{keep_dtypes}{fill_identity(self.fill_nulls)})"
 
     @property
     def spec(self) -> None:
         return None
 
-    def read(self, path: str, cursor: Any = None) -> Iterator[Piece]:
+    def count(self, file: File) -> int:
+        """The number of rows, from the footer."""
+        with _Reader(file) as reader:
+            return int(reader.parquet.metadata.num_rows)
+
+    def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
         first_group, done = cursor or (0, 0)
-        with open_file(path) as stream:
-            try:
-                file = arrow("pyarrow.parquet").ParquetFile(
-                    stream, buffer_size=READ_BYTES, pre_buffer=False, page_checksum_verification=True
-                )
-            except Exception as error:
-                if not _is_damage(error):
-                    raise
-                raise DataLossError(f"{path} is not a Parquet file, or is damaged: {error}") from None
-            require_columns(path, self.columns or (), file.schema_arrow.names)
-            for group in range(first_group, file.num_row_groups):
-                yield from self._read_group(path, file, group, done)
+        with _Reader(file) as reader:
+            named = [*(self.columns or ()), *named_columns(self.fill_nulls)]
+            require_columns(file, named, reader.names)
+            for group in range(first_group, reader.parquet.num_row_groups):
+                yield from self._read_group(reader, group, done)
                 done = 0
 
-    def _read_group(self, path: str, file: Any, group: int, skip: int) -> Iterator[Piece]:
-        metadata = file.metadata.row_group(group)
+    def _read_group(self, reader: "_Reader", group: int, skip: int) -> Iterator[Piece]:
+        metadata = reader.parquet.metadata.row_group(group)
         if skip >= (rows := metadata.num_rows):
             return
         chunks = [
@@ -72,7 +88,8 @@ class ParquetFormat:
                 raise DataLossError(
                     f"rows of {row_bytes:,} bytes are past the limit of {limits.MAX_RECORD_BYTES:,}"
                 )
-            for block in self._blocks(file, group, skip, step, _MOST_STEPS):
+            reader.fetch(chunks)
+            for block in self._blocks(reader, group, skip, step, _MOST_STEPS):
                 shares = np.arange(done, done + len(block) + 1) * stored // rows  # even, for each row
                 done += len(block)
                 yield Piece(block, shares[1:] - shares[:-1], [group, done])
@@ -81,42 +98,109 @@ class ParquetFormat:
         except Exception as error:
             if not _is_damage(error):
                 raise
-            offset = min(chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks)
-            message = (
-                f"{path}, row group {group} (offset {offset}): {rows - done} rows cannot be read: {error}"
-            )
+            offset = min(map(_offset, chunks), default=0)
+            message = f"{reader.file}, row group {group} (offset {offset}): {rows - done} rows cannot be read: {error}"
             yield Piece.failed(DataLossError(message), stored - done * stored // rows, [group + 1, 0])
 
-    def _blocks(self, file: Any, group: int, skip: int, step: int, most_steps: int) -> Iterator[Block]:
+    def _blocks(
+        self, reader: "_Reader", group: int, skip: int, step: int, most_steps: int
+    ) -> Iterator[Block]:
         """The rows of a group after the first `skip`. The size of each block says how long the next may be.
 
         The metadata cannot say that, since a dictionary hides how large the values are.
         """
-        read, steps, columns = 0, 1, self.columns and list(self.columns)
+        read, steps = 0, 1
+        columns = self.columns and [name for name in self.columns if name in reader.names]
         try:
-            for batch in file.iter_batches(step, [group], columns, use_threads=False):
+            for batch in reader.parquet.iter_batches(step, [group], columns, use_threads=False):
                 read += len(batch)
                 size = batch.get_total_buffer_size()
                 if read > skip:
-                    block = _block(batch.slice(len(batch) - (read - skip)))
+                    block = self._block(reader.file, batch.slice(len(batch) - (read - skip)))
                     size *= _BOXING if block.boxed else 1
                     skip = read
                     yield block
                 steps = max(1, min(most_steps, _PIECE_BYTES * len(batch) // (step * size + 1)))
-                file.reader.set_batch_size(steps * step)
+                reader.parquet.reader.set_batch_size(steps * step)
         except Exception as error:
             if steps == 1 or not _is_damage(error):
                 raise
-            yield from self._blocks(file, group, skip, step, 1)  # for the steps before the damage
+            yield from self._blocks(reader, group, skip, step, 1)  # for the steps before the damage
 
     def _reads(self, leaf: str) -> bool:
         return self.columns is None or any(f"{leaf}.".startswith(f"{name}.") for name in self.columns)
 
+    def _block(self, file: File, batch: Any) -> Block:
+        columns = {
+            name: self._column(file, name, column)
+            for name, column in zip(batch.schema.names, batch.columns, strict=True)
+        }
+        if file.partition:
+            columns = with_partition(
+                columns, filled_partition(self.fill_nulls, file), self.columns, len(batch)
+            )
+        return Columns.named(columns) if columns else Objects(batch.to_pylist())
 
-def _block(batch: Any) -> Block:
-    if not batch.num_columns:
-        return Objects(batch.to_pylist())
-    return Columns.named(dict(zip(batch.schema.names, map(column_block, batch.columns), strict=True)))
+    def _column(self, file: File, name: str, column: Any) -> Block:
+        as_block = typed_block if self.keep_dtypes else column_block
+        if not column.null_count:
+            return as_block(column)
+        number = number_type(column.type)
+        if (value := filler(self.fill_nulls, file, name, number)) is None:
+            return as_block(column)
+        if number is None:
+            return Objects(filled(as_block(column).rows(), value))
+        try:
+            scalar = arrow().scalar(value, column.type)
+        except (ValueError, TypeError, OverflowError):
+            raise misfit(file, name, column.type, value) from None
+        return as_block(column.fill_null(scalar))
+
+
+class _Reader:
+    """An open Parquet file. Of a remote one it fetches the footer and the wanted columns, each byte once."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self._stream = file.open()
+        try:
+            if not file.is_local:
+                size = self._stream.seek(0, io.SEEK_END)
+                self._tail = max(size - _TAIL_BYTES, 0)
+                self._stream.hold([(self._tail, size)], size)
+            self.parquet = arrow("pyarrow.parquet").ParquetFile(
+                self._stream,
+                buffer_size=READ_BYTES if file.is_local else _REMOTE_READ_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            self.names = self.parquet.schema_arrow.names
+        except Exception as error:
+            self._stream.close()
+            if not _is_damage(error):
+                raise
+            raise DataLossError(f"{file} is not a Parquet file, or is damaged: {error}") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stream.close()
+
+    def fetch(self, chunks: list[Any]) -> None:
+        """Gets neighbouring column chunks in one request. Large ones are left to be read as they are used."""
+        if self.file.is_local:
+            return
+        ranges: list[tuple[int, int]] = []
+        for start, size in sorted((_offset(chunk), chunk.total_compressed_size) for chunk in chunks):
+            if size <= _REMOTE_READ_BYTES:
+                near = ranges and start - ranges[-1][1] <= size // 10
+                ranges.append((ranges.pop()[0] if near else start, min(start + size, self._tail)))
+        self._stream.hold(ranges, self._tail)
+
+
+def _offset(chunk: Any) -> int:
+    return int(chunk.dictionary_page_offset or chunk.data_page_offset)
 
 
 def _is_damage(error: Exception) -> bool:

@@ -2,25 +2,105 @@
 
 import glob
 import os
+import re
 import zlib
-from collections.abc import Iterable
-from typing import IO, Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raydata_stats.errors import InvalidArgumentError, NotFoundError
-from raydata_stats.locations import absolute, is_url
+from raydata_stats.formats.store import Store
+from raydata_stats.locations import absolute, is_http, is_url, shown, split_url
+
+# What Spark, Hadoop and their kin leave beside the data.
+_MARKER = re.compile(
+    r"(^|/)(_SUCCESS|_(common_)?metadata|_(started|committed)_[^/]*|\.[^/]*\.crc|[^/]*_\$folder\$)$"
+    r"|(^|/)_(temporary|delta_log|spark_metadata)/"
+)
+_HIDDEN = re.compile(r"(^|/)(\.|_[^/=]*(/|$)|_[^/]*$)|_\$folder\$$")
 
 
-def expand(patterns: Any) -> list[str]:
-    """The files that a path, a glob or a list of them names. A list keeps its order; a glob's is sorted."""
-    if isinstance(patterns, np.ndarray):
-        patterns = patterns.tolist()
-    if not isinstance(patterns, list | tuple):
-        patterns = [patterns]
-    if not patterns:
-        raise InvalidArgumentError("the list of files is empty")
-    return [path for pattern in patterns for path in _matches(absolute(pattern))]
+class Found(NamedTuple):
+    path: str
+    below: str = ""
+    """Its path below the folder, or the fixed part of the glob, that led to it."""
+
+
+class _Entry(NamedTuple):
+    below: str
+    is_folder: bool
+
+
+class Finder(NamedTuple):
+    storage_options: Mapping[str, Any] | None = None
+    keep_empty_markers: bool = True
+    """Whether an empty marker that a glob matches stays. It has no records, but has a place in the shards."""
+
+    def find(self, patterns: Any) -> list[Found]:
+        """The files that a path, a folder, a glob or a list names. A list keeps its order; others are sorted."""
+        return self.share(patterns, 1, 0)[0]
+
+    def share(self, patterns: Any, count: int, index: int) -> tuple[list[Found], list[Found]]:
+        """A shard's files, or none if there are too few to share out, and all the files that are known.
+
+        A plain URL is taken for one file, and only its own shard asks about it. If it proves to be a folder,
+        all of that is this shard's.
+        """
+        if isinstance(patterns, np.ndarray):
+            patterns = patterns.tolist()
+        if not isinstance(patterns, list | tuple):
+            patterns = [patterns]
+        if not patterns:
+            raise InvalidArgumentError("the list of files is empty")
+        entries: list[Any] = []
+        for pattern in map(absolute, patterns):
+            entries += [pattern] if _is_plain_url(pattern) else self._matches(pattern)
+        if len(entries) < count:
+            entries = self._checked(entries)
+            return (entries[index::count] if len(entries) >= count else []), entries
+        own = self._checked(entries[index::count])
+        return own, own if count == 1 else [*own, *(each for each in entries if isinstance(each, Found))]
+
+    def _checked(self, entries: list[Any]) -> list[Found]:
+        return [
+            found for each in entries for found in (self._matches(each) if isinstance(each, str) else [each])
+        ]
+
+    def _matches(self, pattern: str) -> list[Found]:
+        if pattern.startswith("file://"):
+            return [
+                Found("file://" + path, below) for path, below in self._matches(pattern[len("file://") :])
+            ]
+        if not is_url(pattern) and os.path.isfile(pattern):
+            return [Found(pattern)]
+        place = _Remote(pattern, self.storage_options) if is_url(pattern) else _Local(pattern)
+        kind = place.kind()
+        if kind == "file":
+            return [Found(pattern)]
+        if kind == "directory":
+            names, missing = _visible(place.walk("")), f"the folder {shown(pattern)} holds no data file"
+        elif _is_glob(pattern):
+            names, missing = self._globbed(place, pattern), f"no file matches {shown(pattern)}"
+        else:
+            raise NotFoundError(f"{shown(pattern)} does not exist")
+        if not names:
+            raise NotFoundError(missing)
+        return sorted(Found(place.path(name), name) for name in names)
+
+    def _globbed(self, place: "_Local | _Remote", pattern: str) -> list[str]:
+        """The files that match, or if there are none, those in the folders that do."""
+        entries = place.glob()
+        names = [entry.below for entry in entries if not entry.is_folder]
+        asked_for = split_url(pattern)[1].rpartition("/")[2].startswith(("_", "."))
+        markers = set() if asked_for else set(filter(_MARKER.search, names))
+        if len(markers) == len(names):
+            folders = [entry.below for entry in entries if entry.is_folder]
+            if inside := _visible({name for folder in folders for name in place.walk(folder)}):
+                return inside
+        if self.keep_empty_markers:
+            markers = set(filter(place.size, markers))
+        return [name for name in names if name not in markers]
 
 
 def checksum_of_names(paths: Iterable[str]) -> str:
@@ -29,62 +109,105 @@ def checksum_of_names(paths: Iterable[str]) -> str:
     return f"{zlib.crc32(names.encode(errors='backslashreplace')):08x}"
 
 
-def open_file(path: str, mode: str = "rb") -> IO[bytes]:
-    """Opens one file. Glob characters in `path` mean nothing here."""
-    try:
-        if is_local(path):
-            return open(path, mode)
-        filesystem, name = _locate(path)
-        return filesystem.open(name, mode)
-    except FileNotFoundError as error:
-        missing = path if "r" in mode else f"the directory of {path}"
-        raise NotFoundError(f"{missing} does not exist") from error
+def _is_glob(pattern: str) -> bool:
+    return glob.has_magic(shown(split_url(pattern)[1]))
 
 
-def is_local(path: str) -> bool:
-    """Whether the operating system understands it as it is, with no need of fsspec."""
-    return os.path.isabs(path) and not is_url(path)
+def _is_plain_url(pattern: str) -> bool:
+    if not is_url(pattern) or pattern.startswith("file://"):
+        return False
+    return not _is_glob(pattern) and not split_url(pattern)[1].endswith("/")
 
 
-def _locate(path: str) -> tuple[Any, str]:
-    import fsspec
-
-    if not is_url(path):
-        return fsspec.filesystem("file"), path
-    filesystem, name = fsspec.url_to_fs(path)
-    filesystem.invalidate_cache()  # An old listing would hide new files, and cut short those that grew.
-    return filesystem, name
+def _visible(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not _HIDDEN.search(name)]
 
 
-def _matches(pattern: str) -> list[str]:
-    filesystem, name = _locate(pattern) if is_url(pattern) else (os.path, pattern)  # both have these tests
-    if filesystem.isfile(name):
-        return [pattern]
-    if filesystem.isdir(name):
-        example = pattern.rstrip("/") + "/*"
-        raise InvalidArgumentError(f"{pattern} is a directory; name its files with a glob, as in {example!r}")
-    if not glob.has_magic(name):
-        raise NotFoundError(f"{pattern} does not exist")
-    if is_url(pattern):
-        found = filesystem.glob(name, detail=True)
-        files = [_url_of(match, pattern, name) for match, info in found.items() if info["type"] == "file"]
-    else:
-        files = _local_matches(pattern)
-    if not files:
-        raise NotFoundError(f"no file matches {pattern}")
-    return sorted(files)
+class _Local:
+    """Its root is the deepest directory that exists as written. It globs as a shell does."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = self._root = pattern
+        while not os.path.isdir(self._root):
+            self._root = os.path.dirname(self._root)
+
+    def kind(self) -> str | None:
+        return "directory" if self._root == self._pattern else None
+
+    def path(self, below: str) -> str:
+        return os.path.join(self._root, below)
+
+    def size(self, below: str) -> int:
+        return os.path.getsize(self.path(below))
+
+    def glob(self) -> list[_Entry]:
+        names = glob.glob(self._pattern[len(self._root) :].lstrip("/"), root_dir=self._root, recursive=True)
+        return [_Entry(name, os.path.isdir(self.path(name))) for name in names]
+
+    def walk(self, below: str) -> list[str]:
+        """Unlike a glob, it does not pass over a folder that cannot be read."""
+        names = []
+        for name in _visible(os.path.join(below, name, "") for name in os.listdir(self.path(below))):
+            names += self.walk(name) if os.path.isdir(self.path(name)) else [name[:-1]]
+        return names
 
 
-def _local_matches(pattern: str) -> list[str]:
-    """Globs as a shell does, without hidden files, below the deepest directory that exists as written."""
-    root = os.path.dirname(pattern)
-    while not os.path.isdir(root):
-        root = os.path.dirname(root)
-    matches = glob.glob(glob.escape(root) + pattern[len(root) :], recursive=True)
-    return [match for match in matches if not os.path.isdir(match)]
+class _Remote:
+    """Its root is the folder itself, or the part of a glob before the first name with a glob character."""
+
+    def __init__(self, pattern: str, storage_options: Mapping[str, Any] | None) -> None:
+        self._store = Store(pattern, storage_options)
+        self._globbed = 0  # how many names of the pattern lie below the root
+        self._sizes: dict[str, int] = {}
+
+    def kind(self) -> str | None:
+        url = self._store.url
+        if _is_glob(url):
+            return self._store.ask(lambda files, name: "file" if files.isfile(name) else None)
+        try:
+            info = self._store.ask(lambda files, name: files.info(name))
+        except NotFoundError:
+            return None
+        is_index = info.get("mimetype") == "text/html" and url.endswith("/")
+        return "directory" if is_index or info["type"] == "directory" else "file"
+
+    def path(self, below: str) -> str:
+        """It keeps the pattern's own scheme, host, login, query and outer URLs."""
+        before, link, after = split_url(self._store.url)
+        scheme, _, rest = link.partition("://")
+        names = rest.rstrip("/").split("/")
+        return f"{before}{scheme}://{'/'.join([*names[: len(names) - self._globbed], below])}{after}"
+
+    def size(self, below: str) -> int:
+        return self._sizes[below]
+
+    def glob(self) -> list[_Entry]:
+        def matches(files: Any, name: str) -> list[_Entry]:
+            name = split_url(name)[1] if is_http(name) else name
+            names = _names(name)
+            fixed = next((index for index, each in enumerate(names) if glob.has_magic(each)), len(names))
+            self._globbed = len(names) - fixed
+            return self._entries(files.glob(name, detail=True), fixed)
+
+        return self._store.ask(matches)
+
+    def walk(self, below: str) -> list[str]:
+        def inside(files: Any, name: str) -> list[_Entry]:
+            root = name.rstrip("/").rsplit("/", self._globbed)[0]
+            folder = f"{root}/{below}" if below else name
+            return self._entries(files.find(folder, detail=True), len(_names(root)))
+
+        return [entry.below for entry in self._store.ask(inside) if not entry.is_folder]
+
+    def _entries(self, found: Mapping[str, Any], fixed: int) -> list[_Entry]:
+        entries = []
+        for name, info in found.items():
+            below = "/".join(_names(name)[fixed:])
+            self._sizes[below] = info.get("size") or 0
+            if below and not (is_http(name) and "?" in below):  # an index page's links that sort it
+                entries.append(_Entry(below, info["type"] == "directory" or name.endswith("/")))
+        return entries
 
 
-def _url_of(match: str, pattern: str, name: str) -> str:
-    """Gives `match` the scheme, host, login and outer URLs that `pattern` has around `name`."""
-    before, _, after = pattern.partition(name.lstrip("/"))
-    return before + match.lstrip("/") + after
+def _names(path: str) -> list[str]:
+    return [name for name in path.split("/") if name]

@@ -4,7 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from raydata_stats.engine.blocks import Records
+from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece
 from raydata_stats.formats.lines import CR, LF, LineFormat
 from raydata_stats.tensors import TensorSpec
@@ -17,23 +21,35 @@ class TextLineFormat(LineFormat):
     kind: ClassVar[str] = "TextLine"
 
     encoding: str | None = None
+    newline: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.newline not in (None, "\n", "\r\n", "\r"):
+            raise InvalidArgumentError(rf"newline must be '\n', '\r\n', '\r' or None, not {self.newline!r}")
 
     @property
     def identity(self) -> str:
-        return f"TextLineFormat({self._line_identity})"
+        newline = f", newline={self.newline!r}" if self.newline else ""
+        return f"TextLineFormat({self._line_identity}{newline})"
 
     @property
     def spec(self) -> TensorSpec:
         return TensorSpec((), bytes if self.encoding is None else str)
 
-    def read(self, path: str, cursor: Any = None) -> Iterator[Piece]:
-        for rows in self._rows(path, cursor):
-            lines = _without_ends(rows.texts)
+    def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
+        newline = self.newline.encode() if self.newline else None
+        for rows in self._rows(file, cursor, newline=newline):
+            lines = _without_ends(rows.texts, newline)
             yield from rows.pieces(lines, {}) if self.encoding is None else rows.pieces(*self._decoded(lines))
 
 
-def _without_ends(lines: Records) -> Records:
+def _without_ends(lines: Records, newline: bytes | None) -> Records:
     data, starts, stops = lines.data, lines.starts, lines.stops
+    if newline:
+        ended = np.full(len(lines), True)
+        ended[-1] = data[starts[-1] : stops[-1]][-2:].tobytes().endswith(newline)
+        return Records(data, starts, stops - len(newline) * ended)
     stops = stops - (data[stops - 1] == LF)
     stops -= (data[stops - 1] == CR) & (stops > starts)
     return Records(data, starts, stops)

@@ -2,7 +2,8 @@
 
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar, Self
@@ -13,15 +14,16 @@ from google_crc32c import value as crc32c
 from raydata_stats import limits
 from raydata_stats.engine.blocks import Records
 from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
-from raydata_stats.formats.byte_stream import (
-    GZIP_MAGIC,
+from raydata_stats.formats.byte_stream import appending_reader
+from raydata_stats.formats.compression import (
     WINDOW_BITS,
-    appending_reader,
     check_compression,
     compression_of,
+    compression_shown_by,
+    through_codec,
 )
+from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece
-from raydata_stats.formats.paths import open_file
 from raydata_stats.locations import absolute
 from raydata_stats.tensors import TensorSpec
 
@@ -51,29 +53,41 @@ class TFRecordFormat:
     def spec(self) -> TensorSpec:
         return TensorSpec((), bytes)
 
-    def read(self, path: str, cursor: Any = None) -> Iterator[Piece]:
+    def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
         offset = cursor or 0
         rest, needed = np.empty(0, np.uint8), _HEADER
-        with appending_reader(path, self.compression_type, offset) as read:
+        with appending_reader(file, self.compression_type, offset) as read:
             while len(data := read(rest, needed - len(rest))) >= needed:
                 bounds, damaged = _checked(data, _bounds(data))
-                yield from _pieces(data, bounds, damaged, path, offset)
+                yield from _pieces(data, bounds, damaged, file, offset)
                 used = int(bounds[-1])
                 offset, rest = offset + used, data[used:]
-                needed = _next_size(rest[:_HEADER].tobytes(), path, offset)
+                needed = _next_size(rest[:_HEADER].tobytes(), file, offset)
         if len(data):
-            raise DataLossError(f"{path}, offset {offset}: the file ends inside a record")
+            raise DataLossError(f"{file}, offset {offset}: the file ends inside a record")
 
 
 class TFRecordWriter:
-    """Writes records to a path or URL. Without `compression_type`, a name ending in `.gz` means GZIP."""
+    """Writes records to a path or URL. Without `compression_type`, the name says which, as with `.gz`."""
 
-    def __init__(self, path: Any, compression_type: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Any,
+        compression_type: str | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         check_compression(compression_type)
-        self._path = absolute(path)
-        compression = compression_of(self._path, compression_type)
-        self._deflater = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
-        self._file = open_file(self._path, "wb")
+        self._target = File(absolute(path), storage_options)
+        compression = compression_of(self._target, compression_type)
+        self._deflater = (
+            zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression in WINDOW_BITS else None
+        )
+        with ExitStack() as opened:
+            self._file = opened.enter_context(self._target.create())
+            if compression and not self._deflater:
+                self._file = opened.enter_context(through_codec(self._file, compression, "wb"))
+            self._opened = opened.pop_all()
         self._closed = False
 
     def write(self, record: bytes) -> None:
@@ -82,7 +96,7 @@ class TFRecordWriter:
         self._file.write(self._deflater.compress(framed) if self._deflater else framed)
 
     def flush(self) -> None:
-        """Makes the records so far readable in a local file. An object store shows them on `close`."""
+        """Makes the records so far readable in a local plain, GZIP or ZLIB file. Others wait for `close`."""
         self._check_open()
         if self._deflater:
             self._file.write(self._deflater.flush(zlib.Z_SYNC_FLUSH))
@@ -91,7 +105,7 @@ class TFRecordWriter:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            with self._file:
+            with self._opened:
                 if self._deflater:
                     self._file.write(self._deflater.flush())
 
@@ -107,7 +121,7 @@ class TFRecordWriter:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise FailedPreconditionError(f"the writer of {self._path} is closed")
+            raise FailedPreconditionError(f"the writer of {self._target} is closed")
 
 
 def frame(record: bytes) -> bytes:
@@ -178,7 +192,7 @@ def _all_sound(data: np.ndarray, bounds: np.ndarray) -> bool:
 
 
 def _pieces(
-    data: np.ndarray, bounds: np.ndarray, damaged: list[int], path: str, offset: int
+    data: np.ndarray, bounds: np.ndarray, damaged: list[int], file: File, offset: int
 ) -> Iterator[Piece]:
     """Yields the records of `data`, which begins at `offset`, with an error in place of each damaged one."""
     records, sizes = Records(data, bounds[:-1] + _HEADER, bounds[1:] - 4), bounds[1:] - bounds[:-1]
@@ -188,12 +202,12 @@ def _pieces(
         if first < index:
             yield Piece(records.slice(first, index), sizes[first:index], start)
         if index < len(records):
-            error = DataLossError(f"{path}, offset {start}: a record fails its checksum")
+            error = DataLossError(f"{file}, offset {start}: a record fails its checksum")
             yield Piece.failed(error, sizes[index], offset + int(bounds[index + 1]))
         first = index + 1
 
 
-def _next_size(header: bytes, path: str, offset: int) -> int:
+def _next_size(header: bytes, file: File, offset: int) -> int:
     """How many bytes must be at hand to get further with the record that begins like this."""
     if len(header) < _HEADER:
         return _HEADER
@@ -204,10 +218,10 @@ def _next_size(header: bytes, path: str, offset: int) -> int:
         cause = _too_long(length)
     elif offset:
         cause = "a record's length fails its checksum, so the rest of the file cannot be read"
-    elif header.startswith(GZIP_MAGIC):
-        cause = "the file is compressed; pass compression_type='GZIP'"
+    elif compression := compression_shown_by(header):
+        cause = f"the file is compressed; pass compression_type={compression!r}"
     elif header.startswith((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")):
         cause = "the file looks compressed; pass compression_type='ZLIB'"
     else:
         cause = "the first record's length fails its checksum; this is not a TFRecord file, or it is damaged"
-    raise DataLossError(f"{path}, offset {offset}: {cause}")
+    raise DataLossError(f"{file}, offset {offset}: {cause}")

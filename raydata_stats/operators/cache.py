@@ -15,6 +15,7 @@ from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.stream import EpochContext
+from raydata_stats.locations import shown
 from raydata_stats.operators.cache_store import CacheStore, FileStore, MemoryStore
 
 
@@ -31,11 +32,11 @@ class Cache(Operator):
 
     @property
     def detail(self) -> str:
-        return self.filename.rpartition("/")[2]
+        return shown(self.filename).rpartition("/")[2]
 
     @property
     def identity(self) -> str:
-        return f"Cache({self.filename.rpartition('/')[2]})"
+        return f"Cache({self.detail})"
 
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()

@@ -11,8 +11,9 @@ from raydata_stats.engine.blocks import EMPTY, Block, Objects, packed
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.pickling import dumps
 from raydata_stats.errors import DataLossError
+from raydata_stats.formats.file import File
 from raydata_stats.formats.tfrecord import TFRecordFormat, frame
-from raydata_stats.locations import written_whole
+from raydata_stats.locations import appended, locate, shown, written_whole
 
 FILE_VERSION = 1
 _COUNT = struct.Struct("<Q")
@@ -103,12 +104,10 @@ class FileStore(CacheStore):
 
     def __init__(self, path: str) -> None:
         self._url = path
-        import fsspec  # a cache in memory does without it
-
-        self._files, self._path = fsspec.core.url_to_fs(path)
+        self._files, self._path = locate(path)
 
     def _records(self, suffix: str = "") -> Iterator[bytes]:
-        for piece in TFRecordFormat("").read(self._url + suffix):
+        for piece in TFRecordFormat("").read(File(appended(self._url, suffix))):
             if isinstance(piece.records, Exception):
                 raise piece.records
             yield from piece.records.rows()
@@ -123,7 +122,7 @@ class FileStore(CacheStore):
         except (DataLossError, ValueError, LookupError, TypeError, StopIteration):
             pass
         raise DataLossError(
-            f"{self._url + suffix} is not a cache that this version can read; move or delete it"
+            f"{shown(self._url)}{suffix} is not a cache that this version can read; move or delete it"
         )
 
     def completed(self) -> str | None:
@@ -150,7 +149,7 @@ class FileStore(CacheStore):
             (count,) = _COUNT.unpack_from(record)
             yield Objects(pickle.loads(memoryview(record)[_COUNT.size :])[skip:]) if skip < count else EMPTY
             skip = max(skip - count, 0)
-        raise DataLossError(f"the cache {self._url} is cut short; delete it")
+        raise DataLossError(f"the cache {shown(self._url)} is cut short; delete it")
 
 
 class _FileWriter(Writer):

@@ -4,14 +4,15 @@ import errno
 import time
 from contextlib import suppress
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from raydata_stats.errors import DataLossError
+from raydata_stats.formats.file import File
 from raydata_stats.formats.tfrecord import TFRecordFormat, frame
+from raydata_stats.locations import appended, locate
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".raydata_stats"
 _LOCAL_FILE_BYTES = 64 << 20
@@ -23,7 +24,7 @@ class EventFiles:
 
     def __init__(self, logdir: str) -> None:
         self._logdir = logdir.rstrip("/")
-        self._files, self._folder = fsspec.url_to_fs(logdir, use_listings_cache=False)
+        self._files, self._folder = locate(logdir)
         self._local = isinstance(self._files, LocalFileSystem)
         self._path = ""
         self._size = 0
@@ -38,6 +39,7 @@ class EventFiles:
 
     def append(self, step: int, summary: Summary) -> None:
         limit = _LOCAL_FILE_BYTES if self._local else _REMOTE_FILE_BYTES
+        self._files.invalidate_cache()
         if self._size > limit or not self._path or not self._files.exists(self._path):
             self._begin()
         self._write(Event(wall_time=time.time(), step=step, summary=summary))
@@ -63,6 +65,7 @@ class EventFiles:
 
     def _earlier(self) -> list[str]:
         """The names of this package's files, the newest first."""
+        self._files.invalidate_cache()
         try:
             names = [path.rpartition("/")[2] for path in self._files.ls(self._folder, detail=False)]
         except FileNotFoundError:
@@ -73,7 +76,7 @@ class EventFiles:
     def _last_step(self, name: str) -> int | None:
         step = None
         with suppress(DataLossError, DecodeError):  # its writer was killed in the middle of a record
-            for records, *_ in TFRecordFormat().read(f"{self._logdir}/{name}"):
+            for records, *_ in TFRecordFormat().read(File(appended(self._logdir, f"/{name}"))):
                 if isinstance(records, Exception):
                     continue
                 if (event := Event.FromString(records.rows()[-1])).HasField("summary"):

@@ -10,10 +10,12 @@ from format_reading import assert_resumes, items, records
 
 from raydata_stats.engine.blocks import Array, Objects, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.formats import byte_stream as blocks
-from raydata_stats.formats import lines
+from raydata_stats.formats import byte_stream, lines
 from raydata_stats.formats.csv import reader as csv_format
 from raydata_stats.formats.csv.reader import CsvFormat
+from raydata_stats.formats.file import File
+
+QUOTE_ADVICE = "; if quotes are plain text, pass quotechar=None"
 
 
 def column(write, cells, **options):
@@ -21,7 +23,7 @@ def column(write, cells, **options):
     return [item if isinstance(item, Exception) else item["v"] for item in items(CsvFormat(**options), path)]
 
 
-def test_quotes_and_empty_cells(write, any_block_size):
+def test_quotes_and_empty_cells(write, any_read_size):
     path = write('a,b,c\r\n1,"two\r\n\r\nlines",\r\n,,\r\n,"say ""hi""",0.5\r\n3,5" nail,NA\r\n4,,2')
     assert records(CsvFormat(), path) == [
         {"a": 1, "b": "two\r\n\r\nlines", "c": None},
@@ -34,7 +36,7 @@ def test_quotes_and_empty_cells(write, any_block_size):
 @pytest.mark.parametrize("seed", range(8))
 def test_reads_what_the_csv_module_writes(seed, write, monkeypatch):
     draw = random.Random(seed)
-    monkeypatch.setattr(blocks, "READ_BYTES", draw.choice([13, 64, 1000]))
+    monkeypatch.setattr(byte_stream, "READ_BYTES", draw.choice([13, 64, 1000]))
     delimiter, quoting = draw.choice(",;\t|"), draw.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
     rows = [
         {name: "".join(draw.sample('x",;\t|\n\r é\\', draw.randint(0, 5))) + "y" for name in "abc"}
@@ -107,7 +109,7 @@ def test_no_late_cell_is_misread(early, late, write, short_sample):
 
 
 @pytest.mark.parametrize("empty", ["", "NA"])
-def test_a_column_that_starts_empty(empty, write, short_sample, any_block_size):
+def test_a_column_that_starts_empty(empty, write, short_sample, any_read_size):
     assert column(write, [empty] * 3 + ["1.5", "2"]) == [None, None, None, 1.5, 2.0]
 
 
@@ -121,14 +123,14 @@ def test_a_column_that_starts_empty(empty, write, short_sample, any_block_size):
     ],
 )
 @pytest.mark.parametrize("last", ["d", '"d"'])
-def test_reading_moves_on_after_a_damaged_row(row, message, last, write, any_block_size):
+def test_reading_moves_on_after_a_damaged_row(row, message, last, write, any_read_size):
     path = write(f'id,v\n1,"a\na"\n{row}\n3,c\n4,{last}\n')
     first, error, *rest = items(CsvFormat(), path)
     assert [first, *rest] == [{"id": 1, "v": "a\na"}, {"id": 3, "v": "c"}, {"id": 4, "v": "d"}]
-    assert str(error) == f"{path}, line 4 (offset 13): {message}"
+    assert str(error) == f"{path}, line 4 (offset 13): {message}" + QUOTE_ADVICE * ("quote" in message)
 
 
-def test_resuming_keeps_types_and_line_numbers(write, short_sample, any_block_size):
+def test_resuming_keeps_types_and_line_numbers(write, short_sample, any_read_size):
     path = write('a,b,c\n1,"x\ny",\n2,y,\n\nbad\n3,z,\n4.5,z,\n5,"z,\n6,6,6\n7,7,x\n8,8,8')
     assert_resumes(CsvFormat(), path)
 
@@ -151,12 +153,12 @@ def test_resuming_keeps_types_and_line_numbers(write, short_sample, any_block_si
 def test_a_missing_argument_is_named(content, message, options, write):
     path = write(content)
     with pytest.raises(InvalidArgumentError, match=message):
-        records(CsvFormat(), path)
+        records(CsvFormat(delimiter=","), path)
     assert [row["a"] for row in records(CsvFormat(**options), path)] == [1, 2]
 
 
 def test_the_limit_holds_for_a_quote_that_never_closes(write, monkeypatch):
-    monkeypatch.setattr(blocks, "READ_BYTES", 100)
+    monkeypatch.setattr(byte_stream, "READ_BYTES", 100)
     monkeypatch.setattr(lines, "MAX_ROW_BYTES", 1000)
     first, error = items(CsvFormat(), write('a,b\n1,x\n2,"y\n' + "3,z\n" * 1000))
     assert first == {"a": 1, "b": "x"}
@@ -179,7 +181,7 @@ def test_names(write):
 
 
 def test_columns_without_gaps_are_not_boxed(write):
-    (piece,) = CsvFormat().read(write("i,f,b,s,gap\n1,0.5,true,é,1\n2,1,false,y,\n"))
+    (piece,) = CsvFormat().read(File(write("i,f,b,s,gap\n1,0.5,true,é,1\n2,1,false,y,\n")))
     assert [type(column) for column in piece.records.columns] == [Array, Array, Array, Records, Objects]
 
 

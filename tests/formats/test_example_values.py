@@ -57,7 +57,7 @@ def test_a_block_is_parsed_to_columns_of_their_own(size, value):
     assert column.flags.writeable and not np.shares_memory(column, block.data)
 
 
-def test_blocks_of_empty_records_and_of_text():
+def test_reads_of_empty_records_and_of_text():
     features = {"v": FixedLenFeature([], np.int64, 3)}
     assert parse_examples(Records.of([b""] * 20), features)[0]["v"].tolist() == [3] * 20
     with pytest.raises(InvalidArgumentError, match="is bytes, not str"):

@@ -26,7 +26,11 @@ IDENTITIES = {
     "column_names=('a', 'b'), column_types={'b': 'int'})": CsvFormat(
         delimiter="\t", columns=["b"], column_names=["a", "b"], column_types={"b": int}
     ),
+    "TextLineFormat(compression_type=None, encoding=None, skip_rows=0, newline='\\n')": TextLineFormat(
+        newline="\n"
+    ),
     "ParquetFormat(columns=None)": ParquetFormat(),
+    "ParquetFormat(columns=None, keep_dtypes=True, fill_nulls=0)": ParquetFormat(None, True, 0),
     "ParquetFormat(columns=('a', 'b'))": ParquetFormat(["a", "b"]),
 }
 

@@ -8,9 +8,9 @@ from format_reading import allocating_at_most, assert_resumes, items, pieces, re
 
 from raydata_stats.engine.blocks import Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.formats import byte_stream as blocks
-from raydata_stats.formats import lines
+from raydata_stats.formats import byte_stream, lines
 from raydata_stats.formats.csv.reader import CsvFormat
+from raydata_stats.formats.file import File
 from raydata_stats.formats.jsonl import JsonLinesFormat
 from raydata_stats.formats.text import TextLineFormat
 
@@ -37,7 +37,7 @@ every_format = pytest.mark.parametrize("format", CLEAN)
 
 @every_format
 @pytest.mark.parametrize("form", SAVED)
-def test_reads_the_same_as_a_clean_file(format, form, write, any_block_size):
+def test_reads_the_same_as_a_clean_file(format, form, write, any_read_size):
     (text, expected), (save, options) = CLEAN[format], SAVED[form]
     path = write(save(text), f"my files/{form}")
     assert records(format(**{"encoding": "utf-8", **options}), path) == expected
@@ -46,13 +46,13 @@ def test_reads_the_same_as_a_clean_file(format, form, write, any_block_size):
 @every_format
 @pytest.mark.parametrize("form", SAVED)
 def test_resuming(format, form, write, monkeypatch):
-    monkeypatch.setattr(blocks, "READ_BYTES", 5)
+    monkeypatch.setattr(byte_stream, "READ_BYTES", 5)
     save, options = SAVED[form]
     assert_resumes(format(**options), write(save(CLEAN[format][0]), form))
 
 
 @pytest.mark.parametrize("format", [CsvFormat, JsonLinesFormat])
-def test_blank_rows_are_skipped(format, write, any_block_size):
+def test_blank_rows_are_skipped(format, write, any_read_size):
     assert records(format(), write("\n" + CLEAN[format][0].replace("\n", "\n \t\r\n\n"))) == ROWS
 
 
@@ -63,13 +63,13 @@ def test_an_empty_file_has_no_records(format, content, write):
 
 
 @every_format
-def test_sizes_add_up_to_the_file(format, write, any_block_size):
+def test_sizes_add_up_to_the_file(format, write, any_read_size):
     content = ("title\n" + CLEAN[format][0]).encode("utf-8-sig")
     assert sum(sum(sizes) for _, sizes, _ in pieces(format(skip_rows=1), write(content))) == len(content)
 
 
 @every_format
-def test_only_the_undecodable_row_is_lost(format, write, any_block_size):
+def test_only_the_undecodable_row_is_lost(format, write, any_read_size):
     text, expected = CLEAN[format]
     path = write(text.encode("cp1252"))
     error, *rest = items(format(encoding="utf-8"), path)
@@ -85,7 +85,7 @@ def test_utf16_asks_for_an_encoding(format, write):
 
 
 @every_format
-@pytest.mark.parametrize(("compress", "message"), [(gzip.compress, "'GZIP'"), (lzma.compress, "XZ format")])
+@pytest.mark.parametrize(("compress", "message"), [(gzip.compress, "'GZIP'"), (lzma.compress, "'XZ'")])
 def test_compression_is_named(format, compress, message, write):
     with pytest.raises(DataLossError, match=message):
         records(format(), write(compress(CLEAN[format][0].encode())))
@@ -121,13 +121,13 @@ def test_lines_are_bytes_without_an_encoding(write):
 
 @pytest.mark.parametrize("encoding", [None, "utf-8"])
 def test_lines_stay_where_they_were_read(encoding, write):
-    (piece,) = TextLineFormat(encoding=encoding).read(write(b"a\r\n\nb\n"))
+    (piece,) = TextLineFormat(encoding=encoding).read(File(write(b"a\r\n\nb\n")))
     assert isinstance(piece.records, Records) and piece.records.text == bool(encoding)
     assert piece.records.data.tobytes() == b"a\r\n\nb\n"
 
 
 @pytest.mark.parametrize("content", [b"\n\r", b"\r\r\n\n\r", b"a\rb\nc\r\n\rd", b"\n\na\r"])
-def test_mixed_line_ends(content, write, any_block_size):
+def test_mixed_line_ends(content, write, any_read_size):
     assert records(TextLineFormat(), write(content)) == content.splitlines()
 
 
@@ -136,7 +136,7 @@ def test_only_line_ends_end_a_line(write):
     assert records(TextLineFormat(encoding="utf-8"), write(line)) == [line]
 
 
-def test_a_line_longer_than_many_blocks(write):
+def test_a_line_longer_than_many_reads(write):
     assert records(TextLineFormat(), write(b"x" * 3_000_000 + b"\ny")) == [b"x" * 3_000_000, b"y"]
 
 

@@ -14,6 +14,7 @@ from raydata_stats.engine.blocks import Array, Objects, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.formats import parquet
 from raydata_stats.formats.csv.reader import CsvFormat
+from raydata_stats.formats.file import File
 from raydata_stats.formats.jsonl import JsonLinesFormat
 from raydata_stats.formats.parquet import ParquetFormat
 
@@ -73,16 +74,17 @@ def test_a_column_is_held_in_the_cheapest_block_that_gives_its_values(column, ki
     table = pa.table({"v": column})
     pq.write_table(table, path)
     assert repr(records(ParquetFormat(), path)) == repr(table.to_pylist())
-    (block,) = next(ParquetFormat().read(path)).records.columns
+    (block,) = next(ParquetFormat().read(File(path))).records.columns
     assert type(block) is kind and (kind is not Array or block.values.dtype == column.dtype)
-    assert repr(next(ParquetFormat().read(path, [0, 5])).records.rows()) == repr(table[5:].to_pylist())
+    assert repr(next(ParquetFormat().read(File(path), [0, 5])).records.rows()) == repr(table[5:].to_pylist())
 
 
 def test_numbers_are_read_without_importing_pandas(path):
     script = f"""
 import sys
+from raydata_stats.formats.file import File
 from raydata_stats.formats.parquet import ParquetFormat
-list(ParquetFormat(["id"]).read({path!r}))
+list(ParquetFormat(["id"]).read(File({path!r})))
 assert "pandas" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -91,7 +93,7 @@ assert "pandas" not in sys.modules
 def test_pieces_grow_to_megabytes_by_the_size_of_decoded_rows(tmp_path):
     path = str(tmp_path / "repeats")
     pq.write_table(pa.table({"v": ["x" * 300] * 30_000}), path)  # a few bytes in the file
-    first, *middle, _ = (piece.records for piece in ParquetFormat().read(path))
+    first, *middle, _ = (piece.records for piece in ParquetFormat().read(File(path)))
     assert len(first) == 1024 and middle
     assert all(len(block) % 1024 == 0 and 2 << 20 < block.nbytes < 4 << 20 for block in middle)
 

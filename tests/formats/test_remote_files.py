@@ -10,7 +10,7 @@ import pytest
 from format_reading import assert_resumes
 
 import raydata_stats as rs
-from raydata_stats.formats import byte_stream as blocks
+from raydata_stats.formats import byte_stream
 from raydata_stats.formats.tfrecord import TFRecordFormat, frame
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # It imports asyncore.
@@ -69,7 +69,7 @@ def test_records_written_to_the_server_are_read_back(url, placement):
 
 
 def test_resuming(url, write, monkeypatch):
-    monkeypatch.setattr(blocks, "READ_BYTES", 20)
+    monkeypatch.setattr(byte_stream, "READ_BYTES", 20)
     write(frame(b"one") + frame(b"two") + frame(b"three"), "a")
     assert_resumes(TFRecordFormat(), f"{url}/a")
 

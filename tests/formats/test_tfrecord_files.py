@@ -27,7 +27,7 @@ def recorded(name):
 
 
 @pytest.mark.parametrize("name", EXPECTED["files"])
-def test_reference_files(name, any_block_size):
+def test_reference_files(name, any_read_size):
     case = EXPECTED["files"][name]
     found = items(TFRecordFormat(case["compression"]), str(REFERENCE / name))
     count = case["record_count"]
@@ -91,7 +91,7 @@ def test_misusing_the_writer(tmp_path):
         writer.write(b"late")
 
 
-def test_concatenated_gzip_files(write, any_block_size):
+def test_concatenated_gzip_files(write, any_read_size):
     path = write(b"".join(gzip.compress(frame(record)) for record in RECORDS), "all.gz")
     assert records(TFRecordFormat(), path) == RECORDS
 
@@ -102,7 +102,7 @@ def test_a_missing_compression_type_is_named(compression, write):
         records(TFRecordFormat(), write(COMPRESS[compression](frame(b"record"))))
 
 
-def test_reading_moves_on_after_a_damaged_record(write, any_block_size):
+def test_reading_moves_on_after_a_damaged_record(write, any_read_size):
     path = write(frame(b"one") + frame(b"two").replace(b"two", b"twO") + frame(b"three"))
     first, error, last = items(TFRecordFormat(), path)
     assert (first, last) == (b"one", b"three")
@@ -113,7 +113,7 @@ def test_reading_moves_on_after_a_damaged_record(write, any_block_size):
 def test_sound_records_are_verified_together_and_stay_where_they_were_read(write, monkeypatch):
     data = b"".join(map(frame, RECORDS))
     monkeypatch.setattr(tfrecord, "_is_sound", lambda _: pytest.fail("verified alone"))
-    (piece,) = TFRecordFormat().read(write(data))
+    (piece,) = TFRecordFormat().read(File(write(data)))
     assert isinstance(piece.records, Records) and piece.records.rows() == RECORDS
     assert piece.records.data.tobytes() == data
 
@@ -133,7 +133,7 @@ def test_the_limit_holds_for_a_record_that_is_at_hand(write, monkeypatch):
 def test_a_large_record_is_held_once(write):
     path = write(frame(bytes(8 << 20)))
     with allocating_at_most(12 << 20):  # the record, and the buffer that held its header
-        assert [piece.records.nbytes for piece in TFRecordFormat().read(path)] == [8 << 20]
+        assert [piece.records.nbytes for piece in TFRecordFormat().read(File(path))] == [8 << 20]
 
 
 def test_no_flipped_byte_or_cut_goes_unnoticed(write):
@@ -150,7 +150,7 @@ def test_no_flipped_byte_or_cut_goes_unnoticed(write):
 
 
 @pytest.mark.parametrize("compression", COMPRESS)
-def test_resuming(compression, write, any_block_size):
+def test_resuming(compression, write, any_read_size):
     data = b"".join(map(frame, RECORDS))
     damaged = data + frame(b"bad").replace(b"bad", b"Bad") + data + frame(b"cut")[:-1]
     assert_resumes(TFRecordFormat(compression), write(COMPRESS[compression](damaged)))
@@ -183,4 +183,4 @@ def test_a_claimed_length_is_not_allocated(length, message, write):
 def test_memory_does_not_follow_file_size(write):
     path = write(gzip.compress(frame(bytes(10_000)) * 100) * 60, "large.gz")
     with allocating_at_most(8 << 20):
-        assert sum(len(piece.records) for piece in TFRecordFormat().read(path)) == 6000
+        assert sum(len(piece.records) for piece in TFRecordFormat().read(File(path))) == 6000

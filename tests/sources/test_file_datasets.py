@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydata_stats as rs
-from raydata_stats.formats import byte_stream as blocks
+from raydata_stats.formats import byte_stream
 from raydata_stats.formats.tfrecord import frame
 
 
@@ -39,7 +39,7 @@ def numbers(records):
 @pytest.fixture(params=CONTENT, ids=lambda reader: reader.__name__)
 def open_files(request, write, monkeypatch):
     """Reads 0 to 9 from two files."""
-    monkeypatch.setattr(blocks, "READ_BYTES", 25)
+    monkeypatch.setattr(byte_stream, "READ_BYTES", 25)
     paths = [write(CONTENT[request.param](list(range(n, n + 5))), f"part {n}") for n in (0, 5)]
     return lambda **options: local(request.param(paths, **options))
 

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 import numpy as np
 
 from raydata_stats.errors import Error
+from raydata_stats.formats.file import File
+from raydata_stats.options import Options
 
 
 def pieces(format, path, cursor=None):
     try:
-        for piece in format.read(path, cursor):
+        for piece in format.read(File(path), cursor):
             assert piece.sizes.dtype == np.int64
             yield piece
     except Error as error:
@@ -61,3 +63,9 @@ def _flat(pieces):
         for found, sizes, _ in pieces
         for item, size in zip(_listed(found), sizes, strict=True)
     ]
+
+
+def placed(dataset, placement="local"):
+    options = Options()
+    options.placement = placement
+    return dataset.with_options(options)

@@ -7,7 +7,8 @@ import numpy as np
 
 from raydata_stats.engine.blocks import Block, Objects
 from raydata_stats.errors import InvalidArgumentError
-from raydata_stats.formats.tables import arrow, column_block
+from raydata_stats.formats.arrow_columns import column_block
+from raydata_stats.formats.tables import arrow
 
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N"]
 _BOOL, _SPECIAL, _EXPONENT = "true|false", "nan|inf|infinity", r"(e[+-]?\d+)?"

@@ -1,10 +1,11 @@
-"""Reads a CSV header, and refuses a file whose first rows show that an argument is missing."""
+"""Finds a CSV file's delimiter and header, or says which argument is missing."""
 
 import re
 from collections import Counter
 
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.csv.rows import Dialect
+from raydata_stats.formats.file import File
 from raydata_stats.formats.tables import repeated
 
 _DELIMITERS = ",;\t|"
@@ -12,23 +13,50 @@ _DECIMAL = re.compile(r"[+-]?\d*\.\d+")
 _INTEGER = re.compile(r"[+-]?\d+")
 
 
-def check_delimiter(path: str, dialect: Dialect, rows: list[bytes]) -> None:
-    """Refuses rows that another delimiter divides better, from the first row on or below a title."""
+def choose_dialect(file: File, comma: Dialect, rows: list[bytes], width: int | None) -> Dialect:
+    """For a file whose delimiter was not given. `width` is the number of `column_names`, if there are any.
+
+    It stays `comma`, unless the file's name says tabs or another delimiter is the only one that fits.
+    """
+    lines, tab = b"".join(rows), Dialect("\t", comma.quotechar)
+    fitting = []
+    for dialect in comma, *_others(comma):
+        own = dialect.split(lines)
+        if own and 1 < _usual_width(dialect, own) == (width or dialect.width(own[0])):
+            fitting.append(dialect)
+    delimiters = [dialect.delimiter for dialect in fitting]
+    if "tsv" in file.extensions and ("\t" in delimiters or not (fitting or _better(tab, rows))):
+        return tab
+    return fitting[0] if len(fitting) == 1 else comma
+
+
+def check_delimiter(file: File, dialect: Dialect, rows: list[bytes]) -> None:
+    if other := _better(dialect, rows):
+        raise InvalidArgumentError(
+            f"{file}: cells are separated by {other.delimiter!r}, not {dialect.delimiter!r}; "
+            f"pass delimiter={other.delimiter!r} (or column_names, if it is one column)"
+        )
+
+
+def _better(dialect: Dialect, rows: list[bytes]) -> Dialect | None:
+    """Another delimiter that divides the rows better, from the first row on or below a title."""
     first, usual = dialect.width(rows[0]) or 0, _usual_width(dialect, rows)
-    for other in map(Dialect, _DELIMITERS.replace(dialect.delimiter, "")):
+    for other in _others(dialect):
         other_first, other_usual = other.width(rows[0]) or 0, _usual_width(other, rows)
         in_header = other_first > max(first, 1) and (first <= 1 or other_first == other_usual)
-        below_title = first <= 1 and other_usual > max(usual, 1)
-        if in_header or below_title:
-            raise InvalidArgumentError(
-                f"{path}: cells are separated by {other.delimiter!r}, not {dialect.delimiter!r}; "
-                f"pass delimiter={other.delimiter!r} (or column_names, if it is one column)"
-            )
+        if in_header or (first <= 1 and other_usual > max(usual, 1)):
+            return other
+    return None
 
 
-def header_names(path: str, dialect: Dialect, rows: list[bytes], lines: list[int]) -> list[str]:
+def _others(dialect: Dialect) -> list[Dialect]:
+    taken = dialect.delimiter, dialect.quotechar
+    return [Dialect(delimiter, dialect.quotechar) for delimiter in _DELIMITERS if delimiter not in taken]
+
+
+def header_names(file: File, dialect: Dialect, rows: list[bytes], lines: list[int]) -> list[str]:
     """The column names in the first of `rows`, which begin on these `lines`."""
-    place = f"{path}, line {lines[0]}"
+    place = f"{file}, line {lines[0]}"
     width, usual = dialect.width(rows[0]), _usual_width(dialect, rows)
     names = _cells(dialect, rows[0])
     if (usual and width != usual) or _is_title(names):

@@ -5,38 +5,60 @@ from typing import Any
 
 from raydata_stats.formats.tables import arrow
 
-_QUOTE = ord('"')
-_QUOTED = rb'"(?:[^"]++|"")*+'
 _LINE_END = rb"(?:\r\n?|\n|\Z)"
 
 
 class Dialect:
-    """Rows of cells with one delimiter, quoted as RFC 4180 says."""
+    """Rows of cells with one delimiter, quoted as RFC 4180 says. Without a `quotechar`, nothing is quoted."""
 
-    def __init__(self, delimiter: str) -> None:
-        self.delimiter = delimiter
+    def __init__(self, delimiter: str, quotechar: str | None) -> None:
+        self.delimiter, self.quotechar = delimiter, quotechar
         self.blank = delimiter.encode() + b" \t\r\n"
         comma = re.escape(delimiter.encode())
-        cell = rb'(?:%b"|(?!")[^%b\r\n]*+)' % (_QUOTED, comma)
+        if quotechar:
+            quote = re.escape(quotechar.encode())
+            opened = rb"%b(?:[^%b]++|%b%b)*+" % (quote, quote, quote, quote)
+        else:
+            quote = opened = rb"(?!)"  # which matches nowhere
+        cell = rb"(?:%b%b|(?!%b)[^%b\r\n]*+)" % (opened, quote, quote, comma)
+        self._quote = ord(quotechar) if quotechar else None
         self._cells = re.compile(cell + comma)
         leading = rb"(?:%b%b)*+" % (cell, comma)
         self._row = re.compile(leading + cell + _LINE_END)
-        unfinished, line = leading + _QUOTED + rb"\Z", rb"[^\r\n]*+" + _LINE_END
+        unfinished, line = leading + opened + rb"\Z", rb"[^\r\n]*+" + _LINE_END
         self._last_rows = re.compile(rb"%b|%b" % (self._row.pattern, line))
         self._rows = re.compile(rb"(?s)(?=%b).*|(%b)" % (unfinished, self._last_rows.pattern))
 
-    def join(self, lines: bytes, final: bool) -> list[int]:
-        """The lengths of the rows in these lines. A line whose quotes go wrong stays a row of its own."""
+    def join(self, lines: bytes, final: bool) -> list[int] | None:
+        """The lengths of the rows in lines that hold a quote. One whose quotes go wrong is a row of its own."""
+        if not self._is_quoted(lines):
+            return None
         return list(filter(None, map(len, (self._last_rows if final else self._rows).findall(lines))))
 
+    def split(self, lines: bytes) -> list[bytes]:
+        """The rows in these lines that are not blank."""
+        return [row for row in self._last_rows.findall(lines) if row.strip(self.blank)]
+
+    def is_several_rows(self, row: bytes, width: int) -> bool:
+        """Whether each of its lines would be a whole row if its quotes were plain text."""
+        lines = [line for line in row.splitlines() if line.strip()]
+        delimiter = self.delimiter.encode()
+        return width > 1 < len(lines) and all(line.count(delimiter) == width - 1 for line in lines)
+
+    def empty_row(self, width: int) -> bytes:
+        return (self.delimiter * (width - 1) or ("\t" if self.delimiter == " " else " ")).encode() + b"\n"
+
+    def _is_quoted(self, text: bytes) -> bool:
+        return self._quote is not None and self._quote in text
+
     def quotes_are_right(self, row: bytes) -> bool:
-        return _QUOTE not in row or bool(self._row.fullmatch(row))
+        return self._quote is None or self._quote not in row or bool(self._row.fullmatch(row))
 
     def width(self, row: bytes) -> int | None:
         """The number of cells in a row, or None if its quotes are wrong."""
         if not self._row.fullmatch(row):
             return None
-        if _QUOTE not in row:
+        if not self._is_quoted(row):
             return row.count(self.delimiter.encode()) + 1
         width, position = 1, 0
         while cell := self._cells.match(row, position):
@@ -48,7 +70,7 @@ class Dialect:
         return {
             index: f"expected {width} cells, found {found}"
             if found
-            else "a quote is not closed where its cell ends"
+            else "a quote is not closed where its cell ends; if quotes are plain text, pass quotechar=None"
             for index, found in enumerate(map(self.width, rows))
             if found != width
         }
@@ -63,7 +85,9 @@ class Dialect:
         table = csv.read_csv(
             pa.BufferReader(data),
             csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-            csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
+            csv.ParseOptions(
+                delimiter=self.delimiter, quote_char=self.quotechar or False, newlines_in_values=True
+            ),
             csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
         return [

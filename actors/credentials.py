@@ -1,0 +1,127 @@
+"""Carrying a script's credentials to its actors: environment variables, and fsspec's configuration."""
+
+import copy
+import functools
+import os
+import pickle
+import re
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+# Variables that travel if the script itself has set or removed them.
+_CREDENTIAL = re.compile(
+    r"(?!RAY_|FSSPEC_)((AWS|S3|S3FS|GOOGLE|GCS|GCSFS|GCLOUD|AZURE|HF|STORAGE)_.*"
+    r"|(.*_)?(TOKEN|SECRET|PASSWORD|CREDENTIALS?|KEY|USERNAME|ENDPOINT)(_.*)?)"
+)
+# Variables that make sense only together. They also travel if the script inherited them.
+_GROUPS = (
+    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+    tuple(
+        f"AZURE_STORAGE_{name}" for name in ("ACCOUNT_NAME", "ACCOUNT_KEY", "CONNECTION_STRING", "SAS_TOKEN")
+    ),
+    ("HF_TOKEN",),
+)
+
+_changed_by_script: set[str] = set()  # at any time, since a Ray that was started then has inherited them
+
+
+class Credentials(NamedTuple):
+    changed: dict[str, str | None]
+    """These replace the node's own. None removes one."""
+    inherited: list[dict[str, str | None]]
+    """Each group is used only where the node has no variable of it."""
+    configuration: dict[str, bytes]
+    """fsspec's, pickled, by protocol."""
+
+    @classmethod
+    def here(cls) -> "Credentials":
+        now, at_start = dict(os.environ), _variables_at_start()
+        differing = {name for name, _ in now.items() ^ at_start.items()}
+        _changed_by_script.update(filter(_CREDENTIAL.fullmatch, differing))
+        inherited = []
+        for group in _GROUPS:
+            if not _changed_by_script.isdisjoint(group):
+                _changed_by_script.update(group)
+            elif any(map(now.get, group)):
+                inherited.append({name: now.get(name) for name in group})
+        configured = "fsspec" in sys.modules or any(name.startswith("FSSPEC_") for name in now)
+        changed = {name: now.get(name) for name in tuple(_changed_by_script)}
+        return cls(changed, inherited, _pickled_configuration() if configured else {})
+
+    def adopt(self) -> None:
+        """Undoes the credentials that this process adopted before, and takes these."""
+        if self == _adopted.credentials:
+            return
+        _set_variables(_adopted.replaced)
+        variables: dict[str, str | None] = {}
+        for group in self.inherited:
+            if not any(map(os.environ.get, group)):
+                variables |= group
+        for name, value in self.changed.items():
+            if not (value and name.endswith(("_FILE", "_CREDENTIALS")) and _is_absent_file(value)):
+                variables[name] = value
+        _adopted.replaced = {name: os.environ.get(name) for name in variables}
+        _set_variables(variables)
+        if self.configuration or "fsspec" in sys.modules:
+            _configure(self.configuration)
+        _adopted.credentials = self
+
+
+class _Adopted:
+    """What this process has taken from a script, and what it had before."""
+
+    def __init__(self) -> None:
+        self.credentials = Credentials({}, [], {})
+        self.replaced: dict[str, str | None] = {}
+        self.own_configuration: dict[str, Any] | None = None
+
+
+_adopted = _Adopted()
+
+
+@functools.cache
+def _variables_at_start() -> dict[str, str]:
+    import psutil
+
+    return psutil.Process().environ()
+
+
+def _is_absent_file(value: str) -> bool:
+    return os.path.isabs(value) and not os.path.exists(value)
+
+
+def _set_variables(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _pickled_configuration() -> dict[str, bytes]:
+    from fsspec.config import conf
+
+    pickled = {}
+    for protocol, options in list(conf.items()):
+        with suppress(Exception):  # such as an open session, which the pipeline may not even need
+            pickled[protocol] = cloudpickle.dumps(options)
+    return pickled
+
+
+def _configure(pickled: dict[str, bytes]) -> None:
+    import fsspec
+    from fsspec.config import conf
+
+    if _adopted.own_configuration is None:
+        _adopted.own_configuration = copy.deepcopy(conf)
+    conf.clear()
+    conf.update(copy.deepcopy(_adopted.own_configuration))
+    for protocol, data in pickled.items():
+        options = pickle.loads(data)
+        conf[protocol] = conf.get(protocol, {}) | options if isinstance(options, dict) else options
+    for kind in list(fsspec.registry.values()):  # a file system keeps the credentials that it was made with
+        kind.clear_instance_cache()

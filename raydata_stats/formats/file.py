@@ -1,0 +1,57 @@
+"""One file that is being read or written, wherever it lies."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from raydata_stats.errors import NotFoundError
+from raydata_stats.formats.remote_reader import RemoteReader
+from raydata_stats.formats.store import Store
+from raydata_stats.locations import is_url, shown, split_url
+
+
+@dataclass(repr=False, slots=True)
+class File:
+    """As text it is its path without any password or query. Glob characters in `path` mean nothing."""
+
+    path: str
+    storage_options: Mapping[str, Any] | None = None
+    partition: Mapping[str, Any] | None = None
+    """The columns that the names of its folders give."""
+    warnings: list[str] = field(default_factory=list)
+    retries: int = 0
+    """Whoever runs the format passes on these two, and clears them."""
+
+    def __str__(self) -> str:
+        return shown(self.path)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the operating system understands its path as it is, with no need of fsspec."""
+        return not is_url(self.path)
+
+    @property
+    def extensions(self) -> list[str]:
+        """The parts of its name after each dot, in lower case."""
+        path = self.path if self.is_local else split_url(self.path)[1]
+        return path.rpartition(os.sep)[2].lower().split(".")[1:]
+
+    def open(self) -> Any:
+        if not self.is_local:
+            return RemoteReader(Store(self.path, self.storage_options, self._count_retry))
+        try:
+            return open(self.path, "rb")
+        except FileNotFoundError as error:
+            raise NotFoundError(f"{self} does not exist") from error
+
+    def create(self) -> Any:
+        try:
+            if self.is_local:
+                return open(self.path, "wb")
+            return Store(self.path, self.storage_options).ask(lambda files, name: files.open(name, "wb"))
+        except FileNotFoundError as error:
+            raise NotFoundError(f"the directory of {self} does not exist") from error
+
+    def _count_retry(self) -> None:
+        self.retries += 1

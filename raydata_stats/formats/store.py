@@ -1,0 +1,75 @@
+"""Asking a remote file system about one URL, and asking again after a failure that may pass."""
+
+import errno
+import random
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from raydata_stats.errors import Error, NotFoundError
+from raydata_stats.locations import is_http, locate, scrubbed, shown
+
+PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0, 8.0)
+"""The most seconds before each retry."""
+
+_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, Error)
+_MISUSE = (ValueError, TypeError, LookupError, AttributeError, ImportError, NotImplementedError)
+_REFUSED_LOGIN = re.compile("Credential|Authentication|error_perm")  # each client has classes of its own
+_JITTER = random.SystemRandom()  # which leaves the user's seeded `random` alone
+
+Answer = TypeVar("Answer")
+
+
+class Store:
+    def __init__(
+        self, url: str, options: Mapping[str, Any] | None, on_retry: Callable[[], None] = lambda: None
+    ) -> None:
+        self.url = url
+        self._options = options
+        self._on_retry = on_retry
+        self._located: tuple[Any, str] | None = None
+
+    def ask(self, request: Callable[[Any, str], Answer]) -> Answer:
+        """Returns `request(file system, name)`. What it raises shows no password or query."""
+        pauses = iter(PAUSES)
+        while True:
+            try:
+                self._located = self._located or locate(self.url, self._options)
+                return request(*self._located)
+            except Exception as caught:
+                error = caught
+            if is_http(self.url) and isinstance(error, FileNotFoundError):
+                error = error.__cause__ or error  # type: ignore[assignment]  # fsspec calls any failure that
+            if lasting := self._lasting(error):
+                raise lasting
+            if (pause := next(pauses, None)) is None:
+                raise ConnectionError(
+                    f"{shown(self.url)} could not be reached in {len(PAUSES) + 1} tries: {self._told(error)}"
+                )
+            if self._located and not self._located[0].async_impl:  # it has one connection, which may be dead
+                self._located[0].clear_instance_cache()
+            self._located = None
+            self._on_retry()
+            time.sleep(pause * _JITTER.uniform(0.5, 1))
+
+    def _lasting(self, error: Exception) -> Exception | None:
+        """What to raise for an error that would only come again."""
+        status, url = getattr(error, "status", None), shown(self.url)
+        if isinstance(error, FileNotFoundError) or status in (404, 410):
+            return NotFoundError(f"{url} does not exist")
+        if (
+            isinstance(error, PermissionError)
+            or status in (401, 403)
+            or _REFUSED_LOGIN.search(type(error).__name__)
+        ):
+            return PermissionError(f"access to {url} was refused: {self._told(error)}")
+        refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
+        if not refused and not isinstance(error, _LASTING + _MISUSE):
+            return None
+        if refused or (url != self.url and not isinstance(error, Error | ImportError)):
+            return OSError(errno.EIO, f"{url}: {self._told(error)}")
+        return error
+
+    def _told(self, error: Exception) -> str:
+        return f"{type(error).__name__}: {scrubbed(str(error), self.url)}"
