@@ -26,7 +26,7 @@ class ActorWorker:
     def submit(self, task: Task) -> Future[Any]:
         began = time.thread_time()
         future = self.transport.call(
-            "work", serialize(Chunk([task.block]), self._label), task.first, task.entropy
+            "work", serialize(Chunk([task.block]), self._label), task.first, task.entropy, task.repeats
         )
         self._handoff += time.thread_time() - began
         return future

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from raydata_stats.actors.actor_workers import ActorWorkerPool
 from raydata_stats.actors.cluster import machine_name
@@ -152,14 +152,12 @@ class WorkerJob:
         self._cpu = _CpuClock()
         self._reported = 0.0
 
-    def work(
-        self, serialized: SerializedChunk, first: int, entropy: tuple[int, ...] | None
-    ) -> tuple[SerializedChunk, Outcome]:
+    def work(self, serialized: SerializedChunk, *rest_of_task: Any) -> tuple[SerializedChunk, Outcome]:
         parts = deserialize(serialized).parts
         for part in parts:
             if isinstance(part, Failure):  # an element that could not be pickled
                 raise StreamAborted(failure=part)
-        outcome = self._caller.work(Task(cast(Block, parts[0]), first, entropy))
+        outcome = self._caller.work(Task(cast(Block, parts[0]), *rest_of_task))
         self._cpu.start()
         before, self._reported = self._reported, self._cpu.read()
         results = serialize(outcome.results, self.label)

@@ -40,7 +40,7 @@ class StateFile:
             self._path = f"{self._path.rstrip('/')}/{_FILE_IN_DIRECTORY}"
         self.location = location
         """For messages."""
-        self._saved: str | None = None
+        self._saved_fingerprint: str | None = None
 
     def load(self) -> AggregatorState | None:
         """The saved state, or None if there is no file."""
@@ -76,7 +76,7 @@ class StateFile:
         with written_whole(self._files, self._path) as file:
             file.write(content)
         self._files.invalidate_cache()
-        self._saved = self._files.ukey(self._path)
+        self._saved_fingerprint = self._files.ukey(self._path)
 
     def remove(self) -> None:
         self._refuse_foreign_file()
@@ -87,5 +87,5 @@ class StateFile:
         """Raises if the file has changed since the last save, into something that we cannot read."""
         self._files.invalidate_cache()
         with suppress(FileNotFoundError):
-            if self._files.ukey(self._path) != self._saved:
+            if self._files.ukey(self._path) != self._saved_fingerprint:
                 self.load()

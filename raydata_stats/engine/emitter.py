@@ -10,10 +10,12 @@ import numpy as np
 
 from raydata_stats.engine.blocks import EMPTY, Block, concatenate
 from raydata_stats.engine.chunk import Chunk, Part, sliced
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.history import Progress
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.stage_state import StageState
-from raydata_stats.stats.ledger import COUNTER, FACT, TALLY, WARNING, Key, Ledger, Series
+from raydata_stats.stats.ledger import COUNTER, FACT, IGNORED, TALLY, WARNING, Key, Ledger, Series
 from raydata_stats.stats.run_length import Numbers, constant, counting, running_total
 
 Results = Chunk
@@ -38,6 +40,13 @@ class Entries:
         marks = running_total(mask)
         self._add(TALLY, label, Series(counting(before + 1, int(marks[-1])), marks))
         return before + int(marks[-1])
+
+    def dropped_error(self) -> None:
+        self._ledger.add(Key(IGNORED, ""), Series(constant(1, self._ledger.items)))
+
+    def reached(self, progress: Progress, first: int, failure: Failure | None = None) -> None:
+        """For a source: these items are at the positions from `first` on, or its read failed there."""
+        progress.record(self._ledger, first, {} if failure is None else {first: failure})
 
     def _add(self, kind: str, label: str, series: Series) -> None:
         self._ledger.add(Key(kind, self._step.name, label, self._step.scope), series)

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.lazy_length import LazyLength
 from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY
 from raydata_stats.stats.ledger import Key, Scope
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Workers:
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Node:
+    traits: ClassVar[frozenset[Trait]] = frozenset()
+
     inputs: tuple["Node", ...] = ()
     name: str | None = None
     location: str = ""
@@ -68,6 +71,11 @@ class Node:
     @property
     def reports_parallel_calls(self) -> bool:
         """Whether its statistics say how many calls it may make at once, and how many it is making."""
+        return False
+
+    @property
+    def checks_replay(self) -> bool:
+        """Whether the data decides how its outputs line up with its input, so that a replay must check it."""
         return False
 
     @property

@@ -1,6 +1,7 @@
 """`cache`, in memory or in a file."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,13 +11,16 @@ from raydata_stats.engine.blocks import (
     EMPTY,
     Block,
 )
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Position
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.history import History, PastFailure
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.stream import EpochContext
 from raydata_stats.locations import shown
 from raydata_stats.operators.cache_store import CacheStore, FileStore, MemoryStore
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -26,6 +30,8 @@ class Cache(Operator):
     That is apart from whether this process still has the elements. If it has not, the filling pass is run
     again without its entries, and gives the same elements.
     """
+
+    traits = frozenset({Trait.CACHES})
 
     storage: DatasetStorage
     filename: str
@@ -48,44 +54,82 @@ class Cache(Operator):
         return self._store().completed()
 
     def learn(self, fact: str) -> None:
-        self._store().complete(fact)
+        self._store().complete(_pass_in(fact) if self.filename else fact)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        fact, position = saved or (context.epoch_context.facts.get(context.step.id), None)
+        fact, position, *errors = saved or (context.epoch_context.facts.get(context.step.id), None)
         if fact is None:
-            yield from self._fill(context, position)
+            yield from self._fill(context, position, *errors)
             return
         served = position or 0
         context.saves(lambda: (fact, served))
         store, skip = self._store(), served
-        blocks = store.read(skip) if store.has(fact) else self._refilled(context, fact, skip)
+        blocks = store.read(skip) if store.has(_pass_in(fact)) else self._refilled(context, fact, skip)
         for block in blocks:
             context.emit(block)
             served += len(block)
             yield
 
-    def _fill(self, context: Context, position: Any) -> StageLoop:
-        fact = json.dumps([context.epoch_context.seed, context.epoch_context.path])
+    def _fill(
+        self, context: Context, position: Any, passed_on: int = 0, ignored: int = 0, failures: Any = ()
+    ) -> StageLoop:
+        """`passed_on` and `ignored` count the errors of this pass, and `failures` says where they were."""
+        this_pass = json.dumps([context.epoch_context.seed, context.epoch_context.path])
         source = context.open(position)
-        context.saves(lambda: (None, source.position()))
-        with closing(self._store().writer(fact, wanted=not source.count)) as writer:
-            for block in context.blocks(source):
-                writer.write(block)
-                context.one_each(source, block)
+        context.saves(lambda: (None, source.position(), passed_on, ignored, failures))
+
+        def note(new: list[PastFailure], dropped: int) -> None:
+            nonlocal ignored, failures
+            ignored, failures = ignored + dropped, (*failures, *new)
+
+        context.watch_errors(source, note)
+        with closing(self._store().writer(this_pass, wanted=not source.count)) as writer:
+            while not isinstance(got := source.read(CHUNK_ELEMENTS), End):
+                if isinstance(got, Failure):
+                    passed_on += 1
+                elif not passed_on:
+                    writer.write(got)
+                context.one_each(source, got)
                 yield
+            context.finish(source)
+            if passed_on:
+                context.warn(
+                    f"{context.step.label} did not keep this pass, since {_errors(passed_on)} came in "
+                    "place of elements. The next pass reads its input again. To keep a pass without "
+                    "them, put ignore_errors() before the cache."
+                )
+                return
             writer.finish()
-        context.announce(fact)
+        if ignored:
+            context.warn(
+                f"{context.step.label} kept a pass in which ignore_errors() dropped {_errors(ignored)}. "
+                "Every later pass lacks the same elements."
+            )
+        context.announce(json.dumps([*json.loads(this_pass), failures, source.position().marks]))
 
     def _refilled(self, context: Context, fact: str, skip: int) -> Iterator[Block]:
-        seed, path = json.loads(fact)
-        source = context.open(
-            None, epoch_context=EpochContext(seed, tuple(path), context.epoch_context.facts)
-        )
-        with closing(self._store().writer(fact, wanted=True)) as writer:
-            for got in context.replay(source):
+        """If some have been served already, the rest must be the very same, and so that is checked."""
+        seed, path, *rest = json.loads(fact)
+        failures, marks = rest or ([], {})  # a file's own header, and a checkpoint of format 1, have neither
+        history = History.of(failures, marks)
+        source = context.open(None, 0, EpochContext(seed, tuple(path), context.epoch_context.facts, history))
+        end = Position(sys.maxsize, None, 0, True, marks if skip else {})
+        with closing(self._store().writer(_pass_in(fact), wanted=True)) as writer:
+            for got in context.replay(source, end):
+                if isinstance(got, Failure) and (rest or self.filename):  # the pass that was kept had none
+                    raise got.exception()
                 block = EMPTY if isinstance(got, Failure) else got
                 writer.write(block)
                 yield block.slice(min(skip, len(block)), len(block))
                 skip = max(skip - len(block), 0)
             writer.finish()
         self.learn(fact)
+
+
+def _pass_in(fact: str) -> str:
+    """A fact is the seed and path of a pass and, once it has ended, the history needed to repeat it."""
+    return json.dumps(json.loads(fact)[:2])
+
+
+def _errors(count: int) -> str:
+    return "1 error" if count == 1 else f"{count:,} errors"

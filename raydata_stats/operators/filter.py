@@ -13,13 +13,20 @@ from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.map import Calling
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Filter(Calling):
+    traits = frozenset({Trait.FILTERS})
+
     @property
     def identity(self) -> str:
         return f"Filter({self.detail})"
+
+    @property
+    def checks_replay(self) -> bool:
+        return True
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         position, kept, dropped = saved or (None, 0, 0)

@@ -17,10 +17,13 @@ from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.operators.seekable_rng import SeekableRng
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Shuffle(Operator):
+    traits = frozenset({Trait.SHUFFLES, Trait.UNCACHEABLE})
+
     buffer_size: int
     seed: int | None
     reshuffle: bool
@@ -53,7 +56,7 @@ class Shuffle(Operator):
         source = context.open(anchor)
         buffer.mark(source)
         if position is not None:
-            for got in context.replay(source, Position(*position).used):
+            for got in context.replay(source, Position(*position)):
                 if isinstance(got, Block) and got:
                     buffer.exchange(got)
                     buffer.mark(source)

@@ -1,7 +1,7 @@
 """The entries that travel with a run of items, and are committed when those items are handed over."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,12 @@ FACT = "fact"
 """Not a statistic: something that becomes true of the step `name` once the item is used."""
 WARNING = "warning"
 """Not a statistic: `label` is a message for the loop's process to show."""
+MARK = "mark"
+"""Not a statistic: how far a step has got. Only the last value matters."""
+FAILED = "failed"
+"""Not a statistic: each value says where a call or a read failed."""
+IGNORED = "ignored"
+"""Not a statistic: each entry is an error that was dropped."""
 
 STATISTICS = (HISTOGRAM, FOLDED, SCALAR, COUNTER, TALLY)
 
@@ -43,9 +49,12 @@ class Key(NamedTuple):
 
 
 class Series(NamedTuple):
-    """`values[marks[i]:marks[i + 1]]` belong to item i.
+    """The values recorded under one key for consecutive items. Item i has `values[marks[i]:marks[i + 1]]`.
 
-    Without marks `values[i]` does, and any items past the last value have none.
+    Without marks it has `values[i]`, and any items past the last value have none. Of three items:
+
+    Series([7, 8, 9], marks=[0, 2, 2, 3])   the first has 7 and 8, the second nothing, the third 9
+    Series([7, 8])                          the first has 7, the second 8, the third nothing
     """
 
     values: Numbers
@@ -159,6 +168,16 @@ class Ledger:
             one.add(key, Series(values, None if len(values) == 1 else np.array([0, len(values)])))
         return one
 
+    def marks(self, items: int) -> dict[str, Any]:
+        """The last value of each mark among the first `items` items."""
+        found = {}
+        for key, (values, bounds) in self.series.items():
+            if key.kind == MARK and (
+                count := min(items, len(values)) if bounds is None else int(bounds[items])
+            ):
+                found[key.name] = run_length.value_at(values, count - 1)
+        return found
+
     def warnings(self) -> list[str]:
         return [key.label for key in self.series if key.kind == WARNING]
 
@@ -185,7 +204,11 @@ def _joined_marks(pieces: list[tuple[int, Series]], items: int) -> np.ndarray | 
 
 
 def _folded(key: Key, values: Numbers) -> tuple[Key, Numbers]:
-    if key.kind == COUNTER:
+    if key.kind == FAILED:
+        return key, values
+    if key.kind == MARK:
+        return key, as_array(values[-1:]).copy()
+    if key.kind in (COUNTER, IGNORED):
         return key, constant(run_length.total(values), 1)
     if key.kind == TALLY:
         return key, run_length.counting(run_length.last(values) - len(values) + 1, len(values))

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from model import OPERATORS, Model, build, exact, random_recipe
 
+pytestmark = pytest.mark.filterwarnings("ignore:Cache")
 seeds = st.integers(0, 10**6)
 chunks = st.sampled_from([0, 1, 2, 3, 8, 50])
 stops = st.lists(st.integers(0, 40), max_size=3)
@@ -62,8 +63,8 @@ def check_resuming(stats, recipe, legs, form=None):
     model, state = Model(form), None
     expected = model.run(recipe)
     stats.reset()
-    for placement, chunk, count in legs:
-        with iter(placed(build(recipe, form), placement, chunk)) as iterator:
+    for model.leg, (placement, chunk, count) in enumerate(legs):
+        with iter(placed(build(recipe, form, model.leg), placement, chunk)) as iterator:
             stats.subscribe(iterator)
             if state is not None:
                 iterator.load_state_dict(state)
@@ -89,6 +90,27 @@ def test_every_operator_resumes_anywhere(stats, operator):
 )
 def test_random_pipelines_resume(two_aggregators, seed, legs, form):
     check_resuming(two_aggregators[0], random_recipe(seed), [*legs, ("local", 0, MOST)], form)
+
+
+@settings(max_examples=60)
+@given(seed=seeds, chunk=chunks, counts=st.lists(st.integers(0, 25), min_size=1, max_size=4))
+def test_errors_that_come_and_go_change_nothing_that_is_replayed(two_aggregators, seed, chunk, counts):
+    rng = random.Random(seed)
+    recipe = "flaky_map", ("flaky", 3), ("range", ("numbers", 70))
+    later = [
+        "ignore_errors",
+        "shuffle",
+        "shuffle",
+        "cache",
+        "repeat",
+        "batch",
+        "filter",
+        "interleave",
+        "skip",
+    ]
+    for number, operator in enumerate(rng.choices(later, k=4)):
+        recipe = operator, (f"s{number}", rng.choice([2, 3])), recipe
+    check_resuming(two_aggregators[0], recipe, [("local", chunk, count) for count in [*counts, MOST]])
 
 
 @settings(max_examples=15)
