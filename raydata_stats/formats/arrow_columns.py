@@ -1,5 +1,7 @@
 """Arrow's arrays as blocks."""
 
+import json
+import math
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -7,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.engine.blocks import NUMPY, PYTHON, Array, Block, Columns, Objects, Records
-from raydata_stats.engine.values import read_only
 from raydata_stats.formats.tables import arrow
 
 # Arrow's types, by name, whose values NumPy turns into the same Python values as Arrow does.
@@ -15,6 +16,7 @@ _NUMBERS = {"bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint3
 _DTYPES = {"halffloat": "float16", "float": "float32"}  # where NumPy has another name
 # Arrow's types of text and bytes, and the dtype of their offsets.
 _OFFSETS = {"string": np.int32, "binary": np.int32, "large_string": np.int64, "large_binary": np.int64}
+_RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 
 
 def column_block(column: Any) -> Block:
@@ -42,13 +44,13 @@ def typed_block(column: Any) -> Block:
         return Objects([next(values) if valid else None for valid in column.is_valid().to_pylist()])
     if number_type(kind):
         return Array(_numbers(column, str(kind)), NUMPY)
-    if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
+    if pa.types.is_timestamp(kind) or pa.types.is_duration(kind) or kind == pa.time64("ns"):
         dtype = f"{'M' if pa.types.is_timestamp(kind) else 'm'}8[{kind.unit}]"
         return Array(_numbers(column, dtype), NUMPY)
     if pa.types.is_date32(kind):
         return Array(_numbers(column, "int32").astype("M8[D]"), NUMPY)
-    if isinstance(kind, pa.FixedShapeTensorType) and len(column):
-        return Array(read_only(column.to_numpy_ndarray()), NUMPY)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return _tensors(column)
     if pa.types.is_dictionary(kind):
         return typed_block(column.dictionary_decode())
     if pa.types.is_struct(kind) and kind.num_fields:
@@ -58,12 +60,35 @@ def typed_block(column: Any) -> Block:
     return column_block(column)
 
 
+def with_shape(field: Any, column: Any) -> Any:
+    """Makes Ray Data's tensors, which are flat lists with their shape in the metadata, into Arrow's own."""
+    pa, kind, metadata = arrow(), column.type, field.metadata or {}
+    if isinstance(kind, pa.ExtensionType):  # Ray Data has been imported in this process.
+        name, stored, lists = kind.extension_name, kind.__arrow_ext_serialize__(), column.storage
+    else:
+        name = metadata.get(b"ARROW:extension:name", b"").decode()
+        stored, lists = metadata.get(b"ARROW:extension:metadata", b""), column
+    if name not in _RAY_TENSORS or not stored.startswith(b"["):  # Older versions stored a pickle.
+        return column
+    shape, values = json.loads(stored), lists.type.value_type
+    flat = lists.cast(pa.list_(values, math.prod(shape)))
+    return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(values, shape), flat)
+
+
 def number_type(kind: Any) -> type | None:
     """bool, int or float, if an Arrow type is one of those."""
     types = arrow().types
     if types.is_integer(kind):
         return int
     return float if types.is_floating(kind) else bool if types.is_boolean(kind) else None
+
+
+def _tensors(column: Any) -> Block:
+    kind, flat = column.type, _lists(column.storage)
+    if not isinstance(flat, Array):
+        return flat
+    axes = [0, *(axis + 1 for axis in kind.permutation or range(len(kind.shape)))]
+    return Array(flat.values.reshape(len(column), *kind.shape).transpose(axes), NUMPY)
 
 
 def _lists(column: Any) -> Block:

@@ -1,6 +1,8 @@
 """Which compression a file has, and undoing it."""
 
+import importlib
 import re
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -9,7 +11,8 @@ from raydata_stats.errors import DataLossError, Error, InvalidArgumentError
 from raydata_stats.formats.file import File
 
 WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
-_FSSPEC_CODECS = {"ZSTD": "zstd", "BZ2": "bz2", "XZ": "xz"}
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_CODEC_MODULES = {"ZSTD": _ZSTD, "BZ2": "bz2", "XZ": "lzma"}
 _EXTENSIONS = {"gz": "GZIP", "zst": "ZSTD", "zstd": "ZSTD", "bz2": "BZ2", "xz": "XZ"}
 _MAGIC = re.compile(
     rb"(?P<GZIP>\x1f\x8b\x08)|(?P<ZSTD>\x28\xb5\x2f\xfd)|(?P<BZ2>BZh[1-9]1AY&SY)|(?P<XZ>\xfd7zXZ\x00)"
@@ -17,8 +20,8 @@ _MAGIC = re.compile(
 
 
 def check_compression(compression_type: str | None) -> None:
-    if compression_type not in (None, "", *WINDOW_BITS, *_FSSPEC_CODECS):
-        names = ", ".join(map(repr, [*WINDOW_BITS, *_FSSPEC_CODECS]))
+    if compression_type not in (None, "", *WINDOW_BITS, *_CODEC_MODULES):
+        names = ", ".join(map(repr, [*WINDOW_BITS, *_CODEC_MODULES]))
         raise InvalidArgumentError(f"compression_type must be {names}, '' or None, not {compression_type!r}")
 
 
@@ -36,13 +39,8 @@ def compression_shown_by(start: bytes) -> str | None:
 
 
 def through_codec(stream: IO[bytes], compression: str, mode: str) -> Any:
-    """Wraps `stream` in fsspec's codec. Closing the result leaves `stream` open."""
-    from fsspec.compression import compr
-
-    if _FSSPEC_CODECS[compression] not in compr:
-        advice = "; run: pip install backports.zstd" if compression == "ZSTD" else ""
-        raise ImportError(f"this Python has no codec for {compression} files{advice}")
-    return compr[_FSSPEC_CODECS[compression]](stream, mode=mode)
+    """Wraps `stream` in a file that undoes or applies the compression. Closing it leaves `stream` open."""
+    return importlib.import_module(_CODEC_MODULES[compression]).open(stream, mode)
 
 
 def decompressed(stream: IO[bytes], file: File, compression: str, size: int) -> Iterator[bytes]:

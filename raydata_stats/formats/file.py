@@ -1,7 +1,7 @@
 """One file that is being read or written, wherever it lies."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,11 +37,11 @@ class File:
         path = self.path if self.is_local else split_url(self.path)[1]
         return path.rpartition(os.sep)[2].lower().split(".")[1:]
 
-    def open(self) -> Any:
+    def open(self, open_local: Callable[[str, str], Any] = open) -> Any:
         if not self.is_local:
             return RemoteReader(Store(self.path, self.storage_options, self._count_retry))
         try:
-            return open(self.path, "rb")
+            return open_local(self.path, "rb")
         except FileNotFoundError as error:
             raise NotFoundError(f"{self} does not exist") from error
 

@@ -6,6 +6,7 @@ import string
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, ClassVar
 
 from raydata_stats.engine.blocks import Objects
@@ -113,10 +114,7 @@ class JsonLinesFormat(LineFormat):
         """A key that `fill_nulls` names is also added where it is missing."""
         named = [key for key in named_columns(self.fill_nulls) if key in (self.columns or (key,))]
         for key in dict.fromkeys([*named, *sorted(nulls)]):
-            number = numbers.get(key)
-            if key not in numbers and isinstance(self.fill_nulls, int | float):  # null in all the sample
-                number = type(self.fill_nulls)
-            if (value := filler(self.fill_nulls, file, key, number)) is not None:
+            if (value := filler(self.fill_nulls, file, key, numbers.get(key, NoneType))) is not None:
                 for record in records:
                     if record.get(key, None if key in named else value) is None:
                         record[key] = copy.copy(value)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,10 @@ def named_columns(fill_nulls: Any) -> list[str]:
 def filler(fill_nulls: Any, file: File, column: str, number: type | None) -> Any:
     """The value for a null that was met in a column, or None to leave it.
 
-    `number` is bool, int or float if the column is of those.
+    `number` is bool, int or float if the column is of those, and `NoneType` if it has had no value yet.
     """
+    if number is NoneType:
+        return fill_nulls.get(column) if isinstance(fill_nulls, dict) else fill_nulls
     if isinstance(fill_nulls, dict) and column in fill_nulls:
         value = fill_nulls[column]
     elif number is None:

@@ -1,8 +1,10 @@
 """Parquet files."""
 
 import io
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from raydata_stats import limits
 from raydata_stats.engine.blocks import Block, Columns, Objects
 from raydata_stats.errors import DataLossError
-from raydata_stats.formats.arrow_columns import column_block, number_type, typed_block
+from raydata_stats.formats.arrow_columns import column_block, number_type, typed_block, with_shape
 from raydata_stats.formats.byte_stream import READ_BYTES
 from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece
@@ -131,9 +133,11 @@ class ParquetFormat:
         return self.columns is None or any(f"{leaf}.".startswith(f"{name}.") for name in self.columns)
 
     def _block(self, file: File, batch: Any) -> Block:
+        names, arrays = batch.schema.names, batch.columns
+        if self.keep_dtypes:
+            arrays = list(map(with_shape, batch.schema, arrays))
         columns = {
-            name: self._column(file, name, column)
-            for name, column in zip(batch.schema.names, batch.columns, strict=True)
+            name: self._column(file, name, column) for name, column in zip(names, arrays, strict=True)
         }
         if file.partition:
             columns = with_partition(
@@ -145,10 +149,10 @@ class ParquetFormat:
         as_block = typed_block if self.keep_dtypes else column_block
         if not column.null_count:
             return as_block(column)
-        number = number_type(column.type)
+        number = NoneType if arrow().types.is_null(column.type) else number_type(column.type)
         if (value := filler(self.fill_nulls, file, name, number)) is None:
             return as_block(column)
-        if number is None:
+        if number in (None, NoneType):
             return Objects(filled(as_block(column).rows(), value))
         try:
             scalar = arrow().scalar(value, column.type)
@@ -162,7 +166,7 @@ class _Reader:
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self._stream = file.open()
+        self._stream = file.open(_native_file)
         try:
             if not file.is_local:
                 size = self._stream.seek(0, io.SEEK_END)
@@ -197,6 +201,11 @@ class _Reader:
                 near = ranges and start - ranges[-1][1] <= size // 10
                 ranges.append((ranges.pop()[0] if near else start, min(start + size, self._tail)))
         self._stream.hold(ranges, self._tail)
+
+
+def _native_file(path: str, mode: str) -> Any:
+    """pyarrow reads this without calling back into Python."""
+    return arrow().OSFile(os.fsencode(path), mode)
 
 
 def _offset(chunk: Any) -> int:

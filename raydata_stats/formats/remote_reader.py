@@ -7,7 +7,7 @@ from typing import Any
 
 from raydata_stats.errors import FailedPreconditionError
 from raydata_stats.formats.store import Store
-from raydata_stats.locations import shown
+from raydata_stats.locations import is_http, shown
 
 _FIRST_REQUEST_BYTES, _MOST_REQUEST_BYTES = 8 << 20, 32 << 20
 
@@ -19,6 +19,8 @@ class RemoteReader(io.RawIOBase):
         self._store = store
         self._stream: Any = None
         self._size: int | None = None
+        self._etag: str | None = None
+        self._by_ranges = True
         self._position = 0
         self._ahead = _FIRST_REQUEST_BYTES
         self._held: dict[int, bytes] = {}  # by offset
@@ -93,8 +95,11 @@ class RemoteReader(io.RawIOBase):
             if not data and self._size is not None:
                 raise EOFError(f"the answer ended at byte {start:,} of {self._size:,}")
             return data
-        except Exception:
+        except Exception as error:
             self._drop_stream()
+            if isinstance(error, ValueError) and self._by_ranges and is_http(place[1]):
+                self._by_ranges = False  # The server ignores them, so the file must come in one answer.
+                return self._request(place, start, stop)
             raise
 
     def _moved_to(self, offset: int) -> bool:
@@ -109,15 +114,23 @@ class RemoteReader(io.RawIOBase):
     def _open(self, files: Any, name: str) -> None:
         self._drop_stream()
         chained = "::" in self._store.url  # such as a cache on disk, which has its own way to read ahead
-        stream = files.open(name, "rb", **({} if chained else {"cache_type": "none"}))
+        options: dict[str, Any] = {} if chained else {"cache_type": "none"}
+        stream = files.open(name, "rb", **(options if self._by_ranges else {"block_size": 0}))
         size = stream.size if hasattr(stream, "size") else files.size(name)
-        if None not in (size, self._size) and size != self._size:
+        details = getattr(stream, "details", {})
+        etag = details.get("ETag") or details.get("etag")
+        if _differ(size, self._size) or _differ(etag, self._etag):
             stream.close()
             raise FailedPreconditionError(f"{shown(self._store.url)} changed while it was being read")
         self._stream, self._size = stream, self._size if size is None else size
+        self._etag = etag or self._etag
 
     def _drop_stream(self) -> None:
         stream, self._stream = self._stream, None
         if stream is not None:
             with suppress(Exception):  # its connection may be gone
                 stream.close()
+
+
+def _differ(one: object, other: object) -> bool:
+    return one is not None and other is not None and one != other

@@ -4,6 +4,9 @@ import errno
 import random
 import re
 import time
+import zlib
+from tarfile import TarError
+from zipfile import BadZipFile
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -14,6 +17,7 @@ PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0, 8.0)
 """The most seconds before each retry."""
 
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, Error)
+_BAD_ARCHIVE = (BadZipFile, TarError, zlib.error)
 _MISUSE = (ValueError, TypeError, LookupError, AttributeError, ImportError, NotImplementedError)
 _REFUSED_LOGIN = re.compile("Credential|Authentication|error_perm")  # each client has classes of its own
 _JITTER = random.SystemRandom()  # which leaves the user's seeded `random` alone
@@ -65,7 +69,7 @@ class Store:
         ):
             return PermissionError(f"access to {url} was refused: {self._told(error)}")
         refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
-        if not refused and not isinstance(error, _LASTING + _MISUSE):
+        if not refused and not isinstance(error, _LASTING + _BAD_ARCHIVE + _MISUSE):
             return None
         if refused or (url != self.url and not isinstance(error, Error | ImportError)):
             return OSError(errno.EIO, f"{url}: {self._told(error)}")

@@ -56,10 +56,14 @@ def test_a_failure_at_any_request_loses_nothing(server, name, fault):
         assert read(reading(url)) == LINES
 
 
-def test_a_server_without_ranges_is_read_again_up_to_the_same_byte(server):
-    dataset, server.ranges, server.faults = reading(f"{server.url}/a"), False, [None, "cut"]
-    assert read(dataset) == LINES
-    assert not server.faults
+@pytest.mark.parametrize("name", ["a", "a.parquet"])
+@pytest.mark.parametrize("ranges", [False, None])
+def test_a_server_without_ranges_is_read_again_up_to_the_same_byte(server, ranges, name):
+    server.ranges, url = ranges, f"{server.url}/{name}"
+    assert read(reading(url)) == LINES
+    for sound in range(len(server.requests)):
+        server.faults = [None] * sound + ["cut"]
+        assert read(reading(url)) == LINES
 
 
 def test_retries_are_counted(server, stats):
@@ -84,9 +88,7 @@ def test_a_lasting_failure_is_neither_damage_nor_a_missing_file(server, name):
 
 
 def test_a_file_that_changes_between_tries_is_refused(server):
-    with iter(placed(reading(f"{server.url}/a"))) as iterator:
-        reader = remote_reader.RemoteReader(store.Store(f"{server.url}/a", None))
-        assert next(iterator) == LINES[0]
+    reader = remote_reader.RemoteReader(store.Store(f"{server.url}/a", None))
     server.files["/a"], server.faults = TEXT * 2, [503]
     with pytest.raises(rs.errors.FailedPreconditionError, match="changed while"):
         reader.read(10)

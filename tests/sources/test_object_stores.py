@@ -16,13 +16,15 @@ import raydata_stats as rs
 from raydata_stats.actors import credentials
 from raydata_stats.aggregation.state import AggregatorState
 from raydata_stats.aggregation.state_file import StateFile
-from raydata_stats.formats import parquet
+from raydata_stats.formats import parquet, remote_reader
+from raydata_stats.formats.file import File
 from raydata_stats.report.event_files import EventFiles
 
 
 @pytest.fixture(scope="module")
 def s3():
-    with s3_server() as served:
+    with s3_server() as served, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         served.files = fsspec.filesystem("s3", **served.options)
         served.files.mkdir("bucket")
         yield served
@@ -63,11 +65,20 @@ def test_a_partitioned_folder(s3):
         assert list(placed(dataset)) == [{"n": 0, "label": "cat"}, {"n": 1, "label": "dog"}]
 
 
+def test_an_object_replaced_by_one_as_long_is_not_spliced(s3, monkeypatch):
+    monkeypatch.setattr(remote_reader, "_FIRST_REQUEST_BYTES", 2)
+    s3.files.pipe_file("bucket/replaced", b"aaaa")
+    with File("s3://bucket/replaced", s3.options).open() as stream:
+        assert stream.read(2) == b"aa"
+        s3.files.pipe_file("bucket/replaced", b"bbbb")
+        with pytest.raises(rs.errors.FailedPreconditionError, match="changed while"):
+            stream.read(2)
+
+
 def test_the_scripts_credentials_reach_warm_actors(s3, ray_running, monkeypatch):
     with rs.TFRecordWriter("s3://bucket/a.zst", storage_options=s3.options) as writer:
         writer.write(b"record")
     monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": s3.options["endpoint_url"]})
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
     dataset = rs.TFRecordDataset(rs.Dataset.from_tensors("s3://bucket/a.zst"))
     for key in "first", "second":

@@ -82,6 +82,13 @@ def test_a_fill_is_never_rounded(reader, fill, tmp_path):
         list(placed(reader(save(reader, GAPS, tmp_path / "a"), fill_nulls=fill)))
 
 
+@every_reader
+def test_a_column_of_nothing_but_nulls_is_filled(reader, tmp_path):
+    path = save(reader, [{"id": 1, "v": None}], tmp_path / "a")
+    for fill, value in (None, None), (0, 0), ({"v": "?"}, "?"):
+        assert list(placed(reader(path, fill_nulls=fill))) == [{"id": 1, "v": value}]
+
+
 def test_a_damaged_csv_row_is_not_a_null(write):
     assert list(placed(rs.CsvDataset(write("a,b\n1,2\nx\n3,4\n")).ignore_errors())) == [
         {"a": 1, "b": 2},
@@ -118,6 +125,22 @@ def test_keep_dtypes(placement, tmp_path, request):
         np.testing.assert_array_equal(rows[3][name], array[3], strict=True)
     assert rows[1]["text"] == "b" and rows[1]["box"]["x"].dtype == np.int32
     assert all(rows[0][name].flags.writeable for name in ("tensor", "fixed", "list"))
+
+
+def test_keep_dtypes_gives_tensors_their_shape(tmp_path):
+    values = np.arange(3000 * 6, dtype="f4").reshape(-1, 2, 3)
+    masks = pa.FixedSizeListArray.from_arrays(values.ravel() % 4 == 0, 6)
+    columns = {
+        "turned": pa.FixedShapeTensorArray.from_numpy_ndarray(values.transpose(0, 2, 1)),
+        "mask": pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(pa.bool_(), [2, 3]), masks),
+    }
+    of_ray = {"ARROW:extension:name": "ray.data.arrow_tensor_v2", "ARROW:extension:metadata": "[2, 3]"}
+    field = pa.field("ray", pa.large_list(pa.float32()), metadata=of_ray)
+    table = pa.table(columns).append_column(field, pa.array(list(values.reshape(-1, 6)), field.type))
+    pq.write_table(table, tmp_path / "a")
+    (batch,) = placed(rs.ParquetDataset(tmp_path / "a", keep_dtypes=True).batch(3000))
+    for name, array in {"turned": values.transpose(0, 2, 1), "mask": values % 4 == 0, "ray": values}.items():
+        np.testing.assert_array_equal(batch[name], array, strict=True)
 
 
 def test_keep_dtypes_with_gaps_and_empty_lists(tmp_path):

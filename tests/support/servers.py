@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -23,7 +23,10 @@ def _running(server):
 
 @contextmanager
 def http_server():
-    """Serves `files`. Each request takes the next of `faults`: None, a status, or "cut" to stop half-way."""
+    """Serves `files`. Each request takes the next of `faults`: None, a status, or "cut" to stop half-way.
+
+    It ignores ranges if `ranges` is False, and if it is None does not even say so.
+    """
     served = SimpleNamespace(files={}, faults=[], requests=[], headers=[], ranges=True)
 
     class Handler(BaseHTTPRequestHandler):
@@ -38,10 +41,12 @@ def http_server():
             body = body[int(wanted[1]) : int(wanted[2]) + 1] if wanted else body
             self.send_response(206 if wanted else 200)
             self.send_header("Content-Length", str(len(body)))
-            self.send_header("Accept-Ranges", "bytes" if served.ranges else "none")
+            if served.ranges is not None:
+                self.send_header("Accept-Ranges", "bytes" if served.ranges else "none")
             self.end_headers()
             if self.command == "GET":
-                self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+                with suppress(ConnectionError):  # the client may have wanted only the start
+                    self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
 
         do_HEAD = do_GET
 

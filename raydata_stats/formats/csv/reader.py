@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,7 +29,7 @@ from raydata_stats.formats.tables import arrow, checked_names, require_columns
 
 # Types are inferred from this much of a file, and its layout is checked on fewer rows.
 _SAMPLE_ROWS, _SAMPLE_BYTES, _LAYOUT_ROWS = 10_000, 4 << 20, 100
-_NUMBERS: dict[str | None, type] = {"bool": bool, "int": int, "float": float}
+_NUMBERS: dict[str | None, type] = {"bool": bool, "int": int, "float": float, None: NoneType}
 
 
 @dataclass(frozen=True)
