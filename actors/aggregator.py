@@ -13,10 +13,12 @@ import ray
 from ray.experimental import internal_kv
 
 from raydata_stats import errors
+from raydata_stats.actors.credentials import Credentials
 from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
 from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Reply, Report
 from raydata_stats.aggregation.state import AggregatorState
 from raydata_stats.aggregation.state_file import StateFile
+from raydata_stats.locations import scrubbed
 from raydata_stats.stats.summary import encode_summary
 
 if TYPE_CHECKING:
@@ -45,10 +47,10 @@ class Aggregator:
     methods use no global from the package, which would be pickled as a name that other versions may lack.
     """
 
-    def __init__(self, path: str | None) -> None:
+    def __init__(self, *arguments: Any) -> None:
         from raydata_stats.actors import aggregator
 
-        self._server = aggregator.AggregatorServer(path)
+        self._server = aggregator.AggregatorServer(*arguments)
 
     def call(self, *arguments: Any) -> tuple[Any, ...]:
         return self._server.call(*arguments)
@@ -65,7 +67,8 @@ class Aggregator:
 class AggregatorServer:
     """What runs in the actor."""
 
-    def __init__(self, path: str | None) -> None:
+    def __init__(self, path: str | None, credentials: Credentials) -> None:
+        credentials.adopt()
         context = ray.get_runtime_context()
         self._key = f"events/{context.get_actor_id()}"
         self._incarnation = uuid.uuid4().hex
@@ -139,8 +142,11 @@ class AggregatorServer:
                 self._open_events(logdir, delivered=self._state.delivered)
             except Exception as error:  # each file system has errors of its own
                 raise errors.InvalidArgumentError(
-                    f"The aggregator, on the head node, cannot write event files in {logdir}: {error}"
-                ) from error
+                    scrubbed(
+                        f"The aggregator, on the head node, cannot write event files in {logdir}: {error}",
+                        logdir,
+                    )
+                ) from None
 
     def _do_flush(self, step: int | None) -> None:
         with self._storage_lock:
@@ -172,7 +178,9 @@ class AggregatorServer:
         except errors.Error as error:
             self._load_error = error
         except Exception as error:  # each file system has errors of its own
-            self._load_error = errors.FailedPreconditionError(f"Cannot read {self._path}: {error}")
+            self._load_error = errors.FailedPreconditionError(
+                scrubbed(f"Cannot read {self._path}: {error}", self._path)
+            )
 
     def _recover(self) -> None:
         """Goes on after a restart even if the state cannot be read, since iterators are reporting."""
@@ -234,6 +242,6 @@ class AggregatorServer:
             action()
         except Exception as error:
             reason = getattr(error, "strerror", None) or error
-            self._failures[what] = f"The aggregator could not {what}: {reason}"
+            self._failures[what] = scrubbed(f"The aggregator could not {what}: {reason}", self._path or "")
         else:
             self._failures.pop(what, None)
