@@ -1,18 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# The tests that depend on the version of Ray, TensorBoard or protobuf, less those that need PyTorch or pyarrow.
+OLDEST_TESTS := tests/actors tests/cli tests/driver/test_lifecycle.py tests/driver/test_recovery.py \
+	tests/api/test_aggregator_calls.py tests/api/test_aggregator_with_iterators.py \
+	tests/report/test_event_files.py tests/stats/test_histogram_reference.py \
+	tests/formats/test_example_reference.py tests/formats/test_example_values.py \
+	-k 'not ray_train'
+
+# Installs the extra $(1) into the environment that holds the target.
 define install_extra
-test -x $(BIN)/python || $(PYTHON) -m venv .venv
-$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[$(1)]'
+test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -e '.[$(1)]'
 endef
 
-.PHONY: install run test lint
+.PHONY: install run test test-oldest lint
 
-install: .venv/.installed
+install: .venv/.installed .venv-oldest/.installed
 
 .venv/.installed: pyproject.toml
 	$(call install_extra,dev)
 	touch $@ .venv/.quickstart
+
+.venv-oldest/.installed: pyproject.toml
+	$(call install_extra,oldest)
+	touch $@
 
 # Only what the quickstart needs. The tests also need PyTorch, which is gigabytes on most Linux machines.
 .venv/.quickstart: pyproject.toml
@@ -22,10 +34,13 @@ install: .venv/.installed
 run: .venv/.quickstart
 	@$(BIN)/python examples/quickstart.py
 
-test: install
+test: .venv/.installed
 	$(BIN)/python -m pytest -q
 
-lint: install
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/python -m pytest -q $(OLDEST_TESTS)
+
+lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

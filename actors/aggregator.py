@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.experimental import internal_kv
 
 from raydata_stats import errors
+from raydata_stats.actors import ray_internals
 from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
 from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Report
 from raydata_stats.aggregation.state import AggregatorState
@@ -130,7 +130,7 @@ class Aggregator:
     def _do_delete(self) -> None:
         with self._storage_lock:
             state_file, self._state_file, self._events = self._state_file, None, None
-            internal_kv._internal_kv_del(self._key, namespace=NAMESPACE)
+            ray_internals.delete_value(self._key, NAMESPACE)
             if state_file:
                 self._attempt(f"remove {state_file.location}", state_file.remove)
 
@@ -161,7 +161,7 @@ class Aggregator:
         if self._refusal:
             self._failures["load"] = f"The aggregator no longer saves its state: {self._refusal}"
             self._refusal = None
-        if saved := internal_kv._internal_kv_get(self._key, namespace=NAMESPACE):
+        if saved := ray_internals.stored_value(self._key, NAMESPACE):
             self._attempt("write event files", lambda: self._open_events(**json.loads(saved)))
 
     def _keep_writing(self) -> None:
@@ -206,7 +206,7 @@ class Aggregator:
     def _remember_events(self, logdir: str, user_steps: bool) -> None:
         """Leaves with Ray what a restarted actor needs to go on writing."""
         position = {"logdir": logdir, "user_steps": user_steps}
-        internal_kv._internal_kv_put(self._key, json.dumps(position), namespace=NAMESPACE)
+        ray_internals.store_value(self._key, json.dumps(position), NAMESPACE)
 
     def _attempt(self, what: str, action: Callable[[], None]) -> None:
         """A failure, such as a full disk, is passed on with every answer until `action` works again."""

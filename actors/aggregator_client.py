@@ -16,6 +16,7 @@ import ray
 
 from raydata_stats import errors
 from raydata_stats.actors.aggregator import NAMESPACE, Aggregator
+from raydata_stats.actors.ray_internals import actor_id
 from raydata_stats.actors.start import (
     START_COMMAND,
     ensure_ray,
@@ -168,7 +169,7 @@ class AggregatorClient:
         if not session:
             raise errors.NotFoundError(f"{self.title} cannot be reached: its Ray is not running")
         actor = _find(self._ray_name, self._namespace)
-        if actor is None or actor._actor_id.hex() != self._actor_id:
+        if actor is None or actor_id(actor) != self._actor_id:
             raise self._gone()
         return actor
 
@@ -238,7 +239,7 @@ def _find(name: str, namespace: str) -> Any:
 
 
 def _client_of(actor: Any, name: str, namespace: str) -> AggregatorClient:
-    client = client_at(f"{actor._actor_id.hex()}/{namespace}/{name}")
+    client = client_at(f"{actor_id(actor)}/{namespace}/{name}")
     with held_session() as session:
         client._actor, client._session = actor, session
     return client

@@ -16,6 +16,8 @@ from typing import IO
 
 import numpy as np
 
+from raydata_stats.actors.leased_handle import chosen_transport_kind
+
 _ALIGNMENT = 64
 _PIECE_BYTES = 4 << 20  # of an array with gaps, this much is gathered at a time
 
@@ -24,8 +26,7 @@ _mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 def shares_memory() -> bool:
-    transport = os.environ.get("RAYDATA_STATS_TRANSPORT") or "shared_memory"
-    return transport == "shared_memory" and hasattr(os, "memfd_create")
+    return chosen_transport_kind() == "shared_memory" and hasattr(os, "memfd_create")
 
 
 def _memory_file(name: str) -> IO[bytes]:

@@ -4,12 +4,16 @@ import functools
 import os
 import socket
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ray
-from ray._private.utils import get_num_cpus
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from raydata_stats.actors.placement_group import CallersGroup, Occupant, callers_group
+from raydata_stats.actors.ray_internals import container_cores
 from raydata_stats.actors.start import ray_session
+
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 
 def node_id() -> str:
@@ -25,7 +29,7 @@ def machine_name() -> str:
 def machine_cores() -> float:
     """Those that this process may use: a container's limit counts."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return float(min(allowed or 1, max(get_num_cpus(override_docker_cpu_warning=True), 1)))
+    return float(min(allowed or 1, max(container_cores(), 1)))
 
 
 class ResourceSpec(NamedTuple):
@@ -34,16 +38,43 @@ class ResourceSpec(NamedTuple):
     resources: tuple[tuple[str, float], ...] = ()
     node: str = ""
     """Preferred, if there are no resources to decide it."""
+    group: CallersGroup | None = None
+    """Preferred, if there are resources."""
+    hide_gpus: bool = False
+
+    def grants_the_same(self, other: "ResourceSpec") -> bool:
+        """Whether a function has the same at its disposal under both, wherever it runs."""
+        return (self.resources, self.hide_gpus) == (other.resources, other.hide_gpus)
+
+    def ray_options(self, actor: Occupant) -> dict[str, Any]:
+        """For creating `actor`, which from now on counts against the group if it goes there."""
+        resources = dict(self.resources)
+        options: dict[str, Any] = {"runtime_env": {"env_vars": _NO_GPUS}} if self.hide_gpus else {}
+        if self.group and self.group.admits(actor, dict(resources)):
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(
+                self.group.group, placement_group_capture_child_tasks=True
+            )
+        else:
+            strategy = NodeAffinitySchedulingStrategy(self.node, soft=True) if self.node else "SPREAD"
+            # Ray puts an actor that asks for nothing on a random node, whatever its affinity.
+            options |= {"scheduling_strategy": strategy, "memory": 1}
+        cpus, gpus = resources.pop("CPU", 0), resources.pop("GPU", 0)
+        return options | {"num_cpus": cpus, "num_gpus": gpus, "resources": resources}
 
     def __str__(self) -> str:
         return ", ".join(f"{amount:g} {name}" for name, amount in self.resources)
 
 
 class Cluster:
-    """The nodes as they were at one moment."""
+    """The nodes as they were at the last `refresh`."""
 
-    def __init__(self) -> None:
+    def __init__(self, hide_gpus: bool = False) -> None:
         self._here = node_id()
+        self._hide_gpus = hide_gpus
+        self._group = callers_group()  # Ray tells only the thread that runs the caller's task
+        self.refresh()
+
+    def refresh(self) -> None:
         self._nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self.cores = float(sum(resources.get("CPU", 0) for resources in self._nodes.values()))
 
@@ -56,7 +87,10 @@ class Cluster:
 
     def near(self, resources: Mapping[str, float]) -> ResourceSpec:
         """For a stage, which stays beside its neighbours and the consumer."""
-        return ResourceSpec(tuple(sorted(resources.items())), "" if resources else self._here)
+        hide_gpus = self._hide_gpus and not resources.get("GPU")
+        if not resources:
+            return ResourceSpec(node=self._here, hide_gpus=hide_gpus)
+        return ResourceSpec(tuple(sorted(resources.items())), group=self._group, hide_gpus=hide_gpus)
 
     def spread(self, resources: Mapping[str, float], number: int) -> ResourceSpec:
         """For a worker. They go round the nodes that have cores, from the consumer's on."""
@@ -65,7 +99,7 @@ class Cluster:
         order = sorted(self._nodes, key=lambda node: (node < self._here, node))
         cores = [(core, node) for node in order for core in range(int(self._nodes[node].get("CPU", 0)))]
         cores.sort(key=lambda pair: pair[0])
-        return ResourceSpec(node=cores[number % len(cores)][1] if cores else self._here)
+        return self.near({})._replace(node=cores[number % len(cores)][1] if cores else self._here)
 
 
 def shortage(spec: ResourceSpec) -> str:
@@ -76,4 +110,13 @@ def shortage(spec: ResourceSpec) -> str:
     there = ", ".join(
         f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name, _ in spec.resources
     )
-    return f"each of its actors needs {spec} on one node, and the cluster has {there}"
+    reason = f"each of its actors needs {spec} on one node, and the cluster has {there}"
+    if spec.group:
+        spare = ", ".join(f"{spec.group.beside_caller(name):g} {name}" for name, _ in spec.resources)
+        return f"{reason}. The caller's placement group has {spare} beside the caller's own"
+    if ray.util.get_current_placement_group():
+        return (
+            f"{reason}. They can use the caller's placement group only if the caller was scheduled with "
+            "placement_group_capture_child_tasks=True"
+        )
+    return reason

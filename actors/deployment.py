@@ -212,7 +212,8 @@ class Deployment:
             assignment for assignment in self._workers[name] if not assignment.actor.dead
         ]
         if (missing := self._sizes[name] - len(assignments)) > 0:
-            self._cluster, wake = Cluster(), self._wake
+            self._cluster.refresh()
+            wake = self._wake
             for actor in POOL.lease([self._worker_request(step) for _ in range(missing)]):
                 assignment = self._add_worker(step, actor)
                 assignment.attached = False

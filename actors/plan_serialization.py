@@ -87,8 +87,9 @@ class PlanSerializer:
     def serialize(self, value: Any, steps: list[Step]) -> SerializedValue:
         """Pickles something made of `steps`, or says which of them is to blame."""
         arrays: list[np.ndarray] = []
+        take = arrays.append if shares_memory() else None
         try:
-            pickled = _dumps(value, arrays.append if shares_memory() else None)
+            pickled = _dumps(value, take)
         except Exception as error:
             blamed = next((step for step in steps if not _can_pickle(step.node)), steps[-1])
             raise InvalidArgumentError(

@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydata_stats.actors.actor import PipelineActor
 from raydata_stats.actors.cluster import ResourceSpec
@@ -44,21 +43,19 @@ class PooledActor:
         self.storage_count = 0
         self.released_at = 0.0
         self._watched = self._listening = False
-        resources = dict(spec.resources)
-        strategy = NodeAffinitySchedulingStrategy(spec.node, soft=True) if spec.node else "SPREAD"
+        self._killed = False
+        self.hold: futures.Future[Any] = futures.Future()
+        """Done when the lease has ended; failed if the actor has died."""
         with held_session() as self.session:
             if not self.session:
                 raise FailedPreconditionError(SHUT_DOWN)
-            actor = PipelineActor.options(  # type: ignore[attr-defined]
-                num_cpus=resources.pop("CPU", 0),
-                num_gpus=resources.pop("GPU", 0),
-                resources=resources,
-                memory=1,  # Ray puts an actor that asks for nothing on a random node, whatever its affinity
-                scheduling_strategy=strategy,
-            )
+            actor = PipelineActor.options(**spec.ray_options(self))  # type: ignore[attr-defined]
             self.handle = LeasedHandle(actor.remote(), 0, Endpoint())
-        self.hold: futures.Future[Any] = futures.Future()
-        """Done when the lease has ended; failed if the actor has died."""
+
+    @property
+    def gone(self) -> bool:
+        """Whether it holds its resources no longer."""
+        return self._killed or self.dead
 
     def lease(self, request: ActorRequest, transport_kind: str) -> "PooledActor":
         self.handle, self.role = (
@@ -87,7 +84,7 @@ class PooledActor:
         """0 if it cannot serve the request, and more the better it can."""
         if (
             any(storage in self.storages for storage in request.storages)
-            and self.spec.resources == request.spec.resources
+            and self.spec.grants_the_same(request.spec)
         ):
             return 3
         if self.spec != request.spec or self.storages:
@@ -95,6 +92,7 @@ class PooledActor:
         return 2 if self.role == request.role else 1
 
     def kill(self) -> None:
+        self._killed = True
         with suppress(Exception), held_session() as session:
             if session == self.session:
                 ray.kill(self.handle.ray_handle)

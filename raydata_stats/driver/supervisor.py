@@ -113,7 +113,7 @@ class Supervisor:
         if self._serialized is not None:
             if ray_session() != self._session:
                 raise FailedPreconditionError(SHUT_DOWN)
-            nodes = cluster.Cluster()
+            nodes = cluster.Cluster(self._plan.options.hide_gpus)
             self.description.cores = nodes.cores or self.description.machine_cores
             asking = {step.name: step.node.workers.resources for step in self._plan.step.walk()}
             room = {name: nodes.room_for(resources) for name, resources in asking.items() if resources}

@@ -1,11 +1,13 @@
-"""Pickling elements and errors, which may be instances of a script's own classes."""
+"""Pickling elements and errors, which may be instances of a script's own classes.
+
+Only private names give cloudpickle's id for such a class. They are looked up when one is met, not on import.
+"""
 
 import functools
 import io
 from typing import Any
 
 import cloudpickle
-from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID, _get_or_create_tracker_id
 
 
 class Pickler(cloudpickle.Pickler):
@@ -20,12 +22,12 @@ class Pickler(cloudpickle.Pickler):
 
 @functools.lru_cache(maxsize=64)
 def _by_value(kind: type) -> tuple[str, bytes]:
-    return _get_or_create_tracker_id(kind), cloudpickle.dumps(kind)
+    return cloudpickle.cloudpickle._get_or_create_tracker_id(kind), cloudpickle.dumps(kind)
 
 
 def known_class(identity: str, pickled: bytes) -> Any:
     """Cache files name this function, so it must stay here."""
-    known = _DYNAMIC_CLASS_TRACKER_BY_ID.get(identity)
+    known = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(identity)
     return cloudpickle.loads(pickled) if known is None else known
 
 
