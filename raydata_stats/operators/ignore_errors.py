@@ -19,6 +19,10 @@ class IgnoreErrors(Operator):
     def identity(self) -> str:
         return "IgnoreErrors()"
 
+    @property
+    def checks_replay(self) -> bool:
+        return True
+
     def run(self, context: Context, saved: Any) -> StageLoop:
         source = context.open(saved)
         context.saves(source.position)
@@ -28,7 +32,9 @@ class IgnoreErrors(Operator):
                     logging.getLogger("raydata_stats").warning(
                         "Ignored an error of %s: %r", got.stage, got.error
                     )
-                context.replaced(source, 1).count(f"{got.stage}: {type(got.error).__name__}")
+                entries = context.replaced(source, 1)
+                entries.count(f"{got.stage}: {type(got.error).__name__}")
+                entries.dropped_error()
             else:
                 context.one_each(source, got)
             yield

@@ -17,8 +17,8 @@ class Inner(NamedTuple):
     """Of the input element that the dataset was made from."""
     source: Input
 
-    def saved(self) -> tuple[Position, Position, Mapping[str, str]]:
-        return self.origin, self.source.position(), self.source.epoch_context.facts
+    def saved(self) -> tuple[Position, tuple[Any, ...], Mapping[str, str]]:
+        return self.origin, tuple(self.source.position()), self.source.epoch_context.facts
 
 
 class InnerDatasets:
@@ -85,9 +85,9 @@ def reopened(
     for number, index in wanted:
         origin, inner_position, facts = saved[index]
         made: Any = None
-        for _ in context.replay(outer, number):
+        for _ in context.replay(outer, Position(*origin)):
             yield
-        for got in context.replay(outer, number + 1):
+        for got in context.replay(outer, Position(number + 1, None, 0, False)):
             if got:
                 made = (
                     got if isinstance(got, Failure) else as_items(context.call_again(call, got).parts)[0][0]
@@ -99,6 +99,6 @@ def reopened(
     if (until := Position(*position)).ended:
         outer.close()
         return context.open(until), slots
-    for _ in context.replay(outer, until.used):
+    for _ in context.replay(outer, until):
         yield
     return outer, slots

@@ -1,5 +1,8 @@
 """The source that reads files of any format."""
 
+import sys
+import time
+from bisect import bisect_left
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,15 +15,34 @@ from raydata_stats.engine.blocks import (
 )
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.emitter import Entries
+from raydata_stats.engine.history import Progress
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import NotFoundError
 from raydata_stats.formats.format import Format, Piece
 from raydata_stats.formats.paths import checksum_of_names
 from raydata_stats.operators.shard import every_nth
+from raydata_stats.stats.traits import Trait
+
+
+@dataclass(slots=True)
+class _Place:
+    file: int = 0
+    cursor: Any = None
+    """The format's own, from before the piece in hand."""
+    done: int = 0
+    """The records after `cursor` that have gone out."""
+    seen: int = 0
+    """The records so far, in all files."""
+
+    @property
+    def position(self) -> int:
+        return self.seen + self.file
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Files(Operator):
+    traits = frozenset({Trait.PARALLEL_READS})
+
     paths: tuple[str, ...]
     format: Format
     pattern: str
@@ -48,44 +70,65 @@ class Files(Operator):
         try:
             yield from self.format.read(path, cursor)
         except NotFoundError as error:
-            reason = (
+            raise NotFoundError(
                 f"{error}. It was there for the process that built the dataset, but not for this stage, on "
                 f"{machine}. Either it was removed, or only the driver can see that path: on a cluster, "
                 "use a shared folder or an object store"
-            )
-            yield Piece(NotFoundError(reason), np.zeros(1, np.int64), None)
-        except Exception as error:
-            yield Piece(error, np.zeros(1, np.int64), None)
+            ) from None
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        """Saves the cursor before the piece in hand, and how many records after it have gone out."""
-        file, cursor, done, seen = saved or (0, None, 0, 0)
-        context.saves(lambda: (file, cursor, done, seen))
-        while file < len(self.paths):
-            with closing(self._pieces(self.paths[file], cursor, context.machine)) as pieces:
-                for records, sizes, following in pieces:
-                    while done < len(sizes):
-                        stop = min(done + context.room * self.stride[0], len(sizes))
-                        if isinstance(records, Exception):
-                            entries = context.emit(context.failure(records))
-                        else:
-                            entries = self._emit(context, records.slice(done, stop), seen)
-                            entries.count("records_read")
-                            seen += stop - done
-                        entries.count("bytes_read", sizes[done:stop])
-                        context.count_read(int(sizes[done:stop].sum()))
-                        done = stop
-                        if done < len(sizes):
-                            yield
-                    if following is None:
-                        break
-                    cursor, done = (
-                        following,
-                        done - len(sizes),
-                    )  # pieces may be smaller than when it was saved
-                    yield
-            file, cursor, done = file + 1, None, 0
+        """An error that is raised ends its file, and takes up a position as each record does."""
+        at, progress = _Place(*saved or ()), context.progress()
+        context.saves(lambda: (at.file, at.cursor, at.done, at.seen))
+        repeats, tries = progress.repeats, 0
+        failed_before = sorted(repeats.failures)
+        while at.file < len(self.paths):
+            following = bisect_left(failed_before, at.position)
+            end = failed_before[following] if following < len(failed_before) else sys.maxsize
+            began, error = at.position, None
+            try:
+                yield from self._read(context, at, progress, end)
+            except Exception as raised:
+                error = raised
+            tries = tries + 1 if at.position == began else 1
+            if at.position == end:
+                error = repeats.error(end)
+            elif error is not None and at.position < repeats.until and tries <= len(repeats.delays):
+                time.sleep(repeats.delays[tries - 1])
+                continue
+            if error is not None:
+                entries = context.emit(failure := context.failure(error))
+                entries.count("bytes_read", np.zeros(1, np.int64))
+                entries.reached(progress, at.position, failure)
+            at.file, at.cursor, at.done, tries = at.file + 1, None, 0, 0
             yield
+
+    def _read(self, context: Context, at: _Place, progress: Progress, end: int) -> StageLoop:
+        """The rest of one file, but no further than the position `end`."""
+        if at.position == end:
+            return
+        with closing(self._pieces(self.paths[at.file], at.cursor, context.machine)) as pieces:
+            for records, sizes, cursor in pieces:
+                while (start := at.done) < len(sizes):
+                    if isinstance(records, Exception):
+                        entries, at.done = context.emit(context.failure(records)), 1
+                    elif at.position == end:
+                        return
+                    else:
+                        count = min(context.room * self.stride[0], len(sizes) - start, end - at.position)
+                        entries = self._emit(context, records.slice(start, start + count), at.seen)
+                        entries.count("records_read")
+                        entries.reached(progress, at.position)
+                        at.done, at.seen = start + count, at.seen + count
+                    entries.count("bytes_read", sizes[start : at.done])
+                    context.count_read(int(sizes[start : at.done].sum()))
+                    if at.done < len(sizes):
+                        yield
+                # If this piece is smaller than the one that was saved, the rest of `done` is in the next.
+                at.cursor, at.done = cursor, at.done - len(sizes)
+                if context.room < len(sizes) // self.stride[0]:  # rather than cut the next piece in two
+                    context.cut()
+                yield
 
     def _emit(self, context: Context, records: Block, seen: int) -> Entries:
         count, index = self.stride

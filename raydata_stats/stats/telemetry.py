@@ -4,33 +4,35 @@ Unlike the ledger, these include read-ahead. Each duration is read from one proc
 """
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from raydata_stats import released_names
 from raydata_stats.stats.histogram import Histogram
+from raydata_stats.stats.traits import Trait
 
 
 class _Plain:
     """Converts a dataclass to and from JSON-like data. Unknown fields are ignored, missing ones default."""
 
     def to_plain(self) -> dict[str, Any]:
-        return {name: _plain(value) for name, value in vars(self).items()}
+        return {name: _encoded(value) for name, value in vars(self).items()}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
         known = (item for item in fields(cls) if item.name in plain)  # type: ignore[arg-type]
-        return cls(**{item.name: _revived(item.type, plain[item.name]) for item in known})
+        return cls(**{item.name: _decoded(item.type, plain[item.name]) for item in known})
 
 
-def _plain(value: Any) -> Any:
+def _encoded(value: Any) -> Any:
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_encoded(item) for item in value]
     return value.to_plain() if isinstance(value, _Plain | Histogram) else value
 
 
-def _revived(kind: Any, value: Any) -> Any:
+def _decoded(annotation: Any, value: Any) -> Any:
     if isinstance(value, list):
-        return [_revived(kind.__args__[0], item) for item in value]
-    return kind.from_plain(value) if hasattr(kind, "from_plain") else value
+        return [_decoded(annotation.__args__[0], item) for item in value]
+    return annotation.from_plain(value) if hasattr(annotation, "from_plain") else value
 
 
 @dataclass
@@ -96,9 +98,45 @@ class StageStats(_Plain):
     """Own time per call where the stage calls a function, else per output element."""
     stuck: float = 0.0
     """How long the piece of work now in hand has lasted."""
+    replaying: bool = False
+    """Whether it is running its input again, to get back to where it was."""
     fill: float = 0.0
     """A prefetch's buffer fill (0 to 1), summed over `elements_out` elements."""
     restarts: int = 0
+    traits: list[str] = field(default_factory=list)
+    """The values of its operator's `Trait`s."""
+
+    @property
+    def prefetches(self) -> bool:
+        return Trait.PREFETCHES in self.traits
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        return super().from_plain(_with_traits(plain))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_with_traits(state))
+
+
+# Release 0.1 saved and sent only a stage's kind. No later operator belongs in this table.
+_RELEASED_KINDS = {
+    Trait.PREFETCHES: ("Prefetch",),
+    Trait.RUNS_DOWNSTREAM: ("Prefetch", "Indices"),
+    Trait.PARALLEL_CALLS: ("Map", "ParallelMap", "MapAndBatch", "RandomMap", "ParseExample", "Source"),
+    Trait.PARALLEL_READS: ("TFRecord", "TextLine", "Csv", "JsonLines", "Parquet"),
+    Trait.PARALLEL_DATASETS: ("Interleave", "ParallelInterleaveV2"),
+    Trait.SHUFFLES: ("Shuffle",),
+    Trait.FILTERS: ("Filter",),
+    Trait.CACHES: ("Cache",),
+    Trait.UNCACHEABLE: ("Shuffle", "RandomMap", "Repeat"),
+}
+
+
+def _with_traits(stage: dict[str, Any]) -> dict[str, Any]:
+    if "traits" in stage:
+        return stage
+    traits = sorted(trait.value for trait, kinds in _RELEASED_KINDS.items() if stage.get("kind") in kinds)
+    return stage | {"traits": traits}
 
 
 @dataclass
@@ -154,3 +192,7 @@ class RunStats(_Plain):
     stages: list[StageStats] = field(default_factory=list)
     """Each stage comes after its inputs and its inner datasets' stages; the last feeds the consumer."""
     series: list[TimelinePoint] = field(default_factory=list)
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = released_names.module_getattr(__name__)

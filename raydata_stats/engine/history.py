@@ -1,0 +1,130 @@
+"""What a run has done so far, so that a replay of it does the same.
+
+Stages that call a function or read a file record two things in the ledger: how far they have got, as
+*marks*, and where they failed. Both reach the loop with the items, and go back upstream as a `History`
+when a stream is opened to resume or to recover.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.node import Step
+from raydata_stats.errors import StageDiedError
+from raydata_stats.stats.ledger import FAILED, MARK, Key, Ledger, Series
+from raydata_stats.stats.run_length import counting
+
+PASS, POSITION, CHECKSUM = "pass", "position", "checksum"
+"""The kinds of mark."""
+_RETRY_SECONDS = (0.0, 0.25, 1.0)
+_QUICK_RETRIES = (0.0, 0.0)
+
+Path = tuple[int, ...]
+
+
+class PastFailure(NamedTuple):
+    step: str
+    path: Path
+    position: int
+    died: bool
+    """Whether it was a `StageDiedError`, which `ignore_errors` lets through."""
+
+
+class Repeats(NamedTuple):
+    """What one pass of one step is to do again."""
+
+    failures: Mapping[int, bool] = {}
+    """The positions that failed, and whether by a death."""
+    until: float = 0
+    """Every other position below this one worked."""
+    delays: tuple[float, ...] = ()
+    """Seconds before each further try, if one of those fails now."""
+
+    def between(self, start: int, stop: int) -> "Repeats | None":
+        if start >= self.until and not self.failures:
+            return None
+        failures = {at: self.failures[at] for at in range(start, stop) if at in self.failures}
+        return self._replace(failures=failures) if failures or start < self.until else None
+
+    def error(self, position: int) -> Exception:
+        """The loop has had the real error, so this one is dropped with the rest of the replay."""
+        return (StageDiedError if self.failures[position] else RuntimeError)("it failed here before")
+
+
+class History(NamedTuple):
+    failures: Mapping[tuple[str, Path], Mapping[int, bool]] = {}
+    """By step and pass."""
+    marks: Mapping[str, Any] = {}
+    """The last of each, as the loop saw them."""
+    seen_before: bool = False
+    """For an inner dataset, whose steps do not mark their position: whether it was opened before."""
+
+    @classmethod
+    def of(cls, failures: list[PastFailure], marks: Mapping[str, Any]) -> "History":
+        by_pass: dict[tuple[str, Path], dict[int, bool]] = {}
+        for step, path, position, died in failures:
+            by_pass.setdefault((step, tuple(path)), {})[position] = died
+        return cls(by_pass, marks)
+
+    def listed(self) -> list[PastFailure]:
+        return [
+            PastFailure(*key, *failure)
+            for key, failures in self.failures.items()
+            for failure in failures.items()
+        ]
+
+    def repeats(self, step: Step, path: Path) -> Repeats:
+        failures = self.failures.get((step.id, path), {})
+        if step.parent:  # it may run past where it had got, so a real error must not cost a wait
+            return Repeats(failures, np.inf if self.seen_before else 0, _QUICK_RETRIES)
+        last = tuple(self.marks.get(mark_name(step, PASS), ()))
+        until = self.marks.get(mark_name(step, POSITION), 0) if path == last else np.inf if path < last else 0
+        return Repeats(failures, until, _RETRY_SECONDS)
+
+    def inside(self, step: Step, path: Path, number: int) -> "History":
+        """For the dataset that `step` makes from its input item `number`."""
+        if not self.marks:
+            return self
+        return self._replace(seen_before=number < self.repeats(step, path).until)
+
+
+def mark_name(step: Step, kind: str) -> str:
+    return f"{step.id} {kind}"
+
+
+def mark_key(step: Step, kind: str) -> Key:
+    return Key(MARK, mark_name(step, kind), step.label)
+
+
+class Progress:
+    """Records how far one pass of a step has got, and where it failed."""
+
+    def __init__(self, step: Step, path: Path, history: History) -> None:
+        self.repeats = history.repeats(step, path)
+        self._step = step
+        self._path = path
+        self._begun = False
+
+    def record(self, ledger: Ledger, first: int, failures: Mapping[int, Failure]) -> None:
+        """The items of `ledger` are at the positions from `first` on. `failures` are by position too."""
+        if not self._step.parent:
+            if not self._begun:
+                ledger.add(mark_key(self._step, PASS), Series(np.fromiter([self._path], object, 1)))
+            self._begun = True
+            ledger.add(mark_key(self._step, POSITION), Series(counting(first + 1, len(ledger))))
+        if new := [at for at in failures if at not in self.repeats.failures]:
+            entries = (self._entry(at, failures[at]) for at in new)
+            counts = np.bincount(np.subtract(new, first), minlength=len(ledger))
+            ledger.add(Key(FAILED, ""), Series.counted(np.fromiter(entries, object, len(new)), counts))
+
+    def _entry(self, position: int, failure: Failure) -> tuple[PastFailure, Failure | None]:
+        """With the failure itself if this call may have worked before, for the replay to raise."""
+        past = PastFailure(self._step.id, self._path, position, isinstance(failure.error, StageDiedError))
+        return past, failure if position < self.repeats.until else None
+
+
+def failures_in(ledger: Ledger) -> list[tuple[PastFailure, Failure | None]]:
+    series = ledger.series.get(Key(FAILED, ""))
+    return [] if series is None else list(series.values)  # type: ignore[arg-type]
