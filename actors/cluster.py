@@ -114,9 +114,4 @@ def shortage(spec: ResourceSpec) -> str:
     if spec.group:
         spare = ", ".join(f"{spec.group.beside_caller(name):g} {name}" for name, _ in spec.resources)
         return f"{reason}. The caller's placement group has {spare} beside the caller's own"
-    if ray.util.get_current_placement_group():
-        return (
-            f"{reason}. They can use the caller's placement group only if the caller was scheduled with "
-            "placement_group_capture_child_tasks=True"
-        )
     return reason

@@ -23,37 +23,52 @@ class CallersGroup:
     Ray's own figures lag behind actors that were just made or ended, so they are read only once.
     """
 
-    def __init__(self, group: Any) -> None:
-        self.group = group
+    def __init__(self, group: Any, captures: bool) -> None:
+        """`captures` says that the caller was scheduled to have its children in the group, as Tune's are."""
+        self.group, self._captures = group, captures
         self._bundles: list[dict[str, float]] = group.bundle_specs
         total: Counter[str] = Counter()
         for bundle in self._bundles:
             total.update(bundle)
         total.subtract(ray.get_runtime_context().get_assigned_resources())
         self._beside_caller = dict(total)
-        free = ray.available_resources()
-        self._spare = {
-            name: min(amount, free.get(f"{name}_group_{group.id.hex()}", 0)) for name, amount in total.items()
-        }
+        free, identity = ray.available_resources(), group.id.hex()
+        self._spare_by_bundle = [
+            {name: free.get(f"{name}_group_{index}_{identity}", 0) for name in bundle}
+            for index, bundle in enumerate(self._bundles)
+        ]
+        self._spare = {name: min(total[name], free.get(f"{name}_group_{identity}", 0)) for name in total}
         self._occupants: weakref.WeakKeyDictionary[Occupant, Mapping[str, float]]
         self._occupants = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def admits(self, actor: Occupant, resources: Mapping[str, float]) -> bool:
-        """Counts a new actor in if there is room, or if it can only hope for room here."""
-        if not any(_fits(resources, bundle) for bundle in self._bundles):
-            return False
+        """Whether a new actor should go into the group. If so, it is counted in."""
         with self._lock:
-            left = Counter(self._spare)
-            for occupant, held in list(self._occupants.items()):
-                if not occupant.gone:
-                    left.subtract(held)
-            admitted = _fits(resources, left) or (
-                _fits(resources, self._beside_caller) and not _fits(resources, _outside_groups())
-            )
+            if self._has_room(resources):
+                # Without capture, the room may be meant for something else, so it is the last choice.
+                admitted = self._captures or not _fits(resources, ray.available_resources())
+            else:
+                admitted = self._captures and self._is_only_hope(resources)
             if admitted:
                 self._occupants[actor] = resources
         return admitted
+
+    def _has_room(self, resources: Mapping[str, float]) -> bool:
+        """Packs the living occupants and the new actor into the bundles, each into the first that fits."""
+        total, bundles = Counter(self._spare), [Counter(spare) for spare in self._spare_by_bundle]
+        for held in [held for occupant, held in list(self._occupants.items()) if not occupant.gone]:
+            total.subtract(held)
+            next((bundle for bundle in bundles if _fits(held, bundle)), Counter()).subtract(held)
+        return _fits(resources, total) and any(_fits(resources, bundle) for bundle in bundles)
+
+    def _is_only_hope(self, resources: Mapping[str, float]) -> bool:
+        """Whether the actor would fit once the group's other actors have ended, and nowhere outside."""
+        return (
+            any(_fits(resources, bundle) for bundle in self._bundles)
+            and _fits(resources, self._beside_caller)
+            and not _fits(resources, _outside_groups())
+        )
 
     def beside_caller(self, name: str) -> float:
         """How much of a resource the group has that the caller itself does not hold."""
@@ -61,11 +76,10 @@ class CallersGroup:
 
 
 def callers_group() -> CallersGroup | None:
-    """As in Ray, a group is shared with the caller's children only if it captures them, as Tune's do."""
     group = ray.util.get_current_placement_group()
-    if group is None or not ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
+    if group is None:
         return None
-    return _known_group(group)
+    return _known_group(group, ray.get_runtime_context().should_capture_child_tasks_in_placement_group)
 
 
 _known_group = functools.lru_cache(maxsize=16)(CallersGroup)

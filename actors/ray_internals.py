@@ -1,13 +1,14 @@
 """Every use of a private name of Ray's.
 
-Each is looked up when it is needed, so the package can be imported under a Ray that has moved one.
+Each is looked up when it is needed, so the package can be imported under a Ray that has moved one. Where a
+name only refines something, the package also runs without it.
 """
 
 import logging
 import os
 import signal
 import threading
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import ray
@@ -25,8 +26,8 @@ _TOUCHED_VARIABLES = (
 
 def connection_id() -> str:
     """An id of this process's connection to a node, or "". Unlike the runtime context, it starts no Ray."""
-    worker = ray._private.worker.global_worker
     with suppress(AttributeError):  # another thread is shutting Ray down
+        worker = ray._private.worker.global_worker
         if worker.connected:
             return f"{worker.node.session_name}/{worker.worker_id.hex()}"
     return ""
@@ -34,7 +35,7 @@ def connection_id() -> str:
 
 def shutdown_lock() -> AbstractContextManager[Any]:
     """`ray.shutdown()` waits while this is held."""
-    return ray._private.worker._connect_or_shutdown_lock
+    return getattr(ray._private.worker, "_connect_or_shutdown_lock", None) or nullcontext()
 
 
 def started_here() -> bool:
@@ -48,7 +49,11 @@ def recorded_address() -> str | None:
 
 
 def container_cores() -> float:
-    return ray._private.utils.get_num_cpus(override_docker_cpu_warning=True)
+    """The cores of this process's container, or else of its machine."""
+    try:
+        return ray._private.utils.get_num_cpus(override_docker_cpu_warning=True)
+    except AttributeError:
+        return os.cpu_count() or 1
 
 
 def actor_id(handle: Any) -> str:

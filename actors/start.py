@@ -23,6 +23,8 @@ from raydata_stats.errors import FailedPreconditionError, InvalidArgumentError, 
 # The first command fails where tokens are off, as they are by default in older Rays.
 START_COMMAND = "ray get-auth-token --generate >/dev/null 2>&1; ray start --head"
 
+_OWN_LABEL = "raydata-stats/own"  # on the node of a Ray that this package started for one script
+
 _lock = threading.RLock()
 _forked_from = ""
 
@@ -46,33 +48,33 @@ def ensure_ray() -> None:
     with _lock:
         if find_ray():
             return
-        address = os.environ.get("RAY_ADDRESS")
-        if address == "auto":
-            raise NotFoundError(
-                "RAY_ADDRESS is 'auto', and no Ray is running on this machine. Unset it to let the script "
-                f"start its own, or start one first: {START_COMMAND}"
-            )
-        if address != "local":
-            _check_for_other_ranks()
+        if os.environ.get("RAY_ADDRESS") != "local":
+            _check_that_own_ray_is_meant()
         ray_internals.create_token()
-        _on_lasting_thread(  # its workers share this process's files and Python, so nothing is uploaded
-            lambda: ray_internals.quiet_init("local", loopback=True, upload=False, include_dashboard=False)
-        )
+        options: dict[str, Any] = {"include_dashboard": False, "labels": {_OWN_LABEL: "true"}}
+        # Its workers share this process's files and Python, so nothing is uploaded.
+        _on_lasting_thread(lambda: ray_internals.quiet_init("local", loopback=True, upload=False, **options))
 
 
-def _check_for_other_ranks() -> None:
+def _check_that_own_ray_is_meant() -> None:
     if ranks.under_torchrun():
         raise FailedPreconditionError(
             "No Ray is running, and under torchrun each rank would start its own. "
             f"Start one for all ranks first: {START_COMMAND}"
         )
     if ranks.one_of_several():
-        warnings.warn(
-            "This process seems to be one of a job's several, and is starting a Ray of its own, so its "
-            "statistics will not merge with the others'. Set RAY_ADDRESS=local if that is meant. Otherwise "
-            f"set RAY_ADDRESS to a cluster for them all, or start one before the job: {START_COMMAND}",
-            stacklevel=1,
-        )
+        sign = "This process seems to be one rank of several"
+    elif os.environ.get("RAY_ADDRESS") == "auto":
+        sign = "RAY_ADDRESS is 'auto'"
+    else:
+        return
+    warnings.warn(
+        f"{sign}, but no Ray cluster was found. It is starting a Ray of its own, so its statistics will not "
+        "merge with those of other processes. If that is meant, set RAY_ADDRESS=local. Otherwise set "
+        f"RAY_ADDRESS to a cluster's host:port, or start one before the job: {START_COMMAND}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def find_ray() -> bool:
@@ -82,7 +84,7 @@ def find_ray() -> bool:
             return True
         address = os.environ.get("RAY_ADDRESS") or _started_cluster()
         if address == "auto":
-            address = _started_cluster() or _only_running()
+            address = _started_cluster() or _only(_running(without_own=True))
         if address is None or address == "local":
             return False
         _join(address, upload=True)
@@ -96,7 +98,7 @@ def join_ray(address: str | None) -> None:
             return
         address = address or os.environ.get("RAY_ADDRESS")
         if address in (None, "", "auto", "local"):
-            address = _started_cluster() or _only_running()
+            address = _started_cluster() or _only(_running())
         if address is None:
             raise NotFoundError(
                 "No Ray is running on this machine. An aggregator lives as long as its cluster: to read one "
@@ -133,11 +135,14 @@ def held_session() -> Iterator[str]:
         yield ray_session()
 
 
-def _running() -> list[str]:
+def _running(without_own: bool = False) -> list[str]:
     """The addresses of every Ray with a node on this machine. Each node has a process called raylet."""
-    commands = (process.info["cmdline"] or [""] for process in psutil.process_iter(["cmdline"]))
-    words = (word for command in commands if Path(command[0]).stem == "raylet" for word in command)
-    return sorted({word.partition("=")[2] for word in words if word.startswith("--gcs-address=")})
+    addresses = set()
+    for process in psutil.process_iter(["cmdline"]):
+        program, *words = process.info["cmdline"] or [""]
+        if Path(program).stem == "raylet" and not (without_own and _OWN_LABEL in " ".join(words)):
+            addresses |= {word.partition("=")[2] for word in words if word.startswith("--gcs-address=")}
+    return sorted(addresses)
 
 
 def _started_cluster() -> str | None:
@@ -146,8 +151,8 @@ def _started_cluster() -> str | None:
     return address if address and address in _running() and _answers(address) else None
 
 
-def _only_running() -> str | None:
-    addresses = [address for address in _running() if _answers(address)]
+def _only(running: list[str]) -> str | None:
+    addresses = [address for address in running if _answers(address)]
     if len(addresses) > 1:
         raise FailedPreconditionError(
             f"Several Rays are running on this machine; give one's address: {', '.join(addresses)}"

@@ -7,7 +7,8 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from raydata_stats.actors import aggregator_client
-from raydata_stats.actors.start import default_rank, find_ray
+from raydata_stats.actors.ranks import default_rank
+from raydata_stats.actors.start import find_ray
 from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
 from raydata_stats.driver import reporting
 from raydata_stats.errors import InvalidArgumentError, whole_number

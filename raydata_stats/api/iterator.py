@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, Self
 
-from raydata_stats.actors.start import default_rank
+from raydata_stats.actors.ranks import default_rank
 from raydata_stats.driver import checkpoint
 from raydata_stats.driver.run import Run
 from raydata_stats.engine.chunk import START, Position

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
-from raydata_stats.actors.start import default_rank
+from raydata_stats.actors.ranks import default_rank
 from raydata_stats.driver.collector import StatsCollector
 from raydata_stats.driver.failure_log import FailureLog
 from raydata_stats.driver.monitor import Monitor

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
-from raydata_stats.actors.start import default_rank
+from raydata_stats.actors.ranks import default_rank
 from raydata_stats.driver.collector import StatsCollector
 from raydata_stats.driver.monitor import Monitor
 from raydata_stats.stats.ledger import Ledger, Scope

@@ -10,7 +10,8 @@ import psutil
 import pytest
 from reporters import output_of, points, start_script
 
-from raydata_stats.actors.start import START_COMMAND, default_rank
+from raydata_stats.actors.ranks import default_rank
+from raydata_stats.actors.start import START_COMMAND
 from raydata_stats.aggregation.state_file import read_snapshot
 
 
