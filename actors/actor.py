@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import ray
@@ -12,9 +12,10 @@ import ray
 from raydata_stats.actors.array_files import release_mappings
 from raydata_stats.actors.edge import Reply
 from raydata_stats.actors.jobs import ActorTelemetry, Replies
+from raydata_stats.actors.leased_handle import LeasedHandle
 from raydata_stats.actors.memory_maps import keep_freed_memory
 from raydata_stats.actors.plan_serialization import DriverEnvironment
-from raydata_stats.actors.transport import socket_scope
+from raydata_stats.actors.transport import Transport, socket_scope
 from raydata_stats.actors.unix_rpc import Endpoint, Server
 from raydata_stats.engine.chunk import Position
 from raydata_stats.engine.dataset_storage import DatasetStorage
@@ -32,6 +33,7 @@ class _Stream:
         self.replies: Replies | None = None
         self.index = -1
         self.reply = _REFUSED
+        self.thread = threading.get_ident()
 
     def close(self) -> None:
         self.token.cancel()
@@ -49,6 +51,8 @@ class PipelineActor:
         self._lease = self._stopped = self._cancelled = 0
         self._stream = _Stream(0, CancelToken())
         self._storages: dict[str, DatasetStorage] = {}
+        self._endpoint = Endpoint()
+        self._socket_thread = 0
         self._busy = threading.Lock()
         self._changed = threading.Condition()
         sys.setswitchinterval(0.001)  # or a thread back from waiting stands 5 ms behind any that computes
@@ -60,10 +64,12 @@ class PipelineActor:
 
     def listen(self, lease: int, endpoint: Endpoint) -> None:
         """From now on, also takes calls through a Unix socket."""
+        self._endpoint = endpoint
         with suppress(OSError):  # callers then go through Ray
             Server(endpoint, socket_scope(), self._dispatch)
 
     def _dispatch(self, method: str, *arguments: Any) -> Any:
+        self._socket_thread = threading.get_ident()
         try:
             return getattr(self, method)(*arguments)
         except SystemExit:  # a function's `sys.exit()` ends the actor, as it does in a Ray call
@@ -107,6 +113,20 @@ class PipelineActor:
     def _next(self, stream: _Stream, start: tuple[EpochContext, Position]) -> Reply:
         stream.replies = stream.replies or self._job.open(*start, stream.token)
         return stream.replies.next()
+
+    def close_stream(self, lease: int) -> None:
+        with self._busy:
+            self._stream.close()
+
+    def _close_on_its_thread(self, lease: int) -> None:
+        """A generator may hold what only its own thread can close, such as a sqlite connection."""
+        with self._busy:
+            stream = self._stream
+        if stream.replies is not None and not stream.reply.last:
+            kind = "socket" if stream.thread == self._socket_thread else "ray"
+            itself = LeasedHandle(ray.get_runtime_context().current_actor, lease, self._endpoint, kind)
+            with closing(Transport(itself)) as transport:
+                transport.call("close_stream").result()
 
     def work(self, lease: int, *task: Any) -> Any:
         with self._busy:
@@ -171,6 +191,7 @@ class PipelineActor:
         """
         with self._changed:
             self._changed.wait_for(lambda: self._stopped >= lease)
+        self._close_on_its_thread(lease)
         with self._busy:
             self._stream.close()
             job, self._job, self._stream = self._job, None, _Stream(0, CancelToken())

@@ -1,5 +1,6 @@
 """The worker actors of a parallel map, as its stage sees them."""
 
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -20,12 +21,14 @@ class ActorWorker:
     def __init__(self, handle: LeasedHandle, label: str) -> None:
         self.lost = False
         self.transport = Transport(handle)
+        self._handle = handle
+        self._last: Future[Any] | None = None
         self._label = label
         self._handoff = 0.0
 
     def submit(self, task: Task) -> Future[Any]:
         began = time.thread_time()
-        future = self.transport.call(
+        future = self._last = self.transport.call(
             "work", serialize(Chunk([task.block]), self._label), task.first, task.entropy
         )
         self._handoff += time.thread_time() - began
@@ -36,7 +39,7 @@ class ActorWorker:
         if isinstance(error := finished.exception(), CallError):  # the worker itself is alive
             raise StreamAborted(failure=Failure(error, self._label))
         if finished.exception() is not None:
-            self.lost = True
+            self.dismiss()  # its process may be alive, with only the socket broken
             raise WorkerLost
         if isinstance(answer := finished.result(), StreamAborted):
             raise answer
@@ -44,28 +47,47 @@ class ActorWorker:
         results, handoff, self._handoff = deserialize(serialized), self._handoff, 0.0
         return outcome._replace(results=results, handoff=handoff + time.thread_time() - began)
 
+    @property
+    def idle(self) -> bool:
+        return self._last is None or self._last.done()
+
+    def dismiss(self) -> None:
+        """Ends its lease. The consumer's process then ends the actor, and starts another if it needs one."""
+        if not self.lost:
+            self.lost = True
+            self.transport.close()
+            self._handle.call("stop", False)
+
 
 class ActorWorkerPool:
-    """It serves every pass of its stage. The consumer's process adds its workers, and replaces the dead."""
+    """It serves every pass of its stage. The consumer's process chooses its workers."""
 
     def __init__(self, label: str) -> None:
-        self.size = 0
         self._label = label
-        self._workers: list[ActorWorker] = []
+        self._serving: dict[str, ActorWorker] = {}  # by the name of their endpoint
+        self._leaving: list[ActorWorker] = []
+        self._lock = threading.Lock()
 
-    def add(self, handles: Sequence[LeasedHandle], size: int) -> None:
-        self._workers = self._alive() + [ActorWorker(handle, self._label) for handle in handles]
-        self.size = size
-
-    def _alive(self) -> list[ActorWorker]:
-        return [worker for worker in self._workers if not worker.lost]
+    def assign(self, handles: Sequence[LeasedHandle]) -> None:
+        """From now on only these get tasks. The others are dismissed once they have done theirs."""
+        with self._lock:
+            known = self._serving
+            self._serving = {
+                handle.endpoint.name: known.pop(handle.endpoint.name, None) or ActorWorker(handle, self._label)
+                for handle in handles
+            }
+            self._leaving += known.values()
 
     def workers(self) -> Sequence[ActorWorker]:
-        return self._alive()[: self.size]
+        with self._lock:
+            for worker in [worker for worker in self._leaving if worker.idle]:
+                self._leaving.remove(worker)
+                worker.dismiss()
+            return [worker for worker in self._serving.values() if not worker.lost]
 
     def end_pass(self) -> None:
         """A pass has ended, and the workers stay."""
 
     def close(self) -> None:
-        for worker in self._workers:
+        for worker in [*self._serving.values(), *self._leaving]:
             worker.transport.close()

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
-from dataclasses import dataclass
 from typing import Any
 
 from raydata_stats.actors.array_delivery import ArrayDelivery
@@ -19,6 +18,7 @@ from raydata_stats.actors.plan_serialization import (
 )
 from raydata_stats.actors.pool import POOL, ActorRequest, PooledActor
 from raydata_stats.actors.start import ray_session
+from raydata_stats.actors.worker_group import Assignment, WorkerGroup
 from raydata_stats.engine.executor import Settings
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.stream import POLL_SECONDS, CancelToken, StreamAborted
@@ -48,49 +48,57 @@ class SerializedPlan:
         serializer.finish()
 
 
-@dataclass(eq=False)
-class _Assignment:
-    """An actor in its place."""
-
-    step: Step
-    actor: PooledActor
-    loading: futures.Future[Any]
-    attached: bool = True
-    telemetry: futures.Future[Any] | None = None
-    last_telemetry: ActorTelemetry | None = None
-
-
 class Deployment:
     def __init__(
-        self, plan: SerializedPlan, settings: Settings, cluster: Cluster, wake: Callable[[], None]
+        self,
+        plan: SerializedPlan,
+        settings: Settings,
+        cluster: Cluster,
+        startup_timeout: float,
+        wake: Callable[[], None],
+        warn: Callable[[str], None],
     ) -> None:
         """`wake` is called, on any thread, when `reconcile` has something to do."""
         self._serialized, self._settings, self._cluster, self._wake = plan, settings, cluster, wake
+        self._startup_timeout = startup_timeout
         self._environment = DriverEnvironment.here()
         self._delivery = ArrayDelivery(plan.serializer)
         self._session = ray_session()
-        self._stages: dict[str, _Assignment] = {}
-        self._relays: dict[str, _Assignment] = {}
-        self._workers: dict[str, list[_Assignment]] = {name: [] for name in plan.delegating}
-        self._sizes = {name: settings.parallelism(step) for name, step in plan.delegating.items()}
+        self._stages: dict[str, Assignment] = {}
+        self._relays: dict[str, Assignment] = {}
+        self._workers = {
+            name: WorkerGroup(step, settings.parallelism(step), startup_timeout, warn)
+            for name, step in plan.delegating.items()
+        }
         self._untold: dict[str, int] = {}
         self._workers_placed = 0
         self._lock = threading.RLock()
-        self._stopped = False
+        self._started = self._stopped = False
         self.startup: dict[str, float] = {}
+        self.died_loading: set[str] = set()
+        """The stages of which a new actor died before it was ready."""
 
-    def start(self, deadline: float, token: CancelToken) -> dict[str, Upstream]:
-        """Returns the consumer's upstreams once all actors are ready. `StreamAborted` means one died."""
-        began, layout = time.monotonic(), self._serialized.layout
+    def start(self, token: CancelToken) -> dict[str, Upstream]:
+        """Returns the consumer's upstreams once all actors are ready. `StreamAborted` means one died.
+
+        It waits for the others even then. They will serve the next try, which must not begin them afresh.
+        """
+        began, death = time.monotonic(), None
         with self._lock:
             token.check()
             self._load_all()
         waiting = {assignment.loading: assignment for assignment in self._assignments()}
+        progressed = time.monotonic()
         while waiting:
             for loading in futures.wait(waiting, POLL_SECONDS, futures.FIRST_COMPLETED).done:
-                assignment = waiting.pop(loading)
-                self.startup[assignment.step.name] = time.monotonic() - began
-                _check_loaded(assignment)
+                assignment, progressed = waiting.pop(loading), time.monotonic()
+                self.startup[assignment.step.name] = progressed - began
+                if loading.exception() is None:
+                    _check_loaded(assignment)
+                    continue
+                death = loading.exception()
+                if assignment.actor.handle.lease == 1:  # a warm one may have died while it was idle
+                    self.died_loading.add(assignment.step.name)
             token.check()
             if time.monotonic() - began > POLL_SECONDS:
                 with self._lock:
@@ -98,42 +106,37 @@ class Deployment:
                         assignment.actor.watch()
             if ray_session() != self._session:
                 raise FailedPreconditionError(SHUT_DOWN)
-            if waiting and time.monotonic() > deadline:
+            if waiting and time.monotonic() - progressed > self._startup_timeout:
                 assignment = max(waiting.values(), key=lambda assignment: assignment.actor.spec.resources)
                 raise FailedPreconditionError(
                     f"{assignment.step.label} did not start in time: {shortage(assignment.actor.spec)}. "
                     f"{_RESERVED * POOL.reserves_resources()}To wait longer, as for an autoscaler, raise "
                     "options.startup_timeout."
                 )
-        if any(
-            assignment.actor.dead for assignment in self._assignments()
-        ):  # before any element, which is thus not to blame
-            raise StreamAborted
-        return self._upstreams(layout.consumer)
+        if death or any(each.actor.dead for each in (*self._stages.values(), *self._relays.values())):
+            raise StreamAborted from death  # before any element, which is thus not to blame
+        self._started = True
+        self._wake()
+        return self._upstreams(self._serialized.layout.consumer)
 
     def _load_all(self) -> None:
         """Workers come first, then each actor after those that it pulls from."""
         layout = self._serialized.layout
-        workers = [
-            self._serialized.delegating[name] for name, size in self._sizes.items() for _ in range(size)
-        ]
+        workers = [group.step for group in self._workers.values() for _ in range(group.size)]
         edges = [edge for unit in (*layout.actors.values(), layout.consumer) for edge in unit.edges]
         relays = {edge.name: edge.relay for edge in edges if edge.relay}
         requests = [self._worker_request(step) for step in workers]
         for name, unit in layout.actors.items():
             storages = [
-                step.node.storage for step in unit.steps if step.node.storage and step.name not in self._sizes
+                step.node.storage for step in unit.steps if step.node.storage and step.name not in self._workers
             ]
             requests.append(ActorRequest(self._cluster.near(unit.resources), unit.steps[-1].label, storages))
             requests += [ActorRequest(self._cluster.near({}), "relay")] * (name in relays)
         actors = iter(POOL.lease(requests))
         for step in workers:
-            self._add_worker(step, next(actors))
+            self._workers[step.name].serving.append(self._load_worker(step, next(actors)))
         for name, unit in layout.actors.items():
-            worker_pools = {
-                step.name: [assignment.actor.handle for assignment in self._workers[step.name]]
-                for step in unit.delegating
-            }
+            worker_pools = {step.name: self._workers[step.name].handles for step in unit.delegating}
             job = (
                 StageJob,
                 self._serialized.units[name],
@@ -147,10 +150,10 @@ class Deployment:
                 loading = actor.handle.call(
                     "load", self._environment, RelayJob, relay.label, self._settings, upstream
                 )
-                self._relays[name] = _Assignment(relay, actor, loading)
+                self._relays[name] = Assignment(relay, actor, loading)
 
-    def _assign(self, step: Step, actor: PooledActor, *job: Any) -> _Assignment:
-        return _Assignment(step, actor, self._delivery.load(actor.handle, self._environment, *job))
+    def _assign(self, step: Step, actor: PooledActor, *job: Any) -> Assignment:
+        return Assignment(step, actor, self._delivery.load(actor.handle, self._environment, *job))
 
     def _worker_request(self, step: Step) -> ActorRequest:
         spec, self._workers_placed = (
@@ -159,9 +162,8 @@ class Deployment:
         )
         return ActorRequest(spec, f"worker of {step.label}", [step.node.storage] if step.node.storage else [])
 
-    def _add_worker(self, step: Step, actor: PooledActor) -> _Assignment:
+    def _load_worker(self, step: Step, actor: PooledActor) -> Assignment:
         assignment = self._assign(step, actor, WorkerJob, self._serialized.calls[step.name])
-        self._workers[step.name].append(assignment)
         wake = self._wake
         actor.watch().add_done_callback(lambda _: wake())
         return assignment
@@ -175,8 +177,8 @@ class Deployment:
             for edge, assignment in assignments
         }
 
-    def _assignments(self) -> list[_Assignment]:
-        workers = [assignment for assignments in self._workers.values() for assignment in assignments]
+    def _assignments(self) -> list[Assignment]:
+        workers = [assignment for group in self._workers.values() for assignment in group.assignments]
         return [*self._stages.values(), *self._relays.values(), *workers]
 
     @property
@@ -185,46 +187,35 @@ class Deployment:
         return bool(self._untold)
 
     def tune(self, values: Mapping[str, int]) -> None:
+        """They take effect in `reconcile`."""
         with self._lock:
             self._untold.update(values)
-            self._sizes.update({name: values[name] for name in values.keys() & self._sizes.keys()})
-        self.reconcile()
+            for name in values.keys() & self._workers.keys():
+                self._workers[name].size = values[name]
 
-    def reconcile(self) -> None:
-        """Starts workers where some have died or more are wanted, and hands over those that are ready."""
+    def reconcile(self) -> dict[str, int]:
+        """Starts and ends workers, and tells the stages. Returns the tuned values that now take effect."""
         with self._lock:
-            if self._stopped or ray_session() != self._session:
-                return
-            attached = {name: self._reconciled(name) for name in self._workers}
-            starting = {
-                name
-                for name, assignments in self._workers.items()
-                if not all(assignment.attached for assignment in assignments)
-            }
-            values = {name: self._untold.pop(name) for name in self._untold.keys() - starting}
-            if values or any(attached.values()):
+            if not self._started or self._stopped or ray_session() != self._session:
+                return {}
+            changed = {name: group.handles for name, group in self._workers.items() if group.update()}
+            values = {name: self._untold.pop(name) for name in self._untold.keys() - self._workers.keys()}
+            for name, group in self._workers.items():
+                self._start_missing(group)
+                if group.step.node.autotuned and not group.changing and name in {*self._untold, *changed}:
+                    self._untold.pop(name, None)
+                    values[name] = max(len(group.serving), 1)  # fewer than were asked for, if some failed
+            if values or changed:
                 for stage in self._stages.values():
-                    stage.actor.handle.call("tune", values, attached)
+                    stage.actor.handle.call("tune", values, changed)
+            return values
 
-    def _reconciled(self, name: str) -> list[Any]:
-        step = self._serialized.delegating[name]
-        assignments = self._workers[name] = [
-            assignment for assignment in self._workers[name] if not assignment.actor.dead
-        ]
-        if (missing := self._sizes[name] - len(assignments)) > 0:
+    def _start_missing(self, group: WorkerGroup) -> None:
+        if missing := group.missing:
             self._cluster, wake = Cluster(), self._wake
-            for actor in POOL.lease([self._worker_request(step) for _ in range(missing)]):
-                assignment = self._add_worker(step, actor)
-                assignment.attached = False
+            for actor in POOL.lease([self._worker_request(group.step) for _ in range(missing)]):
+                group.starting.append(assignment := self._load_worker(group.step, actor))
                 assignment.loading.add_done_callback(lambda _: wake())
-        ready = [
-            assignment
-            for assignment in assignments
-            if not assignment.attached and _answer(assignment.loading, False) is None
-        ]
-        for assignment in ready:
-            assignment.attached = True
-        return [assignment.actor.handle for assignment in ready]
 
     def read(self, fresh: bool) -> list[ActorTelemetry]:
         """Each actor's telemetry: the last that it gave, unless `fresh` and it answers in time."""
@@ -234,6 +225,7 @@ class Deployment:
             for assignment in assignments if fresh and not self._stopped else ():
                 if assignment.telemetry is None or assignment.telemetry.done():
                     assignment.telemetry = assignment.actor.handle.call("read")
+                    assignment.asked_at = time.monotonic()
                 asked.append(assignment.telemetry)
         futures.wait(asked, _READ_SECONDS)
         for assignment in assignments:
@@ -241,6 +233,17 @@ class Deployment:
                 assignment.telemetry and _answer(assignment.telemetry, None)
             ) or assignment.last_telemetry
         return [assignment.last_telemetry for assignment in assignments if assignment.last_telemetry]
+
+    def silences(self) -> dict[str, float]:
+        """For each stage whose actor is frozen, how long `read` has gone unanswered."""
+        now = time.monotonic()
+        assignments = [*self._stages.values(), *self._relays.values()] if self._started else []
+        return {
+            each.step.name: now - each.asked_at
+            for each in assignments
+            if each.telemetry and not (self._stopped or each.telemetry.done())
+            if now - each.asked_at >= _READ_SECONDS
+        }
 
     def stop(self, read: bool) -> None:
         """Gives the actors back. With `read`, first takes their last telemetry."""
@@ -274,11 +277,7 @@ def _answer(call: futures.Future[Any], default: Any) -> Any:
     return call.result() if call.done() and call.exception() is None else default
 
 
-def _check_loaded(assignment: _Assignment) -> None:
-    if assignment.loading.exception() is not None:
-        raise StreamAborted(
-            lost=assignment.step.name if assignment.actor.handle.lease == 1 else ""
-        ) from assignment.loading.exception()
+def _check_loaded(assignment: Assignment) -> None:
     if failure := assignment.loading.result():
         failure.stage = assignment.step.label
         raise FailedPreconditionError(

@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent import futures
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from raydata_stats.actors.transport import Transport
 from raydata_stats.actors.unix_rpc import CallError
 from raydata_stats.engine.chunk import Chunk, Position
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.interrupts import Wakeup
 from raydata_stats.engine.serialization import SerializedChunk, deserialize
 from raydata_stats.engine.stream import POLL_SECONDS, CancelToken, EpochContext, StreamAborted
 
@@ -42,19 +42,30 @@ class Pulls:
         self._edge = edge
         self._number = number
         self._token = token
-        self._sent = 1
-        self._pending = deque([edge.transport.call("pull", number, 0, start)])
+        self._sent = 0
+        self._pending: deque[Future[Reply]] = deque()
+        self._answered = Wakeup()
         self._finished = False
+        self._send(start)
         self._fill_window()
+
+    def _send(self, *start: tuple[EpochContext, Position]) -> None:
+        call = self._edge.transport.call("pull", self._number, self._sent, *start)
+        call.add_done_callback(lambda _, answered=self._answered: answered.set())  # type: ignore[misc]
+        self._pending.append(call)
+        self._sent += 1
 
     def _fill_window(self) -> None:
         while not self._finished and len(self._pending) < (1 if self._edge.throttled() else WINDOW):
-            self._pending.append(self._edge.transport.call("pull", self._number, self._sent))
-            self._sent += 1
+            self._send()
 
     def take(self, wait: bool) -> Reply | None:
         if not self._pending or not (wait or self._pending[0].done()):
             return None
+        while not self._pending[0].done() and ray_session():
+            self._token.check()
+            if not self._answered.wait(POLL_SECONDS):
+                return None
         reply = self._result(self._pending.popleft())
         if reply.last:
             self._finished = True
@@ -63,8 +74,6 @@ class Pulls:
         return reply
 
     def _result(self, call: Future[Reply]) -> Reply:
-        while not futures.wait([call], POLL_SECONDS).done and ray_session():
-            self._token.check()
         self._token.check()
         if call.done() and isinstance(error := call.exception(), CallError):
             raise StreamAborted(failure=Failure(error, self._edge.upstream.stage))

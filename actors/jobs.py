@@ -95,9 +95,9 @@ class StageJob:
 
         return Replies(reply, stream.close)
 
-    def tune(self, values: Mapping[str, int], attached: Mapping[str, Sequence[LeasedHandle]]) -> None:
-        for name, worker_pool in self._worker_pools.items():
-            worker_pool.add(attached.get(name, ()), values.get(name, worker_pool.size))
+    def tune(self, values: Mapping[str, int], workers: Mapping[str, Sequence[LeasedHandle]]) -> None:
+        for name in workers.keys() & self._worker_pools.keys():
+            self._worker_pools[name].assign(workers[name])
         self._executor.tune(values)
 
     def read(self) -> ActorTelemetry:

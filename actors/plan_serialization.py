@@ -17,6 +17,7 @@ import ray
 from raydata_stats.actors.array_files import ArrayFile, find_mapped, shares_memory
 from raydata_stats.actors.array_pickling import ArrayPickler
 from raydata_stats.actors.cluster import node_id
+from raydata_stats.actors.object_refs import reduce_in_plan
 from raydata_stats.engine.calls import function_name
 from raydata_stats.engine.node import Step
 from raydata_stats.errors import InvalidArgumentError
@@ -127,7 +128,7 @@ class _Pickler(ArrayPickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ray.ObjectRef):
-            return ray.cloudpickle.loads, (ray.cloudpickle.dumps(value),)
+            return reduce_in_plan(value)
         return super().reducer_override(value)
 
 

@@ -109,23 +109,32 @@ class ActorPool:
     def lease(self, requests: Sequence[ActorRequest]) -> list[PooledActor]:
         """An actor for each request. New ones are still starting."""
         transport_kind = chosen_transport_kind()
+        found: dict[int, PooledActor] = {}
+        if self._find(requests, found):
+            # Iterators and datasets that are garbage may hold the resources. Collecting an iterator waits
+            # until its actors are back in the pool, so the lock must be free; only then is its dataset garbage.
+            gc.collect()
+            if self.reserves_resources():
+                gc.collect()
+            if self._find(requests, found):
+                with self._lock:
+                    self._drop([idle for idle in self._actors if idle.spec.resources and not idle.storages])
+        return [
+            (_drained(found.get(i)) or PooledActor(request.spec)).lease(request, transport_kind)
+            for i, request in enumerate(requests)
+        ]
+
+    def _find(self, requests: Sequence[ActorRequest], found: dict[int, PooledActor]) -> bool:
+        """Moves idle actors to `found`, by request. Returns whether a request for resources is left."""
         with self._lock:
             self._drop([actor for actor in self._actors if actor.dead or actor.session != ray_session()])
-            found: dict[int, PooledActor] = {}
             for fit in (3, 2, 1):
                 for index, request in enumerate(requests):
                     fitting = (actor for actor in reversed(self._actors) if actor.fit(request) == fit)
                     if index not in found and (actor := next(fitting, None)):
                         self._actors.remove(actor)
                         found[index] = actor
-            if any(request.spec.resources for index, request in enumerate(requests) if index not in found):
-                if any(actor.spec.resources and actor.storages for actor in self._actors):
-                    gc.collect()  # their datasets may be garbage
-                self._drop([actor for actor in self._actors if actor.spec.resources and not actor.storages])
-        return [
-            (_drained(found.get(i)) or PooledActor(request.spec)).lease(request, transport_kind)
-            for i, request in enumerate(requests)
-        ]
+        return any(request.spec.resources for index, request in enumerate(requests) if index not in found)
 
     def release(self, actors: Sequence[PooledActor]) -> None:
         """Takes back actors that have been told to stop."""

@@ -5,6 +5,7 @@ from typing import Any
 
 __all__ = [
     "DataLossError",
+    "DeadlineExceededError",
     "Error",
     "FailedPreconditionError",
     "InvalidArgumentError",
@@ -36,6 +37,10 @@ class DataLossError(Error, OSError):
 
 class NotFoundError(Error, FileNotFoundError):
     """A file or an aggregator does not exist."""
+
+
+class DeadlineExceededError(Error, TimeoutError):
+    """No element came within `options.timeout`."""
 
 
 class StageDiedError(Error, RuntimeError):

@@ -67,6 +67,7 @@ class Options(_Group):
     placement: str = "actors"
     deterministic: bool | None = None  # for code from tf.data; order is always kept
     startup_timeout: float | int = 60.0
+    timeout: float | int | None = None
     experimental_latency_all_edges: bool = False
     experimental_stats: StatsOptions
     experimental_optimization: OptimizationOptions
@@ -79,5 +80,5 @@ class Options(_Group):
     def _check(self, name: str, value: Any) -> None:
         if name == "placement" and value not in ("actors", "fused", "local"):
             raise InvalidArgumentError(f'placement is "actors", "fused" or "local", not {value!r}')
-        if name == "startup_timeout" and not value > 0:
-            raise InvalidArgumentError(f"startup_timeout must be above 0 seconds, not {value!r}")
+        if name in ("startup_timeout", "timeout") and value is not None and not value > 0:
+            raise InvalidArgumentError(f"{name} must be above 0 seconds, not {value!r}")

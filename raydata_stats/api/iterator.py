@@ -39,7 +39,7 @@ class Iterator:
         self._plan = compile_plan(dataset._node)
         self._convert = convert
         self._run: Run | None = None
-        self._close: Callable[[], Any] = lambda: None
+        self._forget: Callable[[], Any] = lambda: None
         self._aggregator: Any = self._plan.options.experimental_stats.aggregator
         self._attachment: tuple[Scope, int | None] | None = None
         if self._aggregator is not None:
@@ -55,8 +55,9 @@ class Iterator:
         self._run = run = Run(
             self._plan, epoch_context, position, self._dataset._tuned, self._dataset._warned, self._convert
         )
-        self._close = closer = weakref.finalize(self, _close, weakref.ref(run))
-        closer.atexit = False
+        self._forget()
+        closer = weakref.finalize(self, _close, weakref.ref(run))
+        closer.atexit, self._forget = False, closer.detach
         if self._attachment is not None:
             run.collector.attach(*self._attachment)
         run.start()
@@ -81,7 +82,8 @@ class Iterator:
 
     def close(self) -> None:
         """Gives back the actors and sends the last statistics. `state_dict()` still works."""
-        self._close()
+        if self._run is not None:
+            self._run.close()
 
     def __enter__(self) -> Self:
         return self

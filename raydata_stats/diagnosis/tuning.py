@@ -25,7 +25,8 @@ def tune(before: RunStats, now: RunStats) -> dict[str, int]:
     if waiting_share(window) < _NOTICEABLE_WAIT:
         return _released(model, pools)
     buffers = [load for load in tuned if load.stage.kind == "Prefetch"]
-    return _more_calls(window, model, pools) | _larger_buffers(window, model, buffers)
+    changes = _more_calls(window, model, pools) | _larger_buffers(window, model, buffers)
+    return changes if changes or sizing.burst_source(window, model) else _released(model, pools)
 
 
 def _more_calls(window: RunStats, model: Model, pools: list[Load]) -> dict[str, int]:

@@ -36,7 +36,10 @@ class StatsCollector:
         self._scopes, self._delimiter = list(scopes), delimiter
         self._default: Scope | None = None
         self._reporters: dict[tuple[str, str], reporting.Reporter] = {}
-        self._pending: dict[Key, list[Numbers]] = {}
+        self.items = 0
+        """How many items' entries have been added."""
+        self._pending: list[tuple[Key, Numbers]] = []
+        self._deltas: list[tuple[Scope, Totals]] = []
         self._entries = self._unreported = 0
         self._timeline = _Timeline()
         self._reported_at = time.monotonic()
@@ -54,16 +57,27 @@ class StatsCollector:
             self._commit()
             self._default, self._description.rank = scope, rank
 
-    def add(self, ledger: Ledger, delivered: int) -> None:
+    def add(self, ledger: Ledger, delivered: int, first: int = 0) -> None:
+        """Adds the entries of the items from number `first` on, unless they have been added."""
         with self._lock:
-            self.clock.delivered += delivered
-            self._unreported += delivered
-            for key, (values, _) in ledger.series.items():
-                if key.kind in STATISTICS and (key.scope or self._default):
-                    self._pending.setdefault(key, []).append(values)
-                    self._entries += max(len(getattr(values, "firsts", values)), _SMALL)
+            entries = [
+                (key, values)
+                for key, (values, _) in ledger.series.items()
+                if key.kind in STATISTICS and (key.scope or self._default)
+            ]
+            size = sum(max(len(getattr(values, "firsts", values)), _SMALL) for _, values in entries)
+            if first == self.items:  # signal handlers run only at calls and loops, so this is all or nothing
+                self.items += ledger.items
+                self.clock.delivered += delivered
+                self._unreported += delivered
+                self._pending += entries
+                self._entries += size
             if self._entries > _MOST_PENDING:
-                self._commit()
+                self._total_pending()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self.clock.after_fork()
 
     def _reporter(self, scope: Scope) -> reporting.Reporter:
         if (place := (scope.address, scope.tag)) not in self._reporters:
@@ -81,26 +95,36 @@ class StatsCollector:
             if all(s.address != scope.address for s in scopes[i + 1 :])
         ]
 
-    def _commit(self) -> None:
+    def _total_pending(self) -> None:
+        """It changes nothing until its last line, since the loop's thread may be interrupted."""
+        series: dict[Key, list[Numbers]] = {}
+        for key, values in self._pending:
+            series.setdefault(key, []).append(values)
         deltas: dict[Scope, Totals] = {}
-        for key, parts in self._pending.items():
+        for key, parts in series.items():
             scope = key.scope or self._default
             assert scope is not None
             apart = any(len(part) > _MOST_PENDING // 8 for part in parts)
             for values in parts if apart else [concatenated(parts)]:
                 commit(key, values, deltas.setdefault(scope, Totals()), scope, self._delimiter)
-        for scope, delta in deltas.items():
+        self._deltas, self._pending, self._entries = [*self._deltas, *deltas.items()], [], 0
+
+    def _commit(self) -> None:
+        self._total_pending()
+        while self._deltas:
+            scope, delta = self._deltas.pop(0)
             self._reporter(scope).add(delta, 0)
         for scope in self._outermost():
             self._reporter(scope).add(Totals(), self._unreported)
-        self._pending, self._entries, self._unreported = {}, 0, 0
+        self._unreported = 0
 
     def telemetry(self, fresh: bool) -> RunStats:
+        description = replace(self._description)  # first, so that only the last stages count as finished
         stages = self._stages(fresh)
         self._settle()
         with self._lock:
             restarts = sum(stage.restarts for stage in stages)
-            run = replace(self._description, consumer=self.clock.read(), stages=stages, restarts=restarts)
+            run = replace(description, consumer=self.clock.read(), stages=stages, restarts=restarts)
             return replace(run, series=self._timeline.extended(run))
 
     def collect(self, telemetry: bool) -> list[reporting.Reporter]:
@@ -108,7 +132,8 @@ class StatsCollector:
         self._settle()
         with self._lock:
             self._commit()
-            if run is not None:
+            # Another thread may have finished the run meanwhile.
+            if run is not None and self.watched and run.finished == self._description.finished:
                 self._reporter(self._outermost()[-1]).observe(run)
             return list(self._reporters.values())
 
@@ -126,12 +151,9 @@ class StatsCollector:
         for reporter in self.collect(True):
             reporter.finish()
         reporting.unregister(self)
-        self._settle, self._stages = lambda: None, lambda _: []  # these refer to the run, and so to its data
-        self._reporters, self._scopes, self._default = (
-            {},
-            [],
-            None,
-        )  # a reporter keeps a private aggregator alive
+        with self._lock:
+            self._settle, self._stages = lambda: None, lambda _: []  # these refer to the run and its data
+            self._reporters, self._scopes, self._default = {}, [], None  # they keep an aggregator alive
 
 
 class _Timeline:

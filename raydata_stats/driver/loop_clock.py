@@ -23,13 +23,21 @@ class LoopClock:
         self._cpu_mark: float | None = None
         self._pauses = 0
         self._stopped = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may read the statistics
         self._open = 0.0  # the part of the present wait or step that lies before `_last`
 
     def warmed(self) -> None:
         """Called after the first element."""
+        self._cpu_mark = time.process_time()
+
+    def note(self, inside: bool) -> None:
+        """Stamps the time unless the stamps already say so. An interrupt may have cost the loop one."""
         with self._lock:
-            self._cpu_mark = time.process_time()
+            if not self._stopped and (self._folded + len(self.stamps)) % 2 != inside:
+                self.stamps.append(time.perf_counter())
+
+    def after_fork(self) -> None:
+        self._lock, self._stopped = threading.RLock(), True
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -18,7 +18,11 @@ _live: set["Monitor"] = set()
 class Monitor:
     """Calls `tick` a few times a second and when woken, then `finish` once."""
 
-    def __init__(self, tick: Callable[[], None], finish: Callable[[], None]) -> None:
+    def __init__(
+        self, tick: Callable[[], None], finish: Callable[[], None], stopping: Callable[[], None] = lambda: None
+    ) -> None:
+        """`stopping` is called first by any thread that calls `stop`."""
+        self._stopping = stopping
         self._signals: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._pid = os.getpid()
         self._thread = threading.Thread(
@@ -33,8 +37,9 @@ class Monitor:
         self._signals.put(True)
 
     def stop(self) -> None:
-        """Waits for `finish`. It takes no lock, since the garbage collector may call it anywhere."""
+        """Waits for `finish`. It waits for no lock, since the garbage collector may call it anywhere."""
         if os.getpid() == self._pid:
+            self._stopping()
             self._signals.put(False)
             if threading.current_thread() is not self._thread and self._thread.is_alive():
                 self._thread.join(_FINISH_SECONDS)
@@ -44,9 +49,7 @@ class Monitor:
             try:
                 tick()
             except Exception as error:  # the elements do not depend on it
-                threading.excepthook(
-                    threading.ExceptHookArgs((type(error), error, error.__traceback__, None))
-                )
+                show(error)
         try:
             finish()
         finally:
@@ -56,6 +59,11 @@ class Monitor:
         with suppress(queue.Empty):
             return self._signals.get(timeout=TICK_SECONDS)
         return True
+
+
+def show(error: Exception) -> None:
+    """Prints an error that must not be raised."""
+    threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, None)))
 
 
 @atexit.register

@@ -1,9 +1,11 @@
 """Handing a chain's elements over one by one, and committing their entries."""
 
+import math
 import os
 import threading
 import time
 import warnings
+import weakref
 from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +13,30 @@ from typing import Any
 from raydata_stats.actors.start import default_rank
 from raydata_stats.driver.collector import StatsCollector
 from raydata_stats.driver.monitor import Monitor
+from raydata_stats.driver.stall import StallWatch
 from raydata_stats.driver.supervisor import Supervisor
 from raydata_stats.engine.chunk import END, Chunk, Position, as_items
+from raydata_stats.engine.interrupts import LoopWait
 from raydata_stats.engine.stream import Cancelled, EpochContext
+from raydata_stats.errors import DeadlineExceededError, FailedPreconditionError
 from raydata_stats.plan.steps import Plan
 from raydata_stats.stats.telemetry import RunStats
 
 _TUNE_SECONDS = 0.45
 _LONGEST_TUNE_WINDOW = 10.0
+_FORKED = (
+    "This iterator was started before this process was forked, and its actors and threads stayed behind. "
+    "Make the iterator in the process that uses it; load_state_dict() carries a position over."
+)
+
+_runs: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 
 class Run:
+    """A signal handler may raise at any call here. So each change of state is one statement without a call,
+    and whatever comes before it can be done again.
+    """
+
     def __init__(
         self,
         plan: Plan,
@@ -39,14 +54,16 @@ class Run:
         self._items: list[Any] = []
         self._breaks: list[int] = []  # the indices of the items that are not elements
         self._before = position  # where the chunk begins
-        self._used = self._settled = 0
+        self._first = position.used
+        self._used = 0
         self._plain = 0  # the chunk's items from `_used` up to here are elements
         self._broken: Exception | None = None
         self._closed = False
         self._taking = threading.RLock()
         self._settling = threading.RLock()
-        self._monitor = Monitor(self._tick, self._finish)
-        self._supervisor = supervisor = Supervisor(plan, tuned, self._monitor.wake)
+        self._monitor = Monitor(self._tick, self._finish, self._stopping)
+        self._supervisor = supervisor = Supervisor(plan, tuned, self._monitor.wake, self._warn)
+        self._stall = StallWatch(supervisor.stages, lambda: supervisor.rebuilding, plan.options.timeout)
         supervisor.description.run, supervisor.description.rank = os.urandom(8).hex(), default_rank()
         delimiter = plan.options.experimental_stats.delimiter
         self.collector = StatsCollector(
@@ -56,12 +73,15 @@ class Run:
         self._tunes = any(step.node.autotuned for step in plan.step.walk())
         self._tuned_from: RunStats | None = None
         self._tuned_at = 0.0
+        _runs.add(self)
 
     def start(self) -> None:
         self._monitor.start()
         try:
             if not self._before.ended:
                 self._supervisor.start()
+        except Cancelled:  # closed by another thread
+            self.close()
         except BaseException:
             self.close()
             raise
@@ -69,20 +89,26 @@ class Run:
     def take(self) -> Any:
         """The next element. Raises `StopIteration` at the end, and once closed."""
         with self._taking:
-            self._stamp(time.perf_counter())
             try:
+                self._stamp(time.perf_counter())
                 index = self._used
                 if index >= self._plain:
                     index = self._advance()
                 items = self._items
-                element, items[index] = items[index], None
                 self._used = index + 1
-                return element if self._convert is None else self._convert(element)
-            finally:
+                element, items[index] = items[index], None
+                if self._convert is not None:
+                    element = self._convert(element)
                 self._stamp(time.perf_counter())
+                return element
+            except BaseException:
+                self._plain = 0
+                self.collector.clock.note(inside=False)
+                raise
 
     def _advance(self) -> int:
         """The index of the next element, pulling a chunk if need be. Uses and raises anything else."""
+        self.collector.clock.note(inside=True)
         if self._broken is not None:
             raise self._broken.with_traceback(None)
         if self._closed or self.position().ended:
@@ -95,6 +121,8 @@ class Run:
         plain = breaks[following] if following < len(breaks) else len(items)
         if plain > index:
             self._plain = plain
+            if self._closed:  # by another thread, whose 0 the last line may have overwritten
+                raise StopIteration
             return index
         self._used += 1
         if items[index] is END:
@@ -103,40 +131,50 @@ class Run:
         raise items[index].exception()
 
     def _pull(self) -> None:
-        position, first = self.position(), not self._items
+        position, began = self.position(), time.monotonic()
+        wait = LoopWait(began + (self._plan.options.timeout or math.inf))
         try:
-            chunk = self._supervisor.pull(self.epoch_context, position)
-            (items, breaks), chunk.parts = as_items(chunk.parts), []
+            self._stall.since = began
+            if (chunk := self._supervisor.pull(self.epoch_context, position, wait)) is None:
+                wait.interrupt = DeadlineExceededError(self._stall.describe())
+                raise wait.interrupt
+            items, breaks = as_items(chunk.parts)
         except Cancelled:
             self.close()
             raise StopIteration from None
         except Exception as error:
-            self._broken = error
-            self.close()
+            if wait.interrupt_behind(error) is None:
+                self._broken = error
+                self.close()
             raise
+        finally:
+            self._stall.since = wait.interrupt = None
+        if not self._items:
+            self.collector.clock.warmed()
+        for message in chunk.ledger.warnings():
+            self._warn(message)
         with self._settling:
             self._settle()
             if self._closed:  # by another thread, meanwhile
                 raise StopIteration
-            self._chunk, self._items, self._breaks, self._before = chunk, items, breaks, position
-            self._used = self._settled = self._plain = 0
-        if first:
-            self.collector.clock.warmed()
-        for message in chunk.ledger.warnings():
-            if message not in self._warned:
-                self._warned.add(message)
-                warnings.warn_explicit(message, UserWarning, "raydata_stats", 0)  # no line is to blame
+            state = chunk, items, breaks, position, 0, 0, list[Any]()
+            self._chunk, self._items, self._breaks, self._before, self._used, self._plain, chunk.parts = state
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn_explicit(message, UserWarning, "raydata_stats", 0)  # no line is to blame
 
     def _settle(self) -> None:
         with self._settling:
-            chunk, start, stop = self._chunk, self._settled, self._used
+            chunk, stop, settled = self._chunk, self._used, self.collector.items
+            start = self._first + settled - self._before.used
             if stop > start:
-                self._settled = stop
                 ledger = chunk.ledger.slice(start, stop)
                 for step_id, fact in ledger.facts():
                     self._plan.step.learn(step_id, fact)
                 others = bisect_left(self._breaks, stop) - bisect_left(self._breaks, start)
-                self.collector.add(ledger, stop - start - others)
+                self.collector.add(ledger, stop - start - others, settled)
 
     def position(self) -> Position:
         with self._settling:
@@ -145,12 +183,23 @@ class Run:
 
     def close(self) -> None:
         self._closed, self._plain = True, 0
-        self._supervisor.token.cancel()
         self._monitor.stop()
+
+    def _stopping(self) -> None:
+        self._supervisor.cancel()
+
+    def _after_fork(self) -> None:
+        """The threads that held the locks are not in this process."""
+        self._taking, self._settling, self._stamp = threading.RLock(), threading.RLock(), lambda _: None
+        self.collector.after_fork()
+        if not self._supervisor.after_fork() and not self._closed:
+            self._broken, self._plain = FailedPreconditionError(_FORKED), 0
 
     def _tick(self) -> None:
         self._supervisor.reconcile()
         self.collector.tick()
+        if message := self._stall.tick():
+            self._warn(message)
         if self._tunes and self._items and time.monotonic() - self._tuned_at > _TUNE_SECONDS:
             self._tuned_at = time.monotonic()
             self._tune()
@@ -176,3 +225,12 @@ class Run:
         finally:
             self.collector.finish()
             self._stamp = lambda _: None
+
+
+def _after_fork() -> None:
+    for run in list(_runs):
+        run._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

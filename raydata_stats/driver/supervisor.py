@@ -1,12 +1,11 @@
 """The processes that make a run's chunks, rebuilt whenever one of them dies."""
 
 import copy
+import functools
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
-
-import psutil
+from dataclasses import dataclass, replace
 
 from raydata_stats.actors import cluster
 from raydata_stats.actors.deployment import Deployment, SerializedPlan
@@ -14,17 +13,24 @@ from raydata_stats.actors.jobs import ActorTelemetry, connect
 from raydata_stats.actors.leased_handle import SHUT_DOWN
 from raydata_stats.actors.plan_serialization import compile_inner
 from raydata_stats.actors.start import ensure_ray, find_ray, ray_session
+from raydata_stats.driver.memory import available_memory
+from raydata_stats.driver.monitor import show
 from raydata_stats.engine.chunk import Chunk, Position
 from raydata_stats.engine.executor import Executor, Settings
-from raydata_stats.engine.stream import CancelToken, EpochContext, Stream, StreamAborted
+from raydata_stats.engine.interrupts import LoopWait, Wakeup
+from raydata_stats.engine.node import Step
+from raydata_stats.engine.read_ahead import ReadAhead
+from raydata_stats.engine.stream import POLL_SECONDS, CancelToken, EpochContext, Stream, StreamAborted
 from raydata_stats.errors import FailedPreconditionError, StageDiedError
 from raydata_stats.limits import MAX_TRIES
 from raydata_stats.plan.placement import place
 from raydata_stats.plan.steps import Plan
+from raydata_stats.sources.generator import GeneratorChangedError
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
 _RECENT_SECONDS = 30.0
 _JOIN_SECONDS = 1.0
+_MOST_STARTS = 100  # in a row, in each of which some actor died
 
 
 class _Attempt:
@@ -54,17 +60,39 @@ class _Attempt:
         return {**self.history, **stages}
 
 
+@dataclass
+class _Rebuild:
+    """A new attempt that is needed, because the actor of the stage `lost` died or else after an interrupt."""
+
+    position: int
+    lost: str = ""
+    checks_generators: bool = True
+    wanted: bool = False
+    """Set once the old stream is closed."""
+    begun: bool = False
+    done: bool = False
+
+
 class Supervisor:
     """One thread at a time starts it and pulls from it. Any thread may read, tune and stop it."""
 
-    def __init__(self, plan: Plan, tuned: dict[str, int], wake: Callable[[], None]) -> None:
+    def __init__(
+        self, plan: Plan, tuned: dict[str, int], wake: Callable[[], None], warn: Callable[[str], None]
+    ) -> None:
+        """`wake` asks for a call of `reconcile`, on another thread."""
         self.token = CancelToken()
-        self._plan, self._tuned, self._wake = plan, tuned, wake
+        self._plan, self._tuned, self._wake, self._warn = plan, tuned, wake, warn
         self._layout = place(plan.step, plan.options.placement)
         self._serialized = SerializedPlan(self._layout) if self._layout.actors else None
         self._attempt: _Attempt | None = None
         self._stream: Stream | None = None
         self._pulling = threading.Lock()
+        self._puller = 0  # the thread that pulled last
+        self._chunk, self._chunk_at = Chunk(), -1  # the last chunk, and the items before it
+        self._rebuild: _Rebuild | None = None
+        self._rebuilt = Wakeup()
+        self._error: BaseException | None = None
+        self._undisturbed = False  # whether a chunk has come, and nothing has died since
         self._session = ""
         self._deaths: list[tuple[str, int, float]] = []  # the stage, the consumer's position, the time
         cores = cluster.machine_cores()
@@ -73,7 +101,7 @@ class Supervisor:
             placement=plan.options.placement,
             cores=cores,
             machine_cores=cores,
-            memory=psutil.virtual_memory().available,
+            memory=available_memory(),
         )
 
     def start(self) -> None:
@@ -82,25 +110,23 @@ class Supervisor:
             self._session = ray_session()
         elif self._plan.scopes:  # an unpickled dataset may be the first thing here to need its aggregator
             find_ray()
-        self._deploy({}, False)
+        self._deploy({}, False, True)
 
-    def _deploy(self, history: dict[str, StageStats], throttled: bool) -> None:
-        deadline = time.monotonic() + self._plan.options.startup_timeout
-        stillborn: list[str] = []
-        while True:
+    def _deploy(self, history: dict[str, StageStats], throttled: bool, checks_generators: bool) -> None:
+        deaths: dict[str, int] = {}  # while loading, in a row
+        for _ in range(_MOST_STARTS):
             try:
-                return self._try(history, throttled, deadline)
+                return self._try(history, throttled, checks_generators)
             except StreamAborted as aborted:
-                assert self._attempt is not None
+                assert self._attempt is not None and self._attempt.deployment is not None
                 self._attempt.stop(False)
-                stillborn.append(aborted.lost)
-                if (
-                    aborted.lost and stillborn.count(aborted.lost) >= MAX_TRIES
-                ) or time.monotonic() > deadline:
-                    reason = f"{self._label(aborted.lost)} died {len(stillborn)} times while starting"
+                deaths = {name: deaths.get(name, 0) + 1 for name in self._attempt.deployment.died_loading}
+                for name in (name for name, count in deaths.items() if count >= MAX_TRIES):
+                    reason = f"{self._label(name)} died {MAX_TRIES} times while starting"
                     raise StageDiedError(f"{reason}: {aborted.__cause__}") from None
+        raise StageDiedError(f"An actor died during each of {_MOST_STARTS} tries to start the pipeline")
 
-    def _try(self, history: dict[str, StageStats], throttled: bool, deadline: float) -> None:
+    def _try(self, history: dict[str, StageStats], throttled: bool, checks_generators: bool) -> None:
         settings = Settings(
             compile_inner,
             self.description.cores,
@@ -108,6 +134,7 @@ class Supervisor:
             copy.deepcopy(history),
             dict(self._tuned),
             self._plan.options._chunk_elements,
+            checks_generators=checks_generators,
         )
         deployment = None
         if self._serialized is not None:
@@ -118,64 +145,127 @@ class Supervisor:
             asking = {step.name: step.node.workers.resources for step in self._plan.step.walk()}
             room = {name: nodes.room_for(resources) for name, resources in asking.items() if resources}
             settings = replace(settings, cores=self.description.cores, most_workers=room)
-            deployment = Deployment(self._serialized, settings, nodes, self._wake)
+            timeout = self._plan.options.startup_timeout
+            deployment = Deployment(self._serialized, settings, nodes, timeout, self._wake, self._warn)
         self._attempt = attempt = _Attempt(settings, deployment, self.token)
         for step in self._layout.consumer.steps:
             attempt.executor.meter(step)
         if deployment is not None:
-            attempt.handoffs = connect(attempt.executor, deployment.start(deadline, attempt.token))
+            attempt.handoffs = connect(attempt.executor, deployment.start(attempt.token))
 
-    def pull(self, epoch_context: EpochContext, position: Position) -> Chunk:
-        """The chunk that follows `position`, which is where the last one ended. It has at least one item."""
+    def pull(self, epoch_context: EpochContext, position: Position, wait: LoopWait) -> Chunk | None:
+        """The chunk that follows `position`, with at least one item; or None if the time to wait is over.
+
+        `position` is where the last chunk ended or, to get that one again after an interrupt, where it began.
+        """
         with self._pulling:
-            while True:
+            self._puller = threading.get_ident()
+            while self._chunk_at != position.used and not wait.is_over:
                 try:
-                    return self._pull(epoch_context, position)
-                except BaseException as error:  # Ctrl-C too may have left an operator anywhere
-                    self._drop_stream()
-                    if not isinstance(error, StreamAborted):
+                    wait.run(self._advance, epoch_context, position)
+                except BaseException as error:
+                    wait.interrupt = wait.interrupt or wait.interrupt_behind(error)
+                    if self._rebuild is not None:
+                        self._drop_stream()
+                    if wait.interrupt is None:
                         raise
-                    lost, failure = error.lost, error.failure
-                if failure is not None:
-                    raise failure.exception()
-                self._recover(lost, position.used)
+            if wait.interrupt is not None:
+                raise wait.interrupt
+            return self._chunk if self._chunk_at == position.used else None
 
-    def _pull(self, epoch_context: EpochContext, position: Position) -> Chunk:
-        assert self._attempt is not None
+    def _advance(self, epoch_context: EpochContext, position: Position) -> None:
+        """Pulls once, or waits a moment for a new attempt."""
         self.token.check()
-        if self._stream is None:
-            self._stream_token = CancelToken(self._attempt.token)
-            self._stream = self._attempt.executor.open(
-                self._layout.consumer.step, epoch_context, position, self._stream_token
+        if self._error is not None:
+            raise self._error
+        if (rebuild := self._rebuild) is not None and not rebuild.done:
+            return self._await(rebuild)
+        # Unless the pull returns, an operator may have been left anywhere.
+        self._rebuild = rebuild = _Rebuild(position.used)
+        try:
+            self._stream = self._stream or self._open(epoch_context, position)
+            chunk = self._stream.pull(True)
+        except StreamAborted as aborted:
+            self._diagnose(aborted, rebuild)
+            return self._drop_stream()
+        if chunk:
+            self._chunk, self._chunk_at, self._rebuild, self._undisturbed = chunk, position.used, None, True
+        self._rebuild = None
+
+    def _open(self, epoch_context: EpochContext, position: Position) -> Stream:
+        assert self._attempt is not None
+        executor, step = self._attempt.executor, self._layout.consumer.step
+        opener = functools.partial(executor.open, step, epoch_context, position)
+        if self._plan.options.timeout and isinstance(step, Step) and not step.node.read_ahead:
+            ahead = ReadAhead(opener, self._attempt.token)  # the loop could not leave a call that it made
+            executor.start(ahead.thread)
+            return ahead
+        return opener(self._attempt.token)
+
+    def _diagnose(self, aborted: StreamAborted, rebuild: _Rebuild) -> None:
+        if aborted.failure is None:
+            rebuild.lost, self._undisturbed = aborted.lost or "an actor", False
+        elif self._undisturbed and isinstance(aborted.failure.error, GeneratorChangedError):
+            rebuild.checks_generators = False
+            self._warn(
+                f"After an interrupt, {aborted.failure.stage} had to be run again, and gave other elements "
+                "than before. It goes on from the same position: unless its elements are independent draws, "
+                "some are lost or repeated in this epoch."
             )
-        while not (chunk := self._stream.pull(True)):
-            pass
-        return chunk
+        else:
+            self._error = aborted.failure.exception()
+
+    def _await(self, rebuild: _Rebuild) -> None:
+        """Actors are started on another thread, where no signal handler can cut that short."""
+        self._drop_stream()
+        if self._serialized is None:
+            self._recover(rebuild)
+            rebuild.done = True
+            return
+        if not rebuild.wanted:
+            rebuild.wanted = True
+            self._wake()
+        self._rebuilt.wait(POLL_SECONDS)
+
+    def _recover_aside(self, rebuild: _Rebuild) -> None:
+        try:
+            self._recover(rebuild)
+        except BaseException as error:
+            self._error = error
+        else:
+            rebuild.done = True
+        self._rebuilt.set()
 
     def _drop_stream(self) -> None:
         stream, self._stream = self._stream, None
-        if stream is not None:
-            self._stream_token.cancel()
+        if stream is not None and self._attempt is not None:
+            self._attempt.token.cancel()
             stream.close()
 
-    def _recover(self, lost: str, position: int) -> None:
-        attempt, now = self._attempt, time.monotonic()
-        assert attempt is not None and attempt.deployment is not None
+    def _recover(self, rebuild: _Rebuild) -> None:
+        attempt, now, lost, position = self._attempt, time.monotonic(), rebuild.lost, rebuild.position
+        assert attempt is not None
         self.token.check()
-        recent = [death for death in self._deaths if death[1] == position or now - death[2] < _RECENT_SECONDS]
-        self._deaths = [*recent, (lost, position, now)]
         attempt.stop(True)
         attempt.executor.close(_JOIN_SECONDS)
-        if sum(death[:2] == (lost, position) for death in self._deaths) >= MAX_TRIES:
+        recent = [death for death in self._deaths if death[1] == position or now - death[2] < _RECENT_SECONDS]
+        self._deaths = [*recent, (lost, position, now)] if lost else recent
+        if attempt.deployment and sum(death[:2] == (lost, position) for death in self._deaths) >= MAX_TRIES:
             raise StageDiedError(
                 f"{self._label(lost)} died {MAX_TRIES} times at position {position} of the pipeline's "
                 f"output. {attempt.deployment.cause_of_death(lost)}".rstrip()
             )
         history = copy.deepcopy(attempt.stages(False))
+        for stage in history.values():
+            stage.stuck, stage.replaying = 0.0, False
         for step in self._plan.step.walk():
             if step.name == lost:
                 history.setdefault(lost, attempt.executor.described(step)).restarts += 1
-        self._deploy(history, any(stage == lost for stage, _, _ in recent))
+        self._deploy(history, any(stage == lost for stage, _, _ in recent), rebuild.checks_generators)
+
+    @property
+    def rebuilding(self) -> bool:
+        return (rebuild := self._rebuild) is not None and rebuild.begun and not rebuild.done
 
     def _label(self, name: str) -> str:
         if unit := self._layout.actors.get(name):
@@ -185,7 +275,12 @@ class Supervisor:
 
     def stages(self, fresh: bool) -> list[StageStats]:
         """Each after its inputs, and after the stages of its inner datasets."""
-        known = self._attempt.stages(fresh) if self._attempt else {}
+        attempt = self._attempt
+        known = attempt.stages(fresh) if attempt else {}
+        if attempt and attempt.deployment and (silences := attempt.deployment.silences()):
+            for step in (step for step in self._plan.step.walk() if step.name in silences):
+                stage = known.get(step.name) or attempt.executor.described(step)
+                known[step.name] = replace(stage, stuck=stage.stuck + silences[step.name])
 
         def with_inner(stage: StageStats) -> list[StageStats]:
             inner = [other for other in reversed(known.values()) if other.parent == stage.name]
@@ -208,10 +303,30 @@ class Supervisor:
             attempt.executor.tune(values)
             if attempt.deployment is not None:
                 attempt.deployment.tune(values)
+        self.reconcile()
 
     def reconcile(self) -> None:
-        if (attempt := self._attempt) is not None and attempt.deployment is not None:
-            attempt.deployment.reconcile()
+        if (rebuild := self._rebuild) is not None and rebuild.wanted and not rebuild.begun:
+            rebuild.begun = True
+            name = "raydata_stats-recovery"
+            threading.Thread(target=self._recover_aside, args=(rebuild,), name=name, daemon=True).start()
+        elif (attempt := self._attempt) is not None and attempt.deployment is not None:
+            self._tuned.update(attempt.deployment.reconcile())
+
+    def after_fork(self) -> bool:
+        """Returns whether the run can go on in this child process."""
+        self._pulling = threading.Lock()
+        return self._serialized is None and (self._attempt is None or self._attempt.executor.after_fork())
+
+    def cancel(self) -> None:
+        """On the thread that pulled, also closes the stages: a generator may hold what is bound to it."""
+        self.token.cancel()
+        if self._puller == threading.get_ident() and not self._pulling.locked():
+            try:
+                with self._pulling:
+                    self._drop_stream()
+            except Exception as error:
+                show(error)
 
     def stop(self, read: bool) -> None:
         self.token.cancel()

@@ -168,6 +168,11 @@ class Context(Emitter):
         finally:
             caller.close()
 
+    @property
+    def checks_generators(self) -> bool:
+        """Whether a generator that is run again must give what it gave before."""
+        return self._state.executor.checks_generators
+
     # Files
 
     @property

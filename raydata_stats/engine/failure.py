@@ -4,6 +4,7 @@ import pickle
 import traceback
 from typing import Any
 
+from raydata_stats.engine.interrupts import pass_on_interrupt
 from raydata_stats.engine.pickling import dumps
 from raydata_stats.errors import OutOfRangeError
 
@@ -12,6 +13,7 @@ class Failure:
     """An item that stands where an element could not be made."""
 
     def __init__(self, error: Exception, stage: str) -> None:
+        pass_on_interrupt(error)
         if isinstance(error, StopIteration | OutOfRangeError):  # the consumer would take it for the end
             cause, error = error, RuntimeError(f"{stage} raised {error!r}")
             error.__cause__ = cause

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from raydata_stats.engine.chunk import CHUNK_BYTES
@@ -70,6 +71,9 @@ class Meter:
         self._times: list[Numbers] = []
         self._lock = threading.Lock()
 
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
     def count_work(self, usage: Usage, warming: bool) -> None:
         with self._lock:
             if warming:
@@ -113,7 +117,7 @@ class Meter:
         """A copy that includes what is going on now."""
         with self._lock:
             self._add_times()
-            stats = copy.deepcopy(self.stats)
+            stats = copy.deepcopy(replace(self.stats, used=self.stats.used.copy()))  # it may grow meanwhile
         now = time.perf_counter()
         stats.elements_in = sum(stats.used.values())
         stats.stuck = 0.0

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from raydata_stats.engine.chunk import Chunk, as_items, as_parts
+from raydata_stats.engine.interrupts import Wakeup
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.stream import POLL_SECONDS, Cancelled, CancelToken, Stream
 from raydata_stats.stats.ledger import HISTOGRAM, SCALAR, Key, Ledger, Series
@@ -66,7 +67,8 @@ class ReadAhead:
         self._chunks: deque[Chunk] = deque()
         self._held = 0
         self._error: BaseException | None = None
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._added, self._taken = Wakeup(), Wakeup()
         self.thread = threading.Thread(target=self._fill, name="raydata_stats-ahead", daemon=True)
 
     def _is_full(self) -> bool:
@@ -77,16 +79,18 @@ class ReadAhead:
             stream = self._open_stream(self._token)
             try:
                 while not self._add(stream).ends:
-                    with self._changed:
-                        while self._is_full():
-                            self._token.check()
-                            self._changed.wait(POLL_SECONDS)
+                    while not self._has_room():
+                        self._token.check()
+                        self._taken.wait(POLL_SECONDS)
             finally:
                 stream.close()
         except BaseException as error:  # raised again in the thread that takes, after what came before it
-            with self._changed:
-                self._error = error
-                self._changed.notify_all()
+            self._error = error
+            self._added.set()
+
+    def _has_room(self) -> bool:
+        with self._lock:
+            return not self._is_full()
 
     def _add(self, stream: Stream) -> Chunk:
         self._token.check()
@@ -97,35 +101,38 @@ class ReadAhead:
                 chunk = stream.pull(True)
         if chunk:
             self._prepare(chunk)
-            with self._changed:
+            with self._lock:
                 self._chunks.append(chunk)
                 self._held += len(chunk) - chunk.ends
-                self._changed.notify_all()
+            self._added.set()
         return chunk
 
     def _prepare(self, chunk: Chunk) -> None:
         """Does on this thread what the taker would have to do."""
 
     def pull(self, wait: bool) -> Chunk:
-        with self._changed:
-            while not self._chunks:
+        while True:
+            with self._lock:
+                if self._chunks:
+                    chunk = self._chunks.popleft()
+                    self._held -= len(chunk) - chunk.ends
+                    break
                 if self._error is not None:
                     raise self._error
-                if not wait:
-                    return Chunk()
+            if wait:
                 self._token.check()
-                self._changed.wait(POLL_SECONDS)
-            chunk = self._chunks.popleft()
-            self._held -= len(chunk) - chunk.ends
-            self._changed.notify_all()
+            if not (wait and self._added.wait(POLL_SECONDS)):
+                return Chunk()
+        self._taken.set()
         return chunk
 
     def close(self) -> None:
         self._token.cancel()
-        with self._changed:
+        with self._lock:
             self._chunks.clear()
             self._error = Cancelled()
-            self._changed.notify_all()
+        self._added.set()
+        self._taken.set()
 
 
 class PrefetchBuffer(ReadAhead):

@@ -25,6 +25,7 @@ class Runtime(Protocol):
     """What a stage needs from the process that runs it."""
 
     compile_inner: Callable[[Any, Step], Step]
+    checks_generators: bool
 
     def open(
         self, step: Step | Remote, epoch_context: EpochContext, position: Position, token: CancelToken

@@ -21,6 +21,10 @@ from raydata_stats.engine.values import detached, is_tensor
 from raydata_stats.errors import StageDiedError
 
 
+class GeneratorChangedError(StageDiedError):
+    """Run again, a generator gave as many elements as before, but other ones."""
+
+
 def _checksum(value: Any, before: int, depth: int = 8) -> int:
     """Covers the start of each part's content, and is the same in every process. Checkpoints store it."""
     content: Any = None
@@ -95,8 +99,9 @@ class FromGenerator(Operator):
                     checksum = _checksum(None if isinstance(item, Failure) else item, checksum)
                 made += count
                 ended = count < len(items)
-                if replaying and (ended or made == wanted) and (made, checksum) != (wanted, expected):
-                    raise StageDiedError(
+                changed = made == wanted and checksum != expected and context.checks_generators
+                if replaying and (changed or (ended and made < wanted)):
+                    raise (GeneratorChangedError if changed else StageDiedError)(
                         f"{context.step.label} cannot be replayed to position {wanted}: "
                         "run again, the generator did not give the same elements"
                     )

@@ -95,7 +95,9 @@ class StageStats(_Plain):
     own_time: Histogram = field(default_factory=Histogram)
     """Own time per call where the stage calls a function, else per output element."""
     stuck: float = 0.0
-    """How long the piece of work now in hand has lasted."""
+    """How long the piece of work now in hand has lasted, or the stage's actor has not answered."""
+    replaying: bool = False
+    """Whether the stage is running its input again, to get back to its position."""
     fill: float = 0.0
     """A prefetch's buffer fill (0 to 1), summed over `elements_out` elements."""
     restarts: int = 0

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,9 @@ from raydata_stats.engine.pickling import Deferred, Pickler, known_class
 from raydata_stats.engine.values import is_own, is_tensor, read_only
 
 _BESIDE_BYTES = 32 << 10  # larger arrays lie beside the pickle, uncopied
+
+REDUCERS: dict[type, Callable[[Any], tuple[Any, ...]]] = {}
+"""For types whose own pickle is of no use in another process."""
 
 
 class Sealed(Listed):
@@ -78,6 +82,8 @@ class _ElementPickler(Pickler):
             if (plain := tensor_values(value)) is not None:
                 return as_tensor, plain
             return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(5)
+        if type(value) in REDUCERS:
+            return REDUCERS[type(value)](value)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and reduced[0] is known_class:
             return known_class, (reduced[1][0], pickle.PickleBuffer(reduced[1][1]))
