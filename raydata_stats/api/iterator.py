@@ -97,8 +97,7 @@ class Iterator:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data from which any iterator of the same pipeline gives the elements not yet taken here."""
-        run = self._started()
-        return checkpoint.saved(self._plan.step, run.epoch_context, run.position())
+        return checkpoint.saved(self._plan.step, *self._started().checkpoint())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict()`. The dataset's next epoch is then the one after the state's."""

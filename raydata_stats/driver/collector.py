@@ -134,7 +134,7 @@ class StatsCollector:
             self._commit()
             # Another thread may have finished the run meanwhile.
             if run is not None and self.watched and run.finished == self._description.finished:
-                self._reporter(self._outermost()[-1]).observe(run)
+                self._reporter(self._outermost()[-1]).set_telemetry(run)
             return list(self._reporters.values())
 
     def tick(self) -> None:
@@ -157,7 +157,7 @@ class StatsCollector:
 
 
 class _Timeline:
-    """Samples of a run, thinned so that they always span all of it."""
+    """Points of a run, thinned so that they always span all of it."""
 
     def __init__(self) -> None:
         self._points: list[TimelinePoint] = []

@@ -12,10 +12,12 @@ from typing import Any
 
 from raydata_stats.actors.start import default_rank
 from raydata_stats.driver.collector import StatsCollector
+from raydata_stats.driver.failure_log import FailureLog
 from raydata_stats.driver.monitor import Monitor
 from raydata_stats.driver.stall import StallWatch
 from raydata_stats.driver.supervisor import Supervisor
 from raydata_stats.engine.chunk import END, Chunk, Position, as_items
+from raydata_stats.engine.history import History, failures_in
 from raydata_stats.engine.interrupts import LoopWait
 from raydata_stats.engine.stream import Cancelled, EpochContext
 from raydata_stats.errors import DeadlineExceededError, FailedPreconditionError
@@ -46,8 +48,9 @@ class Run:
         warned: set[str],
         convert: Callable[[Any], Any] | None,
     ) -> None:
-        self.epoch_context = epoch_context
+        self._epoch_context = epoch_context
         self._plan = plan
+        self._failures = FailureLog(plan.step, epoch_context.history.listed())
         self._warned = warned
         self._convert = convert
         self._chunk = Chunk()
@@ -135,7 +138,7 @@ class Run:
         wait = LoopWait(began + (self._plan.options.timeout or math.inf))
         try:
             self._stall.since = began
-            if (chunk := self._supervisor.pull(self.epoch_context, position, wait)) is None:
+            if (chunk := self._supervisor.pull(self._with_history, position, wait)) is None:
                 wait.interrupt = DeadlineExceededError(self._stall.describe())
                 raise wait.interrupt
             items, breaks = as_items(chunk.parts)
@@ -173,13 +176,25 @@ class Run:
                 ledger = chunk.ledger.slice(start, stop)
                 for step_id, fact in ledger.facts():
                     self._plan.step.learn(step_id, fact)
+                self._failures.add((past for past, _ in failures_in(ledger)), self._before)
                 others = bisect_left(self._breaks, stop) - bisect_left(self._breaks, start)
                 self.collector.add(ledger, stop - start - others, settled)
 
     def position(self) -> Position:
         with self._settling:
             used = self._used
-            return self._chunk.position(self._before.used + used, used) if used else self._before
+            return self._chunk.position(self._before, used) if used else self._before
+
+    def _with_history(self) -> EpochContext:
+        return self.checkpoint()[0]
+
+    def checkpoint(self) -> tuple[EpochContext, Position]:
+        """All that it takes to go on from where the loop is."""
+        with self._settling:
+            position = self.position()
+            self._settle()
+            history = History.of(self._failures.needed_at(position), position.marks)
+        return self._epoch_context._replace(history=history), position
 
     def close(self) -> None:
         self._closed, self._plain = True, 0

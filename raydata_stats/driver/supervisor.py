@@ -153,7 +153,7 @@ class Supervisor:
         if deployment is not None:
             attempt.handoffs = connect(attempt.executor, deployment.start(attempt.token))
 
-    def pull(self, epoch_context: EpochContext, position: Position, wait: LoopWait) -> Chunk | None:
+    def pull(self, epoch_context: Callable[[], EpochContext], position: Position, wait: LoopWait) -> Chunk | None:
         """The chunk that follows `position`, with at least one item; or None if the time to wait is over.
 
         `position` is where the last chunk ended or, to get that one again after an interrupt, where it began.
@@ -173,7 +173,7 @@ class Supervisor:
                 raise wait.interrupt
             return self._chunk if self._chunk_at == position.used else None
 
-    def _advance(self, epoch_context: EpochContext, position: Position) -> None:
+    def _advance(self, epoch_context: Callable[[], EpochContext], position: Position) -> None:
         """Pulls once, or waits a moment for a new attempt."""
         self.token.check()
         if self._error is not None:
@@ -192,10 +192,10 @@ class Supervisor:
             self._chunk, self._chunk_at, self._rebuild, self._undisturbed = chunk, position.used, None, True
         self._rebuild = None
 
-    def _open(self, epoch_context: EpochContext, position: Position) -> Stream:
+    def _open(self, epoch_context: Callable[[], EpochContext], position: Position) -> Stream:
         assert self._attempt is not None
         executor, step = self._attempt.executor, self._layout.consumer.step
-        opener = functools.partial(executor.open, step, epoch_context, position)
+        opener = functools.partial(executor.open, step, epoch_context(), position)
         if self._plan.options.timeout and isinstance(step, Step) and not step.node.read_ahead:
             ahead = ReadAhead(opener, self._attempt.token)  # the loop could not leave a call that it made
             executor.start(ahead.thread)

@@ -17,10 +17,11 @@ from raydata_stats.engine.blocks import Array, Block, RecordBatches, Records
 from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, as_parts
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.history import Repeats
 from raydata_stats.engine.meter import Usage
 from raydata_stats.engine.recording import Recorder
 from raydata_stats.engine.stream import CancelToken
-from raydata_stats.engine.values import are_ints, estimated_size, writable
+from raydata_stats.engine.values import are_ints, detached, estimated_size, writable
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.stats.ledger import Ledger, Scope
 from raydata_stats.stats.run_length import RunLength, as_array
@@ -55,6 +56,8 @@ class Task(NamedTuple):
     """The position of the first item in its stream."""
     entropy: tuple[int, ...] | None = None
     """If set, each call is also given a generator seeded by this and its position."""
+    repeats: Repeats | None = None
+    """Set if these calls have been made before."""
 
 
 class Outcome(NamedTuple):
@@ -172,7 +175,9 @@ class Caller:
     def _outputs(self, task: Task) -> Iterator[Any]:
         """The function's results, lazily, and without a Python frame if it can. It goes on after an error."""
         function: Any = self._function
-        if task.entropy is not None:
+        if task.repeats is not None:
+            function = _as_before(function, task, task.repeats)
+        elif task.entropy is not None:
             function = _with_generators(function, task.entropy, task.first)
         elements = self._call.arguments(task.block)
         if (
@@ -186,6 +191,27 @@ class Caller:
         return map(
             lambda element: function(*element) if type(element) is tuple else function(element), elements
         )
+
+
+def _as_before(function: Any, task: Task, repeats: Repeats) -> Callable[..., Any]:
+    """Fails without a call where it failed before, and tries again where it worked."""
+    positions = count(task.first)
+
+    def once(position: int, parts: tuple[Any, ...]) -> Any:
+        return (function if task.entropy is None else _with_generators(function, task.entropy, position))(
+            *parts
+        )
+
+    def call(*parts: Any) -> Any:
+        if (position := next(positions)) in repeats.failures:
+            raise repeats.error(position)
+        for delay in repeats.delays if position < repeats.until else ():
+            with suppress(Exception):
+                return once(position, tuple(map(detached, parts)))  # a failed try may have changed them
+            time.sleep(delay)
+        return once(position, parts)
+
+    return call
 
 
 def _with_generators(function: Any, entropy: tuple[int, ...], first: int) -> Callable[..., Any]:

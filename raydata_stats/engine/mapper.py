@@ -12,6 +12,7 @@ from raydata_stats.engine.blocks import EMPTY, Block, Objects
 from raydata_stats.engine.calls import CallSpec, Task
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, CHUNK_SECONDS, INNER_CHUNK_ELEMENTS, Chunk, End
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.history import Progress
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.stage_state import StageState
 from raydata_stats.engine.stream import POLL_SECONDS, StreamAborted
@@ -55,6 +56,7 @@ class Mapper:
         entropy: tuple[int, ...] | None,
         most: int | None,
         timing: Key | None,
+        progress: Progress,
     ) -> None:
         self._state = state
         self._source = source
@@ -62,6 +64,8 @@ class Mapper:
         self._entropy = entropy
         self._most = most
         self._timing = timing
+        self._progress = progress
+        self._answered = source.read_count  # the position of the next result
         self._queue: deque[_Submission] = deque()
         self._task_size = 1
         self._input_is_slow = False
@@ -73,12 +77,21 @@ class Mapper:
 
     def _task(self, block: Block) -> Task:
         """For the elements that were read last."""
-        return Task(block, self._source.read_count - len(block), self._entropy)
+        stop = self._source.read_count
+        first = stop - len(block)
+        return Task(block, first, self._entropy, self._progress.repeats.between(first, stop))
 
     def _paired(self, given: Block, results: Chunk) -> Iterator[Mapped]:
         """`given` is empty if the result is a failure of the input, for which there was no call."""
         if self._timing is not None and given:
             results.ledger.add(self._timing, Series(results.ledger.cost * 1e9))
+        failures, position = {}, self._answered
+        for part in results.parts:
+            if given and isinstance(part, Failure):
+                failures[position] = part
+            position += len(part)
+        self._progress.record(results.ledger, self._answered, failures)
+        self._answered = position
         self._source.annotate(results.ledger)
         start, parts = 0, deque(results.parts)
         results.parts = []
@@ -198,12 +211,11 @@ class Mapper:
 
     def _split(self, submission: "_Submission", count: int) -> None:
         """Leaves a job its first `count` items, and puts the rest in a new one after it."""
-        block, first, entropy = submission.task
+        task, block = submission.task, submission.task.block
         if count < len(block):
-            submission.task = Task(block.slice(0, count), first, entropy)
-            rest = _Submission(
-                Task(block.slice(count, len(block)), first + count, entropy), most=submission.most
-            )
+            submission.task = task._replace(block=block.slice(0, count))
+            later = task._replace(block=block.slice(count, len(block)), first=task.first + count)
+            rest = _Submission(later, most=submission.most)
             self._queue.insert(self._queue.index(submission) + 1, rest)
 
     def _collect(self) -> None:
@@ -253,7 +265,7 @@ class Mapper:
         for submission in self._queue:
             if submission.worker is lost and submission.future:
                 submission.future = submission.worker = None
-        block, first, _ = suspect.task
+        block, first = suspect.task.block, suspect.task.first
         if len(block) > 1:
             suspect.most = math.ceil(len(block) / _SPLIT)
             return

@@ -3,14 +3,15 @@
 import numpy as np
 
 from raydata_stats.engine.blocks import Block
-from raydata_stats.engine.chunk import CHUNK_SECONDS, END, Chunk, Position, sliced
+from raydata_stats.engine.chunk import CHUNK_SECONDS, END, Chunk, Position, Savepoint, sliced
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.meter import BLOCKED, WORKING
 from raydata_stats.engine.node import Probe, Step
 from raydata_stats.engine.operator import Operator
+from raydata_stats.engine.replay import Checksum, Replay
 from raydata_stats.engine.stage_state import Runtime, StageState
 from raydata_stats.engine.stream import Cancelled, CancelToken, EpochContext, StreamAborted
-from raydata_stats.stats.ledger import SCALAR, Key, Ledger, Series
+from raydata_stats.stats.ledger import FAILED, SCALAR, Key, Ledger, Series
 from raydata_stats.stats.run_length import added, concatenated, constant, total
 
 
@@ -25,9 +26,12 @@ class Stage:
     ) -> None:
         assert isinstance(step.node, Operator)
         self._state = state = StageState(executor, step, token)
-        self._savepoint, self._skip = position.savepoint, position.skip
-        saved, learned = self._savepoint or (None, {})
+        self._savepoint, self._skip, self._marks = position.savepoint, position.skip, position.marks
+        saved, learned, checksum, *_ = Savepoint(*self._savepoint or (None, {}, (0, 0, 0)))
         state.learned.update(learned)
+        self._path = epoch_context.path
+        self._checksum = Checksum(step, checksum) if checksum and step.node.checks_replay else None
+        self._replay = Replay(step, state.unknown_failures) if self._skip else None
         state.meter.stats.passes += 1
         self._operator = step.node.run(Context(state, epoch_context), saved)
         self._aborted: StreamAborted | None = None
@@ -54,7 +58,14 @@ class Stage:
         chunk = self._finish_chunk()
         if chunk.ends or self._aborted is not None:
             self.close()
-        return self._without_replayed(chunk)
+        if self._replay is not None:
+            self._drop_replayed(chunk, self._replay)
+        if chunk and state.unknown_failures:
+            entries = np.fromiter(((past, None) for past in state.unknown_failures), object)
+            bounds = np.minimum(np.arange(len(chunk) + 1), 1) * len(entries)
+            chunk.ledger.add(Key(FAILED, ""), Series(entries, bounds))
+            state.unknown_failures.clear()
+        return chunk
 
     def close(self) -> None:
         self._ended = True
@@ -74,8 +85,13 @@ class Stage:
         size = state.output.size
         chunk = state.output.take()
         chunk.before = self._savepoint
+        if self._checksum is not None:
+            self._checksum.record(chunk, *state.output.lineup)
         if state.save is not None and not chunk.ends and self._aborted is None:
-            self._savepoint = (state.save(), dict(state.learned))
+            checksum = self._checksum and self._checksum.saved()
+            self._savepoint = Savepoint(
+                state.save(), dict(state.learned), checksum, state.step.id, self._path
+            )
             chunk.after = None if state.output.holds_entries else self._savepoint
         state.stopwatch.switch(BLOCKED)
         self._measure(chunk, size)
@@ -119,14 +135,19 @@ class Stage:
             except Exception as error:
                 raise StreamAborted(failure=state.failure(error)) from None
 
-    def _without_replayed(self, chunk: Chunk) -> Chunk:
+    def _drop_replayed(self, chunk: Chunk, replay: Replay) -> None:
         """Drops the items that lie between the savepoint this pass began from and its position."""
-        if self._skip and chunk:
-            count = chunk.skipped = min(self._skip, len(chunk) - chunk.ends)
-            self._skip -= count
-            chunk.parts = sliced(chunk.parts, count, len(chunk))
-            chunk.ledger = chunk.ledger.slice(count, len(chunk))
-        return chunk
+        count = chunk.skipped = min(self._skip, len(chunk) - chunk.ends)
+        self._skip -= count
+        self._state.meter.stats.replaying = bool(self._skip)
+        replay.drop(chunk.ledger.slice(0, count))
+        if not self._skip:
+            self._replay = None
+            replay.check(self._marks)
+        elif chunk.ends:
+            raise replay.ended_early(self._marks)
+        chunk.parts = sliced(chunk.parts, count, len(chunk))
+        chunk.ledger = chunk.ledger.slice(count, len(chunk))
 
 
 def _probed(probe: Probe, chunk: Chunk) -> Series:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from raydata_stats.engine.calls import Caller, CallSpec, Task
 from raydata_stats.engine.chunk import CHUNK_BYTES, Chunk, Position
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.history import PastFailure
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.meter import DELEGATING, STARVED, WORKING, Meter, Stopwatch
 from raydata_stats.engine.node import Remote, Step
@@ -54,6 +55,7 @@ class StageState:
         self.chunk_is_cut = False
         self.call_times: list[Numbers] = []
         self.active_calls = 1
+        self.unknown_failures: list[PastFailure] = []
         self._inputs: list[Input] = []
         self._prune_at = _FEW_INPUTS
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from raydata_stats.engine.chunk import Chunk
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.history import History
 
 POLL_SECONDS = 0.1
 """The longest that any wait goes without looking whether it was cancelled."""
@@ -49,6 +50,7 @@ class EpochContext(NamedTuple):
     """The epoch, then the pass of each `repeat` and the element of each `flat_map` on the way."""
     facts: Mapping[str, str]
     """What is known of steps, by their id: which caches are complete, for one."""
+    history: History = History()
 
 
 class Stream(Protocol):
