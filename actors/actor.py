@@ -108,6 +108,8 @@ class PipelineActor:
             if index == stream.index + 1 and not (index and stream.reply.last):
                 stream.index, reply = index, self._attempt(self._next, stream, start)
                 stream.reply = Reply(reply, True) if isinstance(reply, StreamAborted) else reply
+                if isinstance(stream.reply.content, StreamAborted):
+                    self._attempt(stream.close)  # on the thread that ran its stages
             return stream.reply if index == stream.index else _REFUSED
 
     def _next(self, stream: _Stream, start: tuple[EpochContext, Position]) -> Reply:

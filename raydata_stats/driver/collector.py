@@ -98,7 +98,7 @@ class StatsCollector:
     def _total_pending(self) -> None:
         """It changes nothing until its last line, since the loop's thread may be interrupted."""
         series: dict[Key, list[Numbers]] = {}
-        for key, values in self._pending:
+        for key, values in (pending := self._pending):
             series.setdefault(key, []).append(values)
         deltas: dict[Scope, Totals] = {}
         for key, parts in series.items():
@@ -107,7 +107,9 @@ class StatsCollector:
             apart = any(len(part) > _MOST_PENDING // 8 for part in parts)
             for values in parts if apart else [concatenated(parts)]:
                 commit(key, values, deltas.setdefault(scope, Totals()), scope, self._delimiter)
-        self._deltas, self._pending, self._entries = [*self._deltas, *deltas.items()], [], 0
+        totalled = list(deltas.items())
+        if self._pending is pending:  # else a signal handler has read the statistics meanwhile
+            self._deltas, self._pending, self._entries = self._deltas + totalled, [], 0
 
     def _commit(self) -> None:
         self._total_pending()

@@ -27,8 +27,8 @@ from raydata_stats.stats.telemetry import RunStats
 _TUNE_SECONDS = 0.45
 _LONGEST_TUNE_WINDOW = 10.0
 _FORKED = (
-    "This iterator was started before this process was forked, and its actors and threads stayed behind. "
-    "Make the iterator in the process that uses it; load_state_dict() carries a position over."
+    "This iterator was started in the process that this one was forked from, and its actors serve only that. "
+    "Use multiprocessing's 'spawn' method and make the iterator in the child, or set options.placement = 'local'."
 )
 
 _runs: "weakref.WeakSet[Run]" = weakref.WeakSet()

@@ -20,17 +20,20 @@ from raydata_stats.engine.executor import Executor, Settings
 from raydata_stats.engine.interrupts import LoopWait, Wakeup
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.read_ahead import ReadAhead
+from raydata_stats.engine.replay import GeneratorChangedError
 from raydata_stats.engine.stream import POLL_SECONDS, CancelToken, EpochContext, Stream, StreamAborted
 from raydata_stats.errors import FailedPreconditionError, StageDiedError
 from raydata_stats.limits import MAX_TRIES
 from raydata_stats.plan.placement import place
 from raydata_stats.plan.steps import Plan
-from raydata_stats.sources.generator import GeneratorChangedError
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
 _RECENT_SECONDS = 30.0
 _JOIN_SECONDS = 1.0
 _MOST_STARTS = 100  # in a row, in each of which some actor died
+
+_inherited: list[object] = []
+"""In a forked child, the parent's stages. Using or closing them would disturb the files that both have open."""
 
 
 class _Attempt:
@@ -62,11 +65,11 @@ class _Attempt:
 
 @dataclass
 class _Rebuild:
-    """A new attempt that is needed, because the actor of the stage `lost` died or else after an interrupt."""
+    """A new attempt that is needed, because the actor of the stage `lost` died, or an interrupt or a fork."""
 
     position: int
     lost: str = ""
-    checks_generators: bool = True
+    strict_replay: bool = True
     wanted: bool = False
     """Set once the old stream is closed."""
     begun: bool = False
@@ -112,11 +115,11 @@ class Supervisor:
             find_ray()
         self._deploy({}, False, True)
 
-    def _deploy(self, history: dict[str, StageStats], throttled: bool, checks_generators: bool) -> None:
+    def _deploy(self, history: dict[str, StageStats], throttled: bool, strict_replay: bool) -> None:
         deaths: dict[str, int] = {}  # while loading, in a row
         for _ in range(_MOST_STARTS):
             try:
-                return self._try(history, throttled, checks_generators)
+                return self._try(history, throttled, strict_replay)
             except StreamAborted as aborted:
                 assert self._attempt is not None and self._attempt.deployment is not None
                 self._attempt.stop(False)
@@ -126,7 +129,7 @@ class Supervisor:
                     raise StageDiedError(f"{reason}: {aborted.__cause__}") from None
         raise StageDiedError(f"An actor died during each of {_MOST_STARTS} tries to start the pipeline")
 
-    def _try(self, history: dict[str, StageStats], throttled: bool, checks_generators: bool) -> None:
+    def _try(self, history: dict[str, StageStats], throttled: bool, strict_replay: bool) -> None:
         settings = Settings(
             compile_inner,
             self.description.cores,
@@ -134,7 +137,7 @@ class Supervisor:
             copy.deepcopy(history),
             dict(self._tuned),
             self._plan.options._chunk_elements,
-            checks_generators=checks_generators,
+            strict_replay=strict_replay,
         )
         deployment = None
         if self._serialized is not None:
@@ -146,12 +149,18 @@ class Supervisor:
             room = {name: nodes.room_for(resources) for name, resources in asking.items() if resources}
             settings = replace(settings, cores=self.description.cores, most_workers=room)
             timeout = self._plan.options.startup_timeout
-            deployment = Deployment(self._serialized, settings, nodes, timeout, self._wake, self._warn)
+            deployment = Deployment(self._serialized, settings, nodes, timeout, self._wake, self._warn_aside)
         self._attempt = attempt = _Attempt(settings, deployment, self.token)
         for step in self._layout.consumer.steps:
             attempt.executor.meter(step)
         if deployment is not None:
             attempt.handoffs = connect(attempt.executor, deployment.start(attempt.token))
+
+    def _warn_aside(self, message: str) -> None:
+        try:
+            self._warn(message)
+        except Warning as error:  # a filter has made it an error, which must not cut a change of workers short
+            show(error)
 
     def pull(self, epoch_context: Callable[[], EpochContext], position: Position, wait: LoopWait) -> Chunk | None:
         """The chunk that follows `position`, with at least one item; or None if the time to wait is over.
@@ -206,9 +215,9 @@ class Supervisor:
         if aborted.failure is None:
             rebuild.lost, self._undisturbed = aborted.lost or "an actor", False
         elif self._undisturbed and isinstance(aborted.failure.error, GeneratorChangedError):
-            rebuild.checks_generators = False
+            rebuild.strict_replay = False
             self._warn(
-                f"After an interrupt, {aborted.failure.stage} had to be run again, and gave other elements "
+                f"After an interrupt or a fork, {aborted.failure.stage} had to be run again, and gave other elements "
                 "than before. It goes on from the same position: unless its elements are independent draws, "
                 "some are lost or repeated in this epoch."
             )
@@ -244,8 +253,9 @@ class Supervisor:
 
     def _recover(self, rebuild: _Rebuild) -> None:
         attempt, now, lost, position = self._attempt, time.monotonic(), rebuild.lost, rebuild.position
-        assert attempt is not None
         self.token.check()
+        if attempt is None:  # in a forked child
+            return self._deploy({}, False, rebuild.strict_replay)
         attempt.stop(True)
         attempt.executor.close(_JOIN_SECONDS)
         recent = [death for death in self._deaths if death[1] == position or now - death[2] < _RECENT_SECONDS]
@@ -261,7 +271,7 @@ class Supervisor:
         for step in self._plan.step.walk():
             if step.name == lost:
                 history.setdefault(lost, attempt.executor.described(step)).restarts += 1
-        self._deploy(history, any(stage == lost for stage, _, _ in recent), rebuild.checks_generators)
+        self._deploy(history, any(stage == lost for stage, _, _ in recent), rebuild.strict_replay)
 
     @property
     def rebuilding(self) -> bool:
@@ -314,9 +324,10 @@ class Supervisor:
             self._tuned.update(attempt.deployment.reconcile())
 
     def after_fork(self) -> bool:
-        """Returns whether the run can go on in this child process."""
-        self._pulling = threading.Lock()
-        return self._serialized is None and (self._attempt is None or self._attempt.executor.after_fork())
+        """Returns whether the run can go on in this child process, with stages of its own."""
+        _inherited.append((self._attempt, self._stream))
+        self._attempt, self._stream, self._rebuild, self._pulling = None, None, _Rebuild(0), threading.Lock()
+        return self._serialized is None
 
     def cancel(self) -> None:
         """On the thread that pulled, also closes the stages: a generator may hold what is bound to it."""

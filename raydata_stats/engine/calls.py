@@ -18,6 +18,7 @@ from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, as_par
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.history import Repeats
+from raydata_stats.engine.interrupts import pass_on_interrupt
 from raydata_stats.engine.meter import Usage
 from raydata_stats.engine.recording import Recorder
 from raydata_stats.engine.stream import CancelToken
@@ -206,8 +207,10 @@ def _as_before(function: Any, task: Task, repeats: Repeats) -> Callable[..., Any
         if (position := next(positions)) in repeats.failures:
             raise repeats.error(position)
         for delay in repeats.delays if position < repeats.until else ():
-            with suppress(Exception):
+            try:
                 return once(position, tuple(map(detached, parts)))  # a failed try may have changed them
+            except Exception as error:
+                pass_on_interrupt(error)
             time.sleep(delay)
         return once(position, parts)
 

@@ -112,7 +112,8 @@ class Context(Emitter):
 
         The run ends with an error if they turn out not to be those that were read before.
         """
-        replay, stats = Replay(self.step, self._state.unknown_failures), self._state.meter.stats
+        replay = Replay(self.step, self._state.unknown_failures, self.strict_replay)
+        stats = self._state.meter.stats
         left = math.inf if until is None else until.used - source.count
         while left and not source.ended:
             stats.replaying = True
@@ -202,9 +203,13 @@ class Context(Emitter):
             caller.close()
 
     @property
-    def checks_generators(self) -> bool:
-        """Whether a generator that is run again must give what it gave before."""
-        return self._state.executor.checks_generators
+    def strict_replay(self) -> bool:
+        """Whether what is run again must give what it gave before."""
+        return self._state.executor.strict_replay
+
+    def replaying(self, now: bool) -> None:
+        """For a source that gets back to its position by itself."""
+        self._state.meter.stats.replaying = now
 
     # Files
 

@@ -48,7 +48,8 @@ class Settings:
     chunk_elements: int = 0
     most_workers: Mapping[str, int] = field(default_factory=dict)
     """For the stages that ask for resources, how many such actors the cluster has room for."""
-    checks_generators: bool = True
+    strict_replay: bool = True
+    """Unset to go on after an interrupt, once the loop has been warned that a generator does not repeat."""
 
     def parallelism(self, step: Step) -> int:
         workers = step.node.workers
@@ -64,7 +65,7 @@ class Executor:
     def __init__(self, settings: Settings, machine: str, sender: str = "") -> None:
         """`sender` is the step whose chunks go to another process. The consumer's process has none."""
         self.compile_inner = settings.compile_inner
-        self.checks_generators = settings.checks_generators
+        self.strict_replay = settings.strict_replay
         self.token = CancelToken()
         self.edges: dict[str, Edge] = {}
         self.worker_pools: dict[str, WorkerPool] = {}
@@ -145,13 +146,6 @@ class Executor:
             if len(self._threads) > self._prune_at:
                 self._threads = [running for running in self._threads if running.is_alive()]
                 self._prune_at = _FEW_THREADS + 2 * len(self._threads)
-
-    def after_fork(self) -> bool:
-        """Returns whether the stages can go on in this child process, which has none of their threads."""
-        self._lock = threading.Lock()
-        for meter in self._meters.values():
-            meter.after_fork()
-        return not self._threads and not self.edges
 
     def close(self, seconds: float) -> bool:
         """After cancelling, closes the edges and waits for the threads. Returns whether they all ended."""

@@ -16,8 +16,8 @@ from raydata_stats.errors import StageDiedError
 from raydata_stats.stats.ledger import FAILED, MARK, Key, Ledger, Series
 from raydata_stats.stats.run_length import counting
 
-PASS, POSITION, CHECKSUM = "pass", "position", "checksum"
-"""The kinds of mark."""
+PASS, POSITION, CHECKSUM, CONTENT = "pass", "position", "checksum", "content"
+"""The kinds of mark. The last is a checksum of a generator's elements."""
 _RETRY_SECONDS = (0.0, 0.25, 1.0)
 _QUICK_RETRIES = (0.0, 0.0)
 

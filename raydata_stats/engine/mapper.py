@@ -14,6 +14,7 @@ from raydata_stats.engine.chunk import CHUNK_ELEMENTS, CHUNK_SECONDS, INNER_CHUN
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.history import Progress
 from raydata_stats.engine.input import Input
+from raydata_stats.engine.interrupts import Wakeup
 from raydata_stats.engine.stage_state import StageState
 from raydata_stats.engine.stream import POLL_SECONDS, StreamAborted
 from raydata_stats.engine.workers import Worker, WorkerLost
@@ -67,6 +68,7 @@ class Mapper:
         self._progress = progress
         self._answered = source.read_count  # the position of the next result
         self._queue: deque[_Submission] = deque()
+        self._task_finished = Wakeup()
         self._task_size = 1
         self._input_is_slow = False
         self._last_result = time.perf_counter()
@@ -149,8 +151,8 @@ class Mapper:
                 if not workers and time.perf_counter() - self._last_result > _REPLACEMENT_SECONDS:
                     raise StreamAborted(lost=state.step.path)
                 if queue or not workers:
-                    pending = [submission.future for submission in queue if submission.future]
-                    state.wait(pending, _INPUT_POLL_SECONDS if wants_input else POLL_SECONDS)
+                    pending = any(submission.future for submission in queue)
+                    state.wait(self._task_finished, pending, _INPUT_POLL_SECONDS if wants_input else POLL_SECONDS)
                 yield _NOTHING
         finally:
             worker_pool.end_pass()
@@ -188,7 +190,7 @@ class Mapper:
             got = self._source.read(min(self._task_size, math.ceil(held / len(workers)) or 1))
             if isinstance(got, Block):
                 self._queue.append(submission := _Submission(self._task(got)))
-                submission.start(worker)
+                submission.start(worker, self._task_finished)
                 load[worker] += 1
             elif isinstance(got, Failure):
                 self._queue.append(_Submission(Task(EMPTY), results=_failed(got)))
@@ -204,7 +206,7 @@ class Mapper:
                 if load[worker] >= TASKS_IN_FLIGHT or place >= TASKS_HELD * len(workers):
                     return False
                 self._split(submission, min(self._task_size, submission.most))
-                submission.start(worker)
+                submission.start(worker, self._task_finished)
                 load[worker] += 1
             place += 1
         return True
@@ -287,10 +289,11 @@ class _Submission:
     started: float = 0.0
     _finished: list[float] = field(default_factory=list)
 
-    def start(self, worker: Worker) -> None:
+    def start(self, worker: Worker, finished: Wakeup) -> None:
         self.started = time.perf_counter()
         self.worker, self.future = worker, worker.submit(self.task)
         self.future.add_done_callback(lambda _, times=self._finished: times.append(time.perf_counter()))  # type: ignore[misc]
+        self.future.add_done_callback(lambda _: finished.set())
 
     @property
     def finished(self) -> float:

@@ -21,6 +21,8 @@ _MOST_PENDING = 256  # sequences of times; adding to a histogram has a fixed cos
 _SCHEDULER_FILE = "/proc/thread-self/schedstat"
 _HAS_SCHEDULER_FILE = os.path.exists(_SCHEDULER_FILE)
 _thread = threading.local()
+if _HAS_SCHEDULER_FILE:
+    os.register_at_fork(after_in_child=lambda: vars(_thread).clear())  # it describes the parent's thread
 
 
 class _SchedulerFile:
@@ -73,9 +75,6 @@ class Meter:
         self._ceiling = ceiling
         self._chunks = 0
         self._times: list[Numbers] = []
-        self._lock = threading.Lock()
-
-    def after_fork(self) -> None:
         self._lock = threading.Lock()
 
     def count_work(self, usage: Usage, warming: bool) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from raydata_stats.engine.chunk import Chunk
 from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.history import CHECKSUM, PASS, PastFailure, failures_in, mark_key
+from raydata_stats.engine.history import CHECKSUM, CONTENT, PASS, PastFailure, failures_in, mark_key
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.stream import StreamAborted
 from raydata_stats.errors import StageDiedError
@@ -20,6 +20,14 @@ _REMEDY = (
     "A function that decides which elements exist, such as a filter's, must decide the same when run again: "
     "draw its random numbers in a random_map before it. Files and sources must not have changed"
 )
+
+
+class GeneratorChangedError(StageDiedError):
+    """Run again, a generator gave other elements."""
+
+    @classmethod
+    def of(cls, label: str) -> "GeneratorChangedError":
+        return cls(f"{label} cannot be replayed: run again, the generator did not give the same elements")
 
 
 class Checksum:
@@ -54,8 +62,9 @@ class Checksum:
 class Replay:
     """Follows the items that a stage makes or reads again, and drops."""
 
-    def __init__(self, step: Step, unknown_failures: list[PastFailure]) -> None:
+    def __init__(self, step: Step, unknown_failures: list[PastFailure], strict: bool) -> None:
         """`unknown_failures` gets those that the history lacks, as after a checkpoint of format 1."""
+        self._strict = strict
         self._step = step
         self._unknown_failures = unknown_failures
         self._marks: dict[str, Any] = {}
@@ -78,7 +87,9 @@ class Replay:
             if name in expected
             and value != (tuple(expected[name]) if name.endswith(PASS) else expected[name])
         ]
-        if changed:
+        if changed and self._strict:
+            for label in (self._labels[name] for name in changed if name.endswith(CONTENT)):
+                raise StreamAborted(failure=Failure(GeneratorChangedError.of(label), label))
             first = min(changed, key=lambda name: (not name.endswith(CHECKSUM), _upstream_first(name)))
             raise self._error(self._labels[first], "gave other elements than before")
 

@@ -31,7 +31,7 @@ class Stage:
         state.learned.update(learned)
         self._path = epoch_context.path
         self._checksum = Checksum(step, checksum) if checksum and step.node.checks_replay else None
-        self._replay = Replay(step, state.unknown_failures) if self._skip else None
+        self._replay = Replay(step, state.unknown_failures, executor.strict_replay) if self._skip else None
         state.meter.stats.passes += 1
         self._operator = step.node.run(Context(state, epoch_context), saved)
         self._aborted: StreamAborted | None = None

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent import futures
 from typing import Any, Protocol
 
 from raydata_stats.engine.calls import Caller, CallSpec, Task
@@ -11,6 +10,7 @@ from raydata_stats.engine.chunk import CHUNK_BYTES, Chunk, Position
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.history import PastFailure
 from raydata_stats.engine.input import Input
+from raydata_stats.engine.interrupts import Wakeup
 from raydata_stats.engine.meter import DELEGATING, STARVED, WORKING, Meter, Stopwatch
 from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.output import Output
@@ -26,7 +26,7 @@ class Runtime(Protocol):
     """What a stage needs from the process that runs it."""
 
     compile_inner: Callable[[Any, Step], Step]
-    checks_generators: bool
+    strict_replay: bool
 
     def open(
         self, step: Step | Remote, epoch_context: EpochContext, position: Position, token: CancelToken
@@ -113,7 +113,7 @@ class StageState:
         self.call_times.append(results.ledger.cost)
         return results
 
-    def wait(self, pending: list[futures.Future[Any]], seconds: float) -> None:
+    def wait(self, finished: Wakeup, pending: bool, seconds: float) -> None:
         """Waits a while for one of the workers' tasks; with outputs ready, not past the chunk's deadline."""
         if not self.may_wait or (self.output.count and not pending):
             self.chunk_is_cut = True
@@ -121,7 +121,7 @@ class StageState:
         if self.output.count:
             seconds = min(seconds, max(self.deadline - time.perf_counter(), 0))
         self.stopwatch.switch(DELEGATING)
-        futures.wait(pending or [futures.Future()], seconds, futures.FIRST_COMPLETED)
+        self.chunk_is_cut |= not finished.wait(seconds)
         self.stopwatch.switch(WORKING)
 
     def close(self) -> None:

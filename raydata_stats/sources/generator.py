@@ -16,13 +16,12 @@ from raydata_stats.engine.calls import function_name
 from raydata_stats.engine.chunk import END, as_items
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.history import CONTENT, mark_key
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.engine.replay import GeneratorChangedError
 from raydata_stats.engine.values import detached, is_tensor
 from raydata_stats.errors import StageDiedError
-
-
-class GeneratorChangedError(StageDiedError):
-    """Run again, a generator gave as many elements as before, but other ones."""
+from raydata_stats.stats.ledger import Series
 
 
 def _checksum(value: Any, before: int, depth: int = 8) -> int:
@@ -90,22 +89,27 @@ class FromGenerator(Operator):
         advance = context.caller(lambda _: detached(next(elements, END)))
         try:
             while True:
-                replaying = made < wanted
+                context.replaying(replaying := made < wanted)
                 calls = min(wanted - made, 1024) if replaying else min(context.room, made + 1)
                 results = advance(Objects([None] * calls))
                 items, _ = as_items(results.parts)
                 count = next((index for index, item in enumerate(items) if item is END), len(items))
-                for item in islice(items, count):
-                    checksum = _checksum(None if isinstance(item, Failure) else item, checksum)
+                checksums = [
+                    checksum := _checksum(None if isinstance(item, Failure) else item, checksum)
+                    for item in islice(items, count)
+                ]
                 made += count
                 ended = count < len(items)
-                changed = made == wanted and checksum != expected and context.checks_generators
-                if replaying and (changed or (ended and made < wanted)):
-                    raise (GeneratorChangedError if changed else StageDiedError)(
+                if ended and made < wanted:
+                    raise StageDiedError(
                         f"{context.step.label} cannot be replayed to position {wanted}: "
-                        "run again, the generator did not give the same elements"
+                        f"run again, the generator gave only {made} elements"
                     )
+                if replaying and made == wanted and checksum != expected and context.strict_replay:
+                    raise GeneratorChangedError.of(context.step.label)
                 if not replaying:
+                    if count:  # a later stage's replay may end anywhere among these, and checks this
+                        results.ledger.add(mark_key(context.step, CONTENT), Series(np.array(checksums)))
                     context.emit_results(results, count)
                 if ended:
                     return

@@ -24,9 +24,8 @@ def fresh_machine():
 
 def test_an_embedded_ray_is_quiet_stays_on_loopback_and_saves_on_ctrl_c(fresh_machine, tmp_path):
     code = """
-        import json, os, signal
+        import json, os
         from reporters import Loop
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         before = dict(os.environ)
         stats = StatsAggregator("laptop", path=sys.argv[1] + "/state.json")
         stats.set_summary_writer(sys.argv[1] + "/logs")

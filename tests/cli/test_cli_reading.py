@@ -128,7 +128,6 @@ def test_serve_gives_metrics_on_loopback_until_interrupted(finished, odd_tag):
         [*COMMAND, "serve", finished[1], "--port", "0"],
         stdout=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as server:
         try:
             url = server.stdout.readline().split()[-1]
