@@ -73,7 +73,8 @@ class ActorWorkerPool:
         with self._lock:
             known = self._serving
             self._serving = {
-                handle.endpoint.name: known.pop(handle.endpoint.name, None) or ActorWorker(handle, self._label)
+                handle.endpoint.name: known.pop(handle.endpoint.name, None)
+                or ActorWorker(handle, self._label)
                 for handle in handles
             }
             self._leaving += known.values()

@@ -128,7 +128,9 @@ class Deployment:
         requests = [self._worker_request(step) for step in workers]
         for name, unit in layout.actors.items():
             storages = [
-                step.node.storage for step in unit.steps if step.node.storage and step.name not in self._workers
+                step.node.storage
+                for step in unit.steps
+                if step.node.storage and step.name not in self._workers
             ]
             requests.append(ActorRequest(self._cluster.near(unit.resources), unit.steps[-1].label, storages))
             requests += [ActorRequest(self._cluster.near({}), "relay")] * (name in relays)

@@ -19,7 +19,10 @@ class Monitor:
     """Calls `tick` a few times a second and when woken, then `finish` once."""
 
     def __init__(
-        self, tick: Callable[[], None], finish: Callable[[], None], stopping: Callable[[], None] = lambda: None
+        self,
+        tick: Callable[[], None],
+        finish: Callable[[], None],
+        stopping: Callable[[], None] = lambda: None,
     ) -> None:
         """`stopping` is called first by any thread that calls `stop`."""
         self._stopping = stopping

@@ -11,7 +11,10 @@ _STUCK_SECONDS = 1.0
 
 class StallWatch:
     def __init__(
-        self, stages: Callable[[bool], list[StageStats]], rebuilding: Callable[[], bool], timeout: float | None
+        self,
+        stages: Callable[[bool], list[StageStats]],
+        rebuilding: Callable[[], bool],
+        timeout: float | None,
     ) -> None:
         self.since: float | None = None
         """When the loop began to wait, while it does."""

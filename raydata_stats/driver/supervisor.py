@@ -159,10 +159,14 @@ class Supervisor:
     def _warn_aside(self, message: str) -> None:
         try:
             self._warn(message)
-        except Warning as error:  # a filter has made it an error, which must not cut a change of workers short
+        except (
+            Warning
+        ) as error:  # a filter has made it an error, which must not cut a change of workers short
             show(error)
 
-    def pull(self, epoch_context: Callable[[], EpochContext], position: Position, wait: LoopWait) -> Chunk | None:
+    def pull(
+        self, epoch_context: Callable[[], EpochContext], position: Position, wait: LoopWait
+    ) -> Chunk | None:
         """The chunk that follows `position`, with at least one item; or None if the time to wait is over.
 
         `position` is where the last chunk ended or, to get that one again after an interrupt, where it began.

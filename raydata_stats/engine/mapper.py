@@ -152,7 +152,9 @@ class Mapper:
                     raise StreamAborted(lost=state.step.path)
                 if queue or not workers:
                     pending = any(submission.future for submission in queue)
-                    state.wait(self._task_finished, pending, _INPUT_POLL_SECONDS if wants_input else POLL_SECONDS)
+                    state.wait(
+                        self._task_finished, pending, _INPUT_POLL_SECONDS if wants_input else POLL_SECONDS
+                    )
                 yield _NOTHING
         finally:
             worker_pool.end_pass()

@@ -2,9 +2,7 @@
 
 import gc
 import os
-import socket
 import time
-from concurrent.futures import Future
 
 import psutil
 import pytest
@@ -42,7 +40,7 @@ def test_autotune_ends_the_workers_that_it_no_longer_needs(ray_running, monkeypa
             seen.extend(next(iterator) for _ in range(40))
             return {pid for _, pid in seen[-40:]}
 
-        before = eventually(lambda: not wanted and len(found := pids()) == 3 and found or not pids())
+        before = eventually(lambda: (not wanted and len(found := pids()) == 3 and found) or not pids())
         wanted.append({"ParallelMap": 1})
         eventually(lambda: len(pids()) == 1 and sum(map(is_alive, before)) == 1)
     assert [x for x, _ in seen] == list(range(len(seen)))
