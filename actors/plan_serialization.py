@@ -18,6 +18,7 @@ from raydata_stats.actors.array_files import ArrayFile, find_mapped, shares_memo
 from raydata_stats.actors.array_pickling import ArrayPickler
 from raydata_stats.actors.cluster import node_id
 from raydata_stats.actors.credentials import Credentials
+from raydata_stats.actors.object_refs import reduce_in_plan
 from raydata_stats.engine.calls import function_name
 from raydata_stats.engine.node import Step
 from raydata_stats.errors import InvalidArgumentError
@@ -131,7 +132,7 @@ class _Pickler(ArrayPickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ray.ObjectRef):
-            return ray.cloudpickle.loads, (ray.cloudpickle.dumps(value),)
+            return reduce_in_plan(value)
         return super().reducer_override(value)
 
 

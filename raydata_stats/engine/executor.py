@@ -48,6 +48,8 @@ class Settings:
     chunk_elements: int = 0
     most_workers: Mapping[str, int] = field(default_factory=dict)
     """For the stages that ask for resources, how many such actors the cluster has room for."""
+    strict_replay: bool = True
+    """Unset to go on after an interrupt, once the loop has been warned that a generator does not repeat."""
 
     def parallelism(self, step: Step) -> int:
         workers = step.node.workers
@@ -63,6 +65,7 @@ class Executor:
     def __init__(self, settings: Settings, machine: str, sender: str = "") -> None:
         """`sender` is the step whose chunks go to another process. The consumer's process has none."""
         self.compile_inner = settings.compile_inner
+        self.strict_replay = settings.strict_replay
         self.token = CancelToken()
         self.edges: dict[str, Edge] = {}
         self.worker_pools: dict[str, WorkerPool] = {}
