@@ -25,9 +25,7 @@ class ActorWorker:
 
     def submit(self, task: Task) -> Future[Any]:
         began = time.thread_time()
-        future = self.transport.call(
-            "work", serialize(Chunk([task.block]), self._label), task.first, task.entropy, task.repeats
-        )
+        future = self.transport.call("work", serialize(Chunk([task.block]), self._label), *task[1:])
         self._handoff += time.thread_time() - began
         return future
 

@@ -14,6 +14,7 @@ from raydata_stats.engine.calls import Caller, CallSpec, Outcome, Task
 from raydata_stats.engine.chunk import Chunk, Position
 from raydata_stats.engine.executor import Executor, Settings
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.global_rng import CallSeeder, seed_process
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.serialization import SerializedChunk, deserialize, serialize
 from raydata_stats.engine.stream import CancelToken, EpochContext, StreamAborted
@@ -55,6 +56,12 @@ class _CpuClock:
         return time.process_time() - self._mark if self._mark else 0.0
 
 
+def _first_to_draw(last: Step) -> Step:
+    """The step that a process is seeded for. A function before a shard must do the same on every rank."""
+    calling = (step for step in last.walk() if step.node.calls_function)
+    return next((step for step in calling if step.node.workers.kind != "actors"), last)
+
+
 class StageJob:
     def __init__(
         self,
@@ -80,6 +87,8 @@ class StageJob:
         self._cpu = _CpuClock()
 
     def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Replies:
+        if key := epoch_context.global_key(_first_to_draw(self._step)):
+            seed_process((key, position.used))  # a stage that goes on must not draw its first numbers again
         stream = self._executor.open(self._step, epoch_context, position, token)
         made_at: float | None = None
 
@@ -148,7 +157,7 @@ class WorkerJob:
         self.label = call.label
         self.storages = [call.storage]
         self.token = CancelToken()
-        self._caller = Caller(call, self.token)
+        self._caller = Caller(call, self.token, seeder=CallSeeder())
         self._cpu = _CpuClock()
         self._reported = 0.0
 

@@ -13,6 +13,7 @@ import numpy as np
 from raydata_stats.api import arguments
 from raydata_stats.api.arguments import calling, common, optional_seed, signature, workers_of
 from raydata_stats.api.iterator import Iterator
+from raydata_stats.api.splits import note_cut
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.node import Node
 from raydata_stats.engine.values import flatten, is_tensor, map_leaves
@@ -220,7 +221,7 @@ class Dataset:
         num_gpus: float | None = None,
         resources: Mapping[str, float] | None = None,
     ) -> "Dataset":
-        """Like `map`, with a NumPy generator as the last argument, fixed by seed, epoch and position."""
+        """Like `map`, with a NumPy generator as the last argument, fixed by seed, epoch, shard and position."""
         worker_pool = workers_of(num_parallel_calls, workers, num_cpus, num_gpus, resources)
         fields = calling(self._node, map_func, name, 1)
         return Dataset(
@@ -332,17 +333,22 @@ class Dataset:
 
     def take(self, count: int, name: str | None = None) -> "Dataset":
         """The first `count` elements; all for -1."""
-        return self._then(Take, name, count=whole_number("count", count, -1))
+        return self._cut(Take, count, name)
 
     def skip(self, count: int, name: str | None = None) -> "Dataset":
         """All but the first `count` elements; none for -1."""
-        return self._then(Skip, name, count=whole_number("count", count, -1))
+        return self._cut(Skip, count, name)
+
+    def _cut(self, kind: type[Node], count: int, name: str | None) -> "Dataset":
+        dataset = self._then(kind, name, count=whole_number("count", count, -1))
+        note_cut(dataset._node)
+        return dataset
 
     def shard(self, num_shards: int, index: int, name: str | None = None) -> "Dataset":
         """Every `num_shards`-th element, from the `index`-th. A source's `shard=` saves reading the rest."""
         count, index = arguments.shard_of((num_shards, index))
         arguments.check_shardable(self._node, count)
-        return self._then(Shard, name, num_shards=count, index=index)
+        return self._then(Shard, name, shard=(count, index))
 
     def enumerate(self, start: int = 0, name: str | None = None) -> "Dataset":
         """Pairs of a number and an element."""

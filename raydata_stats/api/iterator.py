@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 from raydata_stats.actors.start import default_rank
 from raydata_stats.driver import checkpoint
 from raydata_stats.driver.run import Run
+from raydata_stats.driver.script_seed import next_script_seed
 from raydata_stats.engine.chunk import START, Position
 from raydata_stats.engine.node import Node
 from raydata_stats.engine.stream import EpochContext
@@ -52,6 +53,8 @@ class Iterator:
         self._start(EpochContext(secrets.randbits(63), (epoch,), self._plan.step.facts()), START)
 
     def _start(self, epoch_context: EpochContext, position: Position) -> None:
+        if self._plan.options.placement != "local" and not epoch_context.legacy_random:
+            epoch_context = epoch_context._replace(script_seed=next_script_seed())
         self._run = run = Run(
             self._plan, epoch_context, position, self._dataset._tuned, self._dataset._warned, self._convert
         )

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from raydata_stats.api import arguments
@@ -41,8 +42,8 @@ def _reading(filenames: Any, format: Format, reads: int | None, shard: Shard, na
         else:
             fields["stride"] = (count, index)
         if reads == 1:
-            return Files(paths=tuple(files), **fields)
-        names = Dataset.from_tensor_slices(objects(files))
+            return Files(paths=tuple(files), shard=(count, index), **fields)
+        names = Dataset(replace(Dataset.from_tensor_slices(objects(files))._node, shard=(count, index)))
     read = functools.partial(read_file, fields)
     if reads == 1:
         return names.flat_map(read, output_signature=format.spec)._node

@@ -12,7 +12,7 @@ from raydata_stats.engine.stream import EpochContext
 from raydata_stats.errors import InvalidArgumentError
 
 VERSION = 2
-"""Format 1 has no failures, and its positions and savepoints lack their last fields."""
+"""Format 1 has no failures and no `legacy_random`, and its positions and savepoints lack their last fields."""
 _MARK = "raydata_stats_checkpoint"
 
 
@@ -38,6 +38,7 @@ def saved(step: Step, epoch_context: EpochContext, position: Position) -> dict[s
         "facts": dict(epoch_context.facts),
         "position": _plain(position),
         "failures": _plain(epoch_context.history.listed()),
+        "legacy_random": epoch_context.legacy_random,
     }
 
 
@@ -54,8 +55,9 @@ def loaded(step: Step, state: Any) -> tuple[EpochContext, Position]:
         used, savepoint, skip, ended, marks = Position(*copy.deepcopy(state["position"]))
         position = Position(int(used), savepoint, int(skip), bool(ended), dict(marks))
         history = History.of(state.get("failures", []), position.marks)
+        legacy = state[_MARK] == 1 or bool(state["legacy_random"])
         epoch_context = EpochContext(
-            int(state["seed"]), (int(state["epoch"]),), dict(state["facts"]), history
+            int(state["seed"]), (int(state["epoch"]),), dict(state["facts"]), history, legacy_random=legacy
         )
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidArgumentError(f"this state is damaged: {error!r}") from None

@@ -17,6 +17,7 @@ from raydata_stats.engine.blocks import Array, Block, RecordBatches, Records
 from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, as_parts
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.global_rng import CallSeeder
 from raydata_stats.engine.history import Repeats
 from raydata_stats.engine.meter import Usage
 from raydata_stats.engine.recording import Recorder
@@ -58,6 +59,8 @@ class Task(NamedTuple):
     """If set, each call is also given a generator seeded by this and its position."""
     repeats: Repeats | None = None
     """Set if these calls have been made before."""
+    global_key: tuple[Any, ...] | None = None
+    """If set, a worker actor seeds its global generators by this and each call's position."""
 
 
 class Outcome(NamedTuple):
@@ -90,8 +93,12 @@ class CallSpec:
 class Caller:
     """Makes one worker's calls."""
 
-    def __init__(self, call: CallSpec, token: CancelToken, run_length: int = 1) -> None:
+    def __init__(
+        self, call: CallSpec, token: CancelToken, run_length: int = 1, seeder: CallSeeder | None = None
+    ) -> None:
+        """Only a caller that has its process to itself may have a `seeder`."""
         self.run_length = run_length
+        self._seeder = seeder
         self._call = call
         self._token = token
         self._function = call.function if call.storage is None else None
@@ -116,6 +123,8 @@ class Caller:
     def work(self, task: Task) -> Outcome:
         """Does a task, or only its first items if it turns out far slower or larger than a chunk."""
         self._token.check()
+        if self._seeder and task.global_key:
+            self._seeder.begin(task.global_key, task.first)
         startup = self.prepare()
         began = Usage.now()
         results = self.call(task, began.wall + 4 * CHUNK_SECONDS, 2 * CHUNK_BYTES)
@@ -179,6 +188,8 @@ class Caller:
             function = _as_before(function, task, task.repeats)
         elif task.entropy is not None:
             function = _with_generators(function, task.entropy, task.first)
+        if self._seeder and task.global_key:
+            function = self._seeder.seeded(function, task.first)
         elements = self._call.arguments(task.block)
         if (
             isinstance(task.block, Array | Records)

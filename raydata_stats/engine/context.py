@@ -66,8 +66,8 @@ class Context(Emitter):
         step = state.executor.compile_inner(dataset, self.step)
         path = (*self.epoch_context.path, number)
         history = self.epoch_context.history.inside(self.step, self.epoch_context.path, number)
-        epoch_context = EpochContext(
-            self.epoch_context.seed, path, step.facts() if facts is None else facts, history
+        epoch_context = self.epoch_context._replace(
+            path=path, facts=step.facts() if facts is None else facts, history=history
         )
         if not self.is_parallel:
             return self._open(step, epoch_context, position, None, step.learn)
@@ -184,7 +184,8 @@ class Context(Emitter):
         once, for operators whose outputs are not the results. `timing` names a histogram of the calls' times.
         """
         key = Key(HISTOGRAM, f"{self.step.name}::{timing}", "", self.step.scope) if timing else None
-        return Mapper(self._state, source, call, entropy, most, key, self.progress()).results()
+        blank = Task(EMPTY, entropy=entropy, global_key=self.epoch_context.global_key(self.step))
+        return Mapper(self._state, source, call, blank, most, key, self.progress()).results()
 
     def caller(self, function: Callable[..., Any]) -> Callable[[Block], Results]:
         """Calls `function` in this thread, on as many of a block's elements as the chunk has time for."""

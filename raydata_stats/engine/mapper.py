@@ -53,7 +53,7 @@ class Mapper:
         state: StageState,
         source: Input,
         call: CallSpec,
-        entropy: tuple[int, ...] | None,
+        blank: Task,
         most: int | None,
         timing: Key | None,
         progress: Progress,
@@ -61,7 +61,7 @@ class Mapper:
         self._state = state
         self._source = source
         self._call = call
-        self._entropy = entropy
+        self._blank = blank  # what all tasks have in common
         self._most = most
         self._timing = timing
         self._progress = progress
@@ -79,7 +79,8 @@ class Mapper:
         """For the elements that were read last."""
         stop = self._source.read_count
         first = stop - len(block)
-        return Task(block, first, self._entropy, self._progress.repeats.between(first, stop))
+        repeats = self._progress.repeats.between(first, stop)
+        return Task(block, first, self._blank.entropy, repeats, self._blank.global_key)
 
     def _paired(self, given: Block, results: Chunk) -> Iterator[Mapped]:
         """`given` is empty if the result is a failure of the input, for which there was no call."""

@@ -30,6 +30,8 @@ class Node:
     location: str = ""
     workers: Workers = Workers()
     storage: DatasetStorage | None = None
+    shard: tuple[int, int] = (1, 0)
+    """The number of shards, and the index of the one that it yields."""
 
     @property
     def kind(self) -> str:
@@ -58,6 +60,16 @@ class Node:
     @property
     def unseeded(self) -> bool:
         """Whether the order of its elements differs from one process to the next."""
+        return False
+
+    @property
+    def reshuffles(self) -> bool:
+        """Whether it puts the same elements in a new order in each epoch."""
+        return False
+
+    @property
+    def calls_function(self) -> bool:
+        """Whether a user's function makes or chooses its elements."""
         return False
 
     @property
@@ -142,6 +154,8 @@ class Step:
     taken_names: Collection[str] = ()
     """Those of its plan, which an inner dataset's steps must avoid."""
     feeds_loop: bool = False
+    shards: tuple[int, ...] = ()
+    """The count and the index of each shard that its elements come from. They tell ranks apart."""
 
     @property
     def path(self) -> str:

@@ -1,11 +1,12 @@
 """Streams of chunks: what opens them, and what ends them early."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from raydata_stats.engine.chunk import Chunk
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.history import History
+from raydata_stats.engine.node import Step
 
 POLL_SECONDS = 0.1
 """The longest that any wait goes without looking whether it was cancelled."""
@@ -51,6 +52,14 @@ class EpochContext(NamedTuple):
     facts: Mapping[str, str]
     """What is known of steps, by their id: which caches are complete, for one."""
     history: History = History()
+    script_seed: int | None = None
+    """For the global generators of actors. With None they are left as they are."""
+    legacy_random: bool = False
+    """Set for a run that began under checkpoint format 1: no actor is seeded, and shards draw alike."""
+
+    def global_key(self, step: Step) -> tuple[Any, ...] | None:
+        """What the global generators are seeded with, where an actor does this pass of `step`."""
+        return None if self.script_seed is None else (self.script_seed, step.id, step.shards, self.path)
 
 
 class Stream(Protocol):

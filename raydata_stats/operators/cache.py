@@ -17,7 +17,6 @@ from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.history import History, PastFailure
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.stream import EpochContext
 from raydata_stats.operators.cache_store import CacheStore, FileStore, MemoryStore
 from raydata_stats.stats.traits import Trait
 
@@ -104,14 +103,18 @@ class Cache(Operator):
                 f"{context.step.label} kept a pass in which ignore_errors() dropped {_errors(ignored)}. "
                 "Every later pass lacks the same elements."
             )
-        context.announce(json.dumps([*json.loads(this_pass), failures, source.position().marks]))
+        repeating = failures, source.position().marks, context.epoch_context.legacy_random
+        context.announce(json.dumps([*json.loads(this_pass), *repeating]))
 
     def _refilled(self, context: Context, fact: str, skip: int) -> Iterator[Block]:
         """If some have been served already, the rest must be the very same, and so that is checked."""
         seed, path, *rest = json.loads(fact)
-        failures, marks = rest or ([], {})  # a file's own header, and a checkpoint of format 1, have neither
-        history = History.of(failures, marks)
-        source = context.open(None, 0, EpochContext(seed, tuple(path), context.epoch_context.facts, history))
+        # A file's own header, and a checkpoint of format 1, have no more than that.
+        failures, marks, legacy = rest or ([], {}, context.epoch_context.legacy_random or not self.filename)
+        epoch_context = context.epoch_context._replace(
+            seed=seed, path=tuple(path), history=History.of(failures, marks), legacy_random=legacy
+        )
+        source = context.open(None, 0, epoch_context)
         end = Position(sys.maxsize, None, 0, True, marks if skip else {})
         with closing(self._store().writer(_pass_in(fact), wanted=True)) as writer:
             for got in context.replay(source, end):

@@ -22,6 +22,10 @@ class Calling(Operator):
     def detail(self) -> str:
         return function_name(self.function)
 
+    @property
+    def calls_function(self) -> bool:
+        return True
+
     def call(self, step: Step) -> CallSpec:
         return CallSpec(self.function, step.label, step.scope, storage=self.storage)
 
@@ -88,4 +92,6 @@ class RandomMap(Map):
         return f"RandomMap({self.detail}, seed={self.seed})"
 
     def entropy(self, context: Context) -> tuple[int, ...]:
-        return context.entropy(self.seed)
+        """Each rank counts its positions from 0, so its shard is needed to tell them apart."""
+        shards = () if context.epoch_context.legacy_random else context.step.shards
+        return (*context.entropy(self.seed), *shards)

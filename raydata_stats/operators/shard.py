@@ -11,8 +11,13 @@ from raydata_stats.engine.operator import Operator, StageLoop
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Shard(Operator):
-    num_shards: int
-    index: int
+    @property
+    def num_shards(self) -> int:
+        return self.shard[0]
+
+    @property
+    def index(self) -> int:
+        return self.shard[1]
 
     @property
     def detail(self) -> str:

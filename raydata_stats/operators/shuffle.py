@@ -42,6 +42,10 @@ class Shuffle(Operator):
     def unseeded(self) -> bool:
         return self.seed is None
 
+    @property
+    def reshuffles(self) -> bool:
+        return self.reshuffle and self.buffer_size > 1
+
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 

@@ -55,6 +55,8 @@ class _Compiler:
             return replace(step, probes=(*step.probes, Probe(measure, Key(HISTOGRAM, node.tag, "", scope))))
         inputs = tuple(self.step(source, scope) for source in node.inputs)
         number, self._steps = self._steps, self._steps + 1
+        earlier = inputs or ([self._parent] if self._parent else [])
+        shards = tuple(part for step in earlier for part in step.shards)
         return Step(
             node=replace(node, inputs=()) if inputs else node,
             inputs=inputs,
@@ -65,6 +67,7 @@ class _Compiler:
             cardinality=node.cardinality(),
             parent=self._parent.path if self._parent else "",
             taken_names=self._names,
+            shards=shards + node.shard if node.shard[0] > 1 else shards,
         )
 
     def _unique(self, wanted: str) -> str:

@@ -74,6 +74,10 @@ class FromGenerator(Operator):
     def identity(self) -> str:
         return f"Generator({function_name(self.generator)})"
 
+    @property
+    def calls_function(self) -> bool:
+        return True
+
     def spec(self) -> Any:
         return self.output_signature
 

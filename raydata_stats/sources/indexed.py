@@ -25,7 +25,6 @@ class Indices(Operator):
     length: int
     shuffle: bool
     seed: int | None
-    shard: tuple[int, int]
 
     @property
     def identity(self) -> str:
@@ -34,6 +33,10 @@ class Indices(Operator):
     @property
     def unseeded(self) -> bool:
         return self.shuffle and self.seed is None
+
+    @property
+    def reshuffles(self) -> bool:
+        return self.shuffle
 
     def cardinality(self) -> int:
         return len(range(self.shard[1], self.length, self.shard[0]))

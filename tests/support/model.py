@@ -193,9 +193,10 @@ def exact(snapshot):
 
 
 class Model:
-    def __init__(self, form=None):
+    def __init__(self, form=None, legacy_random=False):
         self._size = FORMS[form or "numbers"].size
         self.leg = 0
+        self.legacy_random = legacy_random
         self.recorded = Counter()
         self._caches = {}
 
@@ -203,6 +204,9 @@ class Model:
         operator, (name, n), *inputs = recipe
         if operator in ("repeat", "cache"):
             return getattr(self, f"_{operator}")(name, n, path, inputs[0])
+        if operator in ("random_map", "flaky_map"):
+            entropy = [n, len(path), *path, *([] if self.legacy_random else _shards(recipe))]
+            return getattr(self, f"_{operator}")(entropy, self.run(inputs[0], path))
         return getattr(self, f"_{operator}")(name, n, path, *(self.run(each, path) for each in inputs))
 
     def _each(self, source, function, timing=None):
@@ -249,17 +253,17 @@ class Model:
                 self.recorded[f"{name}_last", "scalar"] = x
             yield x
 
-    def _random_map(self, name, n, path, source):
+    def _random_map(self, entropy, source):
         for position, x in enumerate(source):
             yield (
                 x
                 if x is ERROR
-                else x + int(np.random.default_rng([n, len(path), *path, position]).integers(9))
+                else x + int(np.random.default_rng([*entropy, position]).integers(9))
             )
 
-    def _flaky_map(self, name, n, path, source):
+    def _flaky_map(self, entropy, source):
         for position, x in enumerate(source):
-            token = int(np.random.default_rng([n, len(path), *path, position]).integers(2**62))
+            token = int(np.random.default_rng([*entropy, position]).integers(2**62))
             yield ERROR if _is_unlucky(token, self.leg) else x
 
     def _filter(self, name, n, path, source):
@@ -415,6 +419,12 @@ class Model:
                 return
             else:
                 weights[pick] = 0
+
+
+def _shards(recipe):
+    operator, (_, n), *inputs = recipe
+    earlier = [part for each in inputs for part in _shards(each)]
+    return [*earlier, n, n // 2] if operator == "shard" and n > 1 else earlier
 
 
 def _bits(seed, path):
