@@ -221,7 +221,7 @@ class Dataset:
         num_gpus: float | None = None,
         resources: Mapping[str, float] | None = None,
     ) -> "Dataset":
-        """Like `map`, with a NumPy generator as the last argument, fixed by seed, epoch, shard and position."""
+        """Like `map`, whose last argument is a NumPy generator fixed by seed, epoch, shard and position."""
         worker_pool = workers_of(num_parallel_calls, workers, num_cpus, num_gpus, resources)
         fields = calling(self._node, map_func, name, 1)
         return Dataset(

@@ -24,7 +24,9 @@ def note_cut(cut: Node) -> None:
     while len(node.inputs) == 1 and not (node.reshuffles or isinstance(node, Take | Skip)):
         node = node.inputs[0]
     # Not by the node itself, since a function may build the same pipeline once for each side.
-    description = tuple((each.identity, each.location) for each in node.walk() if not isinstance(each, Watcher))
+    description = tuple(
+        (each.identity, each.location) for each in node.walk() if not isinstance(each, Watcher)
+    )
     _cut[type(cut), description] = node
     if (Skip if isinstance(cut, Take) else Take, description) in _cut and shuffles[0] not in _warned:
         _warned.add(shuffles[0])

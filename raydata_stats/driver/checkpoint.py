@@ -12,7 +12,7 @@ from raydata_stats.engine.stream import EpochContext
 from raydata_stats.errors import InvalidArgumentError
 
 VERSION = 2
-"""Format 1 has no failures and no `legacy_random`, and its positions and savepoints lack their last fields."""
+"""Format 1 has no failures or `legacy_random`, and its positions and savepoints lack their last fields."""
 _MARK = "raydata_stats_checkpoint"
 
 

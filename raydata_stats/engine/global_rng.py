@@ -1,4 +1,4 @@
-"""Seeding the global generators of `random`, NumPy and PyTorch in actors. Never call this in the loop's process.
+"""Seeding the global generators of `random`, NumPy and PyTorch in actors, never in the loop's process.
 
 A module that seeds them on import would otherwise make all actors draw the same numbers. A `key` here is any
 plain value, and keys that differ give unrelated numbers.

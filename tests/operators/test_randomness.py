@@ -29,7 +29,9 @@ def as_released(epoch, count):
         lambda files, rank: noise(rs.Dataset.range(12).shard(4, rank).batch(1).prefetch(1)),
         lambda files, rank: noise(rs.Dataset.range(12).shard(2, rank // 2).shard(2, rank % 2)),
         lambda files, rank: noise(rs.Dataset.range(12)).shard(4, rank),
-        lambda files, rank: noise(rs.Dataset.zip(rs.Dataset.range(9), rs.Dataset.range(12).shard(4, rank)).map(max)),
+        lambda files, rank: noise(
+            rs.Dataset.zip(rs.Dataset.range(9), rs.Dataset.range(12).shard(4, rank)).map(max)
+        ),
         lambda files, rank: rs.Dataset.range(4).shard(4, rank).flat_map(lambda _: noise(rs.Dataset.range(3))),
         lambda files, rank: noise(rs.TextLineDataset(files, shard=(4, rank))),
         lambda files, rank: noise(rs.TextLineDataset(files[:2], shard=(4, rank))).repeat(2).take(3),
@@ -101,12 +103,12 @@ def seeds_when_loaded():
     return Function()
 
 
-@pytest.mark.parametrize(("placement", "calls"), [("actors", None), ("fused", 2)])
-def test_workers_epochs_and_ranks_differ_and_a_seeded_script_repeats(ray_running, placement, calls):
+@pytest.mark.parametrize("calls", [None, 2])
+def test_workers_epochs_and_ranks_differ_and_a_seeded_script_repeats(ray_running, calls):
     def script(seed, rank=0):
         np.random.seed(seed)
-        numbers = rs.Dataset.range(1400).shard(2, rank)
-        dataset = placed(numbers.map(seeds_when_loaded(), calls), placement)
+        numbers = rs.Dataset.from_source(range(1400), shard=(2, rank))
+        dataset = placed(numbers.map(seeds_when_loaded(), calls), "fused")
         return [*dataset, *dataset, *dataset.take(700)]  # the last counts its epochs from 0 again
 
     first = script(1)

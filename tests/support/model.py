@@ -255,11 +255,7 @@ class Model:
 
     def _random_map(self, entropy, source):
         for position, x in enumerate(source):
-            yield (
-                x
-                if x is ERROR
-                else x + int(np.random.default_rng([*entropy, position]).integers(9))
-            )
+            yield (x if x is ERROR else x + int(np.random.default_rng([*entropy, position]).integers(9)))
 
     def _flaky_map(self, entropy, source):
         for position, x in enumerate(source):
