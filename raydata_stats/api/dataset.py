@@ -89,7 +89,7 @@ class Dataset:
 
     @staticmethod
     def from_tensor_slices(tensors: Any, name: str | None = None) -> "Dataset":
-        """The rows of an array or list, or of each one in a tuple or dict."""
+        """The rows of an array or list, or of each one in a tuple or mapping."""
         tensors = sliceable(tensors)
         return Dataset(TensorSlice(tensors=tensors, length=len(flatten(tensors)[0][0]), **common(name)))
 
@@ -151,9 +151,10 @@ class Dataset:
 
     @staticmethod
     def zip(*datasets: Any, name: str | None = None) -> "Dataset":
-        """One element of each dataset at a time, in their tuple or dict, until the shortest ends."""
+        """One element of each dataset at a time, in their tuple or mapping, until the shortest ends."""
         given = datasets[0] if len(datasets) == 1 else datasets
         leaves, structure = flatten(tuple(given) if isinstance(given, list) else given)
+        structure = flatten(structure.unflatten([None] * len(leaves)))[1]  # one that holds no dataset
         return Dataset(Zip(inputs=_nodes("zip", leaves), structure=structure, **common(name)))
 
     @staticmethod

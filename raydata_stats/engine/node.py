@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.engine.values import flatten
 from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY
 from raydata_stats.stats.ledger import Key, Scope
 from raydata_stats.stats.traits import Trait
@@ -101,6 +102,17 @@ class Node:
 
     def cardinality(self) -> int:
         return UNKNOWN_CARDINALITY
+
+    def unbatched_cardinality(self) -> int:
+        """The rows of all its elements together."""
+        spec = self.spec()
+        leaves = [] if spec is None else flatten(spec)[0]
+        rows = next((leaf.shape[0] for leaf in leaves if leaf.shape and leaf.shape[0] is not None), None)
+        if rows == 0 or (count := self.cardinality()) == 0:
+            return 0
+        if rows is None:
+            return UNKNOWN_CARDINALITY
+        return count if count < 0 else count * rows
 
     def spec(self) -> Any:
         """A structure of `TensorSpec`, or None if unknown."""

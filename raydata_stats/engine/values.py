@@ -1,20 +1,25 @@
-"""The structure and size of elements. Tuples and dicts are structure; a list is one value."""
+"""The structure and size of elements. Tuples and mappings are structure; a list is one value."""
 
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import optree
 
+from raydata_stats.engine.mappings import rebuilt
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.limits import MAX_NESTING
 from raydata_stats.tensors import SparseTensor
 
 _FIXED_SIZES = {bool: 1, int: 8, float: 8, complex: 16}
+_COMMON_LEAVES = frozenset({*_FIXED_SIZES, str, bytes, np.ndarray, type(None)})
 _OWN_ROW_BYTES = 512
+_NAMESPACE = "raydata_stats"
 
 
 def is_tensor(value: Any) -> bool:
@@ -30,14 +35,61 @@ def are_ints(values: Sequence[Any]) -> bool:
         return False
 
 
+@dataclass(eq=False)
+class _OtherMapping:
+    """Stands for a mapping of a class that optree does not know, whose items it sees as a dict."""
+
+    mapping: Mapping[Any, Any]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _OtherMapping) and type(self.mapping) is type(other.mapping)
+
+    def __hash__(self) -> int:
+        return hash(type(self.mapping))
+
+
+optree.register_pytree_node(
+    _OtherMapping,
+    lambda other: ([_with_stand_ins(dict(other.mapping))], other),
+    lambda other, parts: rebuilt(other.mapping, *parts),
+    namespace=_NAMESPACE,
+)
+
+
+def _with_stand_ins(element: Any) -> Any:
+    def stand_in(leaf: Any) -> Any:
+        return _OtherMapping(leaf) if isinstance(leaf, Mapping) else leaf
+
+    return optree.tree_map(stand_in, element, is_leaf=_is_leaf, none_is_leaf=True)
+
+
+def _is_leaf(part: Any) -> bool:
+    return not isinstance(part, (tuple, dict, _OtherMapping))
+
+
 def flatten(element: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    """The structure keeps any mapping in `element` alive that is not one of Python's dicts."""
     _rebuilt(element, lambda leaf: leaf, 0)  # refuses too deep a nesting
-    return optree.tree_flatten(element, lambda part: not isinstance(part, tuple | dict), none_is_leaf=True)
+    leaves, structure = optree.tree_flatten(element, _is_leaf, none_is_leaf=True)
+    if not any([type(leaf) not in _COMMON_LEAVES and isinstance(leaf, Mapping) for leaf in leaves]):
+        return leaves, structure
+    return optree.tree_flatten(_with_stand_ins(element), _is_leaf, none_is_leaf=True, namespace=_NAMESPACE)
 
 
-def map_leaves(function: Callable[[Any], Any], element: Any) -> Any:
-    leaves, structure = flatten(element)
-    return structure.unflatten(map(function, leaves))
+def map_leaves(function: Callable[[Any], Any], element: Any, whole: type | tuple[type, ...] = ()) -> Any:
+    """The same element with other leaves. Tuples of the types `whole` count as leaves."""
+
+    def changed(leaf: Any) -> Any:
+        if type(leaf) in _COMMON_LEAVES or not isinstance(leaf, Mapping):
+            return function(leaf)
+        before = dict(leaf)
+        after = map_leaves(function, before, whole)
+        return leaf if all(map(operator.is_, before.values(), after.values())) else rebuilt(leaf, after, True)
+
+    def is_leaf(part: Any) -> bool:
+        return not isinstance(part, (tuple, dict)) or isinstance(part, whole)
+
+    return optree.tree_map(changed, element, is_leaf=is_leaf, none_is_leaf=True)
 
 
 def writable(element: Any) -> Any:
@@ -61,14 +113,25 @@ def _detached_leaf(leaf: Any) -> Any:
 
 
 def _rebuilt(value: Any, change: Callable[[Any], Any], depth: int, always: bool = False) -> Any:
-    """With `change` applied to its leaves. A list that begins with a plain value is a leaf."""
+    """With `change` applied to its leaves. A list that begins with a plain value is a leaf.
+
+    This runs for every element, and is quicker than optree. A mapping that may load its items when asked
+    is looked into only to copy it.
+    """
     kind = type(value)
+    if kind in _COMMON_LEAVES:
+        return change(value)
     if kind is list and value and not isinstance(value[0], int | float | str | bytes):
         parts: Any = value
     elif kind is dict:
         parts = value.values()
     elif kind is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
         parts = value
+    elif kind is not list and isinstance(value, Mapping if always else (dict, UserDict)):
+        before = dict(value)
+        after = _rebuilt(before, change, depth, always)
+        made = value if after is before else rebuilt(value, after, True)
+        return made if type(made) is kind else value
     else:
         return change(value)
     depth = _deeper(depth)
@@ -111,7 +174,7 @@ def _deeper(depth: int) -> int:
 def _parts(value: Any) -> Iterable[Any] | None:
     if isinstance(value, tuple | list):
         return value
-    if isinstance(value, dict):
+    if isinstance(value, (dict, UserDict)):
         return value.values()
     if isinstance(value, SparseTensor):
         return value.indices, value.values, value.dense_shape
@@ -133,6 +196,8 @@ def size(value: Any, depth: int = 0) -> int:
         return sum([size(part, depth) for part in parts])
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
         return int(value.nbytes)
+    if isinstance(value, Mapping):
+        return size(dict(value), depth)
     return len(cloudpickle.dumps(value))
 
 
@@ -149,7 +214,7 @@ def estimated_size(value: Any, depth: int = 0) -> int:
     if parts is None or depth >= MAX_NESTING:
         return _opaque_size(value)
     depth, count = depth + 1, len(parts)
-    if count > 3 and not isinstance(value, tuple | dict):
+    if count > 3 and not isinstance(value, (tuple, dict, UserDict)):
         return sum([estimated_size(parts[i], depth) for i in (0, count // 2, -1)]) * count // 3
     return sum([estimated_size(part, depth) for part in parts])
 

@@ -1,5 +1,8 @@
 """`Dataset.to_torch`. Only this module needs PyTorch."""
 
+import copy
+import dataclasses
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
@@ -12,8 +15,11 @@ from raydata_stats.tensors import SparseTensor
 
 try:
     import torch
+    from torch.nn.utils.rnn import PackedSequence
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("to_torch needs PyTorch: pip install torch", name="torch") from error
+
+_PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
 
 StartIterator = Callable[[Callable[[Any], Any]], Iterator[Any]]
 """Starts the dataset's next epoch, with a function that converts each element."""
@@ -45,14 +51,38 @@ class TorchLoader(torch.utils.data.IterableDataset):
         return True
 
     def _converted(self, element: Any) -> Any:
-        return map_leaves(lambda leaf: self._placed(_as_tensor(leaf)), element)
+        if self._device is None and not self._pins:
+            return map_leaves(_as_tensor, element, PackedSequence)
+        return map_leaves(lambda leaf: self._placed(_as_tensor(leaf), ()), element, PackedSequence)
 
-    def _placed(self, value: Any) -> Any:
-        if isinstance(value, list) and value and isinstance(value[0], torch.Tensor | list | tuple | dict):
-            return [map_leaves(self._placed, part) for part in value]  # as from torch's default_collate
-        if not isinstance(value, torch.Tensor):
+    def _placed(self, value: Any, inside: tuple[int, ...]) -> Any:
+        """Also moves the tensors in lists and dataclasses. `inside` has the ids of those around `value`."""
+        if isinstance(value, torch.Tensor | PackedSequence):
+            return self._moved(value)
+        if isinstance(value, list) and not _PLAIN.issuperset(map(type, value)):
+            before = value
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+            before = [getattr(value, name) for name in names]
+        else:
             return value
-        if self._pins and value.device.type == "cpu" and not value.is_sparse:
+        if id(value) in inside:  # it refers back to what holds it
+            return value
+        inside = (*inside, id(value))
+        after = map_leaves(lambda leaf: self._placed(leaf, inside), tuple(before), PackedSequence)
+        if all(map(operator.is_, before, after)):
+            return value
+        if isinstance(value, list):
+            return list(after)
+        made = copy.copy(value)
+        for name, part in zip(names, after, strict=True):
+            object.__setattr__(made, name, part)  # it may be frozen
+        return made
+
+    def _moved(self, value: Any) -> Any:
+        """A `PackedSequence` knows to keep its `batch_sizes` on the CPU."""
+        data = value.data if isinstance(value, PackedSequence) else value
+        if self._pins and data.device.type == "cpu" and not data.is_sparse:
             value = value.pin_memory()
         return value if self._device is None else value.to(self._device, non_blocking=self._pins)
 

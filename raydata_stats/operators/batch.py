@@ -18,12 +18,17 @@ from raydata_stats.engine.emitter import Results
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
+from raydata_stats.options import UNKNOWN_CARDINALITY
 
 
 def batches_in(elements: int, size: int, drop_remainder: bool) -> int:
     if elements < 0:
         return elements
     return elements // size if drop_remainder else -(-elements // size)
+
+
+def elements_batched(elements: int, size: int, drop_remainder: bool) -> int:
+    return elements - elements % size if drop_remainder and elements > 0 else elements
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -42,6 +47,11 @@ class Batch(Operator):
 
     def cardinality(self) -> int:
         return batches_in(self.inputs[0].cardinality(), self.batch_size, self.drop_remainder)
+
+    def unbatched_cardinality(self) -> int:
+        if self.collate_fn is not None:
+            return UNKNOWN_CARDINALITY
+        return elements_batched(self.inputs[0].cardinality(), self.batch_size, self.drop_remainder)
 
     def spec(self) -> Any:
         if self.collate_fn is not None:
@@ -67,7 +77,7 @@ class Batch(Operator):
         collate = context.caller(self.collate)
 
         def batches(block: Block, size: int) -> Iterator[Block | Results]:
-            if self.stacks and (stacked := stack_block(block, size)) is not None:
+            if self.stacks and (stacked := stack_block(block, size, context.warn)) is not None:
                 yield stacked
                 return
             rows = block.rows()

@@ -45,6 +45,9 @@ class Cache(Operator):
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 
+    def unbatched_cardinality(self) -> int:
+        return self.inputs[0].unbatched_cardinality()
+
     def _store(self) -> CacheStore:
         return FileStore(self.filename) if self.filename else MemoryStore(self.storage)
 

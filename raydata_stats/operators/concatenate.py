@@ -34,7 +34,10 @@ def _common_leaf(leaves: tuple[TensorSpec, ...]) -> TensorSpec:
 
 
 def total_cardinality(nodes: tuple[Node, ...]) -> int:
-    counts = [node.cardinality() for node in nodes]
+    return _total([node.cardinality() for node in nodes])
+
+
+def _total(counts: list[int]) -> int:
     if INFINITE_CARDINALITY in counts:
         return INFINITE_CARDINALITY
     return UNKNOWN_CARDINALITY if UNKNOWN_CARDINALITY in counts else sum(counts)
@@ -48,6 +51,9 @@ class Concatenate(Operator):
 
     def cardinality(self) -> int:
         return total_cardinality(self.inputs)
+
+    def unbatched_cardinality(self) -> int:
+        return _total([node.unbatched_cardinality() for node in self.inputs])
 
     def spec(self) -> Any:
         return common_spec(self.inputs)

@@ -14,7 +14,7 @@ from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Part, sliced
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.operator import StageLoop
-from raydata_stats.operators.batch import batches_in
+from raydata_stats.operators.batch import batches_in, elements_batched
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
 
@@ -40,6 +40,9 @@ class MapAndBatch(Map):
 
     def cardinality(self) -> int:
         return batches_in(self.inputs[0].cardinality(), self.batch_size, self.drop_remainder)
+
+    def unbatched_cardinality(self) -> int:
+        return elements_batched(self.inputs[0].cardinality(), self.batch_size, self.drop_remainder)
 
     def spec(self) -> Any:
         return batched_spec(self.output_signature, self.batch_size if self.drop_remainder else None)
@@ -69,6 +72,6 @@ def _batch(context: Context, parts: list[Part], wanted: bool) -> Part:
         return EMPTY
     block = concatenate(blocks)
     try:
-        return stack_block(block, len(block)) or Objects([stack(block.rows())])
+        return stack_block(block, len(block), context.warn) or Objects([stack(block.rows(), context.warn)])
     except Exception as error:
         return context.failure(error)

@@ -1,15 +1,17 @@
 """`padded_batch`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.recording import warn
 from raydata_stats.engine.values import is_tensor
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.operators.batch import Batch
-from raydata_stats.operators.stacking import as_array, batched_spec, columns, common_dtype, like
+from raydata_stats.operators.dtypes import common_dtype, common_tensor_dtype
+from raydata_stats.operators.stacking import as_array, batched_spec, columns, like, warn_of_tensor_lists
 from raydata_stats.tensors import SparseTensor, TensorSpec
 
 
@@ -37,7 +39,7 @@ class PaddedBatch(Batch):
 
 def _part(argument: Any, key: Any, name: str) -> Any:
     """The argument for one part of an element. A single value, or None, serves every part."""
-    if not isinstance(argument, tuple | dict | list) or (
+    if not isinstance(argument, tuple | Mapping | list) or (
         name == "padding_values" and isinstance(argument, list)
     ):
         return argument
@@ -78,6 +80,7 @@ def _pad(elements: Sequence[Any], shape: Any, value: Any) -> Any:
         return like(first, padded)
     if isinstance(first, SparseTensor):
         raise InvalidArgumentError("a SparseTensor cannot be padded; use batch, or to_dense() first")
+    warn_of_tensor_lists(first, warn)
     arrays = list(elements) if is_tensor(first) else [as_array(element) for element in elements]
     if len({array.ndim for array in arrays}) > 1:
         raise InvalidArgumentError("cannot pad values with different numbers of dimensions into one batch")
@@ -96,12 +99,19 @@ def _pad(elements: Sequence[Any], shape: Any, value: Any) -> Any:
 
 def _filled(arrays: list[Any], shape: tuple[int, ...], value: Any) -> Any:
     if is_tensor(arrays[0]):
-        return arrays[0].new_full(shape, value or 0)
+        return arrays[0].new_full(shape, value or 0, dtype=common_tensor_dtype(arrays))
     batch = np.empty(shape, common_dtype(arrays))
     if value is None:
         sample = next((array.flat[0] for array in arrays if array.size), 0)
         value = type(sample)() if isinstance(sample, bytes | str) else 0
-    if batch.dtype.kind in "biu" and batch.dtype.type(value) != value:
+    if batch.dtype.kind in "biu" and not _fits(value, batch.dtype):
         raise InvalidArgumentError(f"the padding value {value!r} does not fit values of {batch.dtype}")
     batch.fill(value)
     return batch
+
+
+def _fits(value: Any, dtype: np.dtype) -> bool:
+    try:
+        return bool(dtype.type(value) == value)
+    except OverflowError:
+        return False

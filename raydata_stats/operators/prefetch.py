@@ -33,6 +33,9 @@ class Prefetch(Operator):
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 
+    def unbatched_cardinality(self) -> int:
+        return self.inputs[0].unbatched_cardinality()
+
     def run(self, context: Context, saved: Any) -> StageLoop:
         source = context.open_buffered(saved) if self.capacity else context.open(saved)
         context.saves(source.position)

@@ -27,7 +27,13 @@ class Repeat(Operator):
         return f"Repeat({self.count})" if self.count >= 0 else "Repeat()"
 
     def cardinality(self) -> int:
-        elements = self.inputs[0].cardinality()
+        return self._repeated(self.inputs[0].cardinality())
+
+    def unbatched_cardinality(self) -> int:
+        rows = self.inputs[0].unbatched_cardinality()
+        return rows if rows == UNKNOWN_CARDINALITY and self.count else self._repeated(rows)
+
+    def _repeated(self, elements: int) -> int:
         if not self.count or not elements:
             return 0
         if self.count < 0 or elements == INFINITE_CARDINALITY:

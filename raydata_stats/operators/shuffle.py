@@ -49,6 +49,9 @@ class Shuffle(Operator):
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 
+    def unbatched_cardinality(self) -> int:
+        return self.inputs[0].unbatched_cardinality()
+
     def known(self) -> str | None:
         return str(self.drawn_seed) if self.seed is None and not self.reshuffle else None
 

@@ -54,6 +54,9 @@ class Unbatch(Operator):
     def identity(self) -> str:
         return "Unbatch()"
 
+    def cardinality(self) -> int:
+        return self.inputs[0].unbatched_cardinality()
+
     def spec(self) -> Any:
         spec = self.inputs[0].spec()
         return None if spec is None else map_leaves(row_spec, spec)

@@ -13,6 +13,9 @@ class Watcher(Node):
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 
+    def unbatched_cardinality(self) -> int:
+        return self.inputs[0].unbatched_cardinality()
+
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class LatencyStats(Watcher):
