@@ -28,9 +28,8 @@ class ActorWorker:
 
     def submit(self, task: Task) -> Future[Any]:
         began = time.thread_time()
-        future = self._last = self.transport.call(
-            "work", serialize(Chunk([task.block]), self._label), task.first, task.entropy, task.repeats
-        )
+        chunk = serialize(Chunk([task.block]), self._label)
+        future = self._last = self.transport.call("work", chunk, *task[1:])
         self._handoff += time.thread_time() - began
         return future
 

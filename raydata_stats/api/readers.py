@@ -58,8 +58,8 @@ def _reading(
             of_each, of_all = ((1, 0), stride) if reads == 1 else (stride, (1, 0))
             length = LazyLength(files, functools.partial(_rows_in, format, options, of_each), of_all)
         if reads == 1:
-            return Files(paths=files, lazy_length=length, **fields)
-        names = Dataset.from_tensor_slices(objects(files))
+            return Files(paths=files, lazy_length=length, shard=(count, index), **fields)
+        names = Dataset(replace(Dataset.from_tensor_slices(objects(files))._node, shard=(count, index)))
     read = functools.partial(read_file, fields)
     if reads == 1:
         return names.flat_map(read, output_signature=format.spec)._node

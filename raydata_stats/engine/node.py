@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.lazy_length import LazyLength
+from raydata_stats.engine.values import flatten
 from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY
 from raydata_stats.stats.ledger import Key, Scope
 from raydata_stats.stats.traits import Trait
@@ -33,6 +34,8 @@ class Node:
     storage: DatasetStorage | None = None
     lazy_length: LazyLength | None = None
     """Its number of elements, where that is too costly for `cardinality`."""
+    shard: tuple[int, int] = (1, 0)
+    """The number of shards, and the index of the one that it yields."""
 
     @property
     def kind(self) -> str:
@@ -64,6 +67,16 @@ class Node:
         return False
 
     @property
+    def reshuffles(self) -> bool:
+        """Whether it puts the same elements in a new order in each epoch."""
+        return False
+
+    @property
+    def calls_function(self) -> bool:
+        """Whether a user's function makes or chooses its elements."""
+        return False
+
+    @property
     def read_ahead(self) -> int:
         """The elements that the engine is to keep ready before it."""
         return 0
@@ -92,6 +105,17 @@ class Node:
 
     def cardinality(self) -> int:
         return UNKNOWN_CARDINALITY
+
+    def unbatched_cardinality(self) -> int:
+        """The rows of all its elements together."""
+        spec = self.spec()
+        leaves = [] if spec is None else flatten(spec)[0]
+        rows = next((leaf.shape[0] for leaf in leaves if leaf.shape and leaf.shape[0] is not None), None)
+        if rows == 0 or (count := self.cardinality()) == 0:
+            return 0
+        if rows is None:
+            return UNKNOWN_CARDINALITY
+        return count if count < 0 else count * rows
 
     def spec(self) -> Any:
         """A structure of `TensorSpec`, or None if unknown."""
@@ -145,6 +169,8 @@ class Step:
     taken_names: Collection[str] = ()
     """Those of its plan, which an inner dataset's steps must avoid."""
     feeds_loop: bool = False
+    shards: tuple[int, ...] = ()
+    """The count and the index of each shard that its elements come from. They tell ranks apart."""
 
     @property
     def path(self) -> str:

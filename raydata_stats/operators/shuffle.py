@@ -42,8 +42,15 @@ class Shuffle(Operator):
     def unseeded(self) -> bool:
         return self.seed is None
 
+    @property
+    def reshuffles(self) -> bool:
+        return self.reshuffle and self.buffer_size > 1
+
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
+
+    def unbatched_cardinality(self) -> int:
+        return self.inputs[0].unbatched_cardinality()
 
     def known(self) -> str | None:
         return str(self.drawn_seed) if self.seed is None and not self.reshuffle else None
