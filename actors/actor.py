@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from raydata_stats.actors.array_files import release_mappings
-from raydata_stats.actors.edge import Reply
+from raydata_stats.actors.edge import PullReply
 from raydata_stats.actors.jobs import ActorTelemetry, Replies
 from raydata_stats.actors.leased_handle import LeasedHandle
 from raydata_stats.actors.memory_maps import keep_freed_memory
@@ -23,7 +23,7 @@ from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.stream import Cancelled, CancelToken, EpochContext, StreamAborted
 
 _OPTIONS: dict[str, Any] = {"concurrency_groups": {"control": 1, "hold": 1}, "enable_task_events": False}
-_REFUSED = Reply(StreamAborted(lost="a stream that is closed"), True)
+_REFUSED = PullReply(StreamAborted(lost="a stream that is closed"), True)
 
 
 class _Stream:
@@ -94,7 +94,7 @@ class PipelineActor:
 
     def pull(
         self, lease: int, number: int, index: int, start: tuple[EpochContext, Position] | None = None
-    ) -> Reply:
+    ) -> PullReply:
         """Chunk `index` of stream `number`. Asked for again, the last reply is repeated."""
         with self._busy:
             if not self._holds(lease):
@@ -107,12 +107,12 @@ class PipelineActor:
                 return _REFUSED
             if index == stream.index + 1 and not (index and stream.reply.last):
                 stream.index, reply = index, self._attempt(self._next, stream, start)
-                stream.reply = Reply(reply, True) if isinstance(reply, StreamAborted) else reply
+                stream.reply = PullReply(reply, True) if isinstance(reply, StreamAborted) else reply
                 if isinstance(stream.reply.content, StreamAborted):
                     self._attempt(stream.close)  # on the thread that ran its stages
             return stream.reply if index == stream.index else _REFUSED
 
-    def _next(self, stream: _Stream, start: tuple[EpochContext, Position]) -> Reply:
+    def _next(self, stream: _Stream, start: tuple[EpochContext, Position]) -> PullReply:
         stream.replies = stream.replies or self._job.open(*start, stream.token)
         return stream.replies.next()
 
@@ -139,10 +139,8 @@ class PipelineActor:
             return action(*arguments)
         except Cancelled:
             return _REFUSED.content
-        except StreamAborted as aborted:
-            return StreamAborted(
-                aborted.lost, aborted.failure
-            )  # without its traceback, and the chunks that holds
+        except StreamAborted as aborted:  # a new one has no traceback, which would keep chunks alive
+            return StreamAborted(aborted.lost, aborted.failure)
         except Exception as error:
             return StreamAborted(failure=Failure(error, self._job.label))
 

@@ -70,12 +70,10 @@ class ActorWorkerPool:
     def assign(self, handles: Sequence[LeasedHandle]) -> None:
         """From now on only these get tasks. The others are dismissed once they have done theirs."""
         with self._lock:
-            known = self._serving
-            self._serving = {
-                handle.endpoint.name: known.pop(handle.endpoint.name, None)
-                or ActorWorker(handle, self._label)
-                for handle in handles
-            }
+            known, self._serving = self._serving, {}
+            for handle in handles:
+                name = handle.endpoint.name
+                self._serving[name] = known.pop(name) if name in known else ActorWorker(handle, self._label)
             self._leaving += known.values()
 
     def workers(self) -> Sequence[ActorWorker]:

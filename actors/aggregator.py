@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from raydata_stats import errors
-from raydata_stats.actors.credentials import Credentials
 from raydata_stats.actors import ray_internals
+from raydata_stats.actors.credentials import Credentials
 from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
 from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Reply, Report
 from raydata_stats.aggregation.state import AggregatorState

@@ -217,9 +217,8 @@ def find_or_create(name: str | None, path: str | None) -> AggregatorClient:
     deadline = time.monotonic() + _START_DEADLINE
     while True:
         try:
-            actor = Aggregator.options(get_if_exists=name is not None, **options).remote(
-                path, Credentials.here()
-            )  # type: ignore[attr-defined]
+            create = Aggregator.options(get_if_exists=name is not None, **options).remote  # type: ignore[attr-defined]
+            actor = create(path, Credentials.here())
             client = _client_of(actor, options["name"], options["namespace"])
             if surely_usable:
                 client.make_first_call()

@@ -80,7 +80,7 @@ def _reduce_tensor(value: Any) -> tuple[Any, ...]:
     import torch
 
     if not value.is_cpu or value.is_quantized or value.is_neg():
-        raise TypeError("its bytes do not say all")
+        raise TypeError("this tensor is more than its bytes")
     bits = {1: torch.uint8, 2: torch.int16}.get(value.element_size(), value.dtype)  # NumPy has no bfloat16
     array = np.from_dlpack(value.detach().view(bits))  # `numpy()` would make it unresizable for good
     return _tensor, (array, value.dtype, value.requires_grad)

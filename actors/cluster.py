@@ -97,9 +97,9 @@ class Cluster:
         if resources or not self.cores:
             return self.near(resources)
         order = sorted(self._nodes, key=lambda node: (node < self._here, node))
-        cores = [(core, node) for node in order for core in range(int(self._nodes[node].get("CPU", 0)))]
-        cores.sort(key=lambda pair: pair[0])
-        return self.near({})._replace(node=cores[number % len(cores)][1] if cores else self._here)
+        cores = {node: int(self._nodes[node].get("CPU", 0)) for node in order}
+        turns = [node for core in range(max(cores.values())) for node in order if core < cores[node]]
+        return self.near({})._replace(node=turns[number % len(turns)] if turns else self._here)
 
 
 def shortage(spec: ResourceSpec) -> str:

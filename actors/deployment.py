@@ -34,13 +34,13 @@ class SerializedPlan:
 
     def __init__(self, layout: ProcessLayout) -> None:
         self.layout = layout
-        units = layout.actors.values()
+        processes = layout.actors.values()
         self.serializer = serializer = PlanSerializer()
-        self.units = {
-            name: serializer.serialize(without_workers_functions(unit.steps[-1]), unit.steps)
-            for name, unit in layout.actors.items()
+        self.processes = {
+            name: serializer.serialize(without_workers_functions(process.steps[-1]), process.steps)
+            for name, process in layout.actors.items()
         }
-        self.delegating = {step.name: step for unit in units for step in unit.delegating}
+        self.delegating = {step.name: step for process in processes for step in process.delegating}
         self.calls = {
             name: serializer.serialize(step.node.call(step), [step])  # type: ignore[attr-defined]
             for name, step in self.delegating.items()
@@ -123,30 +123,32 @@ class Deployment:
         """Workers come first, then each actor after those that it pulls from."""
         layout = self._serialized.layout
         workers = [group.step for group in self._workers.values() for _ in range(group.size)]
-        edges = [edge for unit in (*layout.actors.values(), layout.consumer) for edge in unit.edges]
+        edges = [edge for process in (*layout.actors.values(), layout.consumer) for edge in process.edges]
         relays = {edge.name: edge.relay for edge in edges if edge.relay}
         requests = [self._worker_request(step) for step in workers]
-        for name, unit in layout.actors.items():
+        for name, process in layout.actors.items():
             storages = [
                 step.node.storage
-                for step in unit.steps
+                for step in process.steps
                 if step.node.storage and step.name not in self._workers
             ]
-            requests.append(ActorRequest(self._cluster.near(unit.resources), unit.steps[-1].label, storages))
+            requests.append(
+                ActorRequest(self._cluster.near(process.resources), process.steps[-1].label, storages)
+            )
             requests += [ActorRequest(self._cluster.near({}), "relay")] * (name in relays)
         actors = iter(POOL.lease(requests))
         for step in workers:
             self._workers[step.name].serving.append(self._load_worker(step, next(actors)))
-        for name, unit in layout.actors.items():
-            worker_pools = {step.name: self._workers[step.name].handles for step in unit.delegating}
+        for name, process in layout.actors.items():
+            worker_pools = {step.name: self._workers[step.name].handles for step in process.delegating}
             job = (
                 StageJob,
-                self._serialized.units[name],
+                self._serialized.processes[name],
                 self._settings,
-                self._upstreams(unit),
+                self._upstreams(process),
                 worker_pools,
             )
-            self._stages[name] = stage = self._assign(unit.steps[-1], next(actors), *job)
+            self._stages[name] = stage = self._assign(process.steps[-1], next(actors), *job)
             if relay := relays.get(name):
                 actor, upstream = next(actors), Upstream(stage.actor.handle, name)
                 loading = actor.handle.call(
@@ -158,10 +160,8 @@ class Deployment:
         return Assignment(step, actor, self._delivery.load(actor.handle, self._environment, *job))
 
     def _worker_request(self, step: Step) -> ActorRequest:
-        spec, self._workers_placed = (
-            self._cluster.spread(step.node.workers.resources, self._workers_placed),
-            self._workers_placed + 1,
-        )
+        spec = self._cluster.spread(step.node.workers.resources, self._workers_placed)
+        self._workers_placed += 1
         return ActorRequest(spec, f"worker of {step.label}", [step.node.storage] if step.node.storage else [])
 
     def _load_worker(self, step: Step, actor: PooledActor) -> Assignment:
@@ -170,9 +170,9 @@ class Deployment:
         actor.watch().add_done_callback(lambda _: wake())
         return assignment
 
-    def _upstreams(self, unit: ProcessSteps) -> dict[str, Upstream]:
+    def _upstreams(self, process: ProcessSteps) -> dict[str, Upstream]:
         assignments = [
-            (edge, (self._relays if edge.relay else self._stages)[edge.name]) for edge in unit.edges
+            (edge, (self._relays if edge.relay else self._stages)[edge.name]) for edge in process.edges
         ]
         return {
             edge.name: Upstream(assignment.actor.handle, assignment.step.name)

@@ -20,7 +20,7 @@ from raydata_stats.engine.stream import POLL_SECONDS, CancelToken, EpochContext,
 WINDOW = 2
 
 
-class Reply(NamedTuple):
+class PullReply(NamedTuple):
     content: SerializedChunk | StreamAborted
     last: bool
 
@@ -43,7 +43,7 @@ class Pulls:
         self._number = number
         self._token = token
         self._sent = 0
-        self._pending: deque[Future[Reply]] = deque()
+        self._pending: deque[Future[PullReply]] = deque()
         self._answered = Wakeup()
         self._finished = False
         self._send(start)
@@ -59,7 +59,7 @@ class Pulls:
         while not self._finished and len(self._pending) < (1 if self._edge.throttled() else WINDOW):
             self._send()
 
-    def take(self, wait: bool) -> Reply | None:
+    def take(self, wait: bool) -> PullReply | None:
         if not self._pending or not (wait or self._pending[0].done()):
             return None
         while not self._pending[0].done() and ray_session():
@@ -73,7 +73,7 @@ class Pulls:
         self._fill_window()
         return reply
 
-    def _result(self, call: Future[Reply]) -> Reply:
+    def _result(self, call: Future[PullReply]) -> PullReply:
         self._token.check()
         if call.done() and isinstance(error := call.exception(), CallError):
             raise StreamAborted(failure=Failure(error, self._edge.upstream.stage))

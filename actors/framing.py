@@ -184,7 +184,7 @@ class Connection:
             with self._lock:
                 self._lender.take_back(releases)
                 slabs = {
-                    offer[0]: self._borrower.borrow(offer, self._descriptors.popleft()) for offer in offers
+                    offer.loan: self._borrower.borrow(offer, self._descriptors.popleft()) for offer in offers
                 }
             inline = []
             for index, size in enumerate(sizes):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 from raydata_stats.actors.actor_workers import ActorWorkerPool
 from raydata_stats.actors.cluster import machine_name
-from raydata_stats.actors.edge import ActorEdge, Reply, Upstream
+from raydata_stats.actors.edge import ActorEdge, PullReply, Upstream
 from raydata_stats.actors.leased_handle import LeasedHandle
 from raydata_stats.actors.plan_serialization import SerializedValue
 from raydata_stats.engine.blocks import Block
@@ -32,7 +32,7 @@ class ActorTelemetry(NamedTuple):
 
 
 class Replies(NamedTuple):
-    next: Callable[[], Reply]
+    next: Callable[[], PullReply]
     close: Callable[[], None]
 
 
@@ -92,7 +92,7 @@ class StageJob:
         stream = self._executor.open(self._step, epoch_context, position, token)
         made_at: float | None = None
 
-        def reply() -> Reply:
+        def reply() -> PullReply:
             nonlocal made_at
             if made_at is not None:  # packing the last chunk, and Ray's sending it, were on this thread
                 self._stats.handoff += time.thread_time() - made_at
@@ -100,7 +100,7 @@ class StageJob:
                 pass
             made_at = time.thread_time()
             self._cpu.start()
-            return Reply(serialize(chunk, self.label), chunk.ends)
+            return PullReply(serialize(chunk, self.label), chunk.ends)
 
         return Replies(reply, stream.close)
 
@@ -135,7 +135,7 @@ class RelayJob:
     def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Replies:
         pulls = self._edge.pulls(epoch_context, position, token)
 
-        def reply() -> Reply:
+        def reply() -> PullReply:
             reply = pulls.take(True)
             assert reply is not None
             self._cpu.start()

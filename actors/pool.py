@@ -29,7 +29,7 @@ _SWEEP_SECONDS = 1.0
 class ActorRequest(NamedTuple):
     spec: ResourceSpec
     role: str
-    """An actor that had this role before has imported what it takes."""
+    """An actor that had this role before is preferred, since it has imported the right modules."""
     storages: Sequence[DatasetStorage] = ()
 
 
@@ -58,10 +58,8 @@ class PooledActor:
         return self._killed or self.dead
 
     def lease(self, request: ActorRequest, transport_kind: str) -> "PooledActor":
-        self.handle, self.role = (
-            self.handle._replace(lease=self.handle.lease + 1, transport_kind=transport_kind),
-            request.role,
-        )
+        self.handle = self.handle._replace(lease=self.handle.lease + 1, transport_kind=transport_kind)
+        self.role = request.role
         if transport_kind != "ray" and not self._listening:
             self._listening = True
             self.handle.call("listen", self.handle.endpoint)
@@ -82,10 +80,8 @@ class PooledActor:
 
     def fit(self, request: ActorRequest) -> int:
         """0 if it cannot serve the request, and more the better it can."""
-        if (
-            any(storage in self.storages for storage in request.storages)
-            and self.spec.grants_the_same(request.spec)
-        ):
+        has_storage = any(storage in self.storages for storage in request.storages)
+        if has_storage and self.spec.grants_the_same(request.spec):
             return 3
         if self.spec != request.spec or self.storages:
             return 0
@@ -109,8 +105,8 @@ class ActorPool:
         transport_kind = chosen_transport_kind()
         found: dict[int, PooledActor] = {}
         if self._find(requests, found):
-            # Iterators and datasets that are garbage may hold the resources. Collecting an iterator waits
-            # until its actors are back in the pool, so the lock must be free; only then is its dataset garbage.
+            # Iterators and datasets that are garbage may hold the resources. Collecting an iterator waits for
+            # its actors to come back, so the lock must be free. Only after that is its dataset garbage.
             gc.collect()
             if self.reserves_resources():
                 gc.collect()

@@ -16,7 +16,7 @@ import weakref
 from bisect import bisect_right
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,12 +31,26 @@ _MIN_BUFFER_BYTES = 16 << 10
 _MIN_MESSAGE_BYTES = 128 << 10  # less is quicker through the socket
 _ALIGNMENT = 64
 
-Offer = tuple[int, bytes, int]
-"""A loan's number, and the id and size of its slab."""
-Location = tuple[int, int]
-"""A loan's number, and a buffer's offset in its slab."""
-Release = tuple[int, bool]
-"""A loan's number, and whether its slab may be filled again."""
+
+class Offer(NamedTuple):
+    """A new loan of a slab."""
+
+    loan: int
+    slab_id: bytes
+    nbytes: int
+
+
+class Location(NamedTuple):
+    """Where a buffer lies in a slab that is on loan."""
+
+    loan: int
+    offset: int
+
+
+class Release(NamedTuple):
+    loan: int
+    reusable: bool
+    """Whether the slab may be filled again."""
 
 
 class _Slab:
@@ -94,20 +108,20 @@ class Lender:
         for borrowed, array, offsets in _in_borrowed_slabs(large):
             if self._has_room():
                 self._forwarded[number := next(self._numbers)] = borrowed, array
-                offers.append((number, borrowed.id, array.nbytes))
+                offers.append(Offer(number, borrowed.id, array.nbytes))
                 descriptors.append(borrowed.descriptor)
                 for index, offset in offsets.items():
-                    locations[index] = number, offset
+                    locations[index] = Location(number, offset)
                     del large[index]
         sizes = [len(buffer) + -len(buffer) % _ALIGNMENT for buffer in large.values()]
         if sum(sizes) >= _MIN_MESSAGE_BYTES and self._has_room() and (slab := self._slab(sum(sizes))):
             self._lent[number := next(self._numbers)] = slab
-            offers.append((number, slab.id, slab.nbytes))
+            offers.append(Offer(number, slab.id, slab.nbytes))
             descriptors.append(slab.descriptor)
             offset = 0
             for (index, buffer), size in zip(large.items(), sizes, strict=True):
                 slab.memory[offset : offset + len(buffer)] = buffer
-                locations[index] = number, offset
+                locations[index] = Location(number, offset)
                 offset += size
         return locations, offers, descriptors
 
@@ -193,7 +207,7 @@ class Borrower:
         while self._unused:
             borrowed = self._unused.popleft()
             del _borrowed[borrowed.map.address]
-            releases.append((borrowed.number, borrowed.reusable))
+            releases.append(Release(borrowed.number, borrowed.reusable))
             if borrowed.reusable:
                 self._idle_maps[borrowed.id] = borrowed.map
                 if len(self._idle_maps) > _MAX_IDLE_MAPS:

@@ -131,8 +131,10 @@ class Server:
     def _answer_all(self, connection: Connection) -> None:
         calls = connection.receive()
         while calls:
-            number, reply = calls[0][0], self._reply(calls.pop(0)[1])
-            connection.send(number, reply)  # with the call gone, this can release its shared memory
+            number, call = calls.pop(0)
+            reply = self._reply(call)
+            del call  # so that the reply can release its shared memory
+            connection.send(number, reply)
 
     def _reply(self, call: Message) -> Message:
         try:

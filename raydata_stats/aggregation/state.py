@@ -210,7 +210,7 @@ class AggregatorState:
             "gaps": list(self._gaps),
             "floors": dict(self._floors),
             "live": {name: vars(reporter) | {"heard": 0.0} for name, reporter in self._live.items()},
-            "shares": [
+            "shares": [  # the totals of each tag and rank; format 1 fixes this name
                 [tag, rank, vars(rank_totals) | {"folded": rank_totals.text()}]
                 for tag, by_rank in self._tags.items()
                 for rank, rank_totals in by_rank.items()

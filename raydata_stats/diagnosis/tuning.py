@@ -23,10 +23,10 @@ def tune(before: RunStats, now: RunStats) -> dict[str, int]:
     tuned = [load for load in model.loads.values() if load.stage.autotuned]
     pools = [load for load in tuned if load.workers]
     if waiting_share(window) < _NOTICEABLE_WAIT:
-        return _released(model, pools)
+        return _fewer_actors(model, pools)
     buffers = [load for load in tuned if load.stage.prefetches]
     changes = _more_calls(window, model, pools) | _larger_buffers(window, model, buffers)
-    return changes if changes or sizing.burst_source(window, model) else _released(model, pools)
+    return changes if changes or sizing.burst_source(window, model) else _fewer_actors(model, pools)
 
 
 def _more_calls(window: RunStats, model: Model, pools: list[Load]) -> dict[str, int]:
@@ -56,7 +56,7 @@ def _larger_buffers(window: RunStats, model: Model, buffers: list[Load]) -> dict
     return changes
 
 
-def _released(model: Model, pools: list[Load]) -> dict[str, int]:
+def _fewer_actors(model: Model, pools: list[Load]) -> dict[str, int]:
     """Gives back worker actors, keeping twice the need, once three in four of them are idle."""
     actors = {load.stage.name: load.parallelism for load in pools if load.workers == "actors"}
     needed = sizing.fewest_calls(model, actors, _HEADROOM)

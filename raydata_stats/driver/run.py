@@ -1,4 +1,4 @@
-"""Handing a chain's elements over one by one, and committing their entries."""
+"""Handing a pipeline's elements over one by one, and committing their entries."""
 
 import math
 import os
@@ -28,7 +28,8 @@ _TUNE_SECONDS = 0.45
 _LONGEST_TUNE_WINDOW = 10.0
 _FORKED = (
     "This iterator was started in the process that this one was forked from, and its actors serve only that. "
-    "Use multiprocessing's 'spawn' method and make the iterator in the child, or set options.placement = 'local'."
+    "Use multiprocessing's 'spawn' method and make the iterator in the child, or set options.placement = "
+    "'local'."
 )
 
 _runs: "weakref.WeakSet[Run]" = weakref.WeakSet()
@@ -175,7 +176,7 @@ class Run:
             if stop > start:
                 ledger = chunk.ledger.slice(start, stop)
                 for step_id, fact in ledger.facts():
-                    self._plan.step.learn(step_id, fact)
+                    self._plan.step.record_fact(step_id, fact)
                 self._failures.add((past for past, _ in failures_in(ledger)), self._before)
                 others = bisect_left(self._breaks, stop) - bisect_left(self._breaks, start)
                 self.collector.add(ledger, stop - start - others, settled)

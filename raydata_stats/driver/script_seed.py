@@ -43,7 +43,7 @@ def next_script_seed() -> int:
 
 def _seeded_numpy_state() -> Any:
     """None unless `np.random.seed` has been called, which drops the seed sequence."""
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     return np.random.get_state() if type(bits) is np.random.MT19937 and bits.seed_seq is None else None
 
 

@@ -33,7 +33,7 @@ _JOIN_SECONDS = 1.0
 _MOST_STARTS = 100  # in a row, in each of which some actor died
 
 _inherited: list[object] = []
-"""In a forked child, the parent's stages. Using or closing them would disturb the files that both have open."""
+"""In a forked child, the parent's stages. Using or closing them would disturb files that both have open."""
 
 
 class _Attempt:
@@ -44,7 +44,7 @@ class _Attempt:
         self.deployment = deployment
         self.token = CancelToken(token)
         self.handoffs: Callable[[], dict[str, float]] = dict
-        self.history = settings.history
+        self.earlier_telemetry = settings.earlier_telemetry
 
     def stop(self, read: bool) -> None:
         self.token.cancel()
@@ -60,7 +60,7 @@ class _Attempt:
             stage.handoff += sum(telemetry.handoff.get(name, 0.0) for telemetry in reports)
             stage.process_cpu += sum(telemetry.cpu.get(name, 0.0) for telemetry in reports)
             stage.startup += startup.get(name, 0.0)
-        return {**self.history, **stages}
+        return {**self.earlier_telemetry, **stages}
 
 
 @dataclass
@@ -115,11 +115,11 @@ class Supervisor:
             find_ray()
         self._deploy({}, False, True)
 
-    def _deploy(self, history: dict[str, StageStats], throttled: bool, strict_replay: bool) -> None:
+    def _deploy(self, earlier: dict[str, StageStats], throttled: bool, strict_replay: bool) -> None:
         deaths: dict[str, int] = {}  # while loading, in a row
         for _ in range(_MOST_STARTS):
             try:
-                return self._try(history, throttled, strict_replay)
+                return self._try(earlier, throttled, strict_replay)
             except StreamAborted as aborted:
                 assert self._attempt is not None and self._attempt.deployment is not None
                 self._attempt.stop(False)
@@ -129,12 +129,12 @@ class Supervisor:
                     raise StageDiedError(f"{reason}: {aborted.__cause__}") from None
         raise StageDiedError(f"An actor died during each of {_MOST_STARTS} tries to start the pipeline")
 
-    def _try(self, history: dict[str, StageStats], throttled: bool, strict_replay: bool) -> None:
+    def _try(self, earlier: dict[str, StageStats], throttled: bool, strict_replay: bool) -> None:
         settings = Settings(
             compile_inner,
             self.description.cores,
             throttled,
-            copy.deepcopy(history),
+            copy.deepcopy(earlier),
             dict(self._tuned),
             self._plan.options._chunk_elements,
             strict_replay=strict_replay,
@@ -159,9 +159,7 @@ class Supervisor:
     def _warn_aside(self, message: str) -> None:
         try:
             self._warn(message)
-        except (
-            Warning
-        ) as error:  # a filter has made it an error, which must not cut a change of workers short
+        except Warning as error:  # a filter has made it an error, which must not cut the caller short
             show(error)
 
     def pull(
@@ -221,9 +219,9 @@ class Supervisor:
         elif self._undisturbed and isinstance(aborted.failure.error, GeneratorChangedError):
             rebuild.strict_replay = False
             self._warn(
-                f"After an interrupt or a fork, {aborted.failure.stage} had to be run again, and gave other elements "
-                "than before. It goes on from the same position: unless its elements are independent draws, "
-                "some are lost or repeated in this epoch."
+                f"After an interrupt or a fork, {aborted.failure.stage} had to be run again, and gave other "
+                "elements than before. It goes on from the same position: unless its elements are "
+                "independent draws, some are lost or repeated in this epoch."
             )
         else:
             self._error = aborted.failure.exception()
@@ -269,21 +267,21 @@ class Supervisor:
                 f"{self._label(lost)} died {MAX_TRIES} times at position {position} of the pipeline's "
                 f"output. {attempt.deployment.cause_of_death(lost)}".rstrip()
             )
-        history = copy.deepcopy(attempt.stages(False))
-        for stage in history.values():
+        earlier = copy.deepcopy(attempt.stages(False))
+        for stage in earlier.values():
             stage.stuck, stage.replaying = 0.0, False
         for step in self._plan.step.walk():
             if step.name == lost:
-                history.setdefault(lost, attempt.executor.described(step)).restarts += 1
-        self._deploy(history, any(stage == lost for stage, _, _ in recent), rebuild.strict_replay)
+                earlier.setdefault(lost, attempt.executor.described(step)).restarts += 1
+        self._deploy(earlier, any(stage == lost for stage, _, _ in recent), rebuild.strict_replay)
 
     @property
     def rebuilding(self) -> bool:
         return (rebuild := self._rebuild) is not None and rebuild.begun and not rebuild.done
 
     def _label(self, name: str) -> str:
-        if unit := self._layout.actors.get(name):
-            labels = [step.label for step in unit.steps]
+        if process := self._layout.actors.get(name):
+            labels = [step.label for step in process.steps]
             return labels[0] if len(labels) == 1 else f"The actor of {', '.join(labels)}"
         return next((step.label for step in self._plan.step.walk() if step.name == name), "An actor")
 

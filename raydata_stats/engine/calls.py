@@ -18,7 +18,7 @@ from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, as_par
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.global_rng import CallSeeder
-from raydata_stats.engine.history import Repeats
+from raydata_stats.engine.history import ReplayPlan
 from raydata_stats.engine.interrupts import pass_on_interrupt
 from raydata_stats.engine.meter import Usage
 from raydata_stats.engine.recording import Recorder
@@ -58,7 +58,7 @@ class Task(NamedTuple):
     """The position of the first item in its stream."""
     entropy: tuple[int, ...] | None = None
     """If set, each call is also given a generator seeded by this and its position."""
-    repeats: Repeats | None = None
+    replay_plan: ReplayPlan | None = None
     """Set if these calls have been made before."""
     global_key: tuple[Any, ...] | None = None
     """If set, a worker actor seeds its global generators by this and each call's position."""
@@ -185,8 +185,8 @@ class Caller:
     def _outputs(self, task: Task) -> Iterator[Any]:
         """The function's results, lazily, and without a Python frame if it can. It goes on after an error."""
         function: Any = self._function
-        if task.repeats is not None:
-            function = _as_before(function, task, task.repeats)
+        if task.replay_plan is not None:
+            function = _as_before(function, task, task.replay_plan)
         elif task.entropy is not None:
             function = _with_generators(function, task.entropy, task.first)
         if self._seeder and task.global_key:
@@ -205,7 +205,7 @@ class Caller:
         )
 
 
-def _as_before(function: Any, task: Task, repeats: Repeats) -> Callable[..., Any]:
+def _as_before(function: Any, task: Task, replay_plan: ReplayPlan) -> Callable[..., Any]:
     """Fails without a call where it failed before, and tries again where it worked."""
     positions = count(task.first)
 
@@ -215,9 +215,9 @@ def _as_before(function: Any, task: Task, repeats: Repeats) -> Callable[..., Any
         )
 
     def call(*parts: Any) -> Any:
-        if (position := next(positions)) in repeats.failures:
-            raise repeats.error(position)
-        for delay in repeats.delays if position < repeats.until else ():
+        if (position := next(positions)) in replay_plan.failures:
+            raise replay_plan.error(position)
+        for delay in replay_plan.delays if position < replay_plan.until else ():
             try:
                 return once(position, tuple(map(detached, parts)))  # a failed try may have changed them
             except Exception as error:

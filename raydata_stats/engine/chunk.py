@@ -42,7 +42,7 @@ class Savepoint(NamedTuple):
 class Position(NamedTuple):
     """A place in a stream. To get there, restore the stage from `savepoint` and drop its next `skip` items.
 
-    A stage took a savepoint after item 100 and has made 200 by now. If its taker has used 130 of them:
+    A stage took a savepoint after item 100 and has made 200 by now. If the next stage has used 130 of them:
 
         Position(used=130, savepoint=<the one after item 100>, skip=30, ended=False)
     """

@@ -12,7 +12,7 @@ from raydata_stats.engine.calls import CallSpec, Task
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, START, End, Position
 from raydata_stats.engine.emitter import Emitter, Results
 from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.history import PastFailure, Progress, Repeats, failures_in
+from raydata_stats.engine.history import PastFailure, Progress, ReplayPlan, failures_in
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.mapper import Mapped, Mapper
 from raydata_stats.engine.node import Remote, Step
@@ -46,17 +46,15 @@ class Context(Emitter):
         self, position: Position | None, index: int = 0, epoch_context: EpochContext | None = None
     ) -> Input:
         """Opens an input at a position (None is its start), in this stage's epoch or in `epoch_context`'s."""
-        epoch_context, learned = epoch_context or self.epoch_context, self._state.learned
-        epoch_context = epoch_context._replace(facts={**epoch_context.facts, **learned})
-        return self._open(self.step.inputs[index], epoch_context, position, None, learned.__setitem__)
+        epoch_context, facts = epoch_context or self.epoch_context, self._state.facts
+        epoch_context = epoch_context._replace(facts={**epoch_context.facts, **facts})
+        return self._open(self.step.inputs[index], epoch_context, position, None, facts.__setitem__)
 
     def open_buffered(self, position: Position | None) -> Input:
         """Opens the input behind a prefetch's buffer."""
         state = self._state
         buffer = functools.partial(PrefetchBuffer, token=state.token, step=self.step, stats=state.meter.stats)
-        return self._open(
-            self.step.inputs[0], self.epoch_context, position, buffer, state.learned.__setitem__
-        )
+        return self._open(self.step.inputs[0], self.epoch_context, position, buffer, state.facts.__setitem__)
 
     def open_inner(
         self, dataset: Any, number: int, position: Position | None, facts: Mapping[str, str] | None
@@ -70,11 +68,11 @@ class Context(Emitter):
             path=path, facts=step.facts() if facts is None else facts, history=history
         )
         if not self.is_parallel:
-            return self._open(step, epoch_context, position, None, step.learn)
+            return self._open(step, epoch_context, position, None, step.record_fact)
         self._limit = self._limit or ConcurrencyLimit(state.meter.stats)
         state.active_calls = max(self._limit.active, 1)
         ahead = functools.partial(ReadAhead, token=state.token, limit=self._limit)
-        return self._open(step, epoch_context, position, ahead, step.learn)
+        return self._open(step, epoch_context, position, ahead, step.record_fact)
 
     def _open(
         self,
@@ -82,7 +80,7 @@ class Context(Emitter):
         epoch_context: EpochContext,
         saved: Position | None,
         read_ahead: Callable[[_Opener], ReadAhead] | None,
-        learn: Callable[[str, str], None],
+        record_fact: Callable[[str, str], None],
     ) -> Input:
         state, position = self._state, Position(*saved) if saved else START  # a checkpoint holds a plain list
         stream: Stream | None = None
@@ -93,8 +91,8 @@ class Context(Emitter):
             else:
                 stream = ahead = read_ahead(opener)
                 state.executor.start(ahead.thread)
-        name = step.path if isinstance(step, Step) else step.name
-        return state.add_input(name, stream, epoch_context, position, learn)
+        name = step.qualified_name if isinstance(step, Step) else step.name
+        return state.add_input(name, stream, epoch_context, position, record_fact)
 
     # Reading
 
@@ -198,8 +196,8 @@ class Context(Emitter):
         caller = self._state.caller(call)
         try:
             caller.prepare()
-            repeats = Repeats(until=math.inf, delays=self.progress().repeats.delays)
-            return caller.call(Task(block, repeats=repeats))
+            replay_plan = ReplayPlan(until=math.inf, delays=self.progress().replay_plan.delays)
+            return caller.call(Task(block, replay_plan=replay_plan))
         finally:
             caller.close()
 

@@ -11,7 +11,7 @@ import numpy as np
 from raydata_stats.engine.blocks import EMPTY, Block, concatenate
 from raydata_stats.engine.chunk import Chunk, Part, sliced
 from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.history import Progress
+from raydata_stats.engine.history import CONTENT, Progress, mark_key
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.stage_state import StageState
@@ -37,9 +37,9 @@ class Entries:
 
     def tally(self, label: str, mask: np.ndarray, before: int) -> int:
         """Goes on from `before` with a running count of the items in `mask`. Returns where it gets to."""
-        marks = running_total(mask)
-        self._add(TALLY, label, Series(counting(before + 1, int(marks[-1])), marks))
-        return before + int(marks[-1])
+        offsets = running_total(mask)
+        self._add(TALLY, label, Series(counting(before + 1, int(offsets[-1])), offsets))
+        return before + int(offsets[-1])
 
     def dropped_error(self) -> None:
         self._ledger.add(Key(IGNORED, ""), Series(constant(1, self._ledger.items)))
@@ -62,8 +62,13 @@ class Emitter:
         self._output.add([made], ledger := Ledger.blank(len(made)))
         return Entries(ledger, self._state.step)
 
-    def emit_results(self, results: Results, count: int) -> None:
-        """Outputs the results of the first `count` calls. The other calls gave nothing."""
+    def emit_results(self, results: Results, checksums: list[int]) -> None:
+        """Outputs one result for each checksum. The other calls gave nothing.
+
+        Each covers the elements up to its own. A later stage's replay may end at any of them, and checks it.
+        """
+        count = len(checksums)
+        results.ledger.add(mark_key(self._state.step, CONTENT), Series(np.array(checksums)))
         self._output.add(sliced(results.parts, 0, count), results.ledger.slice(0, count))
         if count < len(results):
             self._output.add_together([], results.ledger.slice(count, len(results)))

@@ -41,8 +41,8 @@ class Settings:
     cores: float = 1.0
     throttled: bool = False
     """Set after repeated deaths: little is read ahead, so that little is lost with the next."""
-    history: Mapping[str, StageStats] = field(default_factory=dict)
-    """The telemetry from before the chain was rebuilt."""
+    earlier_telemetry: Mapping[str, StageStats] = field(default_factory=dict)
+    """The telemetry from before the stages were last rebuilt."""
     tuned: Mapping[str, int] = field(default_factory=dict)
     """What AUTOTUNE has arrived at so far, by stage."""
     chunk_elements: int = 0
@@ -54,11 +54,11 @@ class Settings:
     def parallelism(self, step: Step) -> int:
         workers = step.node.workers
         first = 1 if workers.resources else min(max(int(self.cores), 2), 4)
-        return self.tuned.get(step.path, first) if workers.count == AUTOTUNE else workers.count
+        return self.tuned.get(step.qualified_name, first) if workers.count == AUTOTUNE else workers.count
 
     def capacity(self, step: Step) -> int:
         capacity = step.node.read_ahead
-        return self.tuned.get(step.path, FIRST_CAPACITY) if capacity == AUTOTUNE else capacity
+        return self.tuned.get(step.qualified_name, FIRST_CAPACITY) if capacity == AUTOTUNE else capacity
 
 
 class Executor:
@@ -98,34 +98,38 @@ class Executor:
         return Stage(self, step, epoch_context, position, token)
 
     def worker_pool(self, step: Step, call: CallSpec, token: CancelToken) -> WorkerPool:
-        return self.worker_pools.get(step.path) or ThreadWorkerPool(
+        return self.worker_pools.get(step.qualified_name) or ThreadWorkerPool(
             call, token, self.meter(step).stats, self.start
         )
 
     def meter(self, step: Step) -> Meter:
         with self._lock:
-            if step.path not in self._meters:
-                stats = self._settings.history.get(step.path) or self.described(step)
+            if step.qualified_name not in self._meters:
+                stats = self._settings.earlier_telemetry.get(step.qualified_name) or self.described(step)
                 stats.process, stats.node = self._process, self._machine
                 stats.parallelism = self._settings.parallelism(step)
                 stats.capacity = self._settings.capacity(step)
-                self._meters[step.path] = Meter(stats, functools.partial(self._chunk_ceiling, step.path))
-            return self._meters[step.path]
+                self._meters[step.qualified_name] = Meter(
+                    stats, functools.partial(self._chunk_ceiling, step.qualified_name)
+                )
+            return self._meters[step.qualified_name]
 
     def described(self, step: Step) -> StageStats:
         node = step.node
         return StageStats(
-            name=step.path,
+            name=step.qualified_name,
             kind=node.kind,
             traits=sorted(trait.value for trait in node.traits),
             label=step.label,
             location=node.location,
-            inputs=[source.path if isinstance(source, Step) else source.name for source in step.inputs],
+            inputs=[
+                source.qualified_name if isinstance(source, Step) else source.name for source in step.inputs
+            ],
             parent=step.parent,
-            workers="actors" if step.path in self.worker_pools else node.workers.kind and "threads",
+            workers="actors" if step.qualified_name in self.worker_pools else node.workers.kind and "threads",
             autotuned=node.autotuned,
             cardinality=step.cardinality,
-            most_workers=self._settings.most_workers.get(step.path, 0),
+            most_workers=self._settings.most_workers.get(step.qualified_name, 0),
         )
 
     def telemetry(self) -> list[StageStats]:

@@ -32,7 +32,7 @@ class PastFailure(NamedTuple):
     """Whether it was a `StageDiedError`, which `ignore_errors` lets through."""
 
 
-class Repeats(NamedTuple):
+class ReplayPlan(NamedTuple):
     """What one pass of one step is to do again."""
 
     failures: Mapping[int, bool] = {}
@@ -42,7 +42,7 @@ class Repeats(NamedTuple):
     delays: tuple[float, ...] = ()
     """Seconds before each further try, if one of those fails now."""
 
-    def between(self, start: int, stop: int) -> "Repeats | None":
+    def between(self, start: int, stop: int) -> "ReplayPlan | None":
         if start >= self.until and not self.failures:
             return None
         failures = {at: self.failures[at] for at in range(start, stop) if at in self.failures}
@@ -75,19 +75,19 @@ class History(NamedTuple):
             for failure in failures.items()
         ]
 
-    def repeats(self, step: Step, path: Path) -> Repeats:
+    def replay_plan(self, step: Step, path: Path) -> ReplayPlan:
         failures = self.failures.get((step.id, path), {})
         if step.parent:  # it may run past where it had got, so a real error must not cost a wait
-            return Repeats(failures, np.inf if self.seen_before else 0, _QUICK_RETRIES)
+            return ReplayPlan(failures, np.inf if self.seen_before else 0, _QUICK_RETRIES)
         last = tuple(self.marks.get(mark_name(step, PASS), ()))
         until = self.marks.get(mark_name(step, POSITION), 0) if path == last else np.inf if path < last else 0
-        return Repeats(failures, until, _RETRY_SECONDS)
+        return ReplayPlan(failures, until, _RETRY_SECONDS)
 
     def inside(self, step: Step, path: Path, number: int) -> "History":
         """For the dataset that `step` makes from its input item `number`."""
         if not self.marks:
             return self
-        return self._replace(seen_before=number < self.repeats(step, path).until)
+        return self._replace(seen_before=number < self.replay_plan(step, path).until)
 
 
 def mark_name(step: Step, kind: str) -> str:
@@ -102,7 +102,7 @@ class Progress:
     """Records how far one pass of a step has got, and where it failed."""
 
     def __init__(self, step: Step, path: Path, history: History) -> None:
-        self.repeats = history.repeats(step, path)
+        self.replay_plan = history.replay_plan(step, path)
         self._step = step
         self._path = path
         self._begun = False
@@ -114,7 +114,7 @@ class Progress:
                 ledger.add(mark_key(self._step, PASS), Series(np.fromiter([self._path], object, 1)))
             self._begun = True
             ledger.add(mark_key(self._step, POSITION), Series(counting(first + 1, len(ledger))))
-        if new := [at for at in failures if at not in self.repeats.failures]:
+        if new := [at for at in failures if at not in self.replay_plan.failures]:
             entries = (self._entry(at, failures[at]) for at in new)
             counts = np.bincount(np.subtract(new, first), minlength=len(ledger))
             ledger.add(Key(FAILED, ""), Series.counted(np.fromiter(entries, object, len(new)), counts))
@@ -122,7 +122,7 @@ class Progress:
     def _entry(self, position: int, failure: Failure) -> tuple[PastFailure, Failure | None]:
         """With the failure itself if this call may have worked before, for the replay to raise."""
         past = PastFailure(self._step.id, self._path, position, isinstance(failure.error, StageDiedError))
-        return past, failure if position < self.repeats.until else None
+        return past, failure if position < self.replay_plan.until else None
 
 
 def failures_in(ledger: Ledger) -> list[tuple[PastFailure, Failure | None]]:

@@ -81,8 +81,8 @@ class Mapper:
         """For the elements that were read last."""
         stop = self._source.read_count
         first = stop - len(block)
-        repeats = self._progress.repeats.between(first, stop)
-        return Task(block, first, self._blank.entropy, repeats, self._blank.global_key)
+        replay_plan = self._progress.replay_plan.between(first, stop)
+        return Task(block, first, self._blank.entropy, replay_plan, self._blank.global_key)
 
     def _paired(self, given: Block, results: Chunk) -> Iterator[Mapped]:
         """`given` is empty if the result is a failure of the input, for which there was no call."""
@@ -150,7 +150,7 @@ class Mapper:
                 if not queue and workers and isinstance(self._source.peek(), End):
                     return
                 if not workers and time.perf_counter() - self._last_result > _REPLACEMENT_SECONDS:
-                    raise StreamAborted(lost=state.step.path)
+                    raise StreamAborted(lost=state.step.qualified_name)
                 if queue or not workers:
                     pending = any(submission.future for submission in queue)
                     state.wait(
@@ -215,7 +215,7 @@ class Mapper:
         return True
 
     def _split(self, submission: "_Submission", count: int) -> None:
-        """Leaves a job its first `count` items, and puts the rest in a new one after it."""
+        """Leaves a submission its first `count` items, and puts the rest in a new one after it."""
         task, block = submission.task, submission.task.block
         if count < len(block):
             submission.task = task._replace(block=block.slice(0, count))
@@ -225,12 +225,8 @@ class Mapper:
 
     def _collect(self) -> None:
         meter = self._state.meter
-        for submission in [
-            submission for submission in self._queue if submission.future and submission.future.done()
-        ]:
-            if (
-                submission.future is None or submission.worker is None
-            ):  # its worker's loss has been dealt with
+        for submission in [each for each in self._queue if each.future and each.future.done()]:
+            if submission.future is None or submission.worker is None:  # `_redo` has just taken it back
                 continue
             self._last_result = time.perf_counter()
             try:
@@ -247,21 +243,12 @@ class Mapper:
             meter.stats.startup += outcome.startup
             meter.stats.handoff += outcome.handoff
             meter.stats.process_cpu += outcome.process_cpu
-            count, made = (
-                len(submission.task.block),
-                [p for p in outcome.results.parts if isinstance(p, Block)],
-            )
+            count = len(submission.task.block)
+            made = [part for part in outcome.results.parts if isinstance(part, Block)]
             size = max(submission.task.block.nbytes, sum(block.nbytes for block in made))
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall, 1e-9))
-            self._task_size = max(
-                1,
-                min(
-                    meter.grown(self._task_size, size / count, True),
-                    _TASK_GROWTH * self._task_size,
-                    in_time,
-                    self._most or in_time,
-                ),
-            )
+            grown = min(meter.grown(self._task_size, size / count, True), _TASK_GROWTH * self._task_size)
+            self._task_size = max(1, min(grown, in_time, self._most or in_time))
 
     def _redo(self, suspect: "_Submission") -> None:
         """Takes back a dead worker's tasks, to close in on a fatal element with smaller ones."""

@@ -58,7 +58,11 @@ class Usage(NamedTuple):
         return usage
 
     def plus(self, start: "Usage", stop: "Usage") -> "Usage":
-        return Usage(self[0] + stop[0] - start[0], self[1] + stop[1] - start[1], self[2] + stop[2] - start[2])
+        return Usage(
+            self.wall + stop.wall - start.wall,
+            self.cpu + stop.cpu - start.cpu,
+            self.runnable + stop.runnable - start.runnable,
+        )
 
 
 class Meter:

@@ -26,6 +26,10 @@ class Workers:
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Node:
     traits: ClassVar[frozenset[Trait]] = frozenset()
+    checks_replay: ClassVar[bool] = False
+    """Whether the data decides how its outputs line up with its input, so that a replay must check it."""
+    internal: ClassVar[bool] = False
+    """Whether it is only a part of what the user added as the next node, and so gets no probe or number."""
 
     inputs: tuple["Node", ...] = ()
     name: str | None = None
@@ -87,11 +91,6 @@ class Node:
         return False
 
     @property
-    def checks_replay(self) -> bool:
-        """Whether the data decides how its outputs line up with its input, so that a replay must check it."""
-        return False
-
-    @property
     def autotuned(self) -> bool:
         return AUTOTUNE in (self.workers.count, self.read_ahead)
 
@@ -121,11 +120,11 @@ class Node:
         """A structure of `TensorSpec`, or None if unknown."""
         return self.inputs[0].spec() if self.inputs else None
 
-    def known(self) -> str | None:
+    def initial_fact(self) -> str | None:
         """The fact about this node with which a run starts."""
         return None
 
-    def learn(self, fact: str) -> None:
+    def record_fact(self, fact: str) -> None:
         """The consumer has used an item that carried `fact`."""
 
     def walk(self) -> Iterator["Node"]:
@@ -173,7 +172,7 @@ class Step:
     """The count and the index of each shard that its elements come from. They tell ranks apart."""
 
     @property
-    def path(self) -> str:
+    def qualified_name(self) -> str:
         """The name in telemetry."""
         return f"{self.parent}/{self.name}" if self.parent else self.name
 
@@ -189,9 +188,9 @@ class Step:
         yield self
 
     def facts(self) -> dict[str, str]:
-        return {step.id: fact for step in self.walk() if (fact := step.node.known()) is not None}
+        return {step.id: fact for step in self.walk() if (fact := step.node.initial_fact()) is not None}
 
-    def learn(self, step_id: str, fact: str) -> None:
+    def record_fact(self, step_id: str, fact: str) -> None:
         for step in self.walk():
             if step.id == step_id:
-                step.node.learn(fact)
+                step.node.record_fact(fact)

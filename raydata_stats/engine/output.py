@@ -23,7 +23,8 @@ class Output:
         self._used = 0  # items in `_ledgers`
         self._ends: list[Numbers] = []  # for each output, how many of those went into it or an earlier one
         self._one_each = True
-        self._folded = 0  # 1 if the first of those stands for items that were left over from earlier chunks
+        # Items that went into no output of the last chunk are carried over, as the first item of `_ledgers`.
+        self._folded = 0  # 1 if there is such an item
         self.lineup: tuple[np.ndarray | None, int] = None, 0
         """Of the last chunk: the new items that went into each output (None for one each), and those left."""
 

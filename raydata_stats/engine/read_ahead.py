@@ -108,7 +108,7 @@ class ReadAhead:
         return chunk
 
     def _prepare(self, chunk: Chunk) -> None:
-        """Does on this thread what the taker would have to do."""
+        """Does on this thread what the thread that pulls would otherwise have to do."""
 
     def pull(self, wait: bool) -> Chunk:
         while True:

@@ -27,8 +27,8 @@ class Stage:
         assert isinstance(step.node, Operator)
         self._state = state = StageState(executor, step, token)
         self._savepoint, self._skip, self._marks = position.savepoint, position.skip, position.marks
-        saved, learned, checksum, *_ = Savepoint(*self._savepoint or (None, {}, (0, 0, 0)))
-        state.learned.update(learned)
+        saved, facts, checksum, *_ = Savepoint(*self._savepoint or (None, {}, (0, 0, 0)))
+        state.facts.update(facts)
         self._path = epoch_context.path
         self._checksum = Checksum(step, checksum) if checksum and step.node.checks_replay else None
         self._replay = Replay(step, state.unknown_failures, executor.strict_replay) if self._skip else None
@@ -89,9 +89,7 @@ class Stage:
             self._checksum.record(chunk, *state.output.lineup)
         if state.save is not None and not chunk.ends and self._aborted is None:
             checksum = self._checksum and self._checksum.saved()
-            self._savepoint = Savepoint(
-                state.save(), dict(state.learned), checksum, state.step.id, self._path
-            )
+            self._savepoint = Savepoint(state.save(), dict(state.facts), checksum, state.step.id, self._path)
             chunk.after = None if state.output.holds_entries else self._savepoint
         state.stopwatch.switch(BLOCKED)
         self._measure(chunk, size)

@@ -47,7 +47,7 @@ class StageState:
         self.meter = executor.meter(step)
         self.stopwatch = Stopwatch(self.meter)
         self.output = Output()
-        self.learned: dict[str, str] = {}
+        self.facts: dict[str, str] = {}
         """Facts that came with items this stage has used."""
         self.save: Callable[[], Any] | None = None
         self.deadline = 0.0
@@ -77,13 +77,13 @@ class StageState:
         stream: Stream | None,
         epoch_context: EpochContext,
         position: Position,
-        learn: Callable[[str, str], None],
+        record_fact: Callable[[str, str], None],
     ) -> Input:
         used = self.meter.stats.used
 
         def on_use(ledger: Ledger, count: int) -> None:
             for step_id, fact in ledger.facts():
-                learn(step_id, fact)
+                record_fact(step_id, fact)
             used[name] = used.get(name, 0) + count
 
         if len(self._inputs) > self._prune_at:

@@ -15,7 +15,7 @@ _HAND_BACK_SECONDS = 5.0
 
 
 class ThreadWorker:
-    """An executor's thread would not do: a call that is stuck on it keeps the interpreter from exiting."""
+    """In a `ThreadPoolExecutor`, a call that is stuck would keep the interpreter from exiting."""
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller

@@ -5,7 +5,7 @@ import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
@@ -48,12 +48,15 @@ class _OtherMapping:
         return hash(type(self.mapping))
 
 
-optree.register_pytree_node(
-    _OtherMapping,
-    lambda other: ([_with_stand_ins(dict(other.mapping))], other),
-    lambda other, parts: rebuilt(other.mapping, *parts),
-    namespace=_NAMESPACE,
-)
+def _flattened(other: Any) -> Any:
+    return [_with_stand_ins(dict(other.mapping))], other
+
+
+def _unflattened(other: Any, parts: Any) -> Any:
+    return rebuilt(other.mapping, *parts)
+
+
+optree.register_pytree_node(cast(Any, _OtherMapping), _flattened, _unflattened, namespace=_NAMESPACE)
 
 
 def _with_stand_ins(element: Any) -> Any:

@@ -35,7 +35,7 @@ def column_block(column: Any) -> Block:
 
 
 def typed_block(column: Any) -> Block:
-    """Like `column_block`, but numbers and times are NumPy values of their own dtype, and lists are arrays."""
+    """Like `column_block`, but numbers and times are NumPy values of their own dtype, and lists arrays."""
     pa, kind = arrow(), column.type
     if column.null_count:
         if column.null_count == len(column):

@@ -101,7 +101,8 @@ class ParquetFormat:
             if not _is_damage(error):
                 raise
             offset = min(map(_offset, chunks), default=0)
-            message = f"{reader.file}, row group {group} (offset {offset}): {rows - done} rows cannot be read: {error}"
+            place = f"{reader.file}, row group {group} (offset {offset})"
+            message = f"{place}: {rows - done} rows cannot be read: {error}"
             yield Piece.failed(DataLossError(message), stored - done * stored // rows, [group + 1, 0])
 
     def _blocks(
@@ -136,9 +137,7 @@ class ParquetFormat:
         names, arrays = batch.schema.names, batch.columns
         if self.keep_dtypes:
             arrays = list(map(with_shape, batch.schema, arrays))
-        columns = {
-            name: self._column(file, name, column) for name, column in zip(names, arrays, strict=True)
-        }
+        columns = {name: self._column(file, name, column) for name, column in zip(names, arrays, strict=True)}
         if file.partition:
             columns = with_partition(
                 columns, filled_partition(self.fill_nulls, file), self.columns, len(batch)

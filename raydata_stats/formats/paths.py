@@ -38,7 +38,7 @@ class Finder(NamedTuple):
     """Whether an empty marker that a glob matches stays. It has no records, but has a place in the shards."""
 
     def find(self, patterns: Any) -> list[Found]:
-        """The files that a path, a folder, a glob or a list names. A list keeps its order; others are sorted."""
+        """The files that a path, a folder, a glob or a list names: sorted, but a list keeps its order."""
         return self.share(patterns, 1, 0)[0]
 
     def share(self, patterns: Any, count: int, index: int) -> tuple[list[Found], list[Found]]:

@@ -5,10 +5,10 @@ import random
 import re
 import time
 import zlib
-from tarfile import TarError
-from zipfile import BadZipFile
 from collections.abc import Callable, Mapping
+from tarfile import TarError
 from typing import Any, TypeVar
+from zipfile import BadZipFile
 
 from raydata_stats.errors import Error, NotFoundError
 from raydata_stats.locations import is_http, locate, scrubbed, shown

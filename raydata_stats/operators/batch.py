@@ -4,14 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.blocks import (
-    EMPTY,
-    Array,
-    Block,
-    Columns,
-    Objects,
-    concatenate,
-)
+from raydata_stats.engine.blocks import EMPTY, Array, Block, Columns, Objects, concatenate
 from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.emitter import Results
@@ -33,6 +26,8 @@ def elements_batched(elements: int, size: int, drop_remainder: bool) -> int:
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Batch(Operator):
+    checks_replay = True
+
     batch_size: int
     drop_remainder: bool
     collate_fn: Callable[[list[Any]], Any] | None = None
@@ -66,10 +61,6 @@ class Batch(Operator):
         """Whether `collate` is plain stacking, which whole columns can do at once."""
         return self.collate_fn is None
 
-    @property
-    def checks_replay(self) -> bool:
-        return True
-
     def run(self, context: Context, saved: Any) -> StageLoop:
         """Elements are used only when their batch is made, so only the input's position needs saving."""
         source, size = context.open(saved), self.batch_size
@@ -87,7 +78,8 @@ class Batch(Operator):
                 groups = groups[len(results) :]
 
         held, count = list[Block](), 0
-        joins = False  # whether a block is copied whole to join the rest of the last, or cut to spare that
+        # Joining arrays copies them, so of those only enough is read to complete a batch that is begun.
+        joins = False
         while not source.ended:
             got = source.read(size - count if count and not joins else size * context.room - count)
             if isinstance(got, Failure):  # it takes the place of the batch begun

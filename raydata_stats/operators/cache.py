@@ -7,10 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.blocks import (
-    EMPTY,
-    Block,
-)
+from raydata_stats.engine.blocks import EMPTY, Block
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Position
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.dataset_storage import DatasetStorage
@@ -24,10 +21,10 @@ from raydata_stats.stats.traits import Trait
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Cache(Operator):
-    """Whether a pass counts as cached is a fact that travels with the end of the pass that filled it.
+    """A cache is complete once the loop has used the end of the pass that filled it, which announces a fact.
 
-    That is apart from whether this process still has the elements. If it has not, the filling pass is run
-    again without its entries, and gives the same elements.
+    After a recovery or a resume, that fact may hold while the elements are gone. The filling pass is then
+    replayed, and gives the same elements without recording anything.
     """
 
     traits = frozenset({Trait.CACHES})
@@ -52,10 +49,10 @@ class Cache(Operator):
     def _store(self) -> CacheStore:
         return FileStore(self.filename) if self.filename else MemoryStore(self.storage)
 
-    def known(self) -> str | None:
+    def initial_fact(self) -> str | None:
         return self._store().completed()
 
-    def learn(self, fact: str) -> None:
+    def record_fact(self, fact: str) -> None:
         self._store().complete(_pass_in(fact) if self.filename else fact)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
@@ -129,7 +126,7 @@ class Cache(Operator):
                 yield block.slice(min(skip, len(block)), len(block))
                 skip = max(skip - len(block), 0)
             writer.finish()
-        self.learn(fact)
+        self.record_fact(fact)
 
 
 def _pass_in(fact: str) -> str:

@@ -62,7 +62,8 @@ class CacheStore:
 class MemoryStore(CacheStore):
     def __init__(self, storage: DatasetStorage) -> None:
         self._storage = storage
-        self._contents = tuple(storage.contents)  # another iterator may replace them
+        contents: list[Any] = storage.contents or [None, []]  # another iterator may replace them
+        self._fact, self._blocks = contents
 
     def completed(self) -> str | None:
         return self._storage.fact
@@ -71,13 +72,13 @@ class MemoryStore(CacheStore):
         self._storage.fact = self._storage.fact or fact
 
     def has(self, fact: str) -> bool:
-        return self._contents[:1] == (fact,)
+        return self._fact == fact
 
     def _writer(self, fact: str) -> Writer:
         return _MemoryWriter(self._storage, fact)
 
     def read(self, skip: int) -> Iterator[Block]:
-        for block in self._contents[1]:
+        for block in self._blocks:
             yield block.slice(min(skip, len(block)), len(block))
             skip = max(skip - len(block), 0)
 

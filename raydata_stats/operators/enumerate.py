@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import (
-    Columns,
-    integers,
-)
+from raydata_stats.engine.blocks import Columns, integers
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.tensors import TensorSpec

@@ -19,14 +19,11 @@ from raydata_stats.stats.traits import Trait
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Filter(Calling):
     traits = frozenset({Trait.FILTERS})
+    checks_replay = True
 
     @property
     def identity(self) -> str:
         return f"Filter({self.detail})"
-
-    @property
-    def checks_replay(self) -> bool:
-        return True
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         position, kept, dropped = saved or (None, 0, 0)

@@ -13,15 +13,13 @@ from raydata_stats.errors import StageDiedError
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class IgnoreErrors(Operator):
+    checks_replay = True
+
     log_warning: bool
 
     @property
     def identity(self) -> str:
         return "IgnoreErrors()"
-
-    @property
-    def checks_replay(self) -> bool:
-        return True
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         source = context.open(saved)

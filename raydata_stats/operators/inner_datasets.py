@@ -12,13 +12,20 @@ from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.input import Input
 
 
+class SavedInner(NamedTuple):
+    origin: Position
+    position: tuple[Any, ...]
+    """A plain tuple, so that the failure log does not take it for the position of the stage's own input."""
+    facts: Mapping[str, str]
+
+
 class Inner(NamedTuple):
     origin: Position
     """Of the input element that the dataset was made from."""
     source: Input
 
-    def saved(self) -> tuple[Position, tuple[Any, ...], Mapping[str, str]]:
-        return self.origin, tuple(self.source.position()), self.source.epoch_context.facts
+    def saved(self) -> SavedInner:
+        return SavedInner(self.origin, tuple(self.source.position()), self.source.epoch_context.facts)
 
 
 class InnerDatasets:
@@ -78,22 +85,24 @@ def reopened(
 ) -> Generator[None, None, tuple[Input, list[Inner | None]]]:
     """The input at `position`, and the saved datasets, made again in one replay of the input."""
     slots: list[Inner | None] = [None] * len(saved)
-    wanted = sorted((slot[0][0], index) for index, slot in enumerate(saved) if slot)
-    if position is None or not wanted:
+    filled = {index: SavedInner(*slot) for index, slot in enumerate(saved) if slot}
+    origins = {index: Position(*inner.origin) for index, inner in filled.items()}
+    order = sorted(filled, key=lambda index: origins[index].used)
+    if position is None or not order:
         return context.open(position), slots
-    outer = context.open(saved[wanted[0][1]][0])
-    for number, index in wanted:
-        origin, inner_position, facts = saved[index]
+    outer = context.open(origins[order[0]])
+    for index in order:
+        origin, inner = origins[index], filled[index]
         made: Any = None
-        for _ in context.replay(outer, Position(*origin)):
+        for _ in context.replay(outer, origin):
             yield
-        for got in context.replay(outer, Position(number + 1, None, 0, False)):
+        for got in context.replay(outer, Position(origin.used + 1, None, 0, False)):
             if got:
                 made = (
                     got if isinstance(got, Failure) else as_items(context.call_again(call, got).parts)[0][0]
                 )
             yield
-        if isinstance(opened := _opened(context, made, Position(*origin), inner_position, facts), Failure):
+        if isinstance(opened := _opened(context, made, origin, inner.position, inner.facts), Failure):
             raise opened.error
         slots[index] = opened
     if (until := Position(*position)).ended:

@@ -23,6 +23,7 @@ _WORTH_ALONE = 64  # this many elements in a row from one dataset go out as the 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Interleave(Calling):
     traits = frozenset({Trait.PARALLEL_DATASETS})
+    checks_replay = True
 
     cycle_length: int = 1
     block_length: int = 1
@@ -44,10 +45,6 @@ class Interleave(Calling):
 
     def spec(self) -> Any:
         return self.output_signature
-
-    @property
-    def checks_replay(self) -> bool:
-        return True
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         position, slots, turn, taken = saved or (None, [None] * self.cycle_length, 0, 0)

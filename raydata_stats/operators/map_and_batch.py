@@ -4,12 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.blocks import (
-    EMPTY,
-    Block,
-    Objects,
-    concatenate,
-)
+from raydata_stats.engine.blocks import EMPTY, Block, Objects, concatenate
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Part, sliced
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.failure import Failure

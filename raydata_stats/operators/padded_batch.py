@@ -11,7 +11,7 @@ from raydata_stats.engine.values import is_tensor
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.operators.batch import Batch
 from raydata_stats.operators.dtypes import common_dtype, common_tensor_dtype
-from raydata_stats.operators.stacking import as_array, batched_spec, columns, like, warn_of_tensor_lists
+from raydata_stats.operators.stacking import batched_spec, columns, element_array, like, warn_of_tensor_lists
 from raydata_stats.tensors import SparseTensor, TensorSpec
 
 
@@ -81,7 +81,7 @@ def _pad(elements: Sequence[Any], shape: Any, value: Any) -> Any:
     if isinstance(first, SparseTensor):
         raise InvalidArgumentError("a SparseTensor cannot be padded; use batch, or to_dense() first")
     warn_of_tensor_lists(first, warn)
-    arrays = list(elements) if is_tensor(first) else [as_array(element) for element in elements]
+    arrays = list(elements) if is_tensor(first) else [element_array(element) for element in elements]
     if len({array.ndim for array in arrays}) > 1:
         raise InvalidArgumentError("cannot pad values with different numbers of dimensions into one batch")
     longest = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import (
-    EMPTY,
-)
+from raydata_stats.engine.blocks import EMPTY
 from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input

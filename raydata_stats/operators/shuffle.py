@@ -2,16 +2,11 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.blocks import (
-    EMPTY,
-    Block,
-    Slots,
-    concatenate,
-)
+from raydata_stats.engine.blocks import EMPTY, Block, Slots, concatenate
 from raydata_stats.engine.chunk import Position
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
@@ -52,7 +47,7 @@ class Shuffle(Operator):
     def unbatched_cardinality(self) -> int:
         return self.inputs[0].unbatched_cardinality()
 
-    def known(self) -> str | None:
+    def initial_fact(self) -> str | None:
         return str(self.drawn_seed) if self.seed is None and not self.reshuffle else None
 
     def run(self, context: Context, saved: Any) -> StageLoop:
@@ -61,12 +56,12 @@ class Shuffle(Operator):
         buffer = _Buffer(self.buffer_size, max(context.step.cardinality, 0), rng)
         anchor, buffer.taken, position, drained = saved or (None, 0, None, 0)
         source = context.open(anchor)
-        buffer.mark(source)
+        buffer.add_anchor(source)
         if position is not None:
             for got in context.replay(source, Position(*position)):
                 if isinstance(got, Block) and got:
                     buffer.exchange(got)
-                    buffer.mark(source)
+                    buffer.add_anchor(source)
                 yield
         context.saves(lambda: (*buffer.anchor(source), source.position(), drained))
         for block in context.blocks(source, lambda: max(buffer.missing, 0) + context.room):
@@ -83,6 +78,13 @@ class Shuffle(Operator):
             yield
 
 
+class _Anchor(NamedTuple):
+    """A position of the input from which a replay could start, and the number of the element there."""
+
+    position: Position
+    number: int
+
+
 class _Buffer:
     """The buffer. Where element n of the input lands depends only on n, so replaying the input refills it.
 
@@ -96,7 +98,7 @@ class _Buffer:
         self._size = size
         self._rng = rng
         self._born = np.zeros(0, np.int64)  # for each slot, the number of its element
-        self._marks: deque[tuple[Position, int]] = deque()
+        self._anchors: deque[_Anchor] = deque()
 
     @property
     def missing(self) -> int:
@@ -136,17 +138,17 @@ class _Buffer:
         order = self._rng.permutation(released, min(self.taken, self._size - 1))
         return order + (order >= self._rng.below(self._size, released - 1, 1)) if released else order
 
-    def mark(self, source: Input) -> None:
-        if not self._marks or self._marks[-1][1] < self.taken:
-            self._marks.append((source.position(), self.taken))
+    def add_anchor(self, source: Input) -> None:
+        if not self._anchors or self._anchors[-1].number < self.taken:
+            self._anchors.append(_Anchor(source.position(), self.taken))
 
-    def anchor(self, source: Input) -> tuple[Position, int]:
-        """A position at or before the oldest element held, and the number of the element there."""
-        self.mark(source)
+    def anchor(self, source: Input) -> _Anchor:
+        """The last that is at or before the oldest element held."""
+        self.add_anchor(source)
         oldest = self._born.min() if len(self._born) else 0
-        while len(self._marks) > 1 and self._marks[1][1] <= oldest:
-            self._marks.popleft()
-        return self._marks[0]
+        while len(self._anchors) > 1 and self._anchors[1].number <= oldest:
+            self._anchors.popleft()
+        return self._anchors[0]
 
 
 def _repeats(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -113,7 +113,7 @@ def objects(values: Sequence[Any]) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
-def as_array(value: Any) -> np.ndarray:
+def element_array(value: Any) -> np.ndarray:
     """Numbers and numeric lists as NumPy makes them. Anything else as objects, which keep trailing NULs."""
     if isinstance(value, np.ndarray):
         return value.astype(object) if value.dtype.kind in "SU" else value
@@ -145,7 +145,7 @@ def _stack_tensors(tensors: Sequence[Any]) -> Any:
 
 
 def _stack_arrays(elements: Sequence[Any]) -> np.ndarray:
-    arrays = [as_array(element) for element in elements]
+    arrays = [element_array(element) for element in elements]
     _check_shapes(arrays)
     join: Any = np.concatenate if arrays[0].ndim else np.stack
     batch = join(arrays)

@@ -5,12 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import (
-    Block,
-    Objects,
-    borrowed,
-    zipped,
-)
+from raydata_stats.engine.blocks import Block, Objects, borrowed, zipped
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.values import flatten, is_tensor, map_leaves, own_rows
@@ -50,6 +45,8 @@ def row_spec(leaf: TensorSpec) -> TensorSpec:
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Unbatch(Operator):
+    checks_replay = True
+
     @property
     def identity(self) -> str:
         return "Unbatch()"
@@ -60,10 +57,6 @@ class Unbatch(Operator):
     def spec(self) -> Any:
         spec = self.inputs[0].spec()
         return None if spec is None else map_leaves(row_spec, spec)
-
-    @property
-    def checks_replay(self) -> bool:
-        return True
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         """A batch's rows go out together, so the input's position is all there is to save."""

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.blocks import (
-    zipped,
-)
+from raydata_stats.engine.blocks import zipped
 from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.failure import Failure

@@ -6,7 +6,7 @@ from raydata_stats.engine.node import Node
 from raydata_stats.options import UNKNOWN_CARDINALITY
 from raydata_stats.sources.memory import Range
 
-_MORE_THAN_ANY_FILES_HOLD = 1 << 60
+_VAST = 1 << 60  # more rows than any files hold
 
 
 def cardinality(node: Node) -> int:
@@ -14,9 +14,7 @@ def cardinality(node: Node) -> int:
     lengths = [each.lazy_length for each in node.walk() if each.lazy_length]
     if not lengths:
         return node.cardinality()
-    while (least := _assuming(node, 0).cardinality()) != _assuming(
-        node, _MORE_THAN_ANY_FILES_HOLD
-    ).cardinality():
+    while (least := _assuming(node, 0).cardinality()) != _assuming(node, _VAST).cardinality():
         try:
             for length in lengths:
                 length.count_next()

@@ -29,7 +29,7 @@ class ProcessSteps:
 
     @property
     def delegating(self) -> list[Step]:
-        """The steps whose function runs on worker actors, if this unit is an actor's."""
+        """The steps whose function runs on worker actors, if this process is an actor."""
         return [step for step in self.steps if step.node.workers.kind == "actors"]
 
     @property
@@ -83,12 +83,12 @@ class _Placer:
             return later
         return step if Trait.PREFETCHES in step.node.traits and self._placement == "actors" else None
 
-    def _on_actor(self, step: Step, takers_edges: list[EdgeSpec], relay: Step | None) -> Remote:
+    def _on_actor(self, step: Step, downstream_edges: list[EdgeSpec], relay: Step | None) -> Remote:
         edges: list[EdgeSpec] = []
         if self._placement == "actors":
             step = self._with_remote_inputs(step, edges, None)
         self.actors[step.name] = ProcessSteps(step, tuple(edges))
-        takers_edges.append(EdgeSpec(step.name, relay))
+        downstream_edges.append(EdgeSpec(step.name, relay))
         return Remote(step.name)
 
     def _with_remote_inputs(self, step: Step, edges: list[EdgeSpec], relay: Step | None) -> Step:

@@ -9,7 +9,6 @@ from raydata_stats.operators.map import Map
 from raydata_stats.operators.map_and_batch import MapAndBatch
 from raydata_stats.operators.watchers import AssertNext, LatencyStats, Optimize, Watcher, WithOptions
 from raydata_stats.options import Options
-from raydata_stats.sources.indexed import Indices
 
 LATENCY_ALL_EDGES = "latency_all_edges"
 MAP_AND_BATCH_FUSION = "map_and_batch_fusion"
@@ -63,7 +62,7 @@ class _Rewriter:
         inputs = tuple(self.finished(source, asked) for source in node.inputs)
         if inputs != node.inputs:
             node = replace(node, inputs=inputs)
-        if isinstance(node, Indices):  # the first half of `from_source`
+        if node.internal:
             return node, ""
         self._places += 1
         if LATENCY_ALL_EDGES not in asked or isinstance(node, Watcher):

@@ -65,7 +65,7 @@ class _Compiler:
             scope=scope,
             probes=(),
             cardinality=node.cardinality(),
-            parent=self._parent.path if self._parent else "",
+            parent=self._parent.qualified_name if self._parent else "",
             taken_names=self._names,
             shards=shards + node.shard if node.shard[0] > 1 else shards,
         )

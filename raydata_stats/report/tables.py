@@ -67,7 +67,7 @@ def stage_table(verdict: Verdict) -> Table:
             f"{stage.elements_out:,}",
             size(stage.bytes_out),
             duration(load.own),
-            *("-" if stage.capacity else duration(stage.own_time.quantile(q)) for q in QUANTILES.values()),
+            *("-" if stage.prefetches else duration(stage.own_time.quantile(q)) for q in QUANTILES.values()),
             *(f"{share:.0%}" for share in time_shares(run, verdict.model, stage)),
         ]
         if on_cluster:

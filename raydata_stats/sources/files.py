@@ -85,8 +85,8 @@ class Files(Operator):
         """An error that is raised ends its file, and takes up a position as each record does."""
         at, progress = _Place(*saved or ()), context.progress()
         context.saves(lambda: (at.file, at.cursor, at.done, at.seen))
-        repeats, tries = progress.repeats, 0
-        failed_before = sorted(repeats.failures)
+        replay_plan, tries = progress.replay_plan, 0
+        failed_before = sorted(replay_plan.failures)
         while at.file < len(self.paths):
             following = bisect_left(failed_before, at.position)
             end = failed_before[following] if following < len(failed_before) else sys.maxsize
@@ -97,9 +97,9 @@ class Files(Operator):
                 error = raised
             tries = tries + 1 if at.position == began else 1
             if at.position == end:
-                error = repeats.error(end)
-            elif error is not None and at.position < repeats.until and tries <= len(repeats.delays):
-                time.sleep(repeats.delays[tries - 1])
+                error = replay_plan.error(end)
+            elif error is not None and at.position < replay_plan.until and tries <= len(replay_plan.delays):
+                time.sleep(replay_plan.delays[tries - 1])
                 continue
             if isinstance(error, ConnectionError):  # `ignore_errors` would count all that is lost as one
                 context.warn(f"The rest of a file was not read: {error}")

@@ -9,19 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import (
-    Objects,
-)
+from raydata_stats.engine.blocks import Objects
 from raydata_stats.engine.calls import function_name
 from raydata_stats.engine.chunk import END, as_items
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.history import CONTENT, mark_key
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.replay import GeneratorChangedError
 from raydata_stats.engine.values import detached, is_tensor
 from raydata_stats.errors import StageDiedError
-from raydata_stats.stats.ledger import Series
 
 
 def _checksum(value: Any, before: int, depth: int = 8) -> int:
@@ -112,9 +108,7 @@ class FromGenerator(Operator):
                 if replaying and made == wanted and checksum != expected and context.strict_replay:
                     raise GeneratorChangedError.of(context.step.label)
                 if not replaying:
-                    if count:  # a later stage's replay may end anywhere among these, and checks this
-                        results.ledger.add(mark_key(context.step, CONTENT), Series(np.array(checksums)))
-                    context.emit_results(results, count)
+                    context.emit_results(results, checksums)
                 if ended:
                     return
                 if made >= wanted:

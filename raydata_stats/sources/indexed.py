@@ -5,11 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import (
-    PYTHON,
-    Array,
-    integers,
-)
+from raydata_stats.engine.blocks import PYTHON, Array, integers
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.values import detached
@@ -21,6 +17,7 @@ from raydata_stats.stats.traits import Trait
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Indices(Operator):
     traits = frozenset({Trait.RUNS_DOWNSTREAM})
+    internal = True
 
     length: int
     shuffle: bool

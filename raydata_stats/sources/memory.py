@@ -6,18 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import (
-    Objects,
-    borrowed,
-    integers,
-    zipped,
-)
+from raydata_stats.engine.blocks import Objects, borrowed, integers, zipped
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.values import detached, flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.paths import checksum_of_names
-from raydata_stats.operators.stacking import as_array, objects
+from raydata_stats.operators.stacking import element_array, objects
 from raydata_stats.operators.unbatch import row_spec, slices
 from raydata_stats.tensors import SparseSpec, SparseTensor, TensorSpec
 
@@ -29,7 +24,7 @@ def _leaf_spec(leaf: Any) -> TensorSpec:
         return TensorSpec(
             leaf.shape, np.dtype(np.sctypeDict.get(str(leaf.dtype).removeprefix("torch."), object))
         )
-    array = as_array(leaf)
+    array = element_array(leaf)
     first = array.flat[0] if array.size else None
     return TensorSpec(
         array.shape, bytes if isinstance(first, bytes) else str if isinstance(first, str) else array.dtype
@@ -98,7 +93,7 @@ def sliceable(tensors: Any) -> Any:
         if isinstance(leaf, SparseTensor):
             return objects(slices(leaf).rows())
         if not is_tensor(leaf):
-            leaf = as_array(
+            leaf = element_array(
                 list(leaf)
                 if isinstance(leaf, range)
                 else np.asarray(leaf)

@@ -49,16 +49,16 @@ class Key(NamedTuple):
 
 
 class Series(NamedTuple):
-    """The values recorded under one key for consecutive items. Item i has `values[marks[i]:marks[i + 1]]`.
+    """One key's values for consecutive items. Item i has `values[offsets[i]:offsets[i + 1]]`.
 
-    Without marks it has `values[i]`, and any items past the last value have none. Of three items:
+    Without offsets it has `values[i]`, and any items past the last value have none. Of three items:
 
-    Series([7, 8, 9], marks=[0, 2, 2, 3])   the first has 7 and 8, the second nothing, the third 9
+    Series([7, 8, 9], offsets=[0, 2, 2, 3])   the first has 7 and 8, the second nothing, the third 9
     Series([7, 8])                          the first has 7, the second 8, the third nothing
     """
 
     values: Numbers
-    marks: np.ndarray | None = None
+    offsets: np.ndarray | None = None
 
     @classmethod
     def counted(cls, values: Numbers, counts: np.ndarray) -> "Series":
@@ -66,7 +66,7 @@ class Series(NamedTuple):
         return cls(values, running_total(counts))
 
     def bounds(self, items: int) -> np.ndarray:
-        return np.minimum(np.arange(items + 1), len(self.values)) if self.marks is None else self.marks
+        return np.minimum(np.arange(items + 1), len(self.values)) if self.offsets is None else self.offsets
 
 
 class Ledger:
@@ -109,12 +109,12 @@ class Ledger:
         if stop - start == self.items:
             return self
         kept = {}
-        for key, (values, marks) in self.series.items():
-            if marks is None:
+        for key, (values, offsets) in self.series.items():
+            if offsets is None:
                 if start < min(stop, len(values)):
                     kept[key] = Series(values[start:stop])
-            elif (first := int(marks[start])) < (last := int(marks[stop])):
-                own = marks[start : stop + 1]
+            elif (first := int(offsets[start])) < (last := int(offsets[stop])):
+                own = offsets[start : stop + 1]
                 kept[key] = Series(values[first:last], own - first if first else own)
         return Ledger(self.cost[start:stop], kept)
 
@@ -131,29 +131,29 @@ class Ledger:
         whole = cls(run_length.concatenated([part.cost for part in parts]))
         for key, pieces in placed.items():
             values = run_length.concatenated([series.values for _, series in pieces])
-            whole.series[key] = Series(values, _joined_marks(pieces, items))
+            whole.series[key] = Series(values, _joined_offsets(pieces, items))
         return whole
 
     def reordered(self, order: np.ndarray) -> "Ledger":
         moved = Ledger(as_array(self.cost)[order])
         for key, series in self.series.items():
             values = as_array(series.values)
-            if series.marks is None and len(values) == self.items:
+            if series.offsets is None and len(values) == self.items:
                 moved.series[key] = Series(values[order])
                 continue
-            marks = series.bounds(self.items)
-            counts = np.diff(marks)[order]
+            offsets = series.bounds(self.items)
+            counts = np.diff(offsets)[order]
             new = running_total(counts)
-            picks = np.repeat(marks[order] - new[:-1], counts) + np.arange(new[-1])
+            picks = np.repeat(offsets[order] - new[:-1], counts) + np.arange(new[-1])
             moved.series[key] = Series(values[picks], new)
         return moved
 
     def regrouped(self, bounds: np.ndarray) -> "Ledger":
         """New item j takes the entries of the old items from `bounds[j]` up to `bounds[j + 1]`."""
         series = {}
-        for key, (values, marks) in self.series.items():
-            if marks is not None:
-                series[key] = Series(values, marks.take(bounds))
+        for key, (values, offsets) in self.series.items():
+            if offsets is not None:
+                series[key] = Series(values, offsets.take(bounds))
             else:
                 full = len(values) == self.items
                 series[key] = Series(values, bounds if full else np.minimum(bounds, len(values)))
@@ -185,21 +185,21 @@ class Ledger:
         return ((key.name, key.label) for key in self.series if key.kind == FACT)
 
 
-def _joined_marks(pieces: list[tuple[int, Series]], items: int) -> np.ndarray | None:
-    """The marks over `items` items of series that each begin at a given item."""
+def _joined_offsets(pieces: list[tuple[int, Series]], items: int) -> np.ndarray | None:
+    """The offsets over `items` items of series that each begin at a given item."""
     entries = 0
-    for start, (values, marks) in pieces:
-        if marks is not None or start != entries:
+    for start, (values, offsets) in pieces:
+        if offsets is not None or start != entries:
             break
         entries += len(values)
     else:
         return None
     counts = np.zeros(items, np.int64)
-    for start, (values, marks) in pieces:
-        if marks is None:
+    for start, (values, offsets) in pieces:
+        if offsets is None:
             counts[start : start + len(values)] = 1
         else:
-            np.subtract(marks[1:], marks[:-1], out=counts[start : start + len(marks) - 1])
+            np.subtract(offsets[1:], offsets[:-1], out=counts[start : start + len(offsets) - 1])
     return running_total(counts)
 
 

@@ -23,7 +23,8 @@ def test_stored_states_of_every_version_still_resume(version):
     for sample in samples:
         iterator = placed(build(sample["recipe"])).make_initializable_iterator()
         iterator.load_state_dict(sample["state"])
-        assert items(iterator) == list(Model(legacy_random=True).run(sample["recipe"]))[sample["taken"] :]
+        expected = list(Model(legacy_random=version == 1).run(sample["recipe"]))
+        assert items(iterator) == expected[sample["taken"] :]
 
 
 def test_a_version_1_cache_file_is_still_read(tmp_path):

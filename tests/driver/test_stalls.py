@@ -52,8 +52,14 @@ def test_a_timeout_names_the_stage_and_loses_nothing(ray_running, tmp_path, plac
 
 def test_a_filter_that_drops_everything_is_named():
     dataset = rs.Dataset.range(9).repeat().filter(lambda _: False).batch(2)
+
+    def cause():
+        with pytest.raises(TimeoutError) as raised:
+            next(iterator)
+        return str(raised.value).split(":")[1]
+
     with iter(placed(dataset, timeout=0.3)) as iterator:
-        eventually(lambda: "Filter" in str(pytest.raises(TimeoutError, next, iterator).value).split(":")[1])
+        eventually(lambda: "Filter" in cause())
 
 
 @pytest.mark.parametrize("stage", ["Shuffle", "Generator"])

@@ -12,6 +12,7 @@ from format_reading import allocating_at_most, assert_resumes, items, pieces, re
 from raydata_stats import errors
 from raydata_stats.engine.blocks import Records
 from raydata_stats.formats import tfrecord
+from raydata_stats.formats.file import File
 from raydata_stats.formats.tfrecord import TFRecordFormat, TFRecordWriter, _checksum, frame
 
 REFERENCE = Path(__file__).parents[1] / "reference/tfrecord"

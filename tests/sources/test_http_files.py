@@ -80,7 +80,7 @@ def test_a_lasting_failure_is_neither_damage_nor_a_missing_file(server, name):
     server.faults = [None, None] + [503] * 100
     with (
         pytest.warns(UserWarning, match="rest of a file"),
-        pytest.raises(ConnectionError, match="4 tries.*503"),
+        pytest.raises(ConnectionError, match=r"4 tries.*503"),
     ):
         read(dataset)
     with pytest.raises(ConnectionError):

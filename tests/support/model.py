@@ -226,8 +226,8 @@ class Model:
     _slices = _generator = _range
 
     def _source(self, name, n, path):
-        rng = _bits(3, path).random_raw(n).tolist()
-        return iter(sorted(range(n), key=rng.__getitem__))
+        draws = _bits(3, path).random_raw(n).tolist()
+        return iter(sorted(range(n), key=draws.__getitem__))
 
     def _tensor(self, name, n, path):
         return iter([n])
@@ -325,8 +325,8 @@ class Model:
                 yield buffer[hole]
         if hole is not None:
             del buffer[hole]
-        rng = bits.random_raw(len(buffer)).tolist()
-        yield from (buffer[index] for index in sorted(range(len(buffer)), key=rng.__getitem__))
+        draws = bits.random_raw(len(buffer)).tolist()
+        yield from (buffer[index] for index in sorted(range(len(buffer)), key=draws.__getitem__))
 
     def _take(self, name, n, path, source):
         left = n * 3

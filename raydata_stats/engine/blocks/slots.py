@@ -9,7 +9,7 @@ from raydata_stats.engine.blocks.block import EMPTY, Block, Listed, Objects
 from raydata_stats.engine.blocks.columns import Columns
 from raydata_stats.engine.blocks.combining import alike
 
-_FIRST_BYTES = 64 << 20  # no more is set aside on the word of the first elements
+_FIRST_BYTES = 64 << 20  # the most that is allocated ahead, going by the size of the first elements
 
 
 class Slots:

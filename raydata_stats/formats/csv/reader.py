@@ -66,9 +66,9 @@ class CsvFormat(LineFormat):
     def identity(self) -> str:
         quotechar = "" if self.quotechar == '"' else f", quotechar={self.quotechar!r}"
         return (
-            f"CsvFormat({self._line_identity}, delimiter={self.delimiter or ','!r}, columns={self.columns!r}, "
-            f"column_names={self.column_names!r}, column_types={self.column_types!r}"
-            f"{quotechar}{fill_identity(self.fill_nulls)})"
+            f"CsvFormat({self._line_identity}, delimiter={self.delimiter or ','!r}, "
+            f"columns={self.columns!r}, column_names={self.column_names!r}, "
+            f"column_types={self.column_types!r}{quotechar}{fill_identity(self.fill_nulls)})"
         )
 
     @property
@@ -195,9 +195,9 @@ def _warn_of_joined_rows(rows: Rows, texts: list[bytes], dialect: Dialect, width
     for index in np.flatnonzero(rows.last_lines - rows.lines_before > 1).tolist():
         if dialect.is_several_rows(texts[index], width):
             rows.file.warnings.append(
-                f"{rows.place(index)}: a quoted cell runs on to line {rows.last_lines[index]}, so these lines "
-                "are read as one row, though each looks like a whole row. If quotes are plain text in this "
-                "file, pass quotechar=None."
+                f"{rows.place(index)}: a quoted cell runs on to line {rows.last_lines[index]}, so these "
+                "lines are read as one row, though each looks like a whole row. If quotes are plain text in "
+                "this file, pass quotechar=None."
             )
             return True
     return False

@@ -30,7 +30,7 @@ class Dialect:
         self._rows = re.compile(rb"(?s)(?=%b).*|(%b)" % (unfinished, self._last_rows.pattern))
 
     def join(self, lines: bytes, final: bool) -> list[int] | None:
-        """The lengths of the rows in lines that hold a quote. One whose quotes go wrong is a row of its own."""
+        """The lengths of the rows in lines that hold a quote. A line with wrong quotes is one row."""
         if not self._is_quoted(lines):
             return None
         return list(filter(None, map(len, (self._last_rows if final else self._rows).findall(lines))))
