@@ -42,8 +42,10 @@ class Monitor:
     def stop(self) -> None:
         """Waits for `finish`. It waits for no lock, since the garbage collector may call it anywhere."""
         if os.getpid() == self._pid:
-            self._stopping()
-            self._signals.put(False)
+            try:
+                self._stopping()
+            finally:
+                self._signals.put(False)
             if threading.current_thread() is not self._thread and self._thread.is_alive():
                 self._thread.join(_FINISH_SECONDS)
 

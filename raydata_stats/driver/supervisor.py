@@ -17,7 +17,7 @@ from raydata_stats.driver.memory import available_memory
 from raydata_stats.driver.monitor import show
 from raydata_stats.engine.chunk import Chunk, Position
 from raydata_stats.engine.executor import Executor, Settings
-from raydata_stats.engine.interrupts import LoopWait, Wakeup
+from raydata_stats.engine.interrupts import LoopWait, Wakeup, raised_by_handler
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.read_ahead import ReadAhead
 from raydata_stats.engine.replay import GeneratorChangedError
@@ -339,6 +339,8 @@ class Supervisor:
                 with self._pulling:
                     self._drop_stream()
             except Exception as error:
+                if raised_by_handler(error):
+                    raise
                 show(error)
 
     def stop(self, read: bool) -> None:

@@ -85,7 +85,9 @@ class Emitter:
     def selected(self, source: Input | None, block: Block, mask: np.ndarray) -> Entries:
         """Outputs the elements of `block` for which `mask` is true. A source has no input, and gives None."""
         ledger = Ledger.blank(len(block)) if source is None else source.use(len(block))
-        self._output.add([block.select(mask)], ledger, mask.nonzero()[0] + 1)
+        ends = mask.nonzero()[0] + 1
+        self._line_up(ends, len(block))
+        self._output.add([block.select(mask)], ledger, ends)
         return Entries(ledger, self._state.step)
 
     def grouped(self, source: Input, size: int, made: Part | Results) -> None:
@@ -93,6 +95,7 @@ class Emitter:
         if not (count := len(made)):
             return
         ledger, bounds = source.use(count * size), np.arange(0, count * size + 1, size)
+        self._line_up(bounds[1:], count * size)
         if isinstance(made, Results):
             self._output.add(made.parts, ledger.regrouped(bounds).joined(made.ledger))
         else:
@@ -101,6 +104,7 @@ class Emitter:
     def replaced(self, source: Input, count: int, made: Part = EMPTY) -> Entries:
         """All of `made`, which may be nothing, takes the place of `count` items."""
         ledger = source.use(count) if count else Ledger.blank(0)
+        self._line_up(np.full(len(made), count), count)
         self._output.add_together([made], ledger)
         return Entries(ledger, self._state.step)
 
@@ -127,7 +131,14 @@ class Emitter:
         (outputs,) = (within < lengths[picks]).nonzero()
         made = concatenate(blocks).take((running_total(lengths)[picks] + within)[outputs])
         ends = None if len(outputs) == len(picks) else outputs + 1
+        if ends is not None:
+            self._line_up(ends, len(picks))
         self._output.add([made], Ledger.concatenated(ledgers).reordered(places), ends)
+
+    def _line_up(self, ends: np.ndarray, items: int) -> None:
+        """Before outputs that were not made of one item each."""
+        if self._state.checksum is not None:
+            self._state.checksum.add(self._output.count, ends, items)
 
     def announce(self, fact: str) -> None:
         """`fact` becomes true of this step when its next output, which may be its end, is used."""

@@ -75,6 +75,10 @@ def _handler_arguments(error: BaseException) -> list[Any]:
     return []
 
 
+def raised_by_handler(error: Exception) -> bool:
+    return bool(_handler_arguments(error))
+
+
 def pass_on_interrupt(error: Exception) -> None:
     """Raises `Interrupted` if a signal handler raised `error`, which then is no element's fault."""
     if _thread.wait is not None and (interrupt := _thread.wait.interrupt_behind(error)) is not None:

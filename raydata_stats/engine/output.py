@@ -23,10 +23,6 @@ class Output:
         self._used = 0  # items in `_ledgers`
         self._ends: list[Numbers] = []  # for each output, how many of those went into it or an earlier one
         self._one_each = True
-        # Items that went into no output of the last chunk are carried over, as the first item of `_ledgers`.
-        self._folded = 0  # 1 if there is such an item
-        self.lineup: tuple[np.ndarray | None, int] = None, 0
-        """Of the last chunk: the new items that went into each output (None for one each), and those left."""
 
     def add(self, parts: Iterable[Part], ledger: Ledger, ends: np.ndarray | None = None) -> None:
         """Output i was made of the items of `ledger` up to `ends[i]`, or else of item i alone.
@@ -65,16 +61,11 @@ class Output:
     def take(self) -> Chunk:
         """The outputs so far. Entries that belong to the next one stay, folded."""
         whole, left = Ledger.concatenated(self._ledgers), []
-        self.lineup = None, 0
         if not self._one_each:
             bounds = np.concatenate([[0], *map(as_array, self._ends)], dtype=np.int64, casting="unsafe")
             if (settled := int(bounds[-1])) < whole.items:
                 left = [whole.slice(settled, whole.items).folded()]
-            used = bounds[1:] - bounds[:-1]
-            used[:1] -= self._folded
-            self.lineup = used, whole.items - max(settled, self._folded)
             whole = whole.slice(0, settled).regrouped(bounds)
-        self._folded = len(left)
         parts = merged(self._parts)
         self._parts, self._ledgers, self._ends = [], left, []
         self.count, self.size, self._used, self._one_each = 0, 0, len(left), not left

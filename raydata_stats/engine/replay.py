@@ -31,32 +31,48 @@ class GeneratorChangedError(StageDiedError):
 
 
 class Checksum:
-    """Of how a stage's outputs line up with its input: how many items went into each, and which failed."""
+    """Of how a stage's outputs line up with its input: how many items went into each, and which failed.
+
+    It is the sum, over the outputs, of each one's number times its weight. An element made of one item weighs
+    0, and each further item adds 1. So it does not depend on how the stream was cut into blocks and chunks.
+    """
 
     def __init__(self, step: Step, saved: Any) -> None:
         self._key = mark_key(step, CHECKSUM)
         self._outputs, self._value, self._held = saved
+        self._weights: list[tuple[int, np.ndarray]] = []
 
     def saved(self) -> tuple[int, int, int]:
         return self._outputs, self._value, self._held
 
-    def record(self, chunk: Chunk, used: np.ndarray | None, held: int) -> None:
-        """Output i took `used[i]` new items, or else one. `held` more wait for the next output."""
+    def add(self, first: int, ends: np.ndarray, items: int) -> None:
+        """The chunk's output `first + i` used these items up to `ends[i]`. The rest go into the next."""
+        weights = np.empty(len(ends) + 1, np.int64)
+        weights[:-1], weights[-1] = ends, items + 1
+        weights[1:] -= ends
+        weights -= 1
+        self._weights.append((first, weights))
+
+    def record(self, chunk: Chunk) -> None:
         count = len(chunk)
         failed = [isinstance(part, Failure) for part in chunk.parts]
-        if count and (used is not None or self._held or any(failed)):
-            weights = np.zeros(count, np.int64) if used is None else used - 1
-            weights[0] += self._held
+        if not (self._weights or self._held or any(failed)):
+            chunk.ledger.add(self._key, Series(constant(self._value, count)))
+            self._outputs += count
+            return
+        weights = np.zeros(count + 1, np.int64)
+        weights[0] = self._held
+        for first, added in self._weights:
+            weights[first : first + len(added)] += added
+        self._weights, self._held, weights = [], int(weights[-1]), weights[:-1]
+        if count:
             if any(failed):
                 weights += _FAILURE_WEIGHT * np.repeat(failed, list(map(len, chunk.parts)))
             weights *= np.arange(self._outputs + 1, self._outputs + count + 1)
             weights[0] += self._value
             values = np.bitwise_and(weights.cumsum(out=weights), _MASK, out=weights)
             chunk.ledger.add(self._key, Series(values))
-            self._value = int(values[-1])
-        else:
-            chunk.ledger.add(self._key, Series(constant(self._value, count)))
-        self._outputs, self._held = self._outputs + count, held + (0 if count else self._held)
+            self._outputs, self._value = self._outputs + count, int(values[-1])
 
 
 class Replay:
@@ -95,6 +111,8 @@ class Replay:
 
     def ended_early(self, expected: Mapping[str, Any]) -> StreamAborted:
         self.check(expected)
+        if self._step.parent:  # its function has made another dataset than before
+            return self._error(self._step.parent, "gave other elements than before")
         return self._error(self._step.label, "got fewer elements than before")
 
     def _error(self, label: str, what: str) -> StreamAborted:

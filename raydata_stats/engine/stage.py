@@ -30,7 +30,7 @@ class Stage:
         saved, facts, checksum, *_ = Savepoint(*self._savepoint or (None, {}, (0, 0, 0)))
         state.facts.update(facts)
         self._path = epoch_context.path
-        self._checksum = Checksum(step, checksum) if checksum and step.node.checks_replay else None
+        state.checksum = Checksum(step, checksum) if checksum and step.node.checks_replay else None
         self._replay = Replay(step, state.unknown_failures, executor.strict_replay) if self._skip else None
         state.meter.stats.passes += 1
         self._operator = step.node.run(Context(state, epoch_context), saved)
@@ -85,10 +85,10 @@ class Stage:
         size = state.output.size
         chunk = state.output.take()
         chunk.before = self._savepoint
-        if self._checksum is not None:
-            self._checksum.record(chunk, *state.output.lineup)
+        if state.checksum is not None:
+            state.checksum.record(chunk)
         if state.save is not None and not chunk.ends and self._aborted is None:
-            checksum = self._checksum and self._checksum.saved()
+            checksum = state.checksum and state.checksum.saved()
             self._savepoint = Savepoint(state.save(), dict(state.facts), checksum, state.step.id, self._path)
             chunk.after = None if state.output.holds_entries else self._savepoint
         state.stopwatch.switch(BLOCKED)

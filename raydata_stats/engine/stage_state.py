@@ -14,6 +14,7 @@ from raydata_stats.engine.interrupts import Wakeup
 from raydata_stats.engine.meter import DELEGATING, STARVED, WORKING, Meter, Stopwatch
 from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.output import Output
+from raydata_stats.engine.replay import Checksum
 from raydata_stats.engine.stream import CancelToken, EpochContext, Stream
 from raydata_stats.engine.workers import WorkerPool
 from raydata_stats.stats.ledger import Ledger
@@ -47,6 +48,7 @@ class StageState:
         self.meter = executor.meter(step)
         self.stopwatch = Stopwatch(self.meter)
         self.output = Output()
+        self.checksum: Checksum | None = None
         self.facts: dict[str, str] = {}
         """Facts that came with items this stage has used."""
         self.save: Callable[[], Any] | None = None

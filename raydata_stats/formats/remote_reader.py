@@ -116,7 +116,8 @@ class RemoteReader(io.RawIOBase):
         chained = "::" in self._store.url  # such as a cache on disk, which has its own way to read ahead
         options: dict[str, Any] = {} if chained else {"cache_type": "none"}
         stream = files.open(name, "rb", **(options if self._by_ranges else {"block_size": 0}))
-        size = stream.size if hasattr(stream, "size") else files.size(name)
+        if (size := getattr(stream, "size", None)) is None:
+            size = files.size(name)
         details = getattr(stream, "details", {})
         etag = details.get("ETag") or details.get("etag")
         if _differ(size, self._size) or _differ(etag, self._etag):

@@ -33,10 +33,9 @@ def _leaf_spec(leaf: Any) -> TensorSpec:
 
 def _fresh(leaf: Any) -> Any:
     """A copy, so that a function that changes its argument cannot change a later epoch."""
-    plain = is_tensor(leaf) or (isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject)
-    return (
-        detached(np.asarray(leaf) if isinstance(leaf, np.memmap) else leaf) if plain else copy.deepcopy(leaf)
-    )
+    if is_tensor(leaf) or (isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject):
+        return detached(np.asarray(leaf) if isinstance(leaf, np.memmap) else leaf)
+    return copy.deepcopy(leaf)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -54,7 +54,7 @@ def source_of(values):
 @pytest.fixture
 def pack():
     serializer = PlanSerializer()
-    yield lambda value: serializer.pack(value, [])
+    yield lambda value: serializer.serialize(value, [])
     serializer.close()
 
 

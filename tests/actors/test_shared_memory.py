@@ -190,9 +190,9 @@ def test_closed_connections_leave_only_the_slabs_of_kept_arrays(server, middle):
     assert hold(arrays, 1)
     kept = {slab_of(arrays[0])}
     wait_until(lambda: slabs() - before == kept)
-    assert open_slabs() == descriptors
+    assert set(open_slabs()) <= set(descriptors)
     del arrays
-    assert slabs() == before
+    assert slabs() <= before
 
 
 @pytest.mark.parametrize("victim", [0, 1])

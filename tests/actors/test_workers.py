@@ -138,3 +138,12 @@ def test_object_refs_can_be_elements(ray_running, calls):
 def test_an_object_ref_made_in_a_stage_is_refused_with_the_reason(ray_running):
     with pytest.raises(rs.errors.InvalidArgumentError, match="ObjectRef that was made inside the pipeline"):
         list(rs.Dataset.range(3).map(lambda x: ray.put(x)))
+
+
+def test_gpus_are_hidden_only_when_asked(ray_running):
+    def visible(_):
+        return os.environ.get("CUDA_VISIBLE_DEVICES")
+
+    dataset = rs.Dataset.range(1).map(visible, num_parallel_calls=1).map(lambda seen: [seen, visible(0)])
+    assert list(placed(dataset, "fused", hide_gpus=True)) == [["", ""]]
+    assert list(placed(dataset, "fused")) == [[visible(0)] * 2]

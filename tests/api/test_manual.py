@@ -30,10 +30,10 @@ def test_a_pages_code_runs(ray_running, page, tmp_path):
 
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/api.md").read_text()
-    actors = [
+    members = [
         name
         for kind in (rs.Dataset, rs.Iterator, rs.StatsAggregator)
         for name in vars(kind)
         if name[0] != "_"
     ]
-    assert [name for name in [*rs.__all__, *actors] if not re.search(rf"[`.]{name}\b", reference)] == []
+    assert [name for name in [*rs.__all__, *members] if not re.search(rf"[`.]{name}\b", reference)] == []

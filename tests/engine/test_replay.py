@@ -7,6 +7,7 @@ import random
 import signal
 
 import pytest
+import torch
 from helpers import items, placed
 
 import raydata_stats as rs
@@ -116,10 +117,10 @@ def test_a_read_that_fails_once(tmp_path, monkeypatch, when):
     dataset = placed(rs.TextLineDataset(tmp_path / "*.txt").ignore_errors().shuffle(300, seed=1))
     read, failing = TextLineFormat.read, []
 
-    def flaky(self, path, cursor=None):
-        if path.endswith("1.txt") and failing:
+    def flaky(self, file, cursor=None):
+        if file.path.endswith("1.txt") and failing:
             raise failing.pop()
-        return read(self, path, cursor)
+        return read(self, file, cursor)
 
     monkeypatch.setattr(TextLineFormat, "read", flaky)
     failing += [TimeoutError()] * (when == "before the save")
@@ -191,3 +192,19 @@ def test_a_cache_after_ignore_errors_says_how_many_it_lacks_and_is_refilled_alik
     first, state = items(iterator, 150), iterator.state_dict()
     download.fail(207)
     assert first + list(resumed(build(), state)) == kept == [n for n in range(300) if n not in (7, 107)]
+
+
+@pytest.mark.parametrize("placements", [("actors", "local"), ("local", "actors")])
+def test_another_kind_of_block_is_not_taken_for_a_change(ray_running, placements):
+    dataset = rs.Dataset.range(200).map(abs).batch(2).shuffle(20, 1)
+    first, state = stopped(placed(dataset, placements[0], 3), 30)
+    assert first + items(resumed(placed(dataset, placements[1]), state)) == items(iter(placed(dataset)))
+
+
+@pytest.mark.filterwarnings("ignore:Lists of tensors")
+def test_nor_is_a_warning_that_comes_at_other_places():
+    numbers = rs.Dataset.range(200)
+    pairs = rs.Dataset.zip(numbers, numbers.map(lambda _: [torch.zeros(1)]))
+    dataset = pairs.batch(2).map(lambda number, _: number).shuffle(20, 1)
+    first, state = stopped(placed(dataset, chunk=3), 30)
+    assert first + items(resumed(placed(dataset), state)) == items(iter(placed(dataset)))

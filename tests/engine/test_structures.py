@@ -90,7 +90,8 @@ def test_any_mapping_is_structure(make, kind):
     columns = {"z": [[1, 2], [3, 4]], "a": [5, 6]}
     batches = of(*map(make, rows)).batch(2)
     check(only(batches), columns)
-    check(only(rs.Dataset.from_tensor_slices(list(map(make, rows))).batch(2)), columns)
+    if kind is not types.MappingProxyType:  # which can be neither copied nor pickled
+        check(only(rs.Dataset.from_tensor_slices(list(map(make, rows))).batch(2)), columns)
     check(only(of(*[(make(row), 0) for row in rows]).batch(2))[0], columns)
     sliced = rs.Dataset.from_tensor_slices(make(columns))
     assert dict(sliced.output_shapes) == {"z": (2,), "a": ()}

@@ -73,7 +73,7 @@ def test_a_glob_keeps_a_host_that_is_not_part_of_the_name(monkeypatch):
 
         @classmethod
         def _strip_protocol(cls, path):
-            return re.sub(r"^abfss://(\w+)@[^/]*", r"/\1", path)
+            return re.sub(r"^abfss://(\w+)@[^/]*", r"/\1", path).rstrip("/")
 
     monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "abfss", LikeAzure)
     root = "abfss://box@account.invalid/train"

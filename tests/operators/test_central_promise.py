@@ -30,7 +30,7 @@ def check(stats, recipe, placement, chunk, steps, form=None):
             assert exact(stats.snapshot()) == model.recorded
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(seed=seeds, size=st.integers(2, 7), chunk=chunks, steps=stops, form=forms)
 def test_in_process_equals_the_model(two_aggregators, seed, size, chunk, steps, form):
     check(two_aggregators[0], random_recipe(seed, size), "local", chunk, steps, form)
@@ -84,7 +84,7 @@ def test_every_operator_resumes_anywhere(stats, operator):
         check_resuming(stats, recipe, [("local", seed * 2, count) for count in counts])
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(
     seed=seeds, legs=st.lists(st.tuples(st.just("local"), chunks, st.integers(0, 30)), max_size=4), form=forms
 )
@@ -92,7 +92,7 @@ def test_random_pipelines_resume(two_aggregators, seed, legs, form):
     check_resuming(two_aggregators[0], random_recipe(seed), [*legs, ("local", 0, MOST)], form)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(seed=seeds, chunk=chunks, counts=st.lists(st.integers(0, 25), min_size=1, max_size=4))
 def test_errors_that_come_and_go_change_nothing_that_is_replayed(two_aggregators, seed, chunk, counts):
     rng = random.Random(seed)

@@ -14,6 +14,7 @@ import raydata_stats as rs
 REFERENCE = Path(__file__).parent.parent / "reference"
 SEMANTICS = json.loads((REFERENCE / "semantics.json").read_text())
 SUMMARIES = [c for c in json.loads((REFERENCE / "summaries.json").read_text()) if c["tf_version"] == "1.13.1"]
+PUBLIC = {name: getattr(rs, name) for name in rs.__all__}
 CARDINALITIES = {"unknown": rs.UNKNOWN_CARDINALITY, "infinite": rs.INFINITE_CARDINALITY}
 
 
@@ -24,7 +25,7 @@ def fail_if(condition, value):
 
 
 def evaluated(case, **names):
-    return eval(case["pipeline"], {**vars(rs), "np": np, "fail_if": fail_if, **names})
+    return eval(case["pipeline"], {**PUBLIC, "np": np, "fail_if": fail_if, **names})
 
 
 @pytest.mark.parametrize("case", SEMANTICS, ids=lambda case: case["name"])
@@ -33,6 +34,8 @@ def test_semantics(case, placement):
         case = case | {"error": "TypeError", "error_at": "iteration", "elements_before_error": []}
     if case["name"] == "map_returned_list_becomes_tuple":  # a list is one value
         case = case | {"error": "TypeError", "error_at": "iteration", "elements_before_error": []}
+    if case["name"] == "unbatch_after_batch":  # TensorFlow forgets the length
+        case = case | {"cardinality": len(case["expected"])}
     if case.get("error_at") == "construction":
         with pytest.raises(getattr(rs.errors, case["error"], None) or eval(case["error"])):
             evaluated(case)

@@ -69,6 +69,7 @@ def test_the_released_aggregator_runs_and_restarts_on_this_code(create, tmp_path
     stats.flush(1)
     os.kill(actor_pid(stats), signal.SIGKILL)
     with pytest.warns(RuntimeWarning, match="restarted"):
+        stats.snapshot()  # unlike the next call, it waits for the restart
         stats.add_to_histogram("h", 3)
         stats.flush(2)
     assert points(tmp_path / "logs", "h")[-2:] == [(1, 2), (2, 3)]

@@ -77,7 +77,7 @@ def test_retries_are_counted(server, stats):
 @pytest.mark.parametrize("name", ["a", "a.gz", "a.bz2", "a.parquet"])
 def test_a_lasting_failure_is_neither_damage_nor_a_missing_file(server, name):
     dataset = reading(url := f"{server.url}/{name}")
-    server.faults = [None, None] + [503] * 100
+    server.faults = [None] * (1 if "bz2" in name else 2) + [503] * 100  # bz2 reads this file at once
     with (
         pytest.warns(UserWarning, match="rest of a file"),
         pytest.raises(ConnectionError, match=r"4 tries.*503"),
@@ -128,7 +128,7 @@ def test_no_label_or_state_holds_a_query(server, stats, reads):
     ("url", "expected"),
     [
         ("https://token@host/a@b.gz?x#y", "https://host/a@b.gz"),
-        ("sftp://me:p@s?s/w@host:22/a", "sftp://host:22/a"),
+        ("sftp://me:p@s?s@host:22/a", "sftp://host:22/a"),
         ("ftp://me:p/w@host/a", "ftp://host/a"),
         ("ftp://host:21/a@b", "ftp://host:21/a@b"),
         ("abfss://box@account/part-?.csv?sig=x", "abfss://box@account/part-?.csv"),

@@ -124,11 +124,10 @@ def _build(recipe, form, leg):
     def on_ints(function):
         return lambda element, *more: write(function(read(element), *more))
 
-    def total(batch):
-        return write(_total(batch if form is None else FORMS[form].number(batch)))
-
-    def inner(element):
-        return written(_inner(read(element), name))
+    # Stored states hold the names of these three.
+    total = _total if form is None else lambda batch: write(_total(FORMS[form].number(batch)))
+    padded_total = _total if form is None else lambda rows: write(_total(rows))
+    inner = lambda element: written(_inner(read(element), name))  # noqa: E731
 
     if operator in ("batch", "map_and_batch") and form and not FORMS[form].batches:
         a, total = a.map(read), lambda batch: FORMS[form].write(_total(batch))
@@ -150,9 +149,7 @@ def _build(recipe, form, leg):
         "flaky_map": lambda: a.random_map(on_ints(_flaky(leg)), seed=n),
         "filter": lambda: a.filter(lambda x: read(x) % (n + 1), name=name),
         "batch": lambda: a.batch(n, drop_remainder=n % 2).map(total),
-        "padded_batch": lambda: (
-            a.map(lambda x: [read(x)] * (read(x) % 3)).padded_batch(n).map(lambda rows: write(_total(rows)))
-        ),
+        "padded_batch": lambda: a.map(lambda x: [read(x)] * (read(x) % 3)).padded_batch(n).map(padded_total),
         "map_and_batch": lambda: a.apply(rs.map_and_batch(fails, n, name=name)).map(total),
         "unbatch": lambda: written(a.map(lambda x: np.arange(read(x) % (n + 1))).unbatch()),
         "repeat": lambda: a.repeat(n % 4),

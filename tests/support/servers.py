@@ -99,6 +99,13 @@ def sftp_server(folder):
             sftp_factory=lambda channel: asyncssh.SFTPServer(channel, chroot=bytes(folder)),
         )
 
+    async def shut_down():
+        server.close()
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
     loop = asyncio.new_event_loop()
     server = loop.run_until_complete(listen())
     thread = threading.Thread(target=loop.run_forever)
@@ -106,6 +113,7 @@ def sftp_server(folder):
     try:
         yield f"sftp://user:hunter2@127.0.0.1:{server.get_port()}"
     finally:
-        loop.call_soon_threadsafe(server.close)
+        asyncio.run_coroutine_threadsafe(shut_down(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
+        loop.close()

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import ray
 from ray.autoscaler.v2.sdk import get_cluster_status
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import raydata_stats as rs
 
@@ -138,6 +139,23 @@ def missing_resources():
         finally:
             iterator.close()
     eventually(lambda: not demand())
+
+
+def in_the_callers_placement_group():
+    """The group takes every CPU of the cluster, and the caller one of them."""
+
+    @ray.remote(num_cpus=1)
+    def trial():
+        def group(_):
+            return ray.get_runtime_context().get_placement_group_id()
+
+        return set(patient(rs.Dataset.range(9).map(group, 3, num_cpus=1), 60, "fused"))
+
+    for captures in True, False:
+        group = ray.util.placement_group([{"CPU": 2}] * 2)
+        strategy = PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=captures)
+        assert ray.get(trial.options(scheduling_strategy=strategy).remote()) == {group.id.hex()}
+        ray.util.remove_placement_group(group)
 
 
 def a_working_dir():

@@ -18,6 +18,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
         "large_arrays_once_for_each_node",
         "missing_resources",
         "a_path_that_only_the_driver_sees",
+        "in_the_callers_placement_group",
         "a_working_dir",
     ],
 )

@@ -4,13 +4,15 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 
 import psutil
 import pytest
+import uv
 from reporters import output_of, points, start_script
 
-from raydata_stats.actors.ranks import default_rank
 from raydata_stats.actors.start import START_COMMAND
 from raydata_stats.aggregation.state_file import read_snapshot
 
@@ -92,16 +94,18 @@ def test_without_a_cluster_nothing_is_joined_or_started_unasked(ray_running, fre
     assert absent == f"NotFoundError No Ray answers at {address}"
 
 
-@pytest.mark.parametrize(
-    ("variables", "rank"),
-    [({}, None), ({"RANK": "3", "WORLD_SIZE": "4"}, 3), ({"RANK": "3"}, None), ({"WORLD_SIZE": "4"}, None)],
-)
-def test_the_rank_defaults_to_torchruns(monkeypatch, variables, rank):
-    for name in ("RANK", "WORLD_SIZE"):
-        monkeypatch.delenv(name, raising=False)
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    assert default_rank() == rank
+def test_under_uv_run_nothing_is_uploaded_and_a_missing_cluster_is_warned_of(fresh_machine, tmp_path):
+    with open(tmp_path / "data.bin", "wb") as data:
+        data.truncate(600 << 20)
+    (tmp_path / "train.py").write_text(
+        "import ray, raydata_stats as rs\n"
+        "print(list(rs.Dataset.range(3)), ray.get_runtime_context().runtime_env)\n"
+    )
+    command = [uv.find_uv_bin(), "run", "--offline", "--no-project", "--python", sys.executable, "train.py"]
+    environment = fresh_machine | {"RAY_ADDRESS": "auto"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=180)
+    assert done.stdout == "[0, 1, 2] {}\n", done.stderr
+    assert "RAY_ADDRESS is 'auto', but no Ray cluster was found" in done.stderr
 
 
 @pytest.fixture
