@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Without cached bytecode, every actor that starts would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The tests that depend on the version of Ray, TensorBoard or protobuf, less those that need PyTorch or pyarrow.
-OLDEST_TESTS := tests/actors tests/cli tests/driver/test_lifecycle.py tests/driver/test_recovery.py \
+OLDEST_TESTS := tests/actors --ignore tests/actors/cluster tests/cli tests/driver/test_lifecycle.py tests/driver/test_recovery.py \
 	tests/api/test_aggregator_calls.py tests/api/test_aggregator_with_iterators.py \
 	tests/report/test_event_files.py tests/stats/test_histogram_reference.py \
 	tests/formats/test_example_reference.py tests/formats/test_example_values.py \
@@ -14,7 +17,7 @@ test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 $(@D)/bin/python -m pip install --quiet --disable-pip-version-check -e '.[$(1)]'
 endef
 
-.PHONY: install run test test-oldest lint
+.PHONY: install run test test-cluster test-oldest lint
 
 install: .venv/.installed .venv-oldest/.installed
 
@@ -35,7 +38,11 @@ run: .venv/.quickstart
 	@$(BIN)/python examples/quickstart.py
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --ignore tests/actors/cluster
+
+# These start clusters of their own, which is slow.
+test-cluster: .venv/.installed
+	$(BIN)/python -m pytest -q tests/actors/cluster
 
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python -m pytest -q $(OLDEST_TESTS)
