@@ -191,9 +191,11 @@ class Caller:
             function = _with_generators(function, task.entropy, task.first)
         if self._seeder and task.global_key:
             function = self._seeder.seeded(function, task.first)
+        if isinstance(task.block, Records):
+            return map(function, task.block.lazy_rows())
         elements = self._call.arguments(task.block)
         if (
-            isinstance(task.block, Array | Records)
+            isinstance(task.block, Array)
             or are_ints(elements)
             or tuple not in (kinds := set(map(type, elements)))
         ):
