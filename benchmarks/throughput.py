@@ -12,13 +12,15 @@ from typing import NamedTuple
 import click
 import numpy as np
 
-from benchmarks import delivery, ours, peers, yardsticks
+from benchmarks import delivery, ours, peers, sketches, yardsticks
 from benchmarks.figures import machine, spread, table, target
 from benchmarks.isolation import Isolated
 from benchmarks.rounds import LEAD_IN, ROUNDS, Pass, drain, heading, in_turns, mean_pass, ratios
 from benchmarks.workloads import WORKLOADS, Pipeline, Workload
 
 SYSTEMS = (*peers.PEERS, "plain", *ours.PLACEMENTS)
+SKETCHES = {f"{placement}-sketch": placement for placement in ours.PLACEMENTS}
+"""They run `image`, and only when asked for with -s."""
 SHORTENED = {
     "tiny": {"tf.data": 0.02, "ray-data": 0.25, "grain": 0.1},
     "image": {"plain": 0.2, "dataloader-0": 0.2},
@@ -57,6 +59,8 @@ Rates = dict[str, list[float]]
 def _pipeline(system: str, workload: Workload) -> Pipeline:
     if system in ours.PLACEMENTS:
         return ours.pipeline(workload, system)
+    if system in SKETCHES:
+        return sketches.image(workload, SKETCHES[system])
     return peers.PEERS.get(system, yardsticks.plain)(workload)
 
 
@@ -65,7 +69,8 @@ def _delivered(system: str, workload: Workload) -> np.ndarray:
 
 
 def _timed(system: str, workload: Workload) -> Pass:
-    drain(_pipeline(system, workload.scaled(LEAD_IN))())
+    if system not in SKETCHES:  # another size would start more actors
+        drain(_pipeline(system, workload.scaled(LEAD_IN))())
     return mean_pass(_pipeline(system, workload))
 
 
@@ -75,6 +80,7 @@ def _systems(name: str, chosen: tuple[str, ...], brief: bool) -> list[str]:
     systems = [*(each for each in SYSTEMS if each not in (*rivals, *ours.PLACEMENTS)), *rivals]
     if brief:
         chosen = (*rivals, *(chosen or ours.PLACEMENTS))
+    systems += SKETCHES if name == "image" else ()
     return [each for each in (*systems, *ours.PLACEMENTS) if each in (chosen or SYSTEMS)]
 
 
@@ -110,7 +116,7 @@ def _compare(name: str, rates: Rates) -> None:
             target(f"{name}, {claim}, at least {least:g}x", text, median(found) >= least)
 
     against, rivals, least = COMPARISONS[name]
-    for placement in ours.PLACEMENTS:
+    for placement in (*ours.PLACEMENTS, *SKETCHES):
         if placement in rates and (rival := fastest(rivals)):
             show(f"{placement} against {against}", placement, rival, least.get(placement))
     for peer in peers.PEERS:
@@ -120,7 +126,7 @@ def _compare(name: str, rates: Rates) -> None:
 
 @click.command(help=__doc__)
 @click.option("-w", "--workload", "names", multiple=True, type=click.Choice(WORKLOADS), help="Default: all.")
-@click.option("-s", "--system", "chosen", multiple=True, type=click.Choice(SYSTEMS), help="Default: all.")
+@click.option("-s", "--system", "chosen", multiple=True, type=click.Choice([*SYSTEMS, *SKETCHES]), help="Default: all but the sketches.")
 @click.option("-b", "--brief", is_flag=True, help="Run ours, or those of -s, and each workload's main rival.")
 @click.option("-r", "--rounds", type=click.IntRange(1), default=ROUNDS, show_default=True)
 @click.option("--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Multiplies the input.")
