@@ -1,4 +1,4 @@
-"""The `image` workload in the processes of each placement, with no engine. It shows what a placement can reach.
+"""The `image` workload in the processes of each placement, with no engine: the most that it can reach.
 
 A sketch verifies checksums, and runs beside a Ray with an idle aggregator. It has no ledger, statistics,
 errors or savepoints. A task is one batch, and a batch is overwritten a few batches later.

@@ -126,7 +126,14 @@ def _compare(name: str, rates: Rates) -> None:
 
 @click.command(help=__doc__)
 @click.option("-w", "--workload", "names", multiple=True, type=click.Choice(WORKLOADS), help="Default: all.")
-@click.option("-s", "--system", "chosen", multiple=True, type=click.Choice([*SYSTEMS, *SKETCHES]), help="Default: all but the sketches.")
+@click.option(
+    "-s",
+    "--system",
+    "chosen",
+    multiple=True,
+    type=click.Choice([*SYSTEMS, *SKETCHES]),
+    help="Default: all but the sketches.",
+)
 @click.option("-b", "--brief", is_flag=True, help="Run ours, or those of -s, and each workload's main rival.")
 @click.option("-r", "--rounds", type=click.IntRange(1), default=ROUNDS, show_default=True)
 @click.option("--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Multiplies the input.")

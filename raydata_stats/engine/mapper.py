@@ -29,6 +29,7 @@ TASKS_HELD = 4
 _INPUT_POLL_SECONDS = 0.004
 _REPLACEMENT_SECONDS = 30.0
 _SPLIT = 8
+_RESULT_CHUNKS = 1.9  # a task's results may be as large as this many chunks; `Caller.work` stops at two
 _TASK_GROWTH = 4  # slower than a chunk's, since what a worker gives back has to be sent again
 
 
@@ -190,7 +191,10 @@ class Mapper:
             held = self._source.available + sum(
                 len(submission.task.block) for submission in self._queue if submission.future
             )
-            got = self._source.read(min(self._task_size, math.ceil(held / len(workers)) or 1))
+            size = min(self._task_size, math.ceil(held / len(workers)) or 1)
+            if 4 * self._source.available <= 5 * size:  # so few would be left that they are not worth a task
+                size = max(size, min(self._source.available, self._most or CHUNK_ELEMENTS))
+            got = self._source.read(size)
             if isinstance(got, Block):
                 self._queue.append(submission := _Submission(self._task(got)))
                 submission.start(worker, self._task_finished)
@@ -245,7 +249,7 @@ class Mapper:
             meter.stats.process_cpu += outcome.process_cpu
             count = len(submission.task.block)
             made = [part for part in outcome.results.parts if isinstance(part, Block)]
-            size = max(submission.task.block.nbytes, sum(block.nbytes for block in made))
+            size = max(submission.task.block.nbytes, sum(block.nbytes for block in made) / _RESULT_CHUNKS)
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall, 1e-9))
             grown = min(meter.grown(self._task_size, size / count, True), _TASK_GROWTH * self._task_size)
             self._task_size = max(1, min(grown, in_time, self._most or in_time))

@@ -31,11 +31,12 @@ def read_bytes(file: File, compression_type: str | None, offset: int = 0) -> Gen
 @contextmanager
 def appending_reader(
     file: File, compression_type: str | None, offset: int
-) -> Iterator[Callable[[np.ndarray, int], np.ndarray]]:
-    """Gives `read(rest, missing)`, for the decompressed content from `offset` on.
+) -> Iterator[Callable[[np.ndarray, int, bool], np.ndarray]]:
+    """Gives `read(rest, missing, large)`, for the decompressed content from `offset` on.
 
     It returns a new, writable buffer: `rest`, followed by at least `missing` more bytes if there are as many.
-    Memory is taken for the bytes that are there, however large `missing` is.
+    Memory is taken for the bytes that are there, however large `missing` is. `large` asks for twice the usual
+    amount, where that takes no waiting.
     """
     if file.is_local and not compression_of(file, compression_type):
         with file.open() as stream:
@@ -46,16 +47,16 @@ def appending_reader(
             yield partial(_append_buffers, buffers)
 
 
-def _append_from_stream(stream: Any, rest: np.ndarray, missing: int) -> np.ndarray:
+def _append_from_stream(stream: Any, rest: np.ndarray, missing: int, large: bool) -> np.ndarray:
     """Reads straight into the buffer, which saves copying the content once."""
     left = max(os.fstat(stream.fileno()).st_size - stream.tell(), READ_BYTES)  # a size may be out of date
-    data = np.empty(len(rest) + min(max(missing, _READS_AT_ONCE * READ_BYTES), left), np.uint8)
+    data = np.empty(len(rest) + min(max(missing, (1 + large) * _READS_AT_ONCE * READ_BYTES), left), np.uint8)
     data[: len(rest)] = rest
     size = len(rest) + stream.readinto(data[len(rest) :])
     return data if size == len(data) else data[:size].copy()
 
 
-def _append_buffers(buffers: Iterator[bytes], rest: np.ndarray, missing: int) -> np.ndarray:
+def _append_buffers(buffers: Iterator[bytes], rest: np.ndarray, missing: int, _: bool) -> np.ndarray:
     parts: list[Any] = [rest]
     while missing > 0 and (buffer := next(buffers, b"")):
         parts.append(buffer)

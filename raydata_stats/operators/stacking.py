@@ -7,7 +7,18 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.engine import recording
-from raydata_stats.engine.blocks import NUMPY, PYTHON, Array, Block, Columns, Objects, RecordBatches, Records
+from raydata_stats.engine.blocks import (
+    NUMPY,
+    PYTHON,
+    Array,
+    Block,
+    Columns,
+    Objects,
+    RecordBatches,
+    Records,
+    packed,
+)
+from raydata_stats.engine.blocks.pieces import LARGE_BYTES
 from raydata_stats.engine.mappings import rebuilt
 from raydata_stats.engine.values import are_ints, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
@@ -84,12 +95,22 @@ def warn_of_tensor_lists(value: Any, warn: Warn) -> None:
 
 def stack_block(block: Block, size: int, warn: Warn) -> Block | None:
     """What `stack` makes of each `size` elements, without making rows. None if that cannot be done."""
+    if isinstance(block, Objects) and _are_large_arrays(block.rows()):
+        block = packed(block)  # which puts off the copy: sending them to another process makes it anyway
     if not isinstance(block, Columns | Array | Records):
         return None
     try:
         return _stacked(block, size, warn)
     except Exception:  # stacking the rows then finds the batch that is at fault
         return None
+
+
+def _are_large_arrays(elements: list[Any]) -> bool:
+    """Whether there are several, all plain arrays of numbers with one shape and dtype."""
+    if len(elements) < 2 or type(first := elements[0]) is not np.ndarray or first.nbytes < LARGE_BYTES:
+        return False
+    forms = {(each.shape, each.dtype) if type(each) is np.ndarray else None for each in elements}
+    return len(forms) == 1 and first.dtype.kind in "biufc"
 
 
 def _stacked(block: Block, size: int, warn: Warn) -> Block:

@@ -49,6 +49,12 @@ class Pieces(Array):
     def reshaped(self, shape: tuple[int, ...]) -> Self:
         return type(self)(self._pieces, shape, self.row_type)
 
+    def rows(self) -> list[Any]:
+        """A row of several pieces is put together in memory of its own, which saves copying it out again."""
+        if not 1 < len(self) < len(self._pieces):
+            return super().rows()
+        return [self.slice(index, index + 1).rows()[0] for index in range(len(self))]
+
     def slice(self, start: int, stop: int) -> Any:
         if stop - start == len(self):
             return self

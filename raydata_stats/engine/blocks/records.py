@@ -72,7 +72,7 @@ class Records(Block):
         return cls(np.concatenate([block.data for block in blocks]), starts, stops, blocks[0].text)
 
     def lazy_rows(self) -> Iterable[Any]:
-        """Large records are copied out one by one, so that each is in the processor's cache when it is used."""
+        """Large records are copied out as they are used, which leaves each in the processor's cache."""
         large = not self.text and self.nbytes >= _LARGE_RECORD * len(self)
         return map(bytes, self._views()) if large else self.rows()
 
