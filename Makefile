@@ -17,9 +17,9 @@ test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 $(@D)/bin/python -m pip install --quiet --disable-pip-version-check -e '.[$(1)]'
 endef
 
-.PHONY: install run test test-cluster test-oldest lint
+.PHONY: install run test test-cluster test-oldest test-trainers lint
 
-install: .venv/.installed .venv-oldest/.installed
+install: .venv/.installed .venv-oldest/.installed .venv-trainers/.installed
 
 .venv/.installed: pyproject.toml
 	$(call install_extra,dev)
@@ -27,6 +27,10 @@ install: .venv/.installed .venv-oldest/.installed
 
 .venv-oldest/.installed: pyproject.toml
 	$(call install_extra,oldest)
+	touch $@
+
+.venv-trainers/.installed: pyproject.toml
+	$(call install_extra,trainers)
 	touch $@
 
 # Only what the quickstart needs. The tests also need PyTorch, which is gigabytes on most Linux machines.
@@ -38,7 +42,7 @@ run: .venv/.quickstart
 	@$(BIN)/python examples/quickstart.py
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q --ignore tests/actors/cluster
+	$(BIN)/python -m pytest -q --ignore tests/actors/cluster --ignore tests/trainers
 
 # These start clusters of their own, which is slow.
 test-cluster: .venv/.installed
@@ -46,6 +50,9 @@ test-cluster: .venv/.installed
 
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python -m pytest -q $(OLDEST_TESTS)
+
+test-trainers: .venv-trainers/.installed
+	.venv-trainers/bin/python -m pytest -q tests/trainers
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

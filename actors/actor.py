@@ -164,6 +164,11 @@ class PipelineActor:
             self._job.tune(*changes)
 
     @ray.method(concurrency_group="control")
+    def sample(self, lease: int) -> None:
+        if self._holds(lease):
+            self._job.sample()
+
+    @ray.method(concurrency_group="control")
     def stop(self, lease: int, read: bool) -> ActorTelemetry | None:
         """Ends a lease, and can give its last telemetry."""
         with self._changed:

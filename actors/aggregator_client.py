@@ -1,12 +1,8 @@
 """Finding, creating and calling aggregator actors."""
 
-import logging
 import os
-import threading
 import time
 import uuid
-import warnings
-import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -16,6 +12,7 @@ import ray
 
 from raydata_stats import errors
 from raydata_stats.actors.aggregator import NAMESPACE, Aggregator
+from raydata_stats.actors.client import AggregatorClient, Answer, PendingAnswer, client_at
 from raydata_stats.actors.credentials import Credentials
 from raydata_stats.actors.ray_internals import actor_id
 from raydata_stats.actors.start import (
@@ -26,24 +23,13 @@ from raydata_stats.actors.start import (
     ray_session,
     workers_are_like_this_process,
 )
-from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Receipt, Reply, Report
+from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Reply, Report
 from raydata_stats.locations import shown
 
 _PRIVATE_NAMESPACE = f"{NAMESPACE}.private"
 _STORAGE_OPERATIONS = ("flush", "set_writer", "delete")
 _START_DEADLINE = 120.0
 _DELETE_DEADLINE = 5.0
-
-PendingAnswer = Future[tuple[Any, ...]]
-
-_clients: "weakref.WeakValueDictionary[str, AggregatorClient]" = weakref.WeakValueDictionary()
-_clients_lock = threading.RLock()
-
-
-class Answer(NamedTuple):
-    receipts: list[Receipt]
-    """One for each report that went with the call."""
-    result: Any
 
 
 class _FirstCall(NamedTuple):
@@ -58,23 +44,18 @@ class _OverdueCall(NamedTuple):
     waited: float
 
 
-class AggregatorClient:
+class Client(AggregatorClient):
     """This process's one connection to an aggregator. A private one lives as long as its creator's does."""
 
     def __init__(self, address: str) -> None:
-        self.address = address
         self._actor_id, self._namespace, self._ray_name = address.split("/", 2)
-        self.name = self._ray_name if self._namespace == NAMESPACE else None
-        self.title = "The private aggregator" if self.name is None else f"The aggregator {self.name!r}"
-        self.has_storage = False
-        """Whether this process gave it a path or a log directory."""
+        super().__init__(address, self._ray_name if self._namespace == NAMESPACE else None)
         self._actor: Any = None
         self._session = ""
         self._pid = os.getpid()
         self._incarnation = ""
         self._first_call: _FirstCall | None = None
         self._overdue: _OverdueCall | None = None
-        self._warned: dict[str, object] = {}
 
     def submit(self, operation: str, *arguments: Any, reports: Sequence[Report] = ()) -> PendingAnswer:
         """Starts a call. Ray holds it while the actor is stalled, and repeats it after a restart."""
@@ -116,13 +97,10 @@ class AggregatorClient:
         if (self._incarnation or self._first_incarnation()) not in ("", reply.incarnation):
             self.warn(f"{self.title} died and was restarted. Running iterators send their totals again.")
         self._incarnation = reply.incarnation
-        for failure in reply.failures:
-            what, _, _ = failure.partition(": ")
-            self.warn(failure, topic=what)
-        if reply.error:
-            class_name, message = reply.error
-            raise getattr(errors, class_name)(message)
-        return Answer([Receipt(*receipt) for receipt in reply.receipts], reply.result)
+        return self._opened(reply)
+
+    def connect(self) -> None:
+        find_ray()
 
     def _first_incarnation(self) -> str:
         reply = _reply_so_far(self._first_call.call) if self._first_call else None
@@ -130,7 +108,6 @@ class AggregatorClient:
 
     @property
     def starting(self) -> bool:
-        """Whether a new actor has yet to give its first answer. Its silence is then no outage."""
         if self._first_call is None or os.getpid() != self._pid or ray_session() != self._session:
             return False
         call, sent_at = self._first_call
@@ -145,22 +122,12 @@ class AggregatorClient:
         self._first_call = _FirstCall(self.submit("describe"), time.monotonic())
 
     @property
-    def was_reached(self) -> bool:
-        return bool(self._session)
+    def was_shut_down(self) -> bool:
+        return bool(self._session) and not ray_session()
 
     def stalled_for(self) -> float:
-        """The longest that anyone has waited in vain for a call that is still unanswered."""
         overdue = self._overdue
         return overdue.waited if overdue and not overdue.call.done() else 0.0
-
-    def warn(self, message: str, topic: str = "outage") -> None:
-        """Warns once for each topic, and never raises."""
-        mine = object()  # `setdefault` is atomic, so only one thread finds its own object there
-        if self._warned.setdefault(topic, mine) is mine:
-            try:
-                warnings.warn_explicit(message, RuntimeWarning, "raydata_stats", 0)  # no line is to blame
-            except RuntimeWarning:
-                logging.getLogger("raydata_stats").warning(message)
 
     def delete(self) -> None:
         """Returns once the name is free. It works on an actor that is stalled or has another protocol."""
@@ -193,17 +160,6 @@ class AggregatorClient:
 
     def _gone(self) -> errors.NotFoundError:
         return errors.NotFoundError(f"{self.title} is gone: it was deleted, or has ended with its owner")
-
-
-def client_at(address: str) -> AggregatorClient:
-    """Contacts nobody: the actor is looked up by the first call."""
-    with _clients_lock:
-        return _clients.setdefault(address, AggregatorClient(address))
-
-
-def all_clients() -> list[AggregatorClient]:
-    with _clients_lock:
-        return list(_clients.values())
 
 
 def find_or_create(name: str | None, path: str | None) -> AggregatorClient:
@@ -257,8 +213,8 @@ def _find(name: str, namespace: str) -> Any:
         return None
 
 
-def _client_of(actor: Any, name: str, namespace: str) -> AggregatorClient:
-    client = client_at(f"{actor_id(actor)}/{namespace}/{name}")
+def _client_of(actor: Any, name: str, namespace: str) -> Client:
+    client: Client = client_at(f"{actor_id(actor)}/{namespace}/{name}")
     with held_session() as session:
         client._actor, client._session = actor, session
     return client

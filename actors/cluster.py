@@ -1,7 +1,5 @@
 """The machines that a run can use, and where its actors should go."""
 
-import functools
-import os
 import socket
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,7 +8,6 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from raydata_stats.actors.placement_group import CallersGroup, Occupant, callers_group
-from raydata_stats.actors.ray_internals import container_cores
 from raydata_stats.actors.start import ray_session
 
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
@@ -23,13 +20,6 @@ def node_id() -> str:
 def machine_name() -> str:
     node = f" ({node_id()[:8]})" if ray_session() else ""
     return socket.gethostname() + node
-
-
-@functools.cache
-def machine_cores() -> float:
-    """Those that this process may use: a container's limit counts."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return float(min(allowed or 1, max(container_cores(), 1)))
 
 
 class ResourceSpec(NamedTuple):

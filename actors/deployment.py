@@ -237,6 +237,20 @@ class Deployment:
             ) or assignment.last_telemetry
         return [assignment.last_telemetry for assignment in assignments if assignment.last_telemetry]
 
+    def sample(self) -> None:
+        """Has the stages find out where their time goes. They tell their workers."""
+        with self._lock:
+            for stage in self._stages.values() if self._started and not self._stopped else ():
+                stage.actor.handle.call("sample")
+
+    def workers_stack(self, name: str) -> list[str]:
+        """That of a worker of this stage which has long been on one task."""
+        with self._lock:
+            serving = self._workers[name].serving if name in self._workers and not self._stopped else []
+            asked = [assignment.actor.handle.call("read") for assignment in serving]
+        futures.wait(asked, _READ_SECONDS)
+        return next((list(told.stack) for call in asked if (told := _answer(call, None)) and told.stack), [])
+
     def silences(self) -> dict[str, float]:
         """For each stage whose actor is frozen, how long `read` has gone unanswered."""
         now = time.monotonic()

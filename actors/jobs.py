@@ -16,7 +16,9 @@ from raydata_stats.engine.executor import Executor, Settings
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.global_rng import CallSeeder, seed_process
 from raydata_stats.engine.node import Step
+from raydata_stats.engine.sampler import Profile
 from raydata_stats.engine.serialization import SerializedChunk, deserialize, serialize
+from raydata_stats.engine.sizes import process_memory
 from raydata_stats.engine.stream import CancelToken, EpochContext, StreamAborted
 from raydata_stats.stats.telemetry import StageStats
 
@@ -29,6 +31,8 @@ class ActorTelemetry(NamedTuple):
     stages: list[StageStats]
     handoff: dict[str, float]
     cpu: dict[str, float]
+    stack: Sequence[str] = ()
+    """A worker's."""
 
 
 class Replies(NamedTuple):
@@ -109,6 +113,9 @@ class StageJob:
             self._worker_pools[name].assign(workers[name])
         self._executor.tune(values)
 
+    def sample(self) -> None:
+        self._executor.sample(True)
+
     def read(self) -> ActorTelemetry:
         return ActorTelemetry(
             self._executor.telemetry(), self._handoffs(), {self._step.name: self._cpu.read()}
@@ -160,18 +167,32 @@ class WorkerJob:
         self._caller = Caller(call, self.token, seeder=CallSeeder())
         self._cpu = _CpuClock()
         self._reported = 0.0
+        self._profile = Profile()
+        self._since = 0.0
 
     def work(self, serialized: SerializedChunk, *rest_of_task: Any) -> tuple[SerializedChunk, Outcome]:
         parts = deserialize(serialized).parts
         for part in parts:
             if isinstance(part, Failure):  # an element that could not be pickled
                 raise StreamAborted(failure=part)
-        outcome = self._caller.work(Task(cast(Block, parts[0]), *rest_of_task))
+        task, self._since = Task(cast(Block, parts[0]), *rest_of_task), time.monotonic()
+        if task.sampled and not self._profile.is_on:
+            self._profile.start()
+        outcome = self._caller.work(task, self._profile)
+        if task.sampled:
+            lines = self._profile.take()
+            outcome = outcome._replace(lines=() if outcome.warming else lines, memory=process_memory())
         self._cpu.start()
         before, self._reported = self._reported, self._cpu.read()
         results = serialize(outcome.results, self.label)
         return results, outcome._replace(results=Chunk(), process_cpu=self._reported - before)
 
+    def read(self) -> ActorTelemetry:
+        return ActorTelemetry(
+            [], {}, {}, self._profile.stack() if time.monotonic() - self._since >= 1 else ()
+        )
+
     def close(self) -> bool:
+        self._profile.stop()
         self._caller.close()
         return True

@@ -48,14 +48,6 @@ def recorded_address() -> str | None:
     return ray._private.utils.read_ray_address()
 
 
-def container_cores() -> float:
-    """The cores of this process's container, or else of its machine."""
-    try:
-        return ray._private.utils.get_num_cpus(override_docker_cpu_warning=True)
-    except AttributeError:
-        return os.cpu_count() or 1
-
-
 def actor_id(handle: Any) -> str:
     return str(handle._actor_id.hex())
 

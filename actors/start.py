@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 
-from raydata_stats.actors import ranks, ray_internals
+from raydata_stats.actors import exit_hooks, ranks, ray_internals
 from raydata_stats.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 
 # The first command fails where tokens are off, as they are by default in older Rays.
@@ -27,6 +27,8 @@ _OWN_LABEL = "raydata-stats/own"  # on the node of a Ray that this package start
 
 _lock = threading.RLock()
 _forked_from = ""
+
+exit_hooks.go_first()
 
 
 def _after_fork() -> None:

@@ -18,8 +18,10 @@ if _typing.TYPE_CHECKING:
     from raydata_stats.api.iterator import Iterator
     from raydata_stats.api.readers import (
         CsvDataset,
+        FileDataset,
         JsonLinesDataset,
         ParquetDataset,
+        TarDataset,
         TextLineDataset,
         TFRecordDataset,
         make_batched_features_dataset,
@@ -34,8 +36,13 @@ if _typing.TYPE_CHECKING:
         set_stats_aggregator,
     )
     from raydata_stats.engine.recording import add_scalar, add_to_histogram, increment_counter
-    from raydata_stats.formats.example.features import FixedLenFeature, VarLenFeature
+    from raydata_stats.formats.example.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
     from raydata_stats.formats.example.parsing import encode_example, parse_single_example
+    from raydata_stats.formats.example.sequences import (
+        encode_sequence_example,
+        parse_sequence_example,
+        parse_single_sequence_example,
+    )
     from raydata_stats.formats.tfrecord import TFRecordWriter
     from raydata_stats.options import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Options
     from raydata_stats.tensors import SparseTensor, TensorSpec
@@ -46,7 +53,9 @@ __all__ = [
     "UNKNOWN_CARDINALITY",
     "CsvDataset",
     "Dataset",
+    "FileDataset",
     "FixedLenFeature",
+    "FixedLenSequenceFeature",
     "Iterator",
     "JsonLinesDataset",
     "Options",
@@ -55,6 +64,7 @@ __all__ = [
     "StatsAggregator",
     "TFRecordDataset",
     "TFRecordWriter",
+    "TarDataset",
     "TensorSpec",
     "TextLineDataset",
     "VarLenFeature",
@@ -63,6 +73,7 @@ __all__ = [
     "assert_next",
     "bytes_produced_stats",
     "encode_example",
+    "encode_sequence_example",
     "errors",
     "increment_counter",
     "latency_stats",
@@ -71,7 +82,9 @@ __all__ = [
     "map_and_batch",
     "optimize",
     "parse_example_dataset",
+    "parse_sequence_example",
     "parse_single_example",
+    "parse_single_sequence_example",
     "set_stats_aggregator",
 ]
 
@@ -83,14 +96,21 @@ _NAMES_BY_MODULE = {
     "options": ("AUTOTUNE", "INFINITE_CARDINALITY", "UNKNOWN_CARDINALITY", "Options"),
     "api.readers": (
         "CsvDataset",
+        "FileDataset",
         "JsonLinesDataset",
         "ParquetDataset",
+        "TarDataset",
         "TextLineDataset",
         "TFRecordDataset",
         "make_batched_features_dataset",
     ),
     "formats.example.parsing": ("encode_example", "parse_single_example"),
-    "formats.example.features": ("FixedLenFeature", "VarLenFeature"),
+    "formats.example.features": ("FixedLenFeature", "FixedLenSequenceFeature", "VarLenFeature"),
+    "formats.example.sequences": (
+        "encode_sequence_example",
+        "parse_sequence_example",
+        "parse_single_sequence_example",
+    ),
     "formats.tfrecord": ("TFRecordWriter",),
     "tensors": ("SparseTensor", "TensorSpec"),
     "api.transformations": (

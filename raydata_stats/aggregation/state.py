@@ -8,7 +8,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
@@ -128,6 +128,20 @@ class AggregatorState:
             self._tags, self._gaps, self._evicted = {}, [], 0
         else:
             self._tags.pop(tag, None)
+
+    def absorb(self, other: "AggregatorState", age: float | None = None) -> None:
+        """Adds another process's state, for reading. `age` is the seconds since that was saved."""
+        for tag, by_rank in other._tags.items():
+            for rank, theirs in by_rank.items():
+                own = self._tags.setdefault(tag, {}).setdefault(rank, _RankTotals())
+                own.totals().merge(theirs.totals(), limit=math.inf)
+                own.lost += theirs.lost
+                if theirs.run and theirs.began >= own.began:
+                    own.run, own.began = theirs.run, theirs.began
+        for name, reporter in other._live.items():
+            self._live[name] = replace(reporter, heard=reporter.heard if age is None else self._clock() - age)
+        self._gaps = list(dict.fromkeys([*self._gaps, *other._gaps]))
+        self._evicted += other._evicted
 
     def note_gap(self, sentence: str) -> None:
         if sentence not in self._gaps:

@@ -1,43 +1,38 @@
 """An aggregator's state file: versioned JSON with a checksum, replaced atomically."""
 
 import json
-import os
 import zlib
 from contextlib import suppress
 from typing import Any
 
 from raydata_stats.aggregation.protocol import to_text
 from raydata_stats.aggregation.state import AggregatorState
-from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, NotFoundError
-from raydata_stats.locations import absolute, locate, scrubbed, shown, split_url, written_whole
-from raydata_stats.stats.snapshot import Snapshot
+from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
+from raydata_stats.locations import locate, scrubbed, shown, split_url, written_whole
 
 FORMAT_VERSION = 1
-_FILE_IN_DIRECTORY = "aggregator.json"
+FILE_IN_FOLDER = "aggregator.json"
 
 
-def read_snapshot(path: str | os.PathLike[str], tag: str | None = None, rank: int | None = None) -> Snapshot:
-    """Reads what an aggregator saved at `path`. It needs no Ray."""
-    state_file = StateFile(absolute(path, keep_slash=True))
-    state = state_file.load()
-    if state is None:
-        raise NotFoundError(f"No aggregator has saved its state at {state_file.location}")
-    return state.read(tag, rank).snapshot()
+def located(location: str) -> tuple[Any, str]:
+    try:
+        return locate(location)
+    except (ImportError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"Cannot open {shown(location)}: {scrubbed(str(error), location)}"
+        ) from None
 
 
 class StateFile:
     """The file at a location, or `aggregator.json` in it if it is a directory."""
 
     def __init__(self, location: str) -> None:
-        try:
-            self._files, self._path = locate(location)
-        except (ImportError, ValueError) as error:
-            reason = scrubbed(str(error), location)
-            raise InvalidArgumentError(f"Cannot open {shown(location)}: {reason}") from None
-        is_folder, location = split_url(location)[1].endswith("/"), shown(location)
-        if is_folder or self._files.isdir(self._path):
-            location = f"{location.rstrip('/')}/{_FILE_IN_DIRECTORY}"
-            self._path = f"{self._path.rstrip('/')}/{_FILE_IN_DIRECTORY}"
+        self._files, self._path = located(location)
+        self.is_in_folder = split_url(location)[1].endswith("/") or self._files.isdir(self._path)
+        location = shown(location)
+        if self.is_in_folder:
+            location = f"{location.rstrip('/')}/{FILE_IN_FOLDER}"
+            self._path = f"{self._path.rstrip('/')}/{FILE_IN_FOLDER}"
         self.location = location
         """For messages."""
         self._saved_fingerprint: str | None = None

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterable
+from importlib import import_module
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from raydata_stats.actors import aggregator_client
+from raydata_stats.actors.client import AggregatorClient, client_at
 from raydata_stats.actors.ranks import default_rank
-from raydata_stats.actors.start import find_ray
 from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
 from raydata_stats.driver import reporting
 from raydata_stats.errors import InvalidArgumentError, whole_number
@@ -25,14 +25,19 @@ class StatsAggregator:
     every process there. Without one it is private, and goes away with the last handle, dataset or iterator
     that refers to it in this process. With a `path` (any fsspec location) it saves its state there, and
     starts from what is there. The handle is picklable.
+
+    With `in_process` it is no actor, and needs no Ray. Given a folder as its `path`, each process then saves
+    its own state there, and reading merges them.
     """
 
-    def __init__(self, name: str | None = None, path: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, name: str | None = None, path: str | os.PathLike[str] | None = None, *, in_process: bool = False
+    ) -> None:
         if name is not None and not checked_name("name", name):
             raise InvalidArgumentError("name must not be empty; leave it out for a private aggregator")
-        self._client = aggregator_client.find_or_create(
-            name, None if path is None else absolute(path, keep_slash=True)
-        )
+        kind = import_module(f"raydata_stats.actors.{'in_process' if in_process else 'aggregator_client'}")
+        location = None if path is None else absolute(path, keep_slash=True)
+        self._client: AggregatorClient = kind.find_or_create(name, location)
 
     @property
     def name(self) -> str | None:
@@ -53,9 +58,9 @@ class StatsAggregator:
 
     def watch(self, iterable: Iterable[Any], tag: str = "") -> Any:
         """Wraps any other loader, to measure how long the loop waits for it."""
-        from raydata_stats.integrations.watch import Watched
+        from raydata_stats.integrations.watch import watched
 
-        return Watched(iterable, self, checked_name("tag", tag))
+        return watched(iterable, self, checked_name("tag", tag))
 
     def get_summary(self) -> bytes:
         """All histograms and scalars, as a serialized TensorBoard `Summary`."""
@@ -122,13 +127,14 @@ class StatsAggregator:
 
     @classmethod
     def _existing(cls, name: str) -> Self:
+        from raydata_stats.actors import aggregator_client
+
         handle = cls.__new__(cls)
         handle._client = aggregator_client.find_existing(checked_name("name", name))
         return handle
 
-    def _connected(self) -> aggregator_client.AggregatorClient:
-        """An unpickled handle may be the first thing in its process to need Ray."""
-        find_ray()
+    def _connected(self) -> AggregatorClient:
+        self._client.connect()
         return self._client
 
     def __getstate__(self) -> str:
@@ -136,7 +142,7 @@ class StatsAggregator:
         return self._client.address
 
     def __setstate__(self, address: str) -> None:
-        self._client = aggregator_client.client_at(address)
+        self._client = client_at(address)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StatsAggregator) and other._client.address == self._client.address
@@ -150,6 +156,8 @@ class StatsAggregator:
 
 def list_aggregators() -> list[str]:
     """The names of the aggregators on the cluster, sorted. It never starts Ray."""
+    from raydata_stats.actors import aggregator_client
+
     return aggregator_client.names()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from raydata_stats.engine.calls import function_name, is_built, unwrapped
 from raydata_stats.engine.dataset_storage import DatasetStorage
-from raydata_stats.engine.node import Node, Workers
+from raydata_stats.engine.node import Node, Sharding, Workers
 from raydata_stats.engine.values import flatten
 from raydata_stats.errors import InvalidArgumentError, whole_number
 from raydata_stats.limits import MAX_PARALLEL_CALLS, checked_name
@@ -95,15 +95,29 @@ def signature_of(types: Any, shapes: Any) -> Any:
     return structure.unflatten(map(TensorSpec, sizes, leaves))
 
 
+def buckets(boundaries: Any, batch_sizes: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    limits = tuple(whole_number("a bucket's boundary", each, 1) for each in boundaries)
+    sizes = tuple(whole_number("a bucket's batch size", each, 1) for each in batch_sizes)
+    if list(limits) != sorted(set(limits)):
+        raise InvalidArgumentError(f"bucket_boundaries must increase, but are {list(limits)}")
+    if len(sizes) != len(limits) + 1:
+        raise InvalidArgumentError(
+            f"{len(limits)} boundaries make {len(limits) + 1} buckets, but there are {len(sizes)} batch sizes"
+        )
+    return limits, sizes
+
+
 def optional_seed(seed: Any) -> int | None:
     return None if seed is None else whole_number("seed", seed)
 
 
-def shard_of(shard: Any) -> tuple[int, int]:
+def sharding(shard: Any) -> Sharding:
+    if isinstance(shard, str) and shard == "auto":
+        return Sharding((1, 0), auto=True)
     if shard is None:
-        return 1, 0
+        return Sharding((1, 0), given=False)
     if not isinstance(shard, tuple | list) or len(shard) != 2:
-        raise TypeError(f"shard must be (count, index), not {shard!r}")
+        raise TypeError(f'shard must be (count, index) or "auto", not {shard!r}')
     count, index = (
         whole_number("the number of shards", shard[0], 1),
         whole_number("a shard's index", shard[1], 0),
@@ -112,18 +126,10 @@ def shard_of(shard: Any) -> tuple[int, int]:
         raise InvalidArgumentError(
             f"a shard's index must be below the number of shards, {count}, not {index}"
         )
-    return count, index
+    return Sharding((count, index))
 
 
 def storage_options(options: Any) -> dict[str, Any] | None:
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"storage_options must be a dict, not a {type(options).__name__}")
     return dict(options) if options else None
-
-
-def check_shardable(node: Node, shards: int) -> None:
-    if shards > 1 and (random := next((each for each in node.walk() if each.unseeded), None)):
-        raise InvalidArgumentError(
-            f"the shuffle at {random.location} has no seed, so each rank would shard a different order and "
-            "elements would be repeated and lost. Give it a seed, the same on every rank"
-        )

@@ -1,7 +1,6 @@
 """`Dataset`: an immutable plan of where elements come from and what is done to them."""
 
 import builtins
-import functools
 import math
 import secrets
 import sys
@@ -10,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.actors.ranks import own_shard
 from raydata_stats.api import arguments
 from raydata_stats.api.arguments import calling, common, optional_seed, signature, workers_of
-from raydata_stats.api.iterator import Iterator
+from raydata_stats.api.iterator import Iterator, LoaderIterator
 from raydata_stats.api.splits import note_cut
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.node import Node
@@ -22,6 +22,7 @@ from raydata_stats.formats.paths import Finder
 from raydata_stats.limits import MAX_DEPTH, MAX_NODES
 from raydata_stats.locations import absolute
 from raydata_stats.operators.batch import Batch
+from raydata_stats.operators.bucket import BucketBySequenceLength
 from raydata_stats.operators.cache import Cache
 from raydata_stats.operators.concatenate import Concatenate
 from raydata_stats.operators.enumerate import Enumerate
@@ -29,22 +30,26 @@ from raydata_stats.operators.filter import Filter
 from raydata_stats.operators.ignore_errors import IgnoreErrors
 from raydata_stats.operators.interleave import FlatMap, Interleave
 from raydata_stats.operators.map import Map, RandomMap
+from raydata_stats.operators.pack import Pack
 from raydata_stats.operators.padded_batch import PaddedBatch
 from raydata_stats.operators.prefetch import Prefetch
 from raydata_stats.operators.repeat import Repeat
 from raydata_stats.operators.sample import SampleFromDatasets
+from raydata_stats.operators.scan import Scan, encoded_state
 from raydata_stats.operators.shard import Shard
 from raydata_stats.operators.shuffle import Shuffle
 from raydata_stats.operators.stacking import objects
 from raydata_stats.operators.take import Skip, Take
+from raydata_stats.operators.take_while import TakeWhile
 from raydata_stats.operators.unbatch import Unbatch
 from raydata_stats.operators.watchers import WithOptions
 from raydata_stats.operators.zip import Zip
-from raydata_stats.options import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Options
-from raydata_stats.plan.cardinality import cardinality
+from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY, Options
+from raydata_stats.plan.cardinality import cardinality, length
 from raydata_stats.plan.rewrites import options_of
+from raydata_stats.plan.shards import check_shardable, for_rank
 from raydata_stats.sources.generator import FromGenerator
-from raydata_stats.sources.indexed import Indices, Lookup, look_up
+from raydata_stats.sources.indexed import Fetch, Indices, Lookup, fetches_many
 from raydata_stats.sources.memory import FromTensors, Range, TensorSlice, sliceable
 from raydata_stats.tensors import SparseSpec, SparseTensor
 
@@ -119,23 +124,29 @@ class Dataset:
         shuffle: bool = False,
         seed: int | None = None,
         num_parallel_calls: int | None = None,
-        shard: tuple[int, int] | None = None,
+        shard: tuple[int, int] | str | None = None,
         *,
+        even: str | None = None,
         workers: str = "actors",
         name: str | None = None,
     ) -> "Dataset":
-        """`source[i]` for each i below `len(source)`: in order, or in a new global order each epoch."""
+        """`source[i]` for each i below `len(source)`: in order, or in a new global order each epoch.
+
+        `even` gives all shards one length: it is "drop" for the last few elements, or "pad" with the first.
+        """
         if not hasattr(source, "__len__") or not hasattr(source, "__getitem__"):
             raise TypeError(f"a {type(source).__name__} has no __len__ and __getitem__; try from_generator")
-        share = arguments.shard_of(shard)
-        indices = Indices(
-            length=len(source), shuffle=bool(shuffle), seed=optional_seed(seed), shard=share, **common(None)
-        )
-        arguments.check_shardable(indices, share[0])
+        if even not in (None, "drop", "pad"):
+            raise InvalidArgumentError(f'even is "drop", "pad" or None, not {even!r}')
+        sharding = arguments.sharding(shard)
+        fields = {"shard": sharding.shard, "sharding": sharding, "even": even, **common(None)}
+        indices = Indices(length=len(source), shuffle=bool(shuffle), seed=optional_seed(seed), **fields)
+        check_shardable(indices, sharding.shard[0])
         return Dataset(
             Lookup(
                 inputs=(indices,),
-                function=functools.partial(look_up, source),
+                function=Fetch(source),
+                in_bulk=fetches_many(source),
                 source_type=type(source).__name__,
                 workers=workers_of(num_parallel_calls, workers),
                 **common(name, source.__getitem__),
@@ -245,6 +256,17 @@ class Dataset:
         """Keeps the elements for which `predicate` is true."""
         return Dataset(Filter(**calling(self._node, predicate, name)))
 
+    def take_while(self, predicate: Function, name: str | None = None) -> "Dataset":
+        """The elements before the first for which `predicate` is false."""
+        return Dataset(TakeWhile(**calling(self._node, predicate, name)))
+
+    def scan(self, initial_state: Any, scan_func: Function, name: str | None = None) -> "Dataset":
+        """A map with a state: `scan_func(state, element)` returns the next state and an output."""
+        if not callable(scan_func):
+            raise TypeError(f"expected a function, not {scan_func!r}")
+        fields: dict[str, Any] = {"function": scan_func, "initial_state": encoded_state(initial_state)}
+        return Dataset(Scan(inputs=(self._node,), **fields, **common(name, scan_func)))
+
     def flat_map(
         self, map_func: Function, name: str | None = None, *, output_signature: Any = None
     ) -> "Dataset":
@@ -318,6 +340,50 @@ class Dataset:
         )
         return _checked(padded._node)
 
+    def bucket_by_sequence_length(
+        self,
+        element_length_func: Function,
+        bucket_boundaries: Sequence[int],
+        bucket_batch_sizes: Sequence[int],
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        pad_to_bucket_boundary: bool = False,
+        no_padding: bool = False,
+        drop_remainder: bool = False,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Padded batches of elements of like length. A bucket holds the lengths below its boundary."""
+        boundaries, batch_sizes = arguments.buckets(bucket_boundaries, bucket_batch_sizes)
+        return _checked(
+            BucketBySequenceLength(
+                boundaries=boundaries,
+                batch_sizes=batch_sizes,
+                padded_shapes=padded_shapes,
+                padding_values=padding_values,
+                pad_to_boundary=bool(pad_to_bucket_boundary),
+                no_padding=bool(no_padding),
+                drop_remainder=bool(drop_remainder),
+                input_spec=self.element_spec,
+                **calling(self._node, element_length_func, name),
+            )
+        )
+
+    def pack(
+        self,
+        length: int,
+        padding_values: Any = None,
+        drop_remainder: bool = False,
+        name: str | None = None,
+        *,
+        split: bool = True,
+    ) -> "Dataset":
+        """Joins token sequences, or dicts of them, into rows of `length` with `segment_ids` and `positions`.
+
+        A sequence that does not fit goes on in the next row, or without `split` begins there.
+        """
+        fields = {"padding_values": padding_values, "drop_remainder": bool(drop_remainder)}
+        return self._then(Pack, name, length=whole_number("length", length, 1), split=bool(split), **fields)
+
     def unbatch(self, name: str | None = None) -> "Dataset":
         """Splits each element along its first dimension."""
         return _checked(self._then(Unbatch, name)._node)
@@ -352,11 +418,18 @@ class Dataset:
         note_cut(dataset._node)
         return dataset
 
-    def shard(self, num_shards: int, index: int, name: str | None = None) -> "Dataset":
-        """Every `num_shards`-th element, from the `index`-th. A source's `shard=` saves reading the rest."""
-        count, index = arguments.shard_of((num_shards, index))
-        arguments.check_shardable(self._node, count)
-        return self._then(Shard, name, shard=(count, index))
+    def shard(self, num_shards: int | str, index: int | None = None, name: str | None = None) -> "Dataset":
+        """Every `num_shards`-th element, from the `index`-th; or this rank's, for "auto".
+
+        A source's `shard=` saves reading the rest.
+        """
+        sharding = arguments.sharding(
+            num_shards if num_shards == "auto" and index is None else (num_shards, index)
+        )
+        check_shardable(self._node, sharding.shard[0])
+        if sharding.auto and self._node.shards_itself:
+            raise InvalidArgumentError('these elements are already sharded by "auto"; twice would lose most')
+        return self._then(Shard, name, shard=sharding.shard, sharding=sharding)
 
     def enumerate(self, start: int = 0, name: str | None = None) -> "Dataset":
         """Pairs of a number and an element."""
@@ -413,36 +486,24 @@ class Dataset:
 
     def as_numpy_iterator(self) -> Iterator:
         """Like `iter()`, but any PyTorch tensors come as NumPy arrays."""
-        return self._converting(_without_tensors)
-
-    def _converting(self, convert: Callable[[Any], Any]) -> Iterator:
-        iterator = Iterator(self, convert)
+        iterator = Iterator(self, _without_tensors)
         iterator.initialize()
         return iterator
 
     def to_torch(self, device: Any = None, pin_memory: bool = False) -> Any:
-        """A stand-in for a PyTorch DataLoader, whose iterators yield tensors."""
+        """A stand-in for a PyTorch DataLoader, with `state_dict`, `load_state_dict` and `set_epoch`."""
         from raydata_stats.integrations.torch_loader import TorchLoader
 
-        return TorchLoader(self, self._converting, device, pin_memory)
-
-    def _begin_epoch(self, epoch: int | None) -> int:
-        epoch = self._next_epoch if epoch is None else epoch
-        self._next_epoch = epoch + 1
-        return epoch
+        return TorchLoader(self, LoaderIterator, device, pin_memory)
 
     # Describing. None of these runs a user's function.
 
     def cardinality(self) -> int:
         """The number of elements, `INFINITE_CARDINALITY` or `UNKNOWN_CARDINALITY`."""
-        return cardinality(self._node)
+        return cardinality(for_rank(self._node, own_shard()))
 
     def __len__(self) -> int:
-        if (count := self.cardinality()) < 0:
-            raise TypeError(
-                f"the dataset's length is {'infinite' if count == INFINITE_CARDINALITY else 'unknown'}"
-            )
-        return count
+        return length(for_rank(self._node, own_shard()))
 
     def __bool__(self) -> bool:
         return True

@@ -1,20 +1,20 @@
 """Iterating over a dataset."""
 
-import secrets
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, Self
 
-from raydata_stats.actors.ranks import default_rank
+from raydata_stats.actors.ranks import default_rank, own_shard
 from raydata_stats.driver import checkpoint
+from raydata_stats.driver.checkpoint import Bookmark, Checkpoint
 from raydata_stats.driver.run import Run
 from raydata_stats.driver.script_seed import next_script_seed
-from raydata_stats.engine.chunk import START, Position
-from raydata_stats.engine.node import Node
-from raydata_stats.engine.stream import EpochContext
+from raydata_stats.engine.node import Node, Shard
 from raydata_stats.errors import FailedPreconditionError, OutOfRangeError, whole_number
-from raydata_stats.plan.steps import compile_plan
+from raydata_stats.integrations import whole_script
+from raydata_stats.plan.shards import for_rank
+from raydata_stats.plan.steps import Plan, compile_plan
 from raydata_stats.stats.ledger import Scope
 
 
@@ -24,8 +24,7 @@ class _Dataset(Protocol):
     _node: Node
     _tuned: dict[str, int]
     _warned: set[str]
-
-    def _begin_epoch(self, epoch: int | None) -> int: ...
+    _next_epoch: int
 
 
 class Iterator:
@@ -38,6 +37,7 @@ class Iterator:
     def __init__(self, dataset: _Dataset, convert: Callable[[Any], Any] | None = None) -> None:
         self._dataset = dataset
         self._plan = compile_plan(dataset._node)
+        self._bookmark: Bookmark | None = None
         self._convert = convert
         self._run: Run | None = None
         self._forget: Callable[[], Any] = lambda: None
@@ -48,21 +48,35 @@ class Iterator:
 
     def initialize(self, epoch: int | None = None) -> None:
         """Starts, or starts again: at the dataset's next epoch, or at `epoch`."""
-        epoch = self._dataset._begin_epoch(None if epoch is None else whole_number("epoch", epoch, 0))
-        self.close()
-        self._start(EpochContext(secrets.randbits(63), (epoch,), self._plan.step.facts()), START)
+        epoch, plan = None if epoch is None else whole_number("epoch", epoch, 0), self._for_this_rank()
+        self._start(plan, checkpoint.beginning(plan, self._dataset._next_epoch if epoch is None else epoch))
 
-    def _start(self, epoch_context: EpochContext, position: Position) -> None:
+    def _rank(self) -> Shard | None:
+        return own_shard()
+
+    def _for_this_rank(self) -> Plan:
+        if (rank := self._rank()) == self._plan.step.rank and not self._dataset._node.shards_itself:
+            return self._plan
+        return compile_plan(for_rank(self._dataset._node, rank), rank)
+
+    def _start(self, plan: Plan, start: Checkpoint) -> None:
+        self._dataset._next_epoch = start.epoch + 1
+        self.close()
+        self._plan, (epoch_context, position, _) = plan, start
         if self._plan.options.placement != "local" and not epoch_context.legacy_random:
             epoch_context = epoch_context._replace(script_seed=next_script_seed())
         self._run = run = Run(
             self._plan, epoch_context, position, self._dataset._tuned, self._dataset._warned, self._convert
         )
+        self._bookmark = Bookmark(plan, run, start)
         self._forget()
         closer = weakref.finalize(self, _close, weakref.ref(run))
         closer.atexit, self._forget = False, closer.detach
         if self._attachment is not None:
-            run.collector.attach(*self._attachment)
+            run.attach(*self._attachment)
+        if whole_script.is_measured():
+            source = next(step for step in plan.step.walk() if not step.node.internal)
+            whole_script.measure(self._dataset, source.label, run.collector)
         run.start()
 
     def __iter__(self) -> Self:
@@ -98,16 +112,19 @@ class Iterator:
         """Leaves the time inside a `with` block, such as validation, out of the loop's timings."""
         return nullcontext() if self._run is None else self._run.collector.clock.paused()
 
+    def track(self, result: Any) -> Any:
+        """Notes when a step's result, a JAX array or a future, is ready. Returns it at once."""
+        return result if self._run is None else self._run.collector.clock.track(result)
+
     def state_dict(self) -> dict[str, Any]:
         """Plain data from which any iterator of the same pipeline gives the elements not yet taken here."""
-        return checkpoint.saved(self._plan.step, *self._started().checkpoint())
+        self._started()
+        assert self._bookmark is not None
+        return self._bookmark.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict()`. The dataset's next epoch is then the one after the state's."""
-        epoch_context, position = checkpoint.loaded(self._plan.step, state)
-        self._dataset._begin_epoch(epoch_context.path[0])
-        self.close()
-        self._start(epoch_context, position)
+        self._start(plan := self._for_this_rank(), checkpoint.loaded(plan, state))
 
     def _subscribe(self, aggregator: Any, tag: str, rank: int | None) -> None:
         if self._plan.options.experimental_stats.aggregator is not None:
@@ -120,10 +137,44 @@ class Iterator:
         scope = Scope(aggregator._address, tag, self._plan.options.experimental_stats.counter_prefix)
         self._aggregator, self._attachment = aggregator, (scope, rank)
         if self._run is not None:
-            self._run.collector.attach(scope, rank)
+            self._run.attach(scope, rank)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("an Iterator cannot be pickled; pickle its dataset, or its state_dict()")
+
+
+class LoaderIterator(Iterator):
+    """The iterator of `to_torch()`, which keeps its loader informed."""
+
+    def __init__(
+        self,
+        dataset: _Dataset,
+        convert: Callable[[Any], Any],
+        rank: Shard | None,
+        on_start: Callable[[Bookmark | None], None],
+        on_element: Callable[[bool], None] | None,
+    ) -> None:
+        """`on_element` is called after each `next()`, with whether that gave an element."""
+        super().__init__(dataset, convert)
+        self._own_rank, self._on_start, self._on_element = rank, on_start, on_element
+
+    def _rank(self) -> Shard | None:
+        return self._own_rank
+
+    def _start(self, plan: Plan, start: Checkpoint) -> None:
+        super()._start(plan, start)
+        self._on_start(self._bookmark)
+
+    def __next__(self) -> Any:
+        if self._on_element is None:
+            return self._started().take()
+        try:
+            element = self._started().take()
+        except StopIteration:
+            self._on_element(False)
+            raise
+        self._on_element(True)
+        return element
 
 
 def _close(reference: "weakref.ref[Run]") -> None:

@@ -2,23 +2,28 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from raydata_stats.actors.ranks import own_shard
 from raydata_stats.api import arguments
 from raydata_stats.api.dataset import DEFAULT_CYCLE_LENGTH, Dataset
 from raydata_stats.api.transformations import parse_example_dataset
 from raydata_stats.engine.lazy_length import LazyLength
-from raydata_stats.engine.node import Node
+from raydata_stats.engine.node import Node, Sharding
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.csv.reader import CsvFormat
+from raydata_stats.formats.custom import CustomFormat
 from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Format
 from raydata_stats.formats.jsonl import JsonLinesFormat
 from raydata_stats.formats.parquet import ParquetFormat
 from raydata_stats.formats.partitions import partitions_of
-from raydata_stats.formats.paths import Finder
+from raydata_stats.formats.paths import Finder, with_ranges_expanded
+from raydata_stats.formats.tar import TarFormat
 from raydata_stats.formats.text import TextLineFormat
 from raydata_stats.formats.tfrecord import TFRecordFormat
 from raydata_stats.locations import absolute, is_url, shown
@@ -26,7 +31,7 @@ from raydata_stats.operators.stacking import objects
 from raydata_stats.options import AUTOTUNE
 from raydata_stats.sources.files import Files
 
-Shard = tuple[int, int] | None
+Shard = tuple[int, int] | str | None
 StorageOptions = Mapping[str, Any] | None
 
 
@@ -38,14 +43,41 @@ def _reading(
     name: str | None,
     storage_options: StorageOptions,
 ) -> Node:
-    """With enough files a shard is some of them, and otherwise some of the records of each."""
-    count, index = arguments.shard_of(shard)
+    sharding = arguments.sharding(shard)
     reads = 1 if reads is None else arguments.parallel_calls("num_parallel_reads", reads)
     options = arguments.storage_options(storage_options)
     fields = {"format": format, "storage_options": options, **arguments.common(name)}
+    if shard is None or isinstance(filenames, Dataset):
+        return _share(filenames, reads, fields, sharding)
+    if sharding.auto:  # the likely rank, so that no other's files are asked about
+        sharding = sharding._replace(shard=own_shard() or (1, 0))
+    shares = _Shares(filenames, reads, fields, sharding.shard)
+    return replace(shares(sharding.shard), sharding=sharding._replace(rebuild=shares))
+
+
+class _Shares:
+    """Makes any rank's reader, and remembers it: a folder is listed once, and not in each epoch."""
+
+    def __init__(self, filenames: Any, reads: int, fields: dict[str, Any], first: tuple[int, int]) -> None:
+        self._made = {first: _share(filenames, reads, fields, Sharding(first))}
+        self._reads, self._fields = reads, fields
+        many = isinstance(filenames, list | tuple | np.ndarray)  # the working directory may change
+        self._filenames = list(map(absolute, filenames)) if many else absolute(filenames)
+
+    def __call__(self, shard: tuple[int, int]) -> Node:
+        if shard not in self._made:
+            self._made[shard] = _share(self._filenames, self._reads, self._fields, Sharding(shard))
+        return self._made[shard]
+
+
+def _share(filenames: Any, reads: int, fields: dict[str, Any], sharding: Sharding) -> Node:
+    """With enough files a shard is some of them, and otherwise some of the records of each."""
+    (count, index), fields = sharding.shard, dict(fields)
+    format, options = fields["format"], fields["storage_options"]
     length = None
     if isinstance(filenames, Dataset):
         names = filenames.shard(count, index) if count > 1 else filenames
+        names = filenames.shard("auto") if sharding.auto else names
         fields["pattern"] = ""
     else:
         is_parquet = isinstance(format, ParquetFormat)
@@ -127,6 +159,50 @@ class TextLineDataset(Dataset):
         **reading: Any,
     ) -> None:
         format = TextLineFormat(compression_type=compression_type, **reading)
+        super().__init__(_reading(filenames, format, num_parallel_reads, shard, name, storage_options))
+
+
+class TarDataset(Dataset):
+    """The samples of WebDataset shards: dicts of `__key__`, and of the bytes under each extension.
+
+    A name may hold a range of numbers, as in `train-{000..127}.tar`.
+    """
+
+    def __init__(
+        self,
+        filenames: Any,
+        compression_type: str | None = None,
+        *,
+        num_parallel_reads: int | None = None,
+        shard: Shard = None,
+        storage_options: StorageOptions = None,
+        name: str | None = None,
+    ) -> None:
+        format, filenames = TarFormat(compression_type), with_ranges_expanded(filenames)
+        super().__init__(_reading(filenames, format, num_parallel_reads, shard, name, storage_options))
+
+
+class FileDataset(Dataset):
+    """What `read(file)` yields for each file, which it is given open, in binary and decompressed.
+
+    To report a damaged record and go on, it yields an exception in the record's place.
+    """
+
+    def __init__(
+        self,
+        filenames: Any,
+        read: Callable[[Any], Iterable[Any]],
+        compression_type: str | None = None,
+        *,
+        output_signature: Any = None,
+        num_parallel_reads: int | None = None,
+        shard: Shard = None,
+        storage_options: StorageOptions = None,
+        name: str | None = None,
+    ) -> None:
+        if not callable(read):
+            raise TypeError(f"read must be a function from a file to its records, not {read!r}")
+        format = CustomFormat(read, compression_type, arguments.signature(output_signature))
         super().__init__(_reading(filenames, format, num_parallel_reads, shard, name, storage_options))
 
 

@@ -1,23 +1,22 @@
-"""The commands and their options."""
+"""The commands and their options. Each imports what it needs, so that `run` starts its script at once."""
 
 import functools
+import math
+import os
 import sys
+import tempfile
 from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
-from typing import Any
+from contextlib import nullcontext, redirect_stdout, suppress
+from typing import TYPE_CHECKING, Any
 
 import click
-from rich.console import Console
 
-from raydata_stats.actors.start import join_ray
-from raydata_stats.api.aggregator import list_aggregators
-from raydata_stats.cli import live, output, profiling
-from raydata_stats.cli.snapshot_reader import SnapshotReader
-from raydata_stats.errors import Error
-from raydata_stats.report.diagnosis import diagnose
+from raydata_stats.cli import running
+from raydata_stats.errors import Error, NotFoundError
 from raydata_stats.report.formatting import printable
-from raydata_stats.stats.snapshot import Snapshot
-from raydata_stats.stats.summary import encode_summary
+
+if TYPE_CHECKING:
+    from raydata_stats.cli.snapshot_reader import SnapshotReader
 
 _FILE = click.Path(dir_okay=False, writable=True, allow_dash=True)
 _POSITIVE = click.FloatRange(0, min_open=True)
@@ -52,17 +51,20 @@ def _with_reader(command: Callable[..., None]) -> Callable[..., None]:
     @_plain_errors
     @functools.wraps(command)
     def run(name: str, address: str | None, tag: str | None, rank: int | None, **arguments: Any) -> None:
+        from raydata_stats.cli.snapshot_reader import SnapshotReader
+
         command(SnapshotReader(name, address, tag, rank), **arguments)
 
     return run
 
 
-def _print_diagnosis(snapshot: Snapshot, as_json: bool) -> None:
-    if as_json:
-        click.echo(output.diagnosis_json(diagnose(snapshot)))
-    else:
-        console = Console()
-        console.print(output.styled(diagnose(snapshot), console), soft_wrap=not console.is_terminal)
+def _share(_: Any, __: Any, text: str | None) -> float | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if text.endswith("%") and 0 <= (percent := float(text[:-1])) < math.inf:
+            return percent / 100
+    raise click.BadParameter(f"{text!r} is not a percentage, such as 10%")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -74,11 +76,87 @@ def main() -> None:
     """
 
 
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script", nargs=-1, required=True, metavar="SCRIPT [ARGS]...")
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@click.option("-o", "--output", "path", type=_FILE, help="Also write the HTML report.")
+@click.option(
+    "--save", type=click.Path(file_okay=False), help="Keep the statistics in this folder, for compare."
+)
+@_json
+@_plain_errors
+def run(script: tuple[str, ...], is_module: bool, path: str | None, save: str | None, as_json: bool) -> None:
+    """Run a script as it is, then print the diagnosis of its loaders.
+
+    SCRIPT is a Python file, or a launcher such as torchrun. Its output and exit code are its own, so the
+    diagnosis goes to standard error.
+    """
+    command = running.command_of(script, is_module)
+    if path not in (None, "-") and not os.path.isdir(os.path.dirname(os.path.abspath(str(path)))):
+        raise click.BadParameter(f"the folder of {path!r} does not exist", param_hint="-o")
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        if save is None
+        else nullcontext(save) as folder
+    ):
+        code = running.run(command, running.emptied(folder))
+        from raydata_stats.aggregation.state_folder import read_snapshot
+        from raydata_stats.cli import output
+
+        try:
+            snapshot = read_snapshot(folder)
+            click.echo(err=True)
+            output.print_diagnosis(snapshot, as_json, to_stderr=True)
+            if path:
+                output.write_report(snapshot, os.path.basename(script[0]), path)
+        except NotFoundError:
+            click.echo("No data: the script iterated over no DataLoader and no rs.Dataset.", err=True)
+        except (Error, OSError) as error:
+            click.echo(f"Error: {printable(str(error))}", err=True)
+    sys.exit(code)
+
+
+@main.command()
+@click.argument("before")
+@click.argument("after")
+@click.option("--tag", help="Only this tag.")
+@_address
+@_json
+@click.option("-o", "--output", "path", type=_FILE, help="Also write the comparison as a page.")
+@click.option(
+    "--fail-if-slower",
+    "most_slower",
+    metavar="N%",
+    callback=_share,
+    help="Exit with 3 if AFTER takes so much longer, beyond noise.",
+)
+@_plain_errors
+def compare(
+    before: str,
+    after: str,
+    tag: str | None,
+    address: str | None,
+    as_json: bool,
+    path: str | None,
+    most_slower: float | None,
+) -> None:
+    """Show what changed between two runs, each a NAME."""
+    from raydata_stats.cli import comparing
+    from raydata_stats.cli.snapshot_reader import SnapshotReader
+
+    readers = SnapshotReader(before, address, tag), SnapshotReader(after, address, tag)
+    if not comparing.compare(*readers, as_json, path, most_slower):
+        sys.exit(3)
+
+
 @main.command("list")
 @_address
 @_plain_errors
 def list_(address: str | None) -> None:
     """List the aggregators on a running Ray."""
+    from raydata_stats.actors.start import join_ray
+    from raydata_stats.api.aggregator import list_aggregators
+
     join_ray(address)
     for name in list_aggregators():
         click.echo(printable(name))
@@ -90,8 +168,11 @@ def list_(address: str | None) -> None:
 @click.option(
     "-o", "--output", "path", type=_FILE, help="Write a serialized TensorBoard Summary, or the JSON."
 )
-def summary(reader: SnapshotReader, as_json: bool, path: str | None) -> None:
+def summary(reader: "SnapshotReader", as_json: bool, path: str | None) -> None:
     """Print the histograms, scalars and counters."""
+    from raydata_stats.cli import output
+    from raydata_stats.stats.summary import encode_summary
+
     snapshot = reader.read_once()
     for gap in snapshot.gaps:
         click.echo(f"Gap: {printable(gap)}", err=True)
@@ -108,9 +189,11 @@ def summary(reader: SnapshotReader, as_json: bool, path: str | None) -> None:
 @main.command("diagnose")
 @_with_reader
 @_json
-def diagnose_(reader: SnapshotReader, as_json: bool) -> None:
+def diagnose_(reader: "SnapshotReader", as_json: bool) -> None:
     """Say which stage is slow and what to change."""
-    _print_diagnosis(reader.read_once(), as_json)
+    from raydata_stats.cli import output
+
+    output.print_diagnosis(reader.read_once(), as_json)
 
 
 @main.command()
@@ -119,8 +202,10 @@ def diagnose_(reader: SnapshotReader, as_json: bool) -> None:
 @click.option(
     "-n", "--frames", type=click.IntRange(1), help="Stop after so many. Default: never; 1 if piped."
 )
-def top(reader: SnapshotReader, interval: float, frames: int | None) -> None:
+def top(reader: "SnapshotReader", interval: float, frames: int | None) -> None:
     """Keep the diagnosis on screen, until Ctrl-C."""
+    from raydata_stats.cli import live
+
     with suppress(KeyboardInterrupt):
         live.top(reader, interval, frames)
 
@@ -130,8 +215,10 @@ def top(reader: SnapshotReader, interval: float, frames: int | None) -> None:
 @click.option(
     "-o", "--output", "path", type=_FILE, default="report.html", show_default=True, help="- is stdout."
 )
-def report(reader: SnapshotReader, path: str) -> None:
+def report(reader: "SnapshotReader", path: str) -> None:
     """Write a self-contained HTML report."""
+    from raydata_stats.cli import output
+
     output.write_report(reader.read_once(), reader.title, path)
 
 
@@ -141,8 +228,10 @@ def report(reader: SnapshotReader, path: str) -> None:
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=9464, show_default=True, help="0 picks a free one."
 )
-def serve(reader: SnapshotReader, host: str, port: int) -> None:
+def serve(reader: "SnapshotReader", host: str, port: int) -> None:
     """Serve Prometheus metrics, until Ctrl-C."""
+    from raydata_stats.cli import live
+
     with suppress(KeyboardInterrupt):
         live.serve(reader, host, port)
 
@@ -153,6 +242,8 @@ def serve(reader: SnapshotReader, host: str, port: int) -> None:
 @_plain_errors
 def delete(name: str, address: str | None) -> None:
     """Delete an aggregator from a running Ray."""
+    from raydata_stats.cli.snapshot_reader import SnapshotReader
+
     SnapshotReader(name, address).aggregator().delete()
     click.echo(f"Deleted {printable(name)}", err=True)
 
@@ -177,8 +268,10 @@ def profile(
 
     TARGET is module:function or file.py:function; the function returns a Dataset. Ctrl-C ends the run early.
     """
+    from raydata_stats.cli import output, profiling
+
     with redirect_stdout(sys.stderr):  # what the pipeline prints is no part of the answer
         snapshot = profiling.drain(profiling.build(target), limit, seconds, step)
-    _print_diagnosis(snapshot, as_json)
+    output.print_diagnosis(snapshot, as_json)
     if path:
         output.write_report(snapshot, target, path)

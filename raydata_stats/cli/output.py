@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from raydata_stats.report import tables
-from raydata_stats.report.diagnosis import Diagnosis
+from raydata_stats.report.diagnosis import Diagnosis, diagnose
 from raydata_stats.report.html.page import render_report
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.snapshot import Snapshot
@@ -17,7 +17,7 @@ from raydata_stats.stats.snapshot import Snapshot
 _STYLES = {
     r"(?m)^(\[.*\] )?(Input bound|Stuck):": "bold red",
     r"(?m)^(\[.*\] )?Not input bound:": "bold green",
-    r"(?m)^(Slowest stage|Straggler|Too little data|No data|Gap):": "bold",
+    r"(?m)^(Slowest stage|Straggler|Uneven ranks|Too little data|No data|Gap):": "bold",
     r"(?m)^Try .*?x faster": "green",
 }
 
@@ -28,6 +28,14 @@ def styled(diagnosis: Diagnosis, console: Console) -> Text:
     for pattern, style in _STYLES.items():
         text.highlight_regex(pattern, style)
     return text
+
+
+def print_diagnosis(snapshot: Snapshot, as_json: bool, to_stderr: bool = False) -> None:
+    if as_json:
+        click.echo(diagnosis_json(diagnose(snapshot)), err=to_stderr)
+    else:
+        console = Console(stderr=to_stderr)
+        console.print(styled(diagnose(snapshot), console), soft_wrap=not console.is_terminal)
 
 
 def summary_text(snapshot: Snapshot) -> str:

@@ -4,8 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from raydata_stats.actors.start import join_ray
-from raydata_stats.aggregation.state_file import read_snapshot
+from raydata_stats.aggregation.state_folder import read_snapshot
 from raydata_stats.api.aggregator import StatsAggregator
 from raydata_stats.errors import NotFoundError
 from raydata_stats.locations import shown
@@ -53,5 +52,7 @@ class SnapshotReader:
         return snapshot
 
     def aggregator(self) -> StatsAggregator:
+        from raydata_stats.actors.start import join_ray  # reading a file needs no Ray
+
         join_ray(self.address)
         return StatsAggregator._existing(self.name)

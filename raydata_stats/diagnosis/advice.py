@@ -13,7 +13,7 @@ from raydata_stats.stats.telemetry import RunStats, StageStats
 from raydata_stats.stats.traits import Trait
 
 _PARALLEL = {Trait.PARALLEL_CALLS, Trait.PARALLEL_READS, Trait.PARALLEL_DATASETS}
-_WORTHWHILE = 1.1
+WORTHWHILE = 1.1
 
 NextLimit = StageStats | Literal["cores", "loop"]
 
@@ -27,6 +27,9 @@ class Remedy(Enum):
     OVERLAP_LOOP = auto()
     BRIDGE_BURSTS = auto()
     CACHE = auto()
+    MORE_WORKERS = auto()
+    MORE_WORKERS_EACH_ITS_PART = auto()
+    KEEP_WORKERS = auto()
 
 
 @dataclass(frozen=True)
@@ -176,7 +179,7 @@ class Adviser:
         stage = load.stage
         before = [self.model.loads[name].stage for name in (stage.name, *self.model.upstream(stage.name))]
         cached = any(Trait.CACHES in other.stage.traits for other in self.model.loads.values())
-        if cached or any(Trait.UNCACHEABLE in other.traits for other in before):
+        if cached or any(Trait.UNCACHEABLE in other.traits or other.draws for other in before):
             return
         elements = float(stage.cardinality)
         if stage.cardinality == UNKNOWN_CARDINALITY and (stage.passes > 1 or self.run.finished):
@@ -196,7 +199,7 @@ def _next_limit(model: Model) -> NextLimit:
 
 
 def _worthwhile(changes: list[Change]) -> list[Change]:
-    return [change for change in changes if change.predicted_speedup >= _WORTHWHILE]
+    return [change for change in changes if change.predicted_speedup >= WORTHWHILE]
 
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from raydata_stats.diagnosis.runs import active, timed_elements
 from raydata_stats.engine.chunk import CHUNK_SECONDS
-from raydata_stats.stats.telemetry import RunStats, StageStats
+from raydata_stats.stats.telemetry import CUDA, TRACKED, RunStats, StageStats
 from raydata_stats.stats.traits import Trait
 
 CONSUMER = "consumer"
-_USABLE_CORES = 0.93  # the rest goes to Ray's own processes and to imperfect scheduling
+USABLE_CORES = 0.93  # the rest goes to Ray's own processes and to imperfect scheduling
 _CALL_SECONDS = 0.0006  # CPU time of one call to an actor, on each side
 _BYTES_PER_SECOND = 1.5e9  # packing or unpacking, on each side
 _ITEM_SECONDS = 1e-6
@@ -74,7 +74,7 @@ class Model:
     stall: float = 0.0
     """Waiting that no resource accounts for: bursts, and the latency of hand-offs."""
     overlapped: bool = False
-    """Whether a prefetch has been added after the last stage."""
+    """Whether the last stage works during the step: a prefetch has been added, or a device does the step."""
 
     @property
     def period(self) -> float:
@@ -168,12 +168,12 @@ class Model:
             if any(load.workers == "threads" for load in loads):
                 held = {load.stage.name: load.cpu for load in loads if load.holds_gil}
                 yield Limit(sum(held.values()), "gil", held)
-                cores = min(self.machine_cores, self.cores) * _USABLE_CORES
+                cores = min(self.machine_cores, self.cores) * USABLE_CORES
                 by_stage = {load.stage.name: load.cpu / max(cores, 1) for load in loads}
                 yield Limit(sum(by_stage.values()), "cores", by_stage)
 
     def _cores(self) -> Limit:
-        cores = self.cores * _USABLE_CORES
+        cores = self.cores * USABLE_CORES
         by_stage = {name: (load.cpu + load.overhead) / cores for name, load in self.loads.items()}
         seconds = sum(by_stage.values()) + self.loop_cpu / cores
         working = {name: part for name, part in by_stage.items() if not self.loads[name].stage.prefetches}
@@ -213,8 +213,9 @@ def measured(run: RunStats, ranks: int = 1) -> Model:
     cores = run.cores / ranks
     if run.placement == "local" and run.machine_cores > 1:  # the ranks may each have a machine
         cores = max(cores, min(in_use, run.cores))
-    free = max(cores * (1 - contention(run)), min(in_use / _USABLE_CORES, run.cores), 0.01)
+    free = max(cores * (1 - contention(run)), min(in_use / USABLE_CORES, run.cores), 0.01)
     model = Model(loads, run.consumer.stepping / elements, loop_cpu, free, run.machine_cores)
+    model = replace(model, overlapped=run.consumer.device in (CUDA, TRACKED))
     return _with_gil(model, period)
 
 
@@ -258,7 +259,7 @@ def _by_process(loads: Iterable[Load]) -> Iterable[list[Load]]:
     """The stages whose work is done inside each process."""
     groups = defaultdict(list)
     for load in loads:
-        if load.workers != "actors" and not load.stage.prefetches:
+        if load.workers not in ("actors", "workers") and not load.stage.prefetches:
             groups[load.process].append(load)
     return groups.values()
 

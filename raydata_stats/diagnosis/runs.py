@@ -5,14 +5,15 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from raydata_stats.stats.histogram import Histogram
-from raydata_stats.stats.telemetry import ConsumerStats, RunStats, StageStats
+from raydata_stats.stats.telemetry import UNSEEN, ConsumerStats, LineTime, RunStats, StageStats, TimelinePoint
 
 _Stats = TypeVar("_Stats", StageStats, ConsumerStats)
+_MOST_POINTS, _MOST_LINES = 100, 48
 
 _CUMULATIVE = {
     StageStats: "passes elements_in elements_out errors bytes_out bytes_read chunks work cpu runnable "
     "starved blocked handoff process_cpu startup warmup fill restarts",
-    ConsumerStats: "wall startup warmup waiting stepping paused delivered cpu",
+    ConsumerStats: "wall startup warmup waiting stepping paused delivered cpu passes",
 }
 
 
@@ -26,12 +27,22 @@ def waiting_share(run: RunStats) -> float:
 
 
 def timed_elements(run: RunStats) -> int:
-    """The elements that `active` time paid for: the first one is warm-up."""
-    return max(run.consumer.delivered - bool(run.consumer.warmup), 1)
+    """The elements that `active` time paid for: each pass's first is warm-up."""
+    return max(run.consumer.delivered - bool(run.consumer.warmup) * max(run.consumer.passes, 1), 1)
+
+
+def in_one_pass(run: RunStats) -> int:
+    """The elements that the run's longest pass has had at least."""
+    return run.consumer.delivered // max(run.consumer.passes, 1)
 
 
 def throughput(run: RunStats) -> float:
     return timed_elements(run) / active(run) if active(run) and run.consumer.delivered else 0.0
+
+
+def observed_rate(runs: list[RunStats]) -> float:
+    """The elements a second of ranks that run side by side."""
+    return sum(map(throughput, runs))
 
 
 def label(stage: StageStats) -> str:
@@ -60,6 +71,37 @@ def merged(runs: list[RunStats]) -> RunStats:
     return total
 
 
+def followed_by(first: RunStats, second: RunStats) -> RunStats:
+    """Two passes of one loop as one run."""
+    loop = first.consumer
+    later = [
+        replace(
+            point,
+            wall=point.wall + loop.wall,
+            delivered=point.delivered + loop.delivered,
+            waiting=point.waiting + loop.waiting,
+            stepping=point.stepping + loop.stepping,
+        )
+        for point in second.series
+    ]
+    series, span = list[TimelinePoint](), (loop.wall + second.consumer.wall) / _MOST_POINTS
+    for point in [*first.series, *later]:
+        if not series or point.wall // span > series[-1].wall // span:
+            series.append(point)
+    total = merged([second, first] if second.stages else [first, second])
+    return replace(
+        total, rank=second.rank, series=series, origin=first.origin, length=max(first.length, second.length)
+    )
+
+
+def added(first: StageStats, second: StageStats) -> StageStats:
+    return _sum(first, second, 1)
+
+
+def subtracted(first: StageStats, second: StageStats) -> StageStats:
+    return _sum(first, second, -1)
+
+
 def since(before: RunStats, now: RunStats) -> RunStats:
     """What happened between two moments. Histograms stay whole, and so does a stage that made nothing."""
     earlier = {stage.name: stage for stage in before.stages}
@@ -80,9 +122,30 @@ def _sum(first: _Stats, second: _Stats, sign: int) -> _Stats:
     if isinstance(first, StageStats) and isinstance(second, StageStats):
         combine = Counter.__add__ if sign > 0 else Counter.__sub__
         changes["used"] = dict(combine(Counter(first.used), Counter(second.used)))
+        if sign > 0:
+            changes["lines"], changes["sampled"] = (
+                _joined(first.lines, second.lines),
+                first.sampled + second.sampled,
+            )
+            changes["draws"], changes["memory"] = (
+                first.draws or second.draws,
+                max(first.memory, second.memory),
+            )
+    elif isinstance(first, ConsumerStats) and isinstance(second, ConsumerStats):
+        changes["device"] = (
+            first.device if first.device not in ("", UNSEEN) else second.device or first.device
+        )
     for name, value in vars(first).items():
         if sign > 0 and isinstance(value, Histogram):
             changes[name] = Histogram()
             changes[name].merge(value)
             changes[name].merge(getattr(second, name))
     return replace(first, **changes)
+
+
+def _joined(first: list[LineTime], second: list[LineTime]) -> list[LineTime]:
+    lines: dict[tuple[str, ...], LineTime] = {}
+    for line in (*first, *second):
+        key = line.function, line.location, line.call
+        lines[key] = lines[key].plus(line) if key in lines else line
+    return sorted(lines.values(), key=lambda line: -line.seconds)[:_MOST_LINES]

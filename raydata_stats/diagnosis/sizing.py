@@ -9,7 +9,7 @@ from raydata_stats.stats.telemetry import RunStats
 ACTOR_BYTES = 80e6
 _MEMORY_SHARE = 0.25
 _ASSUMED_MEMORY = 4e9
-_NEAR_ENOUGH = 1.04
+NEAR_ENOUGH = 1.04
 
 
 def memory_budget(run: RunStats) -> float:
@@ -28,7 +28,7 @@ def fewest_calls(model: Model, ceilings: dict[str, int], headroom: float = 1.0) 
         load = model.loads[name]
         own = load.cpu + (load.own - load.cpu) * headroom  # only waiting gains from spare workers
         model = model.changed(name, parallelism=min(ceiling, MAX_PARALLEL_CALLS), own=own)
-    target = model.period * _NEAR_ENOUGH
+    target = model.period * NEAR_ENOUGH
     for name in ceilings:
         low, high = 1, model.loads[name].parallelism
         while low < high:

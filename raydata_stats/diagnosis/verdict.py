@@ -5,11 +5,22 @@ from enum import Enum, auto
 from statistics import median
 from typing import NamedTuple
 
+from raydata_stats.diagnosis import dataloader
 from raydata_stats.diagnosis.advice import Adviser, Change, can_be_parallel
+from raydata_stats.diagnosis.growth import Growth, growing
+from raydata_stats.diagnosis.hotspots import Hotspot, hotspots
 from raydata_stats.diagnosis.model import Load, Model, calibrated, contention, measured, observed_period
-from raydata_stats.diagnosis.runs import active, label, merged, plan_of, timed_elements, waiting_share
+from raydata_stats.diagnosis.runs import (
+    active,
+    in_one_pass,
+    label,
+    merged,
+    plan_of,
+    timed_elements,
+    waiting_share,
+)
 from raydata_stats.diagnosis.sizing import burst_source
-from raydata_stats.stats.telemetry import RunStats, StageStats
+from raydata_stats.stats.telemetry import DATALOADER, UNSEEN, RunStats, StageStats
 from raydata_stats.stats.traits import Trait
 
 INPUT_BOUND = 0.15  # the waiting share from which a loop counts as input bound
@@ -96,6 +107,23 @@ class Verdict:
         return self.slowest.load.stage if self.slowest else None
 
     @property
+    def hotspots(self) -> list[Hotspot]:
+        return hotspots(self.bottleneck) if self.bottleneck else []
+
+    @property
+    def is_upper_bound(self) -> bool:
+        """Whether a device may have been busy while the loop waited."""
+        return any(run.consumer.device == UNSEEN for run in self.runs)
+
+    @property
+    def growing(self) -> list[tuple[int | None, Growth]]:
+        """With the rank. Each process is named once."""
+        found = {
+            each.stages[0].name: (run.rank, each) for run in reversed(self.runs) for each in growing(run)
+        }
+        return list(found.values())
+
+    @property
     def harsh_filters(self) -> list[StageStats]:
         """Those that drop nearly everything."""
         return [
@@ -105,6 +133,17 @@ class Verdict:
             and stage.elements_in >= 100
             and stage.elements_out <= 0.05 * stage.elements_in
         ]
+
+    @property
+    def uneven_ranks(self) -> dict[int, list[int]]:
+        """If the ranks' epochs differ in length, those whose length is known, by length."""
+        ranked = [(run.rank, run) for run in self.runs if run.rank is not None]
+        ends: dict[int, list[int]] = {}
+        for rank, run in ranked:
+            if run.length >= 0:
+                ends.setdefault(run.length, []).append(rank)
+        longest = max((run.length if run.length >= 0 else in_one_pass(run) for _, run in ranked), default=0)
+        return dict(sorted(ends.items())) if ends and min(ends) < longest else {}
 
     @property
     def restarts(self) -> int:
@@ -131,7 +170,9 @@ def judge(tag: str, runs: list[RunStats]) -> Verdict:
     verdict = Verdict(tag, runs, total, measured(total, len(runs)))
     verdict.enough_data = any(map(_enough_data, runs))
     verdict.straggler = _straggler(runs)
-    if verdict.input_bound and verdict.pacesetter.stages:
+    if total.placement == DATALOADER:
+        _judge_dataloader(verdict)
+    elif verdict.input_bound and verdict.pacesetter.stages:
         verdict.slowest, verdict.changes = _slowest_and_changes(verdict.pacesetter, len(runs))
     verdict.stuck = [stuck for run in runs for stuck in _stuck_stages(run)][::-1]
     for stage, _ in verdict.stuck:  # a change to any other stage would not help
@@ -139,6 +180,27 @@ def judge(tag: str, runs: list[RunStats]) -> Verdict:
             each for each in verdict.changes if each.stage and label(each.stage) == label(stage)
         ]
     return verdict
+
+
+def _judge_dataloader(verdict: Verdict) -> None:
+    run, ranks = verdict.pacesetter, len(verdict.runs)
+    if not run.stages:
+        return
+    model = measured(run, ranks)
+    if verdict.input_bound and dataloader.explains_the_wait(run, model):
+        verdict.changes += dataloader.more_workers(run, model, ranks)
+        load = max(model.loads.values(), key=lambda load: load.own)
+        obstacle = None if verdict.changes or not load.workers else _obstacle(load, parallel=True)
+        verdict.slowest = SlowestStage(
+            load,
+            load.stage.own_time.mean,
+            min(_busy_share(run, model, load.stage), 1),
+            False,
+            False,
+            obstacle,
+        )
+    verdict.changes += dataloader.lasting_workers(run, model)
+    verdict.changes.sort(key=lambda change: -change.predicted_speedup)
 
 
 def time_shares(run: RunStats, model: Model, stage: StageStats) -> TimeShares:
@@ -202,8 +264,8 @@ def _slowest_and_changes(run: RunStats, ranks: int) -> tuple[SlowestStage | None
     return slowest, changes
 
 
-def _obstacle(load: Load) -> Obstacle | None:
-    if not can_be_parallel(load.stage) and load.own > load.handoff:
+def _obstacle(load: Load, parallel: bool = False) -> Obstacle | None:
+    if not (parallel or can_be_parallel(load.stage)) and load.own > load.handoff:
         return Obstacle.SEQUENTIAL
     return Obstacle.FULL_CORES if load.cpu > load.own / 2 else None
 

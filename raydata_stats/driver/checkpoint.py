@@ -2,18 +2,62 @@
 
 import copy
 import difflib
+import json
+import secrets
 from collections.abc import Mapping
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
-from raydata_stats.engine.chunk import Position
-from raydata_stats.engine.history import History
-from raydata_stats.engine.node import Step
+from raydata_stats.driver.other_ranks import on_this_rank
+from raydata_stats.driver.run import Run
+from raydata_stats.engine.chunk import START, Position
+from raydata_stats.engine.history import BY_RANK, History
+from raydata_stats.engine.node import Shard, Step
 from raydata_stats.engine.stream import EpochContext
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.plan.shards import shards_of, with_shards
+from raydata_stats.plan.steps import Plan, compile_plan
 
 VERSION = 2
-"""Format 1 has no failures or `legacy_random`, and its positions and savepoints lack their last fields."""
+"""Format 1 has only the first six keys, and its positions and savepoints lack their last fields."""
 _MARK = "raydata_stats_checkpoint"
+
+
+class Checkpoint(NamedTuple):
+    epoch_context: EpochContext
+    position: Position
+    errors: int = 0
+    """Those that the loop has got in this epoch."""
+
+    @property
+    def epoch(self) -> int:
+        return self.epoch_context.path[0]
+
+
+class Bookmark(NamedTuple):
+    """Gives the state of a run, also after it has ended."""
+
+    plan: Plan
+    run: Run
+    start: Checkpoint
+
+    @property
+    def epoch(self) -> int:
+        return self.start.epoch
+
+    def state(self, unused: int = 0) -> dict[str, Any]:
+        """With `unused` 1, as it was before the last element was taken."""
+        epoch_context, position, errors = self.run.checkpoint(unused)
+        return saved(self.plan, Checkpoint(epoch_context, position, self.start.errors + errors))
+
+
+def beginning(plan: Plan, epoch: int) -> Checkpoint:
+    return Checkpoint(EpochContext(secrets.randbits(63), (epoch,), plan.step.facts()), START)
+
+
+def as_text(state: Mapping[str, Any]) -> dict[str, str]:
+    """`torch.distributed.checkpoint` stores each key apart, and loads only those that a fresh state has."""
+    return {_MARK: json.dumps(state, default=lambda numpy_scalar: numpy_scalar.item())}
 
 
 def _identities(step: Step) -> list[str]:
@@ -29,20 +73,30 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def saved(step: Step, epoch_context: EpochContext, position: Position) -> dict[str, Any]:
+def saved(plan: Plan, checkpoint: Checkpoint) -> dict[str, Any]:
+    epoch_context = checkpoint.epoch_context
     return {
         _MARK: VERSION,
-        "pipeline": _identities(step),
+        "pipeline": _identities(plan.step),
         "seed": epoch_context.seed,
         "epoch": epoch_context.path[0],
         "facts": dict(epoch_context.facts),
-        "position": _plain(position),
+        "position": _plain(checkpoint.position),
         "failures": _plain(epoch_context.history.listed()),
         "legacy_random": epoch_context.legacy_random,
+        "errors": checkpoint.errors,
+        "shards": shards_of(plan.node),
+        "rank": plan.step.rank,
     }
 
 
-def loaded(step: Step, state: Any) -> tuple[EpochContext, Position]:
+def loaded(plan: Plan, state: Any) -> Checkpoint:
+    """The state may be from another rank's shard of the same pipeline."""
+    if isinstance(state, Mapping) and isinstance(state.get(_MARK), str):
+        try:
+            state = json.loads(state[_MARK])
+        except ValueError as error:
+            raise InvalidArgumentError(f"this state is damaged: {error!r}") from None
     if not isinstance(state, Mapping) or _MARK not in state:
         raise InvalidArgumentError("this is not a state that Iterator.state_dict() returned")
     if state[_MARK] not in range(1, VERSION + 1):
@@ -59,9 +113,28 @@ def loaded(step: Step, state: Any) -> tuple[EpochContext, Position]:
         epoch_context = EpochContext(
             int(state["seed"]), (int(state["epoch"]),), dict(state["facts"]), history, legacy_random=legacy
         )
+        errors, shards = int(state.get("errors", 0)), list(map(_shard, state.get("shards", ())))
+        rank = _shard(state.get("rank") or (1, 0))
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidArgumentError(f"this state is damaged: {error!r}") from None
-    if theirs != (ours := _identities(step)):
+    own, as_saved = shards_of(plan.node), plan
+    if len(shards) != len(own):
+        shards = own
+    elif shards != own:
+        as_saved = compile_plan(with_shards(plan.node, shards))
+    if theirs != (ours := _identities(as_saved.step)):
         lines = "\n".join(line for line in difflib.ndiff(theirs, ours) if not line.startswith("?"))
         raise InvalidArgumentError(f"this state is from a different pipeline (- saved, + here):\n{lines}")
-    return epoch_context, position
+    if any(name.endswith(BY_RANK) for name in position.marks):
+        shards, own = [*shards, rank], [*own, plan.step.rank or (1, 0)]
+    if shards == own:
+        return Checkpoint(epoch_context, position, errors)
+    ranks = prod(count for count, _ in shards), prod(count for count, _ in own)
+    return Checkpoint(*on_this_rank(plan.step, epoch_context, position, errors, ranks))
+
+
+def _shard(stored: Any) -> Shard:
+    count, index = map(int, stored)
+    if not 0 <= index < count:
+        raise ValueError(f"there is no shard {stored}")
+    return count, index

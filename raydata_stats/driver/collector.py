@@ -4,10 +4,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import datetime
 
-from raydata_stats.actors.aggregator_client import client_at
+from raydata_stats.actors.client import client_at
 from raydata_stats.driver import reporting
 from raydata_stats.driver.loop_clock import LoopClock
+from raydata_stats.driver.origin import origin
 from raydata_stats.stats.ledger import STATISTICS, Key, Ledger, Scope, commit
 from raydata_stats.stats.run_length import Numbers, concatenated
 from raydata_stats.stats.telemetry import RunStats, StageStats, TimelinePoint
@@ -35,6 +37,8 @@ class StatsCollector:
         self._description, self._settle, self._stages = description, settle, stages
         self._scopes, self._delimiter = list(scopes), delimiter
         self._default: Scope | None = None
+        self._observer: tuple[reporting.Reporter, Callable[[RunStats], RunStats]] | None = None
+        self._began = datetime.now()
         self._reporters: dict[tuple[str, str], reporting.Reporter] = {}
         self.items = 0
         """How many items' entries have been added."""
@@ -48,7 +52,7 @@ class StatsCollector:
 
     @property
     def watched(self) -> bool:
-        return bool(self._default or self._scopes)
+        return bool(self._default or self._scopes or self._observer)
 
     def attach(self, scope: Scope, rank: int | None) -> None:
         """From the next element on, `scope` takes the entries that have none, and the telemetry."""
@@ -56,6 +60,10 @@ class StatsCollector:
         with self._lock:
             self._commit()
             self._default, self._description.rank = scope, rank
+
+    def observe(self, scope: Scope, rank: int | None, changed: Callable[[RunStats], RunStats]) -> None:
+        """`scope` gets the telemetry as `changed` makes it, whoever else gets that and the entries."""
+        self._observer = reporting.Reporter(client_at(scope.address), scope.tag, rank), changed
 
     def add(self, ledger: Ledger, delivered: int, first: int = 0) -> None:
         """Adds the entries of the items from number `first` on, unless they have been added."""
@@ -130,16 +138,22 @@ class StatsCollector:
             return replace(run, series=self._timeline.extended(run))
 
     def collect(self, telemetry: bool) -> list[reporting.Reporter]:
+        if telemetry and self.watched and not self._description.origin:
+            self._description.origin = origin(self._began, self._description.machine_cores)
         run = self.telemetry(True) if telemetry and self.watched else None
         self._settle()
         with self._lock:
             self._commit()
             # Another thread may have finished the run meanwhile.
-            if run is not None and self.watched and run.finished == self._description.finished:
-                self._reporter(self._outermost()[-1]).set_telemetry(run)
-            return list(self._reporters.values())
+            if run is not None and run.finished == self._description.finished:
+                for scope in self._outermost()[-1:]:
+                    self._reporter(scope).set_telemetry(run)
+                if self._observer:
+                    self._observer[0].set_telemetry(self._observer[1](run))
+            return [*self._reporters.values(), *(self._observer[:1] if self._observer else ())]
 
     def tick(self) -> None:
+        self.clock.look_for_devices()
         if time.monotonic() - self._reported_at >= REPORT_SECONDS:
             self._reported_at = time.monotonic()
             self.clock.fold()
@@ -156,6 +170,7 @@ class StatsCollector:
         with self._lock:
             self._settle, self._stages = lambda: None, lambda _: []  # these refer to the run and its data
             self._reporters, self._scopes, self._default = {}, [], None  # they keep an aggregator alive
+            self._observer = None
 
 
 class _Timeline:
@@ -173,6 +188,7 @@ class _Timeline:
         loop = run.consumer
         if run.finished or self.is_due(loop.wall):
             point = TimelinePoint(loop.wall, loop.delivered, loop.waiting, loop.stepping)
+            point.memory = {stage.memory_owner: stage.memory for stage in run.stages if stage.memory}
             for stage in run.stages:
                 fill, taken = self._filled.get(stage.name, (0.0, 0))
                 if stage.capacity and stage.elements_out > taken:

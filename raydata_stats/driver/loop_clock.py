@@ -3,19 +3,40 @@
 import copy
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.stats.telemetry import ConsumerStats
+from raydata_stats.driver.device import CudaWaits, TrackedResults, cuda_in_use, other_device_in_use
+from raydata_stats.stats.telemetry import CUDA, TRACKED, UNSEEN, ConsumerStats
+
+_running: "weakref.WeakSet[LoopClock]" = weakref.WeakSet()
+_running_lock = threading.RLock()
+
+
+class _InStep(NamedTuple):
+    """Another loop of this thread, as it was when this one began."""
+
+    clock: "weakref.ref[LoopClock]"
+    stamps: int
+    stepping: float
+    cpu: float
+
+
+def _ignore(_: float) -> None:
+    """Stands for stamping, once a clock has stopped."""
 
 
 class LoopClock:
-    """The loop appends the time to `stamps` as it enters and leaves `next()`. The rest is done later."""
+    """The loop gives the time to `enter` and `leave` as it does so with `next()`. The rest is done later."""
 
     def __init__(self) -> None:
         self.stamps: list[float] = []
+        self.enter: Callable[[float], None] = self.stamps.append
+        self.leave: Callable[[float], None] = self.stamps.append
         self.delivered = 0
         self._stats = ConsumerStats()
         self._began = self._last = time.perf_counter()
@@ -25,10 +46,43 @@ class LoopClock:
         self._stopped = False
         self._lock = threading.RLock()  # a signal handler may read the statistics
         self._open = 0.0  # the part of the present wait or step that lies before `_last`
+        self._cuda: CudaWaits | None = None
+        self._tracked = TrackedResults()
+        self._unseen_device = False
+        self._thread = threading.get_ident()
+        with _running_lock:
+            others = [clock for clock in _running if clock._thread == self._thread]
+            _running.add(self)
+        self._around = [each for each in (clock._in_step() for clock in others) if each.stamps % 2 == 0]
 
     def warmed(self) -> None:
         """Called after the first element."""
         self._cpu_mark = time.process_time()
+        self.look_for_devices()
+
+    def look_for_devices(self) -> None:
+        with self._lock:
+            if self._cpu_mark is None or self._stopped or self._cuda:
+                return
+            if cuda := cuda_in_use():
+                self._cuda = CudaWaits(cuda, self.stamps.append)
+                self.enter, self.leave = self._cuda.enter, self._cuda.leave
+
+    def track(self, result: Any) -> Any:
+        """Notes when a step's result is ready, and returns it at once."""
+        self._tracked.add(result)
+        return result
+
+    def ended_workers(self) -> None:
+        """The present wait was for a DataLoader to end its workers, and so counts with starting them."""
+        with self._lock:
+            self._advance()
+            if self._folded > 1 and self._folded % 2 and not self._stopped:
+                spent, self._open = min(self._open, self._stats.waiting), 0.0
+                self._stats.waiting, self._stats.startup = (
+                    self._stats.waiting - spent,
+                    self._stats.startup + spent,
+                )
 
     def note(self, inside: bool) -> None:
         """Stamps the time unless the stamps already say so. An interrupt may have cost the loop one."""
@@ -38,6 +92,7 @@ class LoopClock:
 
     def after_fork(self) -> None:
         self._lock, self._stopped = threading.RLock(), True
+        self.enter = self.leave = _ignore
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -54,8 +109,29 @@ class LoopClock:
 
     def stop(self) -> None:
         with self._lock:
+            if self._stopped:
+                return
             self._advance()
-            self._stopped = True
+            self._stopped, self.enter, self.leave = True, _ignore, _ignore
+            self._tracked.stop(self._last, self._stats.waiting)
+        with _running_lock:
+            _running.discard(self)
+        for began in self._around:
+            if (outer := began.clock()) is not None:
+                outer._leave_out(began)
+
+    def _in_step(self) -> _InStep:
+        with self._lock:
+            self._advance()
+            return _InStep(weakref.ref(self), self._folded, self._stats.stepping, self._stats.cpu)
+
+    def _leave_out(self, since: _InStep) -> None:
+        """A pass that began and ended within one of this loop's steps, as validation does, was a pause."""
+        with self._lock:
+            now, stats = self._in_step(), self._stats
+            if now.stamps == since.stamps and (spent := now.stepping - since.stepping) > 0:
+                stats.stepping, stats.paused, stats.cpu = since.stepping, stats.paused + spent, since.cpu
+                self._open = max(self._open - spent, 0.0)
 
     @property
     def age(self) -> float:
@@ -69,7 +145,17 @@ class LoopClock:
         with self._lock:
             self._advance()
             self._stats.delivered = self.delivered
-            return copy.deepcopy(self._stats)
+            stats, hidden = copy.deepcopy(self._stats), 0.0
+            if self._tracked:
+                stats.device, hidden = TRACKED, min(self._tracked.hidden, stats.waiting)
+                backlog = self._tracked.backlog(self._last)
+                stats.wall, stats.stepping = stats.wall + backlog, stats.stepping + backlog
+            elif self._cuda and (share := self._cuda.hidden_share) is not None:
+                stats.device, hidden = CUDA, share * stats.waiting
+            elif self._unseen_device or cuda_in_use() or other_device_in_use():
+                stats.device, self._unseen_device = UNSEEN, True
+            stats.waiting, stats.stepping = stats.waiting - hidden, stats.stepping + hidden
+            return stats
 
     def _advance(self) -> None:
         """Accounts for all time up to now."""
@@ -92,6 +178,8 @@ class LoopClock:
         waits, steps = (number % 2 == 1) & (number > 1), (number % 2 == 0) & (number > 0)
         stats.startup += float(spans[number == 0].sum())
         stats.warmup += float(spans[number == 1].sum())
+        if self._tracked:
+            self._tracked.advance(times, stats.waiting + np.append(0.0, (spans * waits).cumsum()))
         stats.waiting += float(spans[waits].sum())
         stats.stepping += float(spans[steps].sum())
         spans[0] += self._open

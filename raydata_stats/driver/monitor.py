@@ -1,6 +1,5 @@
 """The thread beside a loop, which does whatever must not hold the loop up."""
 
-import atexit
 import os
 import queue
 import threading
@@ -8,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import raydata_stats.driver.reporting  # noqa: F401  (its exit hook must run after the one below)
+from raydata_stats.actors import exit_hooks
+from raydata_stats.driver import device  # noqa: F401  (and so must this one's)
 
 TICK_SECONDS = 0.25
 _FINISH_SECONDS = 5.0
@@ -71,7 +72,7 @@ def show(error: Exception) -> None:
     threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, None)))
 
 
-@atexit.register
+@exit_hooks.register
 def _stop_all() -> None:
     for monitor in list(_live):
         monitor.stop()

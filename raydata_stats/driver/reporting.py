@@ -1,6 +1,5 @@
 """Sending totals and telemetry to an aggregator, without ever holding up the elements."""
 
-import atexit
 import dataclasses
 import itertools
 import os
@@ -11,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
-from raydata_stats.actors.aggregator_client import AggregatorClient, PendingAnswer, all_clients
-from raydata_stats.actors.start import ray_session
+from raydata_stats.actors import exit_hooks
+from raydata_stats.actors.client import AggregatorClient, PendingAnswer, all_clients
 from raydata_stats.aggregation.mergeable_totals import MergeableTotals
 from raydata_stats.aggregation.protocol import Receipt, Report, ReportPart, to_text
 from raydata_stats.errors import Error, InvalidArgumentError
@@ -216,17 +215,27 @@ def _errors_as_warnings(client: AggregatorClient) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if ray_session() or not client.was_reached:  # the user knows if they have shut Ray down
+        if not client.was_shut_down:
             client.warn(f"{error}. The run goes on without it.")
 
 
-@atexit.register  # after Ray's own hook, and so run before it
+@exit_hooks.register
 def _finish_all() -> None:
     """Keeps the statistics of a script that ends in mid-run, and saves them before its Ray goes."""
-    if ray_session():
-        with suppress(Exception):
+    with suppress(Exception):
+        if clients := [client for client in all_clients() if not client.was_shut_down]:
             for reporter in _collect(None, telemetry=True):
                 reporter.finish()
-            for client in all_clients():
-                if client.has_storage and not client.stalled_for():
-                    flush(client, None)
+        for client in clients:
+            if client.has_storage and not client.stalled_for():
+                flush(client, None)
+
+
+def _after_fork() -> None:
+    """The parent reports its runs itself."""
+    global _collectors, _collectors_lock
+    _collectors, _collectors_lock = weakref.WeakSet(), threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -8,6 +8,7 @@ import warnings
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from raydata_stats.actors.ranks import default_rank
@@ -22,6 +23,7 @@ from raydata_stats.engine.interrupts import LoopWait
 from raydata_stats.engine.stream import Cancelled, EpochContext
 from raydata_stats.errors import DeadlineExceededError, FailedPreconditionError
 from raydata_stats.plan.steps import Plan
+from raydata_stats.stats.ledger import Scope
 from raydata_stats.stats.telemetry import RunStats
 
 _TUNE_SECONDS = 0.45
@@ -69,17 +71,24 @@ class Run:
         self._supervisor = supervisor = Supervisor(plan, tuned, self._monitor.wake, self._warn)
         self._stall = StallWatch(supervisor.stages, lambda: supervisor.rebuilding, plan.options.timeout)
         supervisor.description.run, supervisor.description.rank = os.urandom(8).hex(), default_rank()
+        supervisor.description.length = plan.step.cardinality
         delimiter = plan.options.experimental_stats.delimiter
         self.collector = StatsCollector(
             supervisor.description, self._settle, supervisor.stages, plan.scopes, delimiter
         )
-        self._stamp: Callable[[float], None] = self.collector.clock.stamps.append
+        self._clock = self.collector.clock
         self._tunes = any(step.node.autotuned for step in plan.step.walk())
         self._tuned_from: RunStats | None = None
         self._tuned_at = 0.0
         _runs.add(self)
 
+    def attach(self, scope: Scope, rank: int | None) -> None:
+        self.collector.attach(scope, rank)
+        self._supervisor.sample()
+
     def start(self) -> None:
+        if self.collector.watched:
+            self._supervisor.sample()
         self._monitor.start()
         try:
             if not self._before.ended:
@@ -94,7 +103,7 @@ class Run:
         """The next element. Raises `StopIteration` at the end, and once closed."""
         with self._taking:
             try:
-                self._stamp(time.perf_counter())
+                self._clock.enter(time.perf_counter())
                 index = self._used
                 if index >= self._plain:
                     index = self._advance()
@@ -103,7 +112,7 @@ class Run:
                 element, items[index] = items[index], None
                 if self._convert is not None:
                     element = self._convert(element)
-                self._stamp(time.perf_counter())
+                self._clock.leave(time.perf_counter())
                 return element
             except BaseException:
                 self._plain = 0
@@ -130,6 +139,7 @@ class Run:
             return index
         self._used += 1
         if items[index] is END:
+            self._supervisor.description.length = self.used - 1
             self.close()
             raise StopIteration
         raise items[index].exception()
@@ -181,21 +191,35 @@ class Run:
                 others = bisect_left(self._breaks, stop) - bisect_left(self._breaks, start)
                 self.collector.add(ledger, stop - start - others, settled)
 
-    def position(self) -> Position:
+    @property
+    def used(self) -> int:
+        """The items that the loop has taken in this epoch."""
+        return self._before.used + self._used
+
+    def take_end(self) -> None:
+        """If the end is the next item, uses it."""
+        with self._taking, suppress(StopIteration):
+            if self._used == len(self._items) and not self._closed:
+                self._pull()
+            if self._items[self._used : self._used + 1] and self._items[self._used] is END:
+                self.take()
+
+    def position(self, unused: int = 0) -> Position:
         with self._settling:
-            used = self._used
+            used = max(self._used - unused, 0)
             return self._chunk.position(self._before, used) if used else self._before
 
     def _with_history(self) -> EpochContext:
         return self.checkpoint()[0]
 
-    def checkpoint(self) -> tuple[EpochContext, Position]:
-        """All that it takes to go on from where the loop is."""
+    def checkpoint(self, unused: int = 0) -> tuple[EpochContext, Position, int]:
+        """All that it takes to go on from where the loop is, and how many errors the loop has got."""
         with self._settling:
-            position = self.position()
+            position = self.position(unused)
             self._settle()
             history = History.of(self._failures.needed_at(position), position.marks)
-        return self._epoch_context._replace(history=history), position
+            errors = max(self.collector.items - self.collector.clock.delivered - position.ended, 0)
+        return self._epoch_context._replace(history=history), position, errors
 
     def close(self) -> None:
         self._closed, self._plain = True, 0
@@ -206,7 +230,7 @@ class Run:
 
     def _after_fork(self) -> None:
         """The threads that held the locks are not in this process."""
-        self._taking, self._settling, self._stamp = threading.RLock(), threading.RLock(), lambda _: None
+        self._taking, self._settling = threading.RLock(), threading.RLock()
         self.collector.after_fork()
         if not self._supervisor.after_fork() and not self._closed:
             self._broken, self._plain = FailedPreconditionError(_FORKED), 0
@@ -240,7 +264,6 @@ class Run:
             self._supervisor.stop(self.collector.watched)
         finally:
             self.collector.finish()
-            self._stamp = lambda _: None
 
 
 def _after_fork() -> None:

@@ -53,7 +53,8 @@ def _cause(stages: list[StageStats], before: dict[str, int], waited: float) -> s
     if stuck := [stage for stage in stages if stage.stuck >= min(_STUCK_SECONDS, waited / 2)]:
         parents = {stage.parent for stage in stuck}
         stage = max(stuck, key=lambda stage: (stage.name not in parents, stage.stuck))
-        causes.append(f"{_located(stage)} has been stuck for {stage.stuck:.1f} s")
+        where = f", in {stage.stack[-1]}" if stage.stack else ""
+        causes.append(f"{_located(stage)} has been stuck for {stage.stuck:.1f} s{where}")
     if causes or not stages:
         return ", and ".join(causes) or "no stage answers"
     moving = {stage.name for stage in stages if stage.elements_out > before.get(stage.name, 0)}

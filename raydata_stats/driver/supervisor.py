@@ -8,12 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from raydata_stats.actors import cluster
+from raydata_stats.actors.client import client_at
 from raydata_stats.actors.deployment import Deployment, SerializedPlan
 from raydata_stats.actors.jobs import ActorTelemetry, connect
 from raydata_stats.actors.leased_handle import SHUT_DOWN
 from raydata_stats.actors.plan_serialization import compile_inner
-from raydata_stats.actors.start import ensure_ray, find_ray, ray_session
-from raydata_stats.driver.memory import available_memory
+from raydata_stats.actors.start import ensure_ray, ray_session
+from raydata_stats.driver.machine import available_memory, usable_cores
 from raydata_stats.driver.monitor import show
 from raydata_stats.engine.chunk import Chunk, Position
 from raydata_stats.engine.executor import Executor, Settings
@@ -30,6 +31,7 @@ from raydata_stats.stats.telemetry import RunStats, StageStats
 
 _RECENT_SECONDS = 30.0
 _JOIN_SECONDS = 1.0
+_STACK_AFTER = 2.0  # seconds
 _MOST_STARTS = 100  # in a row, in each of which some actor died
 
 _inherited: list[object] = []
@@ -60,6 +62,8 @@ class _Attempt:
             stage.handoff += sum(telemetry.handoff.get(name, 0.0) for telemetry in reports)
             stage.process_cpu += sum(telemetry.cpu.get(name, 0.0) for telemetry in reports)
             stage.startup += startup.get(name, 0.0)
+            if fresh and self.deployment and stage.workers == "actors" and stage.stuck >= _STACK_AFTER:
+                stage.stack = self.deployment.workers_stack(name)
         return {**self.earlier_telemetry, **stages}
 
 
@@ -97,8 +101,9 @@ class Supervisor:
         self._error: BaseException | None = None
         self._undisturbed = False  # whether a chunk has come, and nothing has died since
         self._session = ""
+        self._sampled = self._stopped = False
         self._deaths: list[tuple[str, int, float]] = []  # the stage, the consumer's position, the time
-        cores = cluster.machine_cores()
+        cores = usable_cores()
         self.description = RunStats(
             "",
             placement=plan.options.placement,
@@ -111,8 +116,8 @@ class Supervisor:
         if self._serialized is not None:
             ensure_ray()
             self._session = ray_session()
-        elif self._plan.scopes:  # an unpickled dataset may be the first thing here to need its aggregator
-            find_ray()
+        for scope in self._plan.scopes:
+            client_at(scope.address).connect()
         self._deploy({}, False, True)
 
     def _deploy(self, earlier: dict[str, StageStats], throttled: bool, strict_replay: bool) -> None:
@@ -138,6 +143,7 @@ class Supervisor:
             dict(self._tuned),
             self._plan.options._chunk_elements,
             strict_replay=strict_replay,
+            sampled=self._sampled,
         )
         deployment = None
         if self._serialized is not None:
@@ -269,7 +275,7 @@ class Supervisor:
             )
         earlier = copy.deepcopy(attempt.stages(False))
         for stage in earlier.values():
-            stage.stuck, stage.replaying = 0.0, False
+            stage.stuck, stage.replaying, stage.stack = 0.0, False, []
         for step in self._plan.step.walk():
             if step.name == lost:
                 earlier.setdefault(lost, attempt.executor.described(step)).restarts += 1
@@ -309,6 +315,15 @@ class Supervisor:
     def changing(self) -> bool:
         return bool(self._attempt and self._attempt.deployment and self._attempt.deployment.changing)
 
+    def sample(self) -> None:
+        """From now on, the stages find out where their time goes."""
+        if not self._sampled and not self._stopped:
+            self._sampled = True
+            if (attempt := self._attempt) is not None:
+                attempt.executor.sample(True)
+                if attempt.deployment is not None:
+                    attempt.deployment.sample()
+
     def tune(self, values: dict[str, int]) -> None:
         self._tuned.update(values)
         if (attempt := self._attempt) is not None:
@@ -328,6 +343,7 @@ class Supervisor:
     def after_fork(self) -> bool:
         """Returns whether the run can go on in this child process, with stages of its own."""
         _inherited.append((self._attempt, self._stream))
+        self._sampled = False
         self._attempt, self._stream, self._rebuild, self._pulling = None, None, _Rebuild(0), threading.Lock()
         return self._serialized is None
 
@@ -344,6 +360,7 @@ class Supervisor:
                 show(error)
 
     def stop(self, read: bool) -> None:
+        self._stopped = True
         self.token.cancel()
         if self._serialized is not None:
             self._serialized.serializer.close()

@@ -3,9 +3,10 @@
 import functools
 import inspect
 import math
+import threading
 import time
 from bisect import insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice, starmap
@@ -14,23 +15,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_stats.engine.blocks import Array, Block, RecordBatches, Records
+from raydata_stats.engine.bulk import BulkCalls
 from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, as_parts
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.global_rng import CallSeeder
+from raydata_stats.engine.global_rng import CallSeeder, DrawWatch
 from raydata_stats.engine.history import ReplayPlan
 from raydata_stats.engine.interrupts import pass_on_interrupt
 from raydata_stats.engine.meter import Usage
 from raydata_stats.engine.recording import Recorder
+from raydata_stats.engine.sampler import Profile, working
 from raydata_stats.engine.stream import CancelToken
 from raydata_stats.engine.values import are_ints, detached, estimated_size, writable
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.stats.ledger import Ledger, Scope
 from raydata_stats.stats.run_length import RunLength, as_array
+from raydata_stats.stats.telemetry import LineTime
 
 QUICK_CALL = 2e-6
 """Calls quicker than this are timed in runs, since reading the clock would cost more than they do."""
 LONGEST_RUN = 64
+_SHORT_RUN = 12e-6  # on a slow machine, timing one call alone takes longer than a quick call does
 _WORTH_CHECKING = 1e-4
 _SLOW_CALL = 4e-6  # a quicker one cannot have made anything large
 
@@ -62,6 +67,8 @@ class Task(NamedTuple):
     """Set if these calls have been made before."""
     global_key: tuple[Any, ...] | None = None
     """If set, a worker actor seeds its global generators by this and each call's position."""
+    sampled: bool = False
+    """Whether an aggregator wants to know where the time goes."""
 
 
 class Outcome(NamedTuple):
@@ -73,6 +80,10 @@ class Outcome(NamedTuple):
     warming: bool = False
     handoff: float = 0.0
     process_cpu: float = 0.0
+    draws: bool = False
+    lines: Sequence[LineTime] = ()
+    """This and `memory` are a worker actor's."""
+    memory: int = 0
 
 
 @dataclass(frozen=True)
@@ -86,6 +97,10 @@ class CallSpec:
     """Where idle instances wait, if `function` is a class to build."""
     reads_records: bool = False
     """Whether `function` takes a batch of records as the `Records` block that holds them."""
+    spreads: bool = True
+    """Whether a tuple's parts are separate arguments."""
+    in_bulk: bool = False
+    """Whether `function.many(elements)` gives the results of many calls at once, or None if it cannot."""
 
     def arguments(self, block: Block) -> list[Any]:
         return block.unopened() if self.reads_records and isinstance(block, RecordBatches) else block.rows()
@@ -104,6 +119,8 @@ class Caller:
         self._token = token
         self._function = call.function if call.storage is None else None
         self._warming = True
+        self._draws = DrawWatch()
+        self._bulk = BulkCalls(call.function, seeder) if call.in_bulk else None
 
     def prepare(self) -> float:
         """Takes or builds this worker's instance. Returns the seconds that took."""
@@ -121,19 +138,30 @@ class Caller:
             self._call.storage.contents.append(self._function)
             self._function = None
 
-    def work(self, task: Task) -> Outcome:
+    def work(self, task: Task, profile: Profile) -> Outcome:
         """Does a task, or only its first items if it turns out far slower or larger than a chunk."""
         self._token.check()
         if self._seeder and task.global_key:
             self._seeder.begin(task.global_key, task.first)
         startup = self.prepare()
+        generators = self._draws.before() if task.sampled and not self._seeder else None
         began = Usage.now()
-        results = self.call(task, began.wall + 4 * CHUNK_SECONDS, 2 * CHUNK_BYTES)
-        warming, self._warming = self._warming, False
-        return Outcome(results, Usage().plus(began, Usage.now()), startup, warming)
+        working[threading.get_ident()] = profile
+        try:
+            results = self.call(task, began.wall + 4 * CHUNK_SECONDS, 2 * CHUNK_BYTES)
+        finally:
+            working.pop(threading.get_ident(), None)
+        usage, warming, self._warming = Usage().plus(began, Usage.now()), self._warming, False
+        self._draws.after(generators)
+        draws = self._draws.seen or bool(self._seeder and self._seeder.has_drawn)
+        return Outcome(results, usage, startup, warming, draws=draws)
 
     def call(self, task: Task, deadline: float = math.inf, room: float = math.inf) -> Chunk:
         """A result for each item, or for as many of the first as fit before `deadline`, in `room` bytes."""
+        if self._bulk is not None and task.replay_plan is None:
+            if made := self._bulk.results(task.block, task.first, deadline, room, self._token.check):
+                return made
+            task = task._replace(block=task.block.slice(0, self._bulk.singly(len(task.block))))
         results, breaks, total = list[Any](), list[int](), len(task.block)
         outputs, extend = self._outputs(task), results.extend
         clock, check = time.perf_counter, self._token.check
@@ -150,17 +178,17 @@ class Caller:
                     breaks.append(len(results))
                     results.append(Failure(error, self._call.label))
                 now = clock()
-                each = (now - then) / (len(results) - done)
-                done, then = len(results), now
+                took, calls = now - then, len(results) - done
+                each, done, then = took / calls, len(results), now
                 ends.append(done)
                 times.append(each)
-                if each >= QUICK_CALL:
+                if each < QUICK_CALL or took < _SHORT_RUN:
+                    length = min(2 * length, LONGEST_RUN)
+                else:
                     length = 1 if each > _SLOW_CALL else max(length // 2, 1)
                     check()
-                    if each > _SLOW_CALL and (room := room - estimated_size(results[-1])) <= 0:
-                        break
-                elif length < LONGEST_RUN:
-                    length *= 2
+                if each > _SLOW_CALL and (room := room - estimated_size(results[-1])) <= 0:
+                    break
                 if now > deadline:
                     break
         self.run_length = length
@@ -196,6 +224,7 @@ class Caller:
         elements = self._call.arguments(task.block)
         if (
             isinstance(task.block, Array)
+            or not self._call.spreads
             or are_ints(elements)
             or tuple not in (kinds := set(map(type, elements)))
         ):

@@ -12,7 +12,7 @@ from raydata_stats.engine.calls import CallSpec, Task
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, START, End, Position
 from raydata_stats.engine.emitter import Emitter, Results
 from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.history import PastFailure, Progress, ReplayPlan, failures_in
+from raydata_stats.engine.history import BY_RANK, UNSEEDED, PastFailure, Progress, ReplayPlan, failures_in
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.mapper import Mapped, Mapper
 from raydata_stats.engine.node import Remote, Step
@@ -62,6 +62,10 @@ class Context(Emitter):
         """Opens the dataset made from input item `number`; in a parallel stage, on a thread of its own."""
         state = self._state
         step = state.executor.compile_inner(dataset, self.step)
+        if step.by_rank:
+            self._mark(BY_RANK)
+        if any(each.node.unseeded for each in step.walk()):
+            self._mark(UNSEEDED)
         path = (*self.epoch_context.path, number)
         history = self.epoch_context.history.inside(self.step, self.epoch_context.path, number)
         epoch_context = self.epoch_context._replace(
@@ -124,6 +128,10 @@ class Context(Emitter):
                     raise replay.ended_early(until.marks)
                 replay.check(until.marks)
             yield EMPTY if isinstance(got, End) else got
+
+    def changed_input(self) -> Exception:
+        """To raise if a replay did not give elements that the stage had held."""
+        return Replay(self.step, [], True).ended_early({})
 
     def progress(self) -> Progress:
         """For a source whose reads can fail: what failed before in this pass, and what worked."""

@@ -15,7 +15,7 @@ from raydata_stats.engine.history import CONTENT, Progress, mark_key
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.stage_state import StageState
-from raydata_stats.stats.ledger import COUNTER, FACT, IGNORED, TALLY, WARNING, Key, Ledger, Series
+from raydata_stats.stats.ledger import COUNTER, FACT, HISTOGRAM, IGNORED, TALLY, WARNING, Key, Ledger, Series
 from raydata_stats.stats.run_length import Numbers, constant, counting, running_total
 
 Results = Chunk
@@ -34,6 +34,10 @@ class Entries:
     def count(self, label: str, amounts: Numbers | None = None) -> None:
         """Steps the stage's counter for each item: by 1, or by that item's amount."""
         self._add(COUNTER, label, Series(constant(1, self._ledger.items) if amounts is None else amounts))
+
+    def histogram(self, name: str, values: np.ndarray) -> None:
+        """Adds one value for each item to the stage's histogram of this name."""
+        self._ledger.add(Key(HISTOGRAM, f"{self._step.name}::{name}", "", self._step.scope), Series(values))
 
     def tally(self, label: str, mask: np.ndarray, before: int) -> int:
         """Goes on from `before` with a running count of the items in `mask`. Returns where it gets to."""
@@ -142,17 +146,19 @@ class Emitter:
 
     def announce(self, fact: str) -> None:
         """`fact` becomes true of this step when its next output, which may be its end, is used."""
-        self._note(FACT, fact)
+        self._note(Key(FACT, self._state.step.id, fact))
 
     def warn(self, message: str) -> None:
         """Shows a warning in the loop's process when the next output gets there, once for each `Dataset`."""
-        self._note(WARNING, message)
+        self._note(Key(WARNING, self._state.step.id, message))
 
     def count(self, label: str, amount: int) -> None:
         """Steps the stage's counter for something that belongs to no item, when the next output is used."""
         Entries(ledger := Ledger.blank(1), self._state.step).count(label, constant(amount, 1))
         self._output.add_together([], ledger)
 
-    def _note(self, kind: str, text: str) -> None:
-        entry = {Key(kind, self._state.step.id, text): Series(constant(1, 1))}
-        self._output.add_together([], Ledger(constant(0.0, 1), entry))
+    def _mark(self, kind: str) -> None:
+        self._note(mark_key(self._state.step, kind))
+
+    def _note(self, key: Key) -> None:
+        self._output.add_together([], Ledger(constant(0.0, 1), {key: Series(constant(1, 1))}))

@@ -50,6 +50,8 @@ class Settings:
     """For the stages that ask for resources, how many such actors the cluster has room for."""
     strict_replay: bool = True
     """Unset to go on after an interrupt, once the loop has been warned that a generator does not repeat."""
+    sampled: bool = False
+    """Whether an aggregator wants to know where the time goes."""
 
     def parallelism(self, step: Step) -> int:
         workers = step.node.workers
@@ -72,6 +74,7 @@ class Executor:
         """Worker actors, by their step's name. Other parallel steps get threads."""
         self._settings = settings
         self._sender = sender
+        self._sampled = settings.sampled
         self._process = f"actor {sender}" if sender else "consumer"
         self._machine = machine
         self._meters: dict[str, Meter] = {}
@@ -99,7 +102,7 @@ class Executor:
 
     def worker_pool(self, step: Step, call: CallSpec, token: CancelToken) -> WorkerPool:
         return self.worker_pools.get(step.qualified_name) or ThreadWorkerPool(
-            call, token, self.meter(step).stats, self.start
+            call, token, self.meter(step), self.start
         )
 
     def meter(self, step: Step) -> Meter:
@@ -112,7 +115,16 @@ class Executor:
                 self._meters[step.qualified_name] = Meter(
                     stats, functools.partial(self._chunk_ceiling, step.qualified_name)
                 )
+                if self._sampled and not stats.prefetches:
+                    self._meters[step.qualified_name].profile.start()
             return self._meters[step.qualified_name]
+
+    def sample(self, wanted: bool) -> None:
+        with self._lock:
+            self._sampled = wanted
+            for meter in self._meters.values():
+                if not meter.stats.prefetches:
+                    meter.profile.start() if wanted else meter.profile.stop()
 
     def described(self, step: Step) -> StageStats:
         node = step.node
@@ -153,6 +165,7 @@ class Executor:
 
     def close(self, seconds: float) -> bool:
         """After cancelling, closes the edges and waits for the threads. Returns whether they all ended."""
+        self.sample(False)
         for edge in self.edges.values():
             edge.close()
         deadline = time.monotonic() + seconds

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _TRIAL_CALLS = 256
+_WATCHED_RUNS = 8
 
 
 class _Generator(NamedTuple):
@@ -55,6 +56,26 @@ def seed_process(key: Any) -> None:
         torch.manual_seed(words[2])  # also those of its GPUs
 
 
+class DrawWatch:
+    """Notices whether calls use a global generator. It looks at the first few runs, and then seldom."""
+
+    def __init__(self) -> None:
+        self.seen = False
+        self._runs = 0
+
+    def before(self) -> list[Any] | None:
+        self._runs += 1
+        if self.seen or (self._runs > _WATCHED_RUNS and self._runs % _WATCHED_RUNS**2):
+            return None
+        return [generator.state() for generator in _generators()]
+
+    def after(self, before: list[Any] | None) -> None:
+        if before is not None:
+            self.seen |= any(
+                each.state() != state for each, state in zip(_generators(), before, strict=False)
+            )
+
+
 class CallSeeder:
     """Seeds a worker actor's generators by the position of each element.
 
@@ -81,14 +102,14 @@ class CallSeeder:
     def seeded(self, function: Callable[..., Any], first: int) -> Callable[..., Any]:
         """`function`, for calls on the elements from position `first` on."""
         if self._trial <= 0 and not self._used:
-            self._seed_all(first)
+            self.seed_all(first)
             return function
         positions = count(first)
 
         def call(*parts: Any) -> Any:
             if (position := next(positions)) == first or self._trial > 0:
                 self._trial -= 1
-                self._seed_all(position)
+                self.seed_all(position)
             else:
                 for index in self._used:
                     self._seed(index, position)
@@ -96,12 +117,26 @@ class CallSeeder:
 
         return call
 
+    @property
+    def has_begun(self) -> bool:
+        return self._key is not None
+
+    @property
+    def has_drawn(self) -> bool:
+        """Like `drew`, but without looking at the latest calls."""
+        return bool(self._used)
+
+    def drew(self) -> bool:
+        """Whether the function has been seen to use any of the generators."""
+        self._note_use()
+        return bool(self._used)
+
     def _seed(self, index: int, position: int) -> None:
         """An odd stride gives each of 2**32 positions its own seed."""
         start, stride = self._words[2 * index], self._words[2 * index + 1] | 1
         self._generators[index].seed((start + stride * position) % 2**32)
 
-    def _seed_all(self, position: int) -> None:
+    def seed_all(self, position: int) -> None:
         self._note_use()
         self._generators = _generators()  # a call may have imported PyTorch
         for index, generator in enumerate(self._generators):

@@ -18,6 +18,8 @@ from raydata_stats.stats.run_length import counting
 
 PASS, POSITION, CHECKSUM, CONTENT = "pass", "position", "checksum", "content"
 """The kinds of mark. The last is a checksum of a generator's elements."""
+BY_RANK, UNSEEDED = "by rank", "unseeded"
+"""Marks that a step has opened a dataset with `shard="auto"`, or one whose order has no seed."""
 _RETRY_SECONDS = (0.0, 0.25, 1.0)
 _QUICK_RETRIES = (0.0, 0.0)
 

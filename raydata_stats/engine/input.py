@@ -65,6 +65,11 @@ class Input:
         """Whether reading on takes another chunk."""
         return not self._unread
 
+    @property
+    def has_unused_results(self) -> bool:
+        """Whether the stage's function has been called on items that are not used yet."""
+        return bool(self._call_entries.ledgers)
+
     def peek(self, wait: bool = True) -> int | Failure | End:
         """What comes next: a number of elements (0 if nothing is ready), a failure or the end."""
         if self.available:

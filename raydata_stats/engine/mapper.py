@@ -71,6 +71,7 @@ class Mapper:
         self._queue: deque[_Submission] = deque()
         self._task_finished = Wakeup()
         self._task_size = 1
+        self._memory: dict[Worker, int] = {}
         self._input_is_slow = False
         self._last_result = time.perf_counter()
 
@@ -83,7 +84,14 @@ class Mapper:
         stop = self._source.read_count
         first = stop - len(block)
         replay_plan = self._progress.replay_plan.between(first, stop)
-        return Task(block, first, self._blank.entropy, replay_plan, self._blank.global_key)
+        return Task(
+            block,
+            first,
+            self._blank.entropy,
+            replay_plan,
+            self._blank.global_key,
+            self._state.meter.profile.is_on,
+        )
 
     def _paired(self, given: Block, results: Chunk) -> Iterator[Mapped]:
         """`given` is empty if the result is a failure of the input, for which there was no call."""
@@ -140,6 +148,8 @@ class Mapper:
             while True:
                 self._collect()
                 workers = list(worker_pool.workers())
+                if self._memory:
+                    state.meter.workers_memory = sum([self._memory.get(worker, 0) for worker in workers])
                 wants_input = self._submit(workers)
                 if queue and (results := queue[0].results) is not None:
                     given = queue.popleft().task.block
@@ -247,6 +257,9 @@ class Mapper:
             meter.stats.startup += outcome.startup
             meter.stats.handoff += outcome.handoff
             meter.stats.process_cpu += outcome.process_cpu
+            meter.stats.draws |= outcome.draws
+            meter.profile.add(outcome.lines)
+            self._memory[submission.worker] = outcome.memory
             count = len(submission.task.block)
             made = [part for part in outcome.results.parts if isinstance(part, Block)]
             size = max(submission.task.block.nbytes, sum(block.nbytes for block in made) / _RESULT_CHUNKS)

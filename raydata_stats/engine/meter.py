@@ -8,7 +8,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.chunk import CHUNK_BYTES
+from raydata_stats.engine.global_rng import DrawWatch
+from raydata_stats.engine.sampler import Profile, working
+from raydata_stats.engine.sizes import SizeCorrection, process_memory
 from raydata_stats.stats import run_length
 from raydata_stats.stats.run_length import Numbers
 from raydata_stats.stats.telemetry import StageStats
@@ -16,6 +20,8 @@ from raydata_stats.stats.telemetry import StageStats
 WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
 GROWTH = 16
 _TOO_SHORT_TO_READ = 3e-4  # seconds; reading takes two system calls, at which a thread may lose its core
+_MOST_LINES = 24
+_STACK_AFTER = 1.0  # seconds on one piece of work
 _MOST_PENDING = 256  # sequences of times; adding to a histogram has a fixed cost, which they share
 
 _SCHEDULER_FILE = "/proc/thread-self/schedstat"
@@ -76,7 +82,13 @@ class Meter:
         """Calls between two readings of the clock."""
         self.calls_function = False
         self.stopwatches: set[Stopwatch] = set()
+        self.profile = Profile()
+        self.draws = DrawWatch()
+        self.workers_memory = 0
         self._ceiling = ceiling
+        self._sizes = SizeCorrection()
+        self._boxed_bytes = 0
+        self.profile.add(stats.lines)
         self._chunks = 0
         self._times: list[Numbers] = []
         self._lock = threading.Lock()
@@ -85,6 +97,8 @@ class Meter:
         with self._lock:
             if warming:
                 self.stats.warmup += usage.wall
+                if not self.stats.work:
+                    self.profile.take()
             else:
                 self.stats.work += usage.wall
                 self.stats.cpu += usage.cpu
@@ -106,14 +120,19 @@ class Meter:
         if not warming:
             self.count_times(calls)
 
-    def count_chunk(self, elements: int, errors: int, size: int, boxed: bool) -> None:
+    def count_chunk(self, blocks: list[Block], errors: int, size: int | None = None) -> None:
+        elements, boxed = sum(map(len, blocks)), [block for block in blocks if block.boxed]
+        size = sum(block.nbytes for block in blocks) if size is None else size
+        if boxed and self.profile.is_on:
+            self._sizes.sample(boxed[0])
+            self._boxed_bytes += size if len(boxed) == len(blocks) else sum(block.nbytes for block in boxed)
         with self._lock:
             self.stats.elements_out += elements
             self.stats.errors += errors
             self.stats.bytes_out += size
             self.stats.chunks += 1
             self._chunks += 1
-            self.limit = self.grown(self.limit, size / max(elements, 1), boxed)
+            self.limit = self.grown(self.limit, size / max(elements, 1), bool(boxed))
 
     def grown(self, limit: int, element_bytes: float, boxed: bool) -> int:
         """The size to follow a chunk or task of `limit` elements."""
@@ -136,6 +155,14 @@ class Meter:
                 stats.stuck = max(stats.stuck, elapsed)
             if (delegated := stopwatch.delegated_at()) is not None:
                 stats.stuck = max(stats.stuck, now - delegated)
+        lines = sorted(self.profile.lines(), key=lambda line: -line.seconds)
+        stats.lines, stats.sampled = lines[:_MOST_LINES], sum(line.seconds for line in lines)
+        stats.stack = self.profile.stack() if stats.stuck >= _STACK_AFTER else []
+        stats.bytes_out += int(self._boxed_bytes * (self._sizes.factor - 1))
+        stats.draws |= self.draws.seen
+        if self.profile.is_on:
+            self.stats.memory = self.workers_memory if stats.workers == "actors" else process_memory()
+        stats.memory = self.stats.memory
         return stats
 
 
@@ -149,6 +176,7 @@ class Stopwatch:
         """Gives the time at which the oldest unfinished parallel task began."""
         self._meter = meter
         self._began = self._worked = Usage()
+        self._thread = 0
         meter.stopwatches.add(self)
 
     def switch(self, phase: str) -> float:
@@ -157,6 +185,10 @@ class Stopwatch:
             usage = Usage.now()
             if self.phase == WORKING:
                 self._worked = self._worked.plus(self._began, usage)
+                working.pop(self._thread, None)
+            if phase == WORKING:
+                self._thread = threading.get_ident()
+                working[self._thread] = self._meter.profile
             self._began, now = usage, usage.wall
         else:
             now = time.perf_counter()
@@ -181,6 +213,8 @@ class Stopwatch:
 
     def stop(self) -> None:
         self._meter.stopwatches.discard(self)
+        if self.phase == WORKING and working.get(self._thread) is self._meter.profile:
+            working.pop(self._thread, None)
         self.delegated_at = _never
 
 

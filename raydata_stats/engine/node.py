@@ -1,6 +1,6 @@
 """A `Node` describes one source or transformation of a plan, and a `Step` is a node as it will run."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -11,6 +11,21 @@ from raydata_stats.engine.values import flatten
 from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY
 from raydata_stats.stats.ledger import Key, Scope
 from raydata_stats.stats.traits import Trait
+
+Shard = tuple[int, int]
+"""A number of shards or ranks, and the index of one."""
+
+
+class Sharding(NamedTuple):
+    """What it takes to make a node, with its inputs, for another rank."""
+
+    shard: Shard
+    auto: bool = False
+    """Whether the shard is to be this process's rank."""
+    rebuild: "Callable[[Shard], Node] | None" = None
+    """Where it takes more than changing the node's `shard`."""
+    given: bool = True
+    """Whether the user has said anything about it."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +53,9 @@ class Node:
     storage: DatasetStorage | None = None
     lazy_length: LazyLength | None = None
     """Its number of elements, where that is too costly for `cardinality`."""
-    shard: tuple[int, int] = (1, 0)
-    """The number of shards, and the index of the one that it yields."""
+    shard: Shard = (1, 0)
+    """The one that it yields."""
+    sharding: Sharding | None = None
 
     @property
     def kind(self) -> str:
@@ -81,6 +97,11 @@ class Node:
         return False
 
     @property
+    def items_per_output(self) -> int:
+        """Not 0 if it makes each output of so many items, and saves nothing but its input's position."""
+        return 0
+
+    @property
     def read_ahead(self) -> int:
         """The elements that the engine is to keep ready before it."""
         return 0
@@ -101,6 +122,11 @@ class Node:
     @cached_property
     def size(self) -> int:
         return 1 + sum(node.size for node in self.inputs)
+
+    @property
+    def shards_itself(self) -> bool:
+        """Whether it or an earlier node has `shard="auto"`."""
+        return bool(self.sharding and self.sharding.auto) or any(node.shards_itself for node in self.inputs)
 
     def cardinality(self) -> int:
         return UNKNOWN_CARDINALITY
@@ -170,6 +196,10 @@ class Step:
     feeds_loop: bool = False
     shards: tuple[int, ...] = ()
     """The count and the index of each shard that its elements come from. They tell ranks apart."""
+    rank: Shard | None = (1, 0)
+    """The loop's, for `shard="auto"` in an inner dataset. None if it is one of several, and not known."""
+    by_rank: bool = False
+    """Whether it is the last of an inner dataset that has `shard="auto"`."""
 
     @property
     def qualified_name(self) -> str:

@@ -28,6 +28,9 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         _thread.recorder = self._outer
 
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
     def record(self, kind: str, name: str, label: str, values: np.ndarray) -> None:
         self._entries.setdefault((kind, name, label), []).append((len(self._results), values))
 

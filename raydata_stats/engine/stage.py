@@ -118,7 +118,7 @@ class Stage:
         if elements and not warming and not meter.calls_function:
             meter.count_times(constant(share, elements))
         errors = len(chunk) - elements - chunk.ends
-        meter.count_chunk(elements, errors, size, any(block.boxed for block in blocks))
+        meter.count_chunk(blocks, errors, size)
 
     def _record(self, chunk: Chunk) -> None:
         """Adds the entries that the engine makes for every stage that asks for them."""

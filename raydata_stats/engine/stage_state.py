@@ -110,7 +110,9 @@ class StageState:
 
     def call(self, caller: Caller, task: Task) -> Chunk:
         """Calls in this thread, for as many of the elements as the chunk has time and room for."""
+        generators = self.meter.draws.before() if self.meter.profile.is_on else None
         results = caller.call(task, self.deadline, CHUNK_BYTES)
+        self.meter.draws.after(generators)
         self.meter.run_length = caller.run_length
         self.call_times.append(results.ledger.cost)
         return results

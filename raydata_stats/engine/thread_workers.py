@@ -7,9 +7,10 @@ from queue import SimpleQueue
 from typing import Any
 
 from raydata_stats.engine.calls import Caller, CallSpec, Outcome, Task
+from raydata_stats.engine.meter import Meter
+from raydata_stats.engine.sampler import Profile
 from raydata_stats.engine.stream import CancelToken
 from raydata_stats.engine.workers import Worker
-from raydata_stats.stats.telemetry import StageStats
 
 _HAND_BACK_SECONDS = 5.0
 
@@ -17,15 +18,15 @@ _HAND_BACK_SECONDS = 5.0
 class ThreadWorker:
     """In a `ThreadPoolExecutor`, a call that is stuck would keep the interpreter from exiting."""
 
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, caller: Caller, profile: Profile) -> None:
+        self._caller, self._profile = caller, profile
         self._tasks: SimpleQueue[tuple[Task, Future[Any]] | None] = SimpleQueue()
         self.thread = threading.Thread(target=self._serve, name="raydata_stats-worker", daemon=True)
 
     def _serve(self) -> None:
         for task, future in iter(self._tasks.get, None):
             try:
-                future.set_result(self._caller.work(task))
+                future.set_result(self._caller.work(task, self._profile))
             except BaseException as error:
                 future.set_exception(error)
             del task, future
@@ -45,17 +46,17 @@ class ThreadWorker:
 
 class ThreadWorkerPool:
     def __init__(
-        self, call: CallSpec, token: CancelToken, stats: StageStats, start: Callable[[threading.Thread], None]
+        self, call: CallSpec, token: CancelToken, meter: Meter, start: Callable[[threading.Thread], None]
     ) -> None:
         self._call = call
         self._token = CancelToken(token)
-        self._stats = stats
+        self._stats, self._profile = meter.stats, meter.profile
         self._start = start
         self._workers: list[ThreadWorker] = []
 
     def workers(self) -> Sequence[Worker]:
         while len(self._workers) < self._stats.parallelism:
-            self._workers.append(ThreadWorker(Caller(self._call, self._token)))
+            self._workers.append(ThreadWorker(Caller(self._call, self._token), self._profile))
             self._start(self._workers[-1].thread)
         return self._workers[: self._stats.parallelism]
 

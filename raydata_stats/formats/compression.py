@@ -13,7 +13,7 @@ from raydata_stats.formats.file import File
 WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _CODEC_MODULES = {"ZSTD": _ZSTD, "BZ2": "bz2", "XZ": "lzma"}
-_EXTENSIONS = {"gz": "GZIP", "zst": "ZSTD", "zstd": "ZSTD", "bz2": "BZ2", "xz": "XZ"}
+_EXTENSIONS = {"gz": "GZIP", "tgz": "GZIP", "zst": "ZSTD", "zstd": "ZSTD", "bz2": "BZ2", "xz": "XZ"}
 _MAGIC = re.compile(
     rb"(?P<GZIP>\x1f\x8b\x08)|(?P<ZSTD>\x28\xb5\x2f\xfd)|(?P<BZ2>BZh[1-9]1AY&SY)|(?P<XZ>\xfd7zXZ\x00)"
 )

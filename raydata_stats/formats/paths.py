@@ -19,6 +19,8 @@ _MARKER = re.compile(
     r"|(^|/)_(temporary|delta_log|spark_metadata)/"
 )
 _HIDDEN = re.compile(r"(^|/)(\.|_[^/=]*(/|$)|_[^/]*$)|_\$folder\$$")
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_MOST_IN_A_RANGE = 1_000_000
 
 
 class Found(NamedTuple):
@@ -101,6 +103,26 @@ class Finder(NamedTuple):
         if self.keep_empty_markers:
             markers = set(filter(place.size, markers))
         return [name for name in names if name not in markers]
+
+
+def with_ranges_expanded(patterns: Any) -> Any:
+    """`a-{08..10}.tar` becomes a list of `a-08.tar`, `a-09.tar` and `a-10.tar`."""
+    if isinstance(patterns, list | tuple):
+        expanded = map(with_ranges_expanded, patterns)
+        return [name for each in expanded for name in (each if isinstance(each, list) else [each])]
+    if not isinstance(patterns, str | os.PathLike) or not (
+        found := _RANGE.search(text := os.fsdecode(patterns))
+    ):
+        return patterns
+    first, last = found.groups()
+    if not 0 <= int(last) - int(first) < _MOST_IN_A_RANGE:
+        raise InvalidArgumentError(
+            f"the range {found[0]} must rise, and name at most {_MOST_IN_A_RANGE:,} files"
+        )
+    numbers = range(int(first), int(last) + 1)
+    return with_ranges_expanded(
+        [f"{text[: found.start()]}{n:0{len(first)}}{text[found.end() :]}" for n in numbers]
+    )
 
 
 def checksum_of_names(paths: Iterable[str]) -> str:

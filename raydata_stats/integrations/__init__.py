@@ -1,1 +1,1 @@
-"""PyTorch, and watching other loaders."""
+"""PyTorch and its trainers, and watching other loaders."""

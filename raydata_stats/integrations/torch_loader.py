@@ -1,99 +1,199 @@
-"""`Dataset.to_torch`. Only this module needs PyTorch."""
+"""`Dataset.to_torch`: a loader with epochs and a state, which trainers can use as they use a DataLoader."""
 
-import copy
-import dataclasses
-import operator
 import warnings
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from raydata_stats.actors.ranks import own_shard
+from raydata_stats.driver import checkpoint
+from raydata_stats.driver.checkpoint import Bookmark
+from raydata_stats.driver.other_ranks import rest_of_epoch
+from raydata_stats.engine.node import Shard
+from raydata_stats.errors import FailedPreconditionError, whole_number
+from raydata_stats.integrations import trainers
+from raydata_stats.integrations.torch_tensors import Converter, torch
+from raydata_stats.integrations.trainers import Callers
+from raydata_stats.options import UNKNOWN_CARDINALITY
+from raydata_stats.plan.cardinality import cardinality, length
+from raydata_stats.plan.shards import check_shardable, for_rank, shards_of
+from raydata_stats.plan.steps import Plan, compile_plan
 
-from raydata_stats.engine.values import map_leaves
-from raydata_stats.errors import FailedPreconditionError
-from raydata_stats.tensors import SparseTensor
 
-try:
-    import torch
-    from torch.nn.utils.rnn import PackedSequence
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("to_torch needs PyTorch: pip install torch", name="torch") from error
+@dataclass
+class _Pass:
+    """What the loader knows of its latest iterator. It does not keep that alive, so a `break` ends it."""
 
-_PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
-
-StartIterator = Callable[[Callable[[Any], Any]], Iterator[Any]]
-"""Starts the dataset's next epoch, with a function that converts each element."""
+    through_accelerate: bool
+    bookmark: Bookmark | None = None
+    held: int = 0
+    """Batches that the trainer has fetched ahead of its step."""
+    is_over: bool = False
+    """Whether the trainer has gone on to its next epoch."""
 
 
 class TorchLoader(torch.utils.data.IterableDataset):
     """Numbers and numeric arrays become tensors, and arrays of other values lists, as from a DataLoader."""
 
-    def __init__(self, dataset: Sized, start: StartIterator, device: Any, pin_memory: bool) -> None:
+    # What trainers read of a DataLoader.
+    sampler = batch_size = prefetch_factor = None
+    drop_last = False
+
+    def __init__(
+        self, dataset: Any, make_iterator: Callable[..., Any], device: Any, pin_memory: bool
+    ) -> None:
+        """`make_iterator` is the class of the dataset's iterators."""
         self.dataset = dataset
-        self._start = start
-        self._device = None if device is None else torch.device(device)
-        self._pins = pin_memory and torch.cuda.is_available()
-        if pin_memory and not self._pins:
-            warnings.warn("pin_memory has no effect: there is no CUDA device", stacklevel=3)
+        self._make_iterator = make_iterator
+        self._convert = Converter(device, pin_memory)
+        self._epoch: int | None = None  # from `set_epoch`, for the next iterator
+        self._loaded: dict[str, Any] | None = None  # from `load_state_dict`, for the next iterator
+        self._latest: _Pass | None = None
+        self._sampled: list[Any] = []
 
     def __iter__(self) -> Iterator[Any]:
         if torch.utils.data.get_worker_info() is not None:
             raise FailedPreconditionError(
                 "to_torch() is running in a DataLoader's worker, where each worker would yield all the data. "
-                "Iterate over it directly: it takes the DataLoader's place"
+                "Iterate over it directly, as it takes the DataLoader's place, or set num_workers to 0"
             )
-        return self._start(self._converted)
+        if (callers := trainers.callers()).only_checking:
+            return iter(())
+        plan, state, epoch = self._plan(callers), self._loaded, self._epoch
+        self._check(plan, callers)
+        latest = _Pass(callers.accelerate_wraps)
+        iterator = self._make_iterator(
+            self.dataset,
+            self._convert,
+            rank=plan.step.rank,
+            on_start=lambda bookmark: setattr(latest, "bookmark", bookmark),
+            on_element=_following(latest, plan, callers) if callers.stops_at_length else None,
+        )
+        if state is None:
+            iterator.initialize(epoch)
+        elif (start := checkpoint.loaded(plan, state)).position.ended and epoch is None:
+            iterator.initialize(start.epoch + 1)
+        else:
+            iterator._start(plan, start)
+            if callers.fit_loop and (rest := rest_of_epoch(plan, start.epoch_context)) is not None:
+                trainers.set_batches_done(callers.fit_loop, len(self) - rest + start.position.used)
+        self._latest, self._loaded, self._epoch = latest, None, None
+        return iterator
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return length(for_rank(self.dataset._node, _rank(trainers.callers())))
 
     def __bool__(self) -> bool:
         return True
 
-    def _converted(self, element: Any) -> Any:
-        if self._device is None and not self._pins:
-            return map_leaves(_as_tensor, element, PackedSequence)
-        return map_leaves(lambda leaf: self._placed(_as_tensor(leaf), ()), element, PackedSequence)
+    def set_epoch(self, epoch: int) -> None:
+        """The next iterator gives this epoch: from its start, or from a state of it that was loaded."""
+        self._epoch = whole_number("epoch", epoch, 0)
+        if self._loaded is not None and (loaded := self._loaded["epoch"]) != epoch:
+            self._loaded = None
+            if loaded > epoch:
+                warnings.warn(
+                    f"set_epoch({epoch}) drops the state of epoch {loaded} that was loaded", stacklevel=2
+                )
 
-    def _placed(self, value: Any, inside: tuple[int, ...]) -> Any:
-        """Also moves the tensors in lists and dataclasses. `inside` has the ids of those around `value`."""
-        if isinstance(value, torch.Tensor | PackedSequence):
-            return self._moved(value)
-        if isinstance(value, list) and not _PLAIN.issuperset(map(type, value)):
-            before = value
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-            before = [getattr(value, name) for name in names]
-        else:
-            return value
-        if id(value) in inside:  # it refers back to what holds it
-            return value
-        inside = (*inside, id(value))
-        after = map_leaves(lambda leaf: self._placed(leaf, inside), tuple(before), PackedSequence)
-        if all(map(operator.is_, before, after)):
-            return value
-        if isinstance(value, list):
-            return list(after)
-        made = copy.copy(value)
-        for name, part in zip(names, after, strict=True):
-            object.__setattr__(made, name, part)  # it may be frozen
-        return made
+    def state_dict(self) -> dict[str, str]:
+        """Where the latest iterator is, or else where the next will begin. Its one key never changes."""
+        callers, latest = trainers.callers(), self._latest
+        if self._loaded is not None:
+            return checkpoint.as_text(self._loaded)
+        if latest is None or latest.bookmark is None or self._epoch not in (None, latest.bookmark.epoch):
+            return self._beginning(callers, self.dataset._next_epoch if self._epoch is None else self._epoch)
+        if latest.is_over:
+            return self._beginning(callers, latest.bookmark.epoch + 1)
+        if latest.through_accelerate and not callers.accelerate_wraps:
+            raise FailedPreconditionError(
+                "this loader is inside a DataLoader that Accelerate has prepared, which reads ahead, so its "
+                "state would lose a batch. Iterate over it directly, or resume with skip_first_batches"
+            )
+        return checkpoint.as_text(latest.bookmark.state(latest.held))
 
-    def _moved(self, value: Any) -> Any:
-        """A `PackedSequence` knows to keep its `batch_sizes` on the CPU."""
-        data = value.data if isinstance(value, PackedSequence) else value
-        if self._pins and data.device.type == "cpu" and not data.is_sparse:
-            value = value.pin_memory()
-        return value if self._device is None else value.to(self._device, non_blocking=self._pins)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next iterator goes on from there. After the end of an epoch, that is the next epoch."""
+        plan = self._plan(trainers.callers())
+        start = checkpoint.loaded(plan, state)
+        self._loaded, self._epoch = (
+            checkpoint.saved(plan, start),
+            self._epoch if self._epoch == start.epoch else None,
+        )
+
+    def _beginning(self, callers: Callers, epoch: int) -> dict[str, str]:
+        plan = self._plan(callers)
+        return checkpoint.as_text(checkpoint.saved(plan, checkpoint.beginning(plan, epoch)))
+
+    def _plan(self, callers: Callers) -> Plan:
+        return compile_plan(for_rank(self.dataset._node, rank := _rank(callers)), rank)
+
+    def _check(self, plan: Plan, callers: Callers) -> None:
+        """That the data is sharded once, and can be resumed in the way that the trainer is trying."""
+        ranks = (own_shard() or (1, 0))[0]
+        if ranks > 1 and callers.accelerate_shards:
+            if any(count == ranks for count, _ in shards_of(plan.node)):
+                raise FailedPreconditionError(
+                    "this pipeline is sharded, and Accelerate would shard it again, which loses most of the "
+                    'data. Use shard="auto", which leaves the sharding to Accelerate here'
+                )
+            check_shardable(plan.node, ranks if callers.every_rank_reads else 1)
+        elif ranks > 1 and not any(node.sharding and node.sharding.given for node in plan.node.walk()):
+            warnings.warn(
+                f"This process is one of {ranks} ranks, but its pipeline has no shard, so all may get the "
+                'same data. Give its source shard="auto", or shard=(1, 0) if that is meant.',
+                stacklevel=3,
+            )
+        if callers.skips and cardinality(plan.node) == UNKNOWN_CARDINALITY:
+            warnings.warn(
+                "The Trainer resumes a pipeline of unknown length by skipping batches of its first epoch. If "
+                "the checkpoint is from a later one, data is repeated. End the pipeline with repeat().",
+                stacklevel=3,
+            )
+
+    # To skip batches, Accelerate builds a DataLoader of the next two. The sampler gets each batch from this
+    # loader, and names no index; the collate function then returns that batch.
+
+    @property
+    def batch_sampler(self) -> "_BatchSampler":
+        return _BatchSampler(self)
+
+    def collate_fn(self, _: list[Any]) -> Any:
+        return self._sampled.pop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None, "_sampled": []}
 
 
-def _as_tensor(value: Any) -> Any:
-    if isinstance(value, SparseTensor) and value.values.dtype.kind in "biufc":
-        parts = _as_tensor(value.indices.T), _as_tensor(value.values), value.dense_shape.tolist()
-        return torch.sparse_coo_tensor(*parts, check_invariants=False)
-    if not isinstance(value, np.ndarray | np.number | np.bool_ | int | float | complex):
-        return value
-    array = np.asarray(value)
-    if array.dtype.kind not in "biufc":
-        return array.tolist()
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+class _BatchSampler:
+    sampler = None
+
+    def __init__(self, loader: TorchLoader) -> None:
+        self._loader = loader
+        self.set_epoch = loader.set_epoch
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for batch in self._loader:
+            self._loader._sampled[:] = [batch]
+            yield []
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+def _rank(callers: Callers) -> Shard | None:
+    return (1, 0) if callers.accelerate_shards else own_shard()
+
+
+def _following(latest: _Pass, plan: Plan, callers: Callers) -> Callable[[bool], None]:
+    """What to do each time that a trainer has asked for a batch, given whether there was one."""
+    fetcher, last = callers.fetcher, cardinality(plan.node)
+
+    def follow(given: bool) -> None:
+        if fetcher is not None:
+            latest.held = int(trainers.holds_a_batch(fetcher))
+            latest.is_over = not given or trainers.is_fetching_its_last(fetcher)
+        if given and latest.bookmark is not None and latest.bookmark.run.used == last:
+            latest.bookmark.run.take_end()  # or a cache would never be complete
+
+    return follow

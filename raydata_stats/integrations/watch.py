@@ -1,42 +1,92 @@
-"""Measuring how long a loop waits for any other loader."""
+"""`watch`: standing in for any loader, so that neither the loop nor a trainer can tell the difference."""
 
-import os
-import threading
-import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
-from raydata_stats.actors.ranks import default_rank
-from raydata_stats.driver.collector import StatsCollector
-from raydata_stats.driver.monitor import Monitor
-from raydata_stats.stats.ledger import Ledger, Scope
-from raydata_stats.stats.telemetry import RunStats
+from raydata_stats.integrations.timed_iterator import Watch
+
+
+def watched(iterable: Any, aggregator: Any, tag: str) -> Any:
+    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+        raise TypeError(f"watch takes something to iterate over, not a {type(iterable).__name__}")
+    watch, data = Watch(aggregator, tag), sys.modules.get("torch.utils.data")
+    is_dataloader = data is not None and isinstance(iterable, data.DataLoader)
+    if data is not None and hasattr(iterable, "collate_fn"):
+        from raydata_stats.integrations.dataloader_hook import install
+
+        install()
+    # Trainers look at the class of these. A finaliser would run for the stand-in too, and so too early.
+    is_known = (
+        is_dataloader
+        or hasattr(type(iterable), "state_dict")
+        or (data and isinstance(iterable, data.IterableDataset))
+    )
+    fits = (
+        hasattr(iterable, "__dict__")
+        and not isinstance(iterable, Iterator)
+        and not hasattr(iterable, "__del__")
+    )
+    return _as_subclass(iterable, watch) if is_known and fits else Watched(iterable, watch)
+
+
+def _as_subclass(loader: Any, watch: Watch) -> Any:
+    """An instance of a subclass, with the very attributes of `loader`.
+
+    Lightning rebuilds a loader by calling its class, so the subclass carries the watch. Accelerate builds
+    its own of the attributes, so `collate_fn` carries it too.
+    """
+    base: Any = type(loader)
+
+    def iterate(self: Any) -> Iterator[Any]:
+        return watch.timed(_sharing(self, base))
+
+    def reduce(self: Any, _: int) -> tuple[Any, ...]:
+        return _as_subclass, (_sharing(self, base), watch)
+
+    def get_collate_fn(self: Any) -> Any:
+        return watch.marking(_sharing(self, base).collate_fn)
+
+    def set_collate_fn(self: Any, function: Any) -> None:
+        vars(self)["collate_fn"] = function
+
+    members = {
+        "__module__": base.__module__,
+        "__iter__": iterate,
+        "__reduce_ex__": reduce,
+        "paused": staticmethod(watch.paused),
+        "track": staticmethod(watch.track),
+        "_is_watched": True,
+    }
+    if hasattr(loader, "collate_fn"):
+        members["collate_fn"] = property(get_collate_fn, set_collate_fn)
+    return _sharing(loader, type(base)(base.__name__, (base,), members))
+
+
+def _sharing(loader: Any, kind: type) -> Any:
+    """Another instance of `kind` that shares all attributes with `loader`."""
+    same: Any = object.__new__(kind)
+    object.__setattr__(same, "__dict__", vars(loader))
+    return same
 
 
 class Watched:
-    """Stands in for a loader. Each pass over it is a run without stages."""
+    """Stands in for any other iterable, and passes on its length and attributes."""
 
-    def __init__(self, iterable: Iterable[Any], aggregator: Any, tag: str) -> None:
-        if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
-            raise TypeError(f"watch takes something to iterate over, not a {type(iterable).__name__}")
+    def __init__(self, iterable: Iterable[Any], watch: Watch) -> None:
         self._iterable = iterable
-        self._aggregator = aggregator
-        self._tag = tag
-        self._latest: Callable[[], _TimedIterator | None] = lambda: None
-        self._for_next: _TimedIterator | None = None
+        self._watch = watch
+        self._for_next: Iterator[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        timed = self._for_next or _TimedIterator(self._iterable, self._aggregator, self._tag)
-        self._latest = weakref.ref(timed)
-        return timed
+        return self._for_next or self._watch.timed(self._iterable)
 
     def __next__(self) -> Any:
         """For a loader that is itself an iterator."""
         if not isinstance(self._iterable, Iterator):
             raise TypeError(f"a {type(self._iterable).__name__} is not an iterator; call iter() first")
-        self._for_next = self._for_next or cast(_TimedIterator, iter(self))
+        self._for_next = iter(self)
         return next(self._for_next)
 
     def __len__(self) -> int:
@@ -52,61 +102,8 @@ class Watched:
 
     def paused(self) -> AbstractContextManager[None]:
         """Leaves the time inside a `with` block out of the timings."""
-        return timed.paused() if (timed := self._latest()) else nullcontext()
+        return self._watch.paused()
 
-
-class _TimedIterator:
-    """Stands in for the loader's iterator."""
-
-    def __init__(self, iterable: Iterable[Any], aggregator: Any, tag: str) -> None:
-        self._aggregator = aggregator  # a private one lasts as long as its handles
-        self._stats = stats = _LoopStats(Scope(aggregator._address, tag, ""))
-        self._stop = weakref.finalize(self, stats.monitor.stop)
-        self._stop.atexit = False
-        self._iterator = iter(iterable)
-        self.paused = stats.collector.clock.paused
-
-    def __iter__(self) -> Iterator[Any]:
-        return self
-
-    def __next__(self) -> Any:
-        stats, stamp = self._stats, self._stats.collector.clock.stamps.append
-        stamp(time.perf_counter())
-        try:
-            element = next(self._iterator)
-        except StopIteration:
-            self._stop()
-            raise
-        finally:
-            stamp(time.perf_counter())
-        if not stats.taken:
-            stats.collector.clock.warmed()
-        stats.taken += 1
-        return element
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._iterator, name)
-
-
-class _LoopStats:
-    """Apart from the iterator, so that the monitor's thread does not keep an abandoned iterator alive."""
-
-    def __init__(self, scope: Scope) -> None:
-        self.taken = self._collected = 0
-        self._lock = threading.Lock()
-        self.collector = StatsCollector(RunStats(os.urandom(8).hex()), self._collect_count, lambda _: [])
-        self.collector.attach(scope, default_rank())
-        self.monitor = Monitor(self.collector.tick, self._finish)
-        self.monitor.start()
-
-    def _collect_count(self) -> None:
-        with self._lock:
-            taken = self.taken
-            self.collector.add(Ledger.blank(0), taken - self._collected)
-            self._collected = taken
-
-    def _finish(self) -> None:
-        self.collector.clock.stop()
-        self.collector.finish()
+    def track(self, result: Any) -> Any:
+        """Notes when a step's result is ready, and returns it."""
+        return self._watch.track(result)

@@ -40,6 +40,10 @@ class Batch(Operator):
     def identity(self) -> str:
         return f"Batch({self.batch_size}, drop_remainder={self.drop_remainder})"
 
+    @property
+    def items_per_output(self) -> int:
+        return self.batch_size
+
     def cardinality(self) -> int:
         return batches_in(self.inputs[0].cardinality(), self.batch_size, self.drop_remainder)
 

@@ -31,7 +31,7 @@ class Filter(Calling):
         context.saves(lambda: (source.position(), kept, dropped))
         with closing(context.mapped(source, self.call(context.step), most=CHUNK_ELEMENTS)) as results:
             for given, answers in results:
-                for block, mask in _masks(context, given, answers):
+                for block, mask in masks(context, given, answers):
                     if isinstance(mask, Failure):
                         context.one_each(source, mask)
                     elif block:
@@ -42,7 +42,7 @@ class Filter(Calling):
         context.finish(source)
 
 
-def _masks(
+def masks(
     context: Context, given: Block, answers: Block | Failure
 ) -> list[tuple[Block, np.ndarray | Failure]]:
     """The elements with the truth of their answers. An answer that has none becomes a failure."""
@@ -52,10 +52,10 @@ def _masks(
         return [(given, _truths(answers.rows()))]
     except Exception as error:
         if len(given) == 1:
-            reason = f"a filter's function must return one true or false value: {error}"
+            reason = f"the predicate must return one true or false value: {error}"
             return [(given, context.failure(InvalidArgumentError(reason)))]
     ones = [(given.slice(i, i + 1), answers.slice(i, i + 1)) for i in range(len(given))]
-    return [pair for one in ones for pair in _masks(context, *one)]
+    return [pair for one in ones for pair in masks(context, *one)]
 
 
 def _truths(answers: list[Any]) -> np.ndarray:

@@ -52,6 +52,10 @@ class Map(Calling):
     def reports_execution_time(self) -> bool:
         return self.reports_parallel_calls
 
+    @property
+    def items_per_output(self) -> int:
+        return 1
+
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 

@@ -33,6 +33,10 @@ class MapAndBatch(Map):
     def reports_parallel_calls(self) -> bool:
         return True
 
+    @property
+    def items_per_output(self) -> int:
+        return self.batch_size
+
     def cardinality(self) -> int:
         return batches_in(self.inputs[0].cardinality(), self.batch_size, self.drop_remainder)
 

@@ -30,6 +30,10 @@ class Prefetch(Operator):
     def read_ahead(self) -> int:
         return self.capacity
 
+    @property
+    def items_per_output(self) -> int:
+        return 1
+
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 

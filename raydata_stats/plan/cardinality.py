@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from raydata_stats.engine.node import Node
-from raydata_stats.options import UNKNOWN_CARDINALITY
+from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 from raydata_stats.sources.memory import Range
 
 _VAST = 1 << 60  # more rows than any files hold
@@ -21,6 +21,14 @@ def cardinality(node: Node) -> int:
         except OSError:  # iterating gives this error in its place
             return UNKNOWN_CARDINALITY
     return least
+
+
+def length(node: Node) -> int:
+    if (count := cardinality(node)) < 0:
+        raise TypeError(
+            f"the dataset's length is {'infinite' if count == INFINITE_CARDINALITY else 'unknown'}"
+        )
+    return count
 
 
 def _assuming(node: Node, rest: int) -> Node:

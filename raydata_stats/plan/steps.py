@@ -3,26 +3,30 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raydata_stats.engine.node import Node, Probe, Step
+from raydata_stats.engine.node import Node, Probe, Shard, Step
 from raydata_stats.operators.watchers import BytesProducedStats, LatencyStats, SetStatsAggregator, Watcher
 from raydata_stats.options import Options
 from raydata_stats.plan.rewrites import options_of, rewritten
+from raydata_stats.plan.shards import for_rank
 from raydata_stats.stats.ledger import HISTOGRAM, Key, Scope
 
 
 @dataclass(frozen=True)
 class Plan:
+    node: Node
+    """What the user built, for this rank."""
     step: Step
     options: Options
     scopes: list[Scope]
     """Those of `set_stats_aggregator`, the outermost last."""
 
 
-def compile_plan(node: Node) -> Plan:
+def compile_plan(node: Node, rank: Shard | None = (1, 0)) -> Plan:
+    """`node` is already the one `for_rank`."""
     options = options_of(node)
-    compiler = _Compiler(None)
+    compiler = _Compiler(None, rank)
     step = compiler.step(rewritten(node, options), None)
-    return Plan(replace(step, feeds_loop=True), options, compiler.scopes)
+    return Plan(node, replace(step, feeds_loop=True), options, compiler.scopes)
 
 
 def compile_inner(dataset: Any, parent: Step) -> Step:
@@ -30,15 +34,19 @@ def compile_inner(dataset: Any, parent: Step) -> Step:
     node = getattr(dataset, "_node", None)
     if not isinstance(node, Node):
         raise TypeError(f"the function must return a Dataset, not {type(dataset).__name__}")
+    if by_rank := node.shards_itself:
+        node = for_rank(node, parent.rank)
     if node.inputs:
         node = rewritten(node, options_of(node))
-    return _Compiler(parent).step(node, parent.scope)
+    step = _Compiler(parent, parent.rank).step(node, parent.scope)
+    return replace(step, by_rank=True) if by_rank else step
 
 
 class _Compiler:
-    def __init__(self, parent: Step | None) -> None:
+    def __init__(self, parent: Step | None, rank: Shard | None) -> None:
         self.scopes: list[Scope] = []
         self._parent = parent
+        self._rank = rank
         self._names = set(parent.taken_names if parent else ())
         self._steps = 0
 
@@ -58,7 +66,7 @@ class _Compiler:
         earlier = inputs or ([self._parent] if self._parent else [])
         shards = tuple(part for step in earlier for part in step.shards)
         return Step(
-            node=replace(node, inputs=()) if inputs else node,
+            node=replace(node, inputs=(), sharding=None) if inputs or node.sharding else node,
             inputs=inputs,
             id=f"{self._parent.id}/{number}" if self._parent else str(number),
             name=self._unique(node.name or node.kind),
@@ -68,6 +76,7 @@ class _Compiler:
             parent=self._parent.qualified_name if self._parent else "",
             taken_names=self._names,
             shards=shards + node.shard if node.shard[0] > 1 else shards,
+            rank=self._rank,
         )
 
     def _unique(self, wanted: str) -> str:

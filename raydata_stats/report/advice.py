@@ -6,7 +6,6 @@ from raydata_stats.diagnosis.advice import Change, NextLimit, Remedy
 from raydata_stats.diagnosis.runs import label
 from raydata_stats.diagnosis.verdict import Verdict
 from raydata_stats.report.formatting import counted, size, times
-from raydata_stats.stats.telemetry import StageStats
 from raydata_stats.stats.traits import Trait
 
 
@@ -15,7 +14,7 @@ class Advice:
     """One change, and how many times faster the loop should go with it."""
 
     stage: str | None
-    """The stage to change or to add something after. None for an option of the whole pipeline."""
+    """The stage to change or to add something after. None for the whole pipeline or DataLoader."""
     setting: str
     """An argument's name, `placement`, or the method to add: `prefetch` or `cache`."""
     value: int | str
@@ -29,21 +28,22 @@ class Advice:
 
 
 def advice_of(verdict: Verdict) -> list[Advice]:
-    if verdict.slowest is None:
-        return []
-    return [
-        _advice(change, verdict.slowest.load.stage, verdict.pacesetter.cores) for change in verdict.changes
-    ]
+    slowest = verdict.slowest.load.stage.name if verdict.slowest else ""
+    return [_advice(change, slowest, verdict.pacesetter.cores) for change in verdict.changes]
 
 
-def _advice(change: Change, slowest: StageStats, cores: float) -> Advice:
+def _advice(change: Change, slowest: str, cores: float) -> Advice:
     gain = f"about {times(change.predicted_speedup)} faster{_qualification(change)}"
-    text = f"Try {_action(change, slowest)}: {gain}. {_next_limit(change.next_limit, slowest, cores)}"
+    text = f"Try {_action(change, slowest)}: {gain}."
+    if change.remedy is not Remedy.KEEP_WORKERS:
+        text += f" {_next_limit(change.next_limit, slowest, cores)}"
     stage = label(change.stage) if change.stage else None
     return Advice(stage, change.setting, change.value, change.predicted_speedup, change.workers, text)
 
 
-def _action(change: Change, slowest: StageStats) -> str:
+def _action(change: Change, slowest: str) -> str:
+    if change.setting in ("num_workers", "persistent_workers"):
+        return f"{change.setting}={change.value} on the DataLoader"
     if change.stage is None:
         with_actors = ', with workers="actors" there' if change.remedy is Remedy.AVOID_GIL else ""
         return f'options.{change.setting} = "{change.value}"{with_actors}'
@@ -55,7 +55,7 @@ def _action(change: Change, slowest: StageStats) -> str:
         case "workers":
             return f'workers="{change.value}" there'
     workers = f', workers="{change.workers}"' if change.workers else ""
-    place = "there" if change.stage.name == slowest.name else f"on {label(change.stage)}"
+    place = "there" if change.stage.name == slowest else f"on {label(change.stage)}"
     return f"{change.setting}={change.value}{workers} {place}"
 
 
@@ -72,6 +72,12 @@ def _qualification(change: Change) -> str:
             return ", as the pipeline then works while the loop does"
         case Remedy.BRIDGE_BURSTS:
             return f", as {size(change.memory)} of buffer then bridges the bursts"
+        case Remedy.MORE_WORKERS:
+            return ""
+        case Remedy.MORE_WORKERS_EACH_ITS_PART:
+            return ", if the dataset gives each worker only its part (see get_worker_info)"
+        case Remedy.KEEP_WORKERS:
+            return " from the second epoch on, as no workers are started for it"
         case Remedy.CACHE:
             return (
                 f" from the second epoch on, for {size(change.memory)} of memory, "
@@ -92,11 +98,11 @@ def _conditions(change: Change) -> list[str]:
     return conditions
 
 
-def _next_limit(limit: NextLimit, slowest: StageStats, cores: float) -> str:
+def _next_limit(limit: NextLimit, slowest: str, cores: float) -> str:
     if limit == "cores":
         return f"The next limit is then the {counted(cores, 'core')}."
     if limit == "loop":
         return "The next limit is then the loop itself."
-    if limit.name == slowest.name:
+    if limit.name == slowest:
         return "That stage is then still the limit."
     return f"The next limit is then {label(limit)}."

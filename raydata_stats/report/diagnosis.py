@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.diagnosis.runs import label, waiting_share
-from raydata_stats.diagnosis.verdict import Verdict, judge
+from raydata_stats.diagnosis.hotspots import Hotspot, hotspots
+from raydata_stats.diagnosis.runs import label, observed_rate, waiting_share
+from raydata_stats.diagnosis.verdict import Verdict, judge, time_shares
 from raydata_stats.report import markup
 from raydata_stats.report.advice import Advice, advice_of
 from raydata_stats.report.formatting import printable
@@ -14,6 +16,30 @@ from raydata_stats.report.sentences import sentences
 from raydata_stats.report.tables import Table, rank_table, stage_table, wall_time
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats
+
+
+@dataclass(frozen=True)
+class StageTimes:
+    stage: str
+    location: str
+    parallelism: int
+    own_seconds: float
+    """For each element delivered to the loop, over all its parallel calls."""
+    working: float
+    """This and the next three are shares of its time."""
+    starved: float
+    blocked: float
+    handoff: float
+    memory: int
+    hotspots: list[Hotspot]
+
+
+def _stage_times(verdict: Verdict) -> Iterator[StageTimes]:
+    for load in verdict.model.loads.values():
+        stage, shares = load.stage, time_shares(verdict.total, verdict.model, load.stage)
+        yield StageTimes(
+            label(stage), stage.location, load.parallelism, load.own, *shares, stage.memory, hotspots(stage)
+        )
 
 
 class Diagnosis:
@@ -25,6 +51,9 @@ class Diagnosis:
     def __init__(self, snapshot: Snapshot) -> None:
         self._verdicts = verdicts(snapshot)
         self._caveats = caveats(snapshot)
+        self._describe()
+
+    def _describe(self) -> None:
         first = self._verdicts[0] if self._verdicts else None
         self.input_bound: bool = first is not None and first.input_bound
         """False also when there is too little data to tell."""
@@ -36,11 +65,22 @@ class Diagnosis:
         """The rank that is clearly behind the others."""
         self.advice: list[Advice] = advice_of(first) if first else []
         """Changes to try, the best first."""
+        self.hotspots: list[Hotspot] = first.hotspots if first else []
+        """Where the bottleneck's time goes, the largest first."""
+        self.stack: list[str] = first.stuck[0].stage.stack if first and first.stuck else []
+        """Where a stage is stuck, the innermost call last."""
+        self.upper_bound: bool = first is not None and first.is_upper_bound
+        """Whether a device is in use that may have been busy while the loop waited."""
+        self.throughput: float = observed_rate(first.runs) if first else 0.0
+        """Elements a second, over all ranks."""
+        self.stages: list[StageTimes] = list(_stage_times(first)) if first else []
+        self.origin: dict[str, str] = first.total.origin if first else {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Judges the runs again, since a verdict that another version pickled may have other fields."""
         vars(self).update(state)
         self._verdicts = [judge(verdict.tag, verdict.runs) for verdict in self._verdicts]
+        self._describe()
 
     def _sections(self) -> Iterator[list[str] | Table]:
         for verdict in self._verdicts:
@@ -73,7 +113,7 @@ class Diagnosis:
             else:
                 first, *rest = section
                 page.append(el("p", el("strong", first) if "bound: " in first else first))
-                page.extend(el("p", line) for line in rest)
+                page.extend(el("p", line, style="white-space:pre-wrap") for line in rest)
         return markup.html(page)
 
 

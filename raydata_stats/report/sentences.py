@@ -2,18 +2,31 @@
 
 from collections.abc import Iterator
 
+from raydata_stats.diagnosis.hotspots import Hotspot
 from raydata_stats.diagnosis.model import contention
 from raydata_stats.diagnosis.runs import active, label, waiting_share
 from raydata_stats.diagnosis.verdict import FEWEST_ELEMENTS, SHORTEST_RUN, Obstacle, SlowestStage, Verdict
 from raydata_stats.report.advice import advice_of
-from raydata_stats.report.formatting import counted, duration, times
-from raydata_stats.stats.telemetry import StageStats
+from raydata_stats.report.formatting import counted, duration, size, times
+from raydata_stats.stats.telemetry import CUDA, TRACKED, StageStats
 from raydata_stats.stats.traits import Trait
+
+_NOTABLE, _MOST_HOTSPOTS = 0.05, 4
 
 
 def sentences(verdict: Verdict) -> list[str]:
     """All that there is to say, in reading order."""
-    return [headline(verdict), *findings(verdict), *map(str, advice_of(verdict)), *notes(verdict)]
+    spots = [
+        f"  {spot.share:4.0%}  {hotspot_text(spot)}" for spot in verdict.hotspots if spot.share >= _NOTABLE
+    ]
+    return [
+        headline(verdict),
+        *findings(verdict),
+        *spots[:_MOST_HOTSPOTS],
+        *obstacle(verdict),
+        *map(str, advice_of(verdict)),
+        *notes(verdict),
+    ]
 
 
 def headline(verdict: Verdict) -> str:
@@ -28,14 +41,48 @@ def headline(verdict: Verdict) -> str:
     if pacesetter is not total:
         waited += f", and {waiting_share(pacesetter):.0%} on rank {pacesetter.rank}"
     answer = "Input bound" if verdict.input_bound else "Not input bound"
-    return f"{answer}: the loop waited for data {waited}."
+    who = "device" if total.consumer.device in (CUDA, TRACKED) else "loop"
+    return f"{answer}: the {who} waited for data {waited}."
+
+
+def hotspot_text(spot: Hotspot) -> str:
+    return f"{spot.function} at {spot.location}" + (f", {how}" if (how := hotspot_detail(spot)) else "")
+
+
+def hotspot_detail(spot: Hotspot) -> str:
+    """Whether it computes or waits, and in which call."""
+    share = spot.waiting_share
+    state = (
+        ""
+        if share is None
+        else "waiting"
+        if share > 0.7
+        else "computing"
+        if share < 0.3
+        else "computing and waiting"
+    )
+    return " ".join(filter(None, [state, spot.call and f"in {spot.call}"]))
 
 
 def findings(verdict: Verdict) -> Iterator[str]:
     """What holds the loop up."""
-    for stage, rank in verdict.stuck:
+    if verdict.is_upper_bound and verdict.enough_data:
+        yield (
+            "That is an upper bound: a device is in use, and may have been busy meanwhile. For the true "
+            "figure, pass each step's result to track() on the iterator or the watched loader."
+        )
+    for index, (stage, rank) in enumerate(verdict.stuck):
         of_rank = "" if rank is None else f" of rank {rank}"
         yield f"Stuck: {_located(stage)}{of_rank} has been on one element for {duration(stage.stuck)}."
+        if all(stage.stack != other.stack for other, _ in verdict.stuck[:index]):
+            yield from (f"    in {line}" for line in stage.stack)
+    if ends := verdict.uneven_ranks:
+        parts = [f"{_ranks(ranks)} after {counted(length, 'step')}" for length, ranks in ends.items()]
+        others = ["the others go on"] * (sum(map(len, ends.values())) < len(verdict.runs))
+        yield (
+            f"Uneven ranks: {'; '.join([*parts[:4], *others])}. Ranks that synchronise hang when one ends "
+            'early: use from_source(..., even="drop"), or repeat() and take().'
+        )
     if straggler := verdict.straggler:
         yield (
             f"Straggler: rank {straggler.run.rank} {'waits' if straggler.waits_longer else 'takes'} "
@@ -43,8 +90,10 @@ def findings(verdict: Verdict) -> Iterator[str]:
             f"against {duration(straggler.usual_seconds)} on the others."
         )
     if verdict.slowest:
-        yield from _slowest(verdict.slowest, verdict.pacesetter.cores)
-    elif verdict.input_bound and not verdict.pacesetter.stages:
+        yield from _slowest(verdict.slowest)
+    elif verdict.input_bound:
+        if verdict.pacesetter.stages:
+            yield "Little of that is fetching or collating: look at the sampler, pinning and a batch's size."
         most = times(1 / max(1 - waiting_share(verdict.pacesetter), 1e-3))
         yield f"A loader that never kept it waiting would make it up to {most} faster."
 
@@ -63,11 +112,21 @@ def notes(verdict: Verdict) -> Iterator[str]:
         shuffled = any(Trait.SHUFFLES in stage.traits for stage in run.stages)
         why = " A shuffle fills its buffer first." if shuffled else ""
         yield f"The first element took {duration(run.consumer.warmup)}, more than all the rest.{why}"
+    for rank, growth in verdict.growing:
+        names = ", ".join(map(label, growth.stages)) + ("" if rank is None else f" on rank {rank}")
+        where = (
+            "your process, which runs" if growth.stages[0].memory_owner == "consumer" else "the process of"
+        )
+        where = "the workers of" if growth.stages[0].has_worker_processes else where
+        yield (
+            f"Memory keeps growing in {where} {names}: from {size(growth.first)} to {size(growth.last)} "
+            f"in {duration(growth.seconds)}."
+        )
     if verdict.crowded_cores:
         yield f"The stages spent {contention(run):.0%} of their working time waiting for a free core."
 
 
-def _slowest(slowest: SlowestStage, cores: float) -> Iterator[str]:
+def _slowest(slowest: SlowestStage) -> Iterator[str]:
     load = slowest.load
     busy = f"busy {slowest.busy_share:.0%} of the time"
     if load.workers:
@@ -77,10 +136,21 @@ def _slowest(slowest: SlowestStage, cores: float) -> Iterator[str]:
         yield f"It comes in bursts: its slowest element took {duration(load.stage.own_time.max)}."
     elif slowest.mostly_handoff:
         yield "Handing its elements from process to process takes longer than making them."
-    if slowest.obstacle is Obstacle.SEQUENTIAL:
+
+
+def obstacle(verdict: Verdict) -> Iterator[str]:
+    """Why more parallel calls are not advised."""
+    slowest, cores = verdict.slowest, counted(verdict.pacesetter.cores, "core")
+    if slowest and slowest.obstacle is Obstacle.SEQUENTIAL:
         yield "It cannot run in parallel: make it cheaper, or move its work into a map."
-    elif slowest.obstacle is Obstacle.FULL_CORES:
-        yield f"More parallel calls would gain little on {counted(cores, 'core')}: it needs to be cheaper."
+    elif slowest and slowest.obstacle is Obstacle.FULL_CORES:
+        more = "workers" if slowest.load.workers == "workers" else "parallel calls"
+        yield f"More {more} would gain little on {cores}: it needs to be cheaper."
+
+
+def _ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"ranks {', '.join(map(str, ranks[:8]))}{more} end" if len(ranks) > 1 else f"rank {ranks[0]} ends"
 
 
 def _located(stage: StageStats) -> str:

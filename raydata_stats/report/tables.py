@@ -16,7 +16,20 @@ from raydata_stats.stats.telemetry import RunStats
 QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 SHARES = ("Working", "Starved", "Blocked", "Hand-off")
 _GAP = 2
-_EXPENDABLE = ("p95", "Wait p95", "Bytes", "In", "p99", "p50", "Out", "Blocked", "Mean", "Min", "Wait p99")
+_EXPENDABLE = (
+    "p95",
+    "Wait p95",
+    "Bytes",
+    "In",
+    "p99",
+    "p50",
+    "Out",
+    "Blocked",
+    "Memory",
+    "Mean",
+    "Min",
+    "Wait p99",
+)
 
 
 class Table(NamedTuple):
@@ -58,7 +71,7 @@ def stage_table(verdict: Verdict) -> Table:
     for stage in (stage for each in verdict.runs for stage in each.stages if stage.node):
         nodes.setdefault(stage.name, set()).add(stage.node)
     on_cluster = len(set().union(*nodes.values())) > 1 or run.cores > run.machine_cores
-    rows = []
+    rows, has_memory = [], any(stage.memory for stage in run.stages)
     for stage in run.stages:
         load = verdict.model.loads[stage.name]
         row = [
@@ -70,12 +83,14 @@ def stage_table(verdict: Verdict) -> Table:
             *("-" if stage.prefetches else duration(stage.own_time.quantile(q)) for q in QUANTILES.values()),
             *(f"{share:.0%}" for share in time_shares(run, verdict.model, stage)),
         ]
+        if has_memory:
+            row.append(size(stage.memory) if stage.memory else "-")
         if on_cluster:
             places = sorted(nodes.get(stage.name, ()))
             row.append(", ".join(places) if len(places) < 3 else counted(len(places), "node"))
         rows.append(row)
     header = ["Stage", "In", "Out", "Bytes", "Own/delivered", *QUANTILES, *SHARES]
-    return Table(header + ["Node"] * on_cluster, rows)
+    return Table(header + ["Memory"] * has_memory + ["Node"] * on_cluster, rows)
 
 
 def rank_table(verdict: Verdict) -> Table:
@@ -111,6 +126,14 @@ def wall_time(verdict: Verdict) -> str:
     )
     whole = duration(verdict.total.consumer.wall / len(verdict.runs))
     return f"Wall time{' per rank' * (len(verdict.runs) > 1)}: {whole}" + (f" = {parts}." if parts else ".")
+
+
+def origin_line(verdict: Verdict) -> str:
+    """Empty for a run of release 0.1."""
+    first = ("date", "machine", "script")
+    return "; ".join(
+        text if name in first else f"{name} {text}" for name, text in verdict.total.origin.items()
+    )
 
 
 def histogram_table(snapshot: Snapshot) -> Table:

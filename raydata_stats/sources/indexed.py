@@ -1,12 +1,14 @@
 """`from_source`: a list of indices, and a map that looks each one up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import PYTHON, Array, integers
+from raydata_stats.engine.blocks import PYTHON, Array
+from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Step
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.values import detached
 from raydata_stats.operators.map import Map
@@ -16,16 +18,20 @@ from raydata_stats.stats.traits import Trait
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Indices(Operator):
+    """Its fact, if it has one, is how much of the epoch another number of ranks had already taken."""
+
     traits = frozenset({Trait.RUNS_DOWNSTREAM})
     internal = True
 
     length: int
     shuffle: bool
     seed: int | None
+    even: str | None = None
 
     @property
     def identity(self) -> str:
-        return f"Indices({self.length}, shuffle={self.shuffle}, seed={self.seed}, shard={self.shard})"
+        even = f", even={self.even!r}" if self.even else ""
+        return f"Indices({self.length}, shuffle={self.shuffle}, seed={self.seed}, shard={self.shard}{even})"
 
     @property
     def unseeded(self) -> bool:
@@ -36,30 +42,54 @@ class Indices(Operator):
         return self.shuffle
 
     def cardinality(self) -> int:
-        return len(range(self.shard[1], self.length, self.shard[0]))
+        return len(self._places(0))
+
+    def _places(self, first: int) -> range:
+        """This shard's, in the epoch's order. Those past its end are padding, from its start again."""
+        (count, index), stop = self.shard, self.length
+        if self.even and first < stop:
+            stop += (first - stop) % count if self.even == "pad" else -((stop - first) % count)
+        return range(first + index, stop, count)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         done = saved or 0
         context.saves(lambda: done)
-        order = (
-            SeekableRng(context.entropy(self.seed)).permutation(0, self.length)
-            if self.shuffle
-            else range(self.length)
-        )
-        order = order[self.shard[1] :: self.shard[0]]
-        while len(indices := order[done : done + context.room]):
-            context.emit(Array(indices, PYTHON) if isinstance(indices, np.ndarray) else integers(indices))
-            done += len(indices)
+        order = SeekableRng(context.entropy(self.seed)).permutation(0, self.length) if self.shuffle else None
+        own = self._places(int(context.epoch_context.facts.get(context.step.id, 0)))
+        while part := own[done : done + context.room]:
+            places = np.arange(part.start, part.stop, part.step) % self.length
+            context.emit(Array(places if order is None else order[places], PYTHON))
+            done += len(part)
             yield
 
 
-def look_up(source: Any, index: int) -> Any:
-    return detached(source[index])
+class Fetch:
+    """Gives copies of a source's items."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def __call__(self, index: int) -> Any:
+        return detached(self._source[index])
+
+    def many(self, indices: list[int]) -> list[Any] | None:
+        items = self._source.__getitems__(indices)
+        is_list_of_items = isinstance(items, list) and len(items) == len(indices)  # some return a whole batch
+        return list(map(detached, items)) if is_list_of_items else None
+
+
+def fetches_many(source: Any) -> bool:
+    """Whether it has a `__getitems__` that is no older than its `__getitem__`: a subclass may change that."""
+    for kind in type(source).__mro__:
+        if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
+            return bool(vars(kind).get("__getitems__"))
+    return False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Lookup(Map):
     source_type: str
+    in_bulk: bool = False
 
     @property
     def kind(self) -> str:
@@ -72,3 +102,6 @@ class Lookup(Map):
     @property
     def identity(self) -> str:
         return f"Source({self.source_type})"
+
+    def call(self, step: Step) -> CallSpec:
+        return replace(super().call(step), in_bulk=self.in_bulk)

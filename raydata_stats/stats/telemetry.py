@@ -3,12 +3,17 @@
 Unlike the ledger, these include read-ahead. Each duration is read from one process's monotonic clock.
 """
 
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from raydata_stats import released_names
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.traits import Trait
+
+DATALOADER = "dataloader"
+"""The placement of a watched DataLoader."""
+CUDA, TRACKED, UNSEEN = "cuda", "tracked", "unseen"
+"""How a device that is in use was judged: by events, by `track`, or not at all."""
 
 
 class _Plain:
@@ -22,6 +27,11 @@ class _Plain:
         known = (item for item in fields(cls) if item.name in plain)  # type: ignore[arg-type]
         return cls(**{item.name: _decoded(item.type, plain[item.name]) for item in known})
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle lacks the newer fields."""
+        made = ((item.name, item.default_factory) for item in fields(self))  # type: ignore[arg-type]
+        vars(self).update({name: make() for name, make in made if make is not MISSING} | state)
+
 
 def _encoded(value: Any) -> Any:
     if isinstance(value, list):
@@ -33,6 +43,22 @@ def _decoded(annotation: Any, value: Any) -> Any:
     if isinstance(value, list):
         return [_decoded(annotation.__args__[0], item) for item in value]
     return annotation.from_plain(value) if hasattr(annotation, "from_plain") else value
+
+
+@dataclass
+class LineTime(_Plain):
+    """The seconds that samples found a stage in one line and call. Some may be neither of the last two."""
+
+    function: str
+    location: str
+    call: str
+    seconds: float
+    computing: float
+    waiting: float
+
+    def plus(self, other: "LineTime") -> "LineTime":
+        names = ("seconds", "computing", "waiting")
+        return replace(self, **{name: getattr(self, name) + getattr(other, name) for name in names})
 
 
 @dataclass
@@ -56,7 +82,7 @@ class StageStats(_Plain):
     """The machine: its host name and the start of its Ray node id."""
     parallelism: int = 1
     workers: str = ""
-    """`actors` or `threads` if the stage makes parallel calls."""
+    """`actors` or `threads` if the stage makes parallel calls, or `workers` for a DataLoader's."""
     most_workers: int = 0
     """If it asks for resources, how many such actors the cluster had room for when the run began."""
     capacity: int = 0
@@ -105,6 +131,25 @@ class StageStats(_Plain):
     restarts: int = 0
     traits: list[str] = field(default_factory=list)
     """The values of its operator's `Trait`s."""
+    lines: list[LineTime] = field(default_factory=list)
+    """The lines that took longest."""
+    sampled: float = 0.0
+    """The seconds of all lines, also those left out."""
+    stack: list[str] = field(default_factory=list)
+    """While it is stuck, where: the innermost call is last."""
+    draws: bool = False
+    """Whether its function has been seen to draw from a global random generator."""
+    memory: int = 0
+    """The bytes that its process holds, or its workers if they are processes."""
+
+    @property
+    def has_worker_processes(self) -> bool:
+        return self.workers in ("actors", "workers")
+
+    @property
+    def memory_owner(self) -> str:
+        """The same for stages that share their `memory`."""
+        return f"workers of {self.name}" if self.workers == "actors" else self.process
 
     @property
     def prefetches(self) -> bool:
@@ -115,7 +160,7 @@ class StageStats(_Plain):
         return super().from_plain(_with_traits(plain))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_with_traits(state))
+        super().__setstate__(_with_traits(state))
 
 
 # Release 0.1 saved and sent only a stage's kind. No later operator belongs in this table.
@@ -149,15 +194,18 @@ class ConsumerStats(_Plain):
     warmup: float = 0.0
     """Waiting for the first element, once started."""
     waiting: float = 0.0
-    """Inside `next()`, from the second element on."""
+    """Inside `next()`, from the second element on, unless a device was still busy."""
     stepping: float = 0.0
-    """Outside `next()`."""
+    """Outside `next()`, or while the device was busy."""
     paused: float = 0.0
     delivered: int = 0
     cpu: float = 0.0
     """CPU time of the consumer's whole process since the first element, outside pauses."""
     waits: Histogram = field(default_factory=Histogram)
     steps: Histogram = field(default_factory=Histogram)
+    device: str = ""
+    passes: int = 1
+    """More where runs have been added up."""
 
 
 @dataclass
@@ -169,11 +217,13 @@ class TimelinePoint(_Plain):
     waiting: float
     stepping: float
     fill: dict[str, float] = field(default_factory=dict)
+    memory: dict[str, int] = field(default_factory=dict)
+    """By `StageStats.memory_owner`."""
 
 
 @dataclass
 class RunStats(_Plain):
-    """One pass of an iterator, or of a loader given to `watch`, which has no stages."""
+    """One pass of an iterator, or of a loader given to `watch`. Of those, only a DataLoader has stages."""
 
     run: str
     """A random id."""
@@ -186,12 +236,19 @@ class RunStats(_Plain):
     """The cores of the consumer's machine, which bound what threads can do."""
     memory: int = 0
     """Bytes available on the consumer's machine when the run began."""
+    length: int = -2
+    """The elements of the whole pass: -1 if endless, -2 while unknown."""
     finished: bool = False
     restarts: int = 0
     consumer: ConsumerStats = field(default_factory=ConsumerStats)
     stages: list[StageStats] = field(default_factory=list)
     """Each stage comes after its inputs and its inner datasets' stages; the last feeds the consumer."""
     series: list[TimelinePoint] = field(default_factory=list)
+    persistent_workers: bool = False
+    iterable_dataset: bool = False
+    """These two describe a DataLoader."""
+    origin: dict[str, str] = field(default_factory=dict)
+    """The date, the machine, the versions and the script's commit."""
 
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

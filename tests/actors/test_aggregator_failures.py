@@ -10,7 +10,7 @@ import pytest
 from reporters import Loop, actor_pid, eventually, output_of, points, start_script
 
 from raydata_stats.actors import aggregator_client
-from raydata_stats.aggregation.state_file import read_snapshot
+from raydata_stats.aggregation.state_folder import read_snapshot
 from raydata_stats.api.aggregator import StatsAggregator, list_aggregators
 from raydata_stats.driver import reporting
 from raydata_stats.errors import DataLossError, FailedPreconditionError, NotFoundError

@@ -8,7 +8,8 @@ from reporters import values
 from raydata_stats.aggregation.mergeable_totals import MergeableTotals
 from raydata_stats.aggregation.protocol import Report
 from raydata_stats.aggregation.state import AggregatorState
-from raydata_stats.aggregation.state_file import StateFile, read_snapshot
+from raydata_stats.aggregation.state_file import StateFile
+from raydata_stats.aggregation.state_folder import read_snapshot
 from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, NotFoundError
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "aggregator_state_v1.json"

@@ -9,7 +9,7 @@ import pytest
 from reporters import Loop, actor_pid, eventually, output_of, points, read_events, start_script, telemetry
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from raydata_stats.aggregation.state_file import read_snapshot
+from raydata_stats.aggregation.state_folder import read_snapshot
 from raydata_stats.api.aggregator import StatsAggregator, list_aggregators
 from raydata_stats.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from raydata_stats.limits import MAX_NAME_LENGTH, MAX_SERIES

@@ -14,7 +14,7 @@ from release_surface import saved_state
 from reporters import actor_pid, points
 
 import raydata_stats as rs
-from raydata_stats.aggregation.state_file import read_snapshot
+from raydata_stats.aggregation.state_folder import read_snapshot
 from raydata_stats.report.diagnosis import diagnose
 from raydata_stats.stats import telemetry
 

@@ -51,6 +51,16 @@ class Sealed(Listed):
     def rows(self) -> list[Any]:
         return [pickle.loads(item) if type(item) is bytes else _opened(*item) for item in self.items]
 
+    @property
+    def nbytes(self) -> int:
+        """A class that is pickled by value is held once, however many elements name it."""
+        some = self.items[:: max(len(self.items) // 4, 1)]
+        own = [
+            [item] if type(item) is bytes else [item[0], *(p for p in item[1:] if type(p) is not bytes)]
+            for item in some
+        ]
+        return sum(len(part) for parts in own for part in parts) * len(self.items) // max(len(some), 1)
+
     def picklable_rows(self) -> list[Any]:
         return [Deferred(_opened, *((item,) if type(item) is bytes else item)) for item in self.items]
 

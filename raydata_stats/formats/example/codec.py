@@ -1,6 +1,6 @@
 """Examples through protobuf, one at a time: the encoder, and the decoder that defines what a record means."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,14 @@ from raydata_stats.errors import InvalidArgumentError
 
 # The wire format of `tensorflow.Example`. Its map is spelled as a list of entries with unopened values, so
 # that entries keep their order, repeated ones are counted, and features nobody asked for are not parsed.
+# A SequenceExample's context is its field 1, so that is read and written as an Example.
 _SCHEMA = """
 name: "example.proto" syntax: "proto2"
 message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+message_type { name: "SequenceExample" field { name: "feature_lists" number: 2 type_name: "Features" } }
+message_type {
+  name: "FeatureList" field { name: "feature" number: 1 label: LABEL_REPEATED type_name: "Feature" }
+}
 message_type {
   name: "Features" field { name: "entry" number: 1 label: LABEL_REPEATED type_name: "Entry" }
 }
@@ -45,6 +50,8 @@ _POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
 _Example: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
 _Feature: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Feature"))
 _Entry: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Entry"))
+_SequenceExample: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("SequenceExample"))
+_FeatureList: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("FeatureList"))
 _Int64List: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Int64List"))
 
 Wanted = tuple[tuple[str, str], ...]
@@ -60,18 +67,24 @@ def encode_example(features: Mapping[str, Any]) -> bytes:
     Arrays are flattened. Integers and booleans are stored as int64, floats as float32 and strings as
     UTF-8. `None` and `[]` have no type, and parse as a missing feature.
     """
+    return _encoded(_Example(features={}), "features", features, _feature)
+
+
+def encode_feature_lists(feature_lists: Mapping[str, Any]) -> bytes:
+    return _encoded(_SequenceExample(feature_lists={}), "feature_lists", feature_lists, _feature_list)
+
+
+def _encoded(example: Any, field: str, features: Mapping[str, Any], encode: Callable[[Any], Any]) -> bytes:
     if not isinstance(features, Mapping):
-        raise TypeError(f"encode_example takes a dict of values by name, not {type(features).__name__}")
-    example = _Example(features={})
-    entries = example.features.entry
+        raise TypeError(f"an Example is made of a dict of values by name, not {type(features).__name__}")
     for name, value in features.items():
         if not isinstance(name, str):
             raise TypeError(f"a feature's name must be a string, not {name!r}")
         try:
-            feature = _feature(value)
+            feature = encode(value)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"feature {name!r} cannot be stored in an Example: {error}") from None
-        entries.add(key=name.encode(), value=feature.SerializeToString())
+        getattr(example, field).entry.add(key=name.encode(), value=feature.SerializeToString())
     return example.SerializeToString()
 
 
@@ -80,20 +93,40 @@ def decode_example(record: bytes, wanted: Wanted) -> tuple[int, list[Any]]:
     try:
         entries = _Example.FromString(record).features.entry
         stored = {entry.key: entry.value for entry in entries}
-        lists = []
-        for name, kind in wanted:
-            feature = _Feature.FromString(stored.get(name.encode(), b""))
-            found = feature.WhichOneof("kind")
-            if found and found != kind:
-                raise InvalidArgumentError(
-                    f"feature {name!r} is stored as {found}, but its dtype needs {kind}"
-                )
-            lists.append(found and getattr(feature, kind).value)
-    except message.DecodeError:
-        raise InvalidArgumentError(f"a record is not a serialized Example: {record[:40]!r}") from None
-    except TypeError:
-        raise InvalidArgumentError(f"a serialized Example is bytes, not {type(record).__name__}") from None
-    return len(entries), lists
+        features = [_Feature.FromString(stored.get(name.encode(), b"")) for name, _ in wanted]
+    except (message.DecodeError, TypeError) as error:
+        raise _not_an_example(record, error) from None
+    return len(entries), [_values(feature, *each) for feature, each in zip(features, wanted, strict=True)]
+
+
+def decode_feature_lists(record: bytes, wanted: Wanted) -> list[list[Any] | None]:
+    """For each wanted feature list of a SequenceExample, the values of each step, or None."""
+    try:
+        stored = {entry.key: entry.value for entry in _SequenceExample.FromString(record).feature_lists.entry}
+        return [
+            [
+                _values(step, name, kind) or ()
+                for step in _FeatureList.FromString(stored[name.encode()]).feature
+            ]
+            if name.encode() in stored
+            else None
+            for name, kind in wanted
+        ]
+    except (message.DecodeError, TypeError) as error:
+        raise _not_an_example(record, error) from None
+
+
+def _values(feature: Any, name: str, kind: str) -> Any:
+    found = feature.WhichOneof("kind")
+    if found and found != kind:
+        raise InvalidArgumentError(f"feature {name!r} is stored as {found}, but its dtype needs {kind}")
+    return found and getattr(feature, kind).value
+
+
+def _not_an_example(record: Any, error: Exception) -> InvalidArgumentError:
+    if isinstance(error, TypeError):
+        return InvalidArgumentError(f"a serialized Example is bytes, not {type(record).__name__}")
+    return InvalidArgumentError(f"a record is not a serialized Example: {record[:40]!r}")
 
 
 def decode_packed_int64s(packed: bytes) -> np.ndarray | None:
@@ -111,6 +144,12 @@ def _feature(value: Any) -> Any:
         getattr(feature, kind).value.extend(items)
         getattr(feature, kind).SetInParent()
     return feature
+
+
+def _feature_list(steps: Any) -> Any:
+    if isinstance(steps, str | bytes) or not np.iterable(steps):
+        raise TypeError("a feature list must be a list or an array, with a value for each step")
+    return _FeatureList(feature=map(_feature, steps))
 
 
 def _typed_items(value: Any) -> tuple[str | None, list[Any]]:

@@ -23,28 +23,23 @@ class _Typed:
         return _LISTS[np.dtype(self.dtype).kind]
 
 
-@dataclass(frozen=True)
-class FixedLenFeature(_Typed):
-    """A feature with the same number of values in every record. It is required unless it has a default."""
-
+class _Shaped(_Typed):
     shape: Any
-    dtype: Any
-    default_value: Any = None
+    default_value: Any
 
-    def __post_init__(self) -> None:
+    def _check(self, default_is_whole: bool) -> None:
         if not np.iterable(self.shape):
             raise TypeError(f"shape must be a list of sizes, such as [] or [3], not {self.shape!r}")
         object.__setattr__(self, "shape", tuple(whole_number("a size in shape", n, 0) for n in self.shape))
         object.__setattr__(self, "dtype", _checked_dtype(self.dtype))
         if self.default_value is not None:
-            object.__setattr__(self, "default_value", self._checked_default().tolist())
+            default = self._checked_default(tuple(self.shape) if default_is_whole else ())
+            object.__setattr__(self, "default_value", default.tolist())
 
-    def _checked_default(self) -> np.ndarray:
+    def _checked_default(self, shape: tuple[int, ...]) -> np.ndarray:
         given = np.array(self.default_value, object if self.dtype is bytes else None)
-        if given.size != math.prod(self.shape):
-            raise InvalidArgumentError(
-                f"default_value {self.default_value!r} does not fill shape {self.shape}"
-            )
+        if given.size != math.prod(shape):
+            raise InvalidArgumentError(f"default_value {self.default_value!r} does not fill shape {shape}")
         if self.dtype is bytes:
             values = np.array([v.encode() if isinstance(v, str) else v for v in given.flat], object)
             fits = all(isinstance(value, bytes) for value in values)
@@ -54,7 +49,32 @@ class FixedLenFeature(_Typed):
             fits = self.dtype.kind == "f" or np.array_equal(values, given)
         if not fits:
             raise InvalidArgumentError(f"default_value {self.default_value!r} is not of dtype {self.dtype}")
-        return values.reshape(self.shape)
+        return values.reshape(shape)
+
+
+@dataclass(frozen=True)
+class FixedLenFeature(_Shaped):
+    """A feature with the same number of values in every record. It is required unless it has a default."""
+
+    shape: Any
+    dtype: Any
+    default_value: Any = None
+
+    def __post_init__(self) -> None:
+        self._check(default_is_whole=True)
+
+
+@dataclass(frozen=True)
+class FixedLenSequenceFeature(_Shaped):
+    """Any number of steps, each of `shape`. A batch is padded with `default_value`, or else 0 or `b""`."""
+
+    shape: Any
+    dtype: Any
+    allow_missing: bool = False
+    default_value: Any = None
+
+    def __post_init__(self) -> None:
+        self._check(default_is_whole=False)
 
 
 @dataclass(frozen=True)
@@ -67,7 +87,7 @@ class VarLenFeature(_Typed):
         object.__setattr__(self, "dtype", _checked_dtype(self.dtype))
 
 
-Feature = FixedLenFeature | VarLenFeature
+Feature = FixedLenFeature | FixedLenSequenceFeature | VarLenFeature
 
 
 def checked_features(features: Any) -> dict[str, Feature]:
@@ -83,6 +103,10 @@ def checked_features(features: Any) -> dict[str, Feature]:
             raise TypeError(
                 f"feature {name!r} must be an rs.FixedLenFeature or rs.VarLenFeature: {feature!r}"
             )
+        if isinstance(feature, FixedLenSequenceFeature) and not feature.allow_missing:
+            raise InvalidArgumentError(
+                f"feature {name!r} needs allow_missing=True, as it is no feature list of a SequenceExample"
+            )
     return dict(features)
 
 
@@ -92,6 +116,8 @@ def example_spec(features: Mapping[str, Feature], batched: bool) -> dict[str, Te
     return {
         name: TensorSpec((*batch, *feature.shape), feature.dtype)
         if isinstance(feature, FixedLenFeature)
+        else TensorSpec((*batch, None, *feature.shape), feature.dtype)
+        if isinstance(feature, FixedLenSequenceFeature)
         else SparseSpec((*batch, None), feature.dtype)
         for name, feature in features.items()
     }

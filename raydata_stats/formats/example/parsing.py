@@ -16,6 +16,7 @@ from raydata_stats.formats.example.codec import DTYPES, Wanted, decode_example, 
 from raydata_stats.formats.example.features import (
     Feature,
     FixedLenFeature,
+    FixedLenSequenceFeature,
     VarLenFeature,
     checked_features,
     example_spec,
@@ -48,9 +49,14 @@ def parse_single_example(record: bytes, features: Mapping[str, Feature]) -> dict
         if scalar and (feature.dtype is bytes or feature.dtype == DTYPES[kind]):
             parsed[name] = stored[0] if feature.dtype is bytes else feature.dtype.type(stored[0])
             continue
-        values = _cast(name, feature, _joined([stored], kind))
+        values = typed_values(name, feature, [stored])
         if isinstance(feature, VarLenFeature):
             parsed[name] = SparseTensor(np.arange(len(values)), values, [len(values)])
+            continue
+        if isinstance(feature, FixedLenSequenceFeature):
+            parsed[name] = values.reshape(
+                _steps_in(name, feature, np.array([len(values)]))[0], *feature.shape
+            )
             continue
         if stored is None or len(values) != math.prod(feature.shape):
             values = _with_defaults(name, feature, np.array([-1 if stored is None else len(values)]), values)
@@ -83,6 +89,11 @@ def parse_examples(
         values = _cast(name, feature, lists[index])
         if isinstance(feature, VarLenFeature):
             columns[name] = _sparse(np.maximum(counts[index], 0), values, most[index])
+            continue
+        if isinstance(feature, FixedLenSequenceFeature):
+            columns[name] = padded_steps(
+                feature, _steps_in(name, feature, np.maximum(counts[index], 0)), values
+            )
             continue
         if not fewest[index] == most[index] == math.prod(feature.shape):
             values = _with_defaults(name, feature, counts[index], values).ravel()
@@ -132,6 +143,29 @@ def _cast(name: str, feature: Feature, values: np.ndarray) -> np.ndarray:
             f"feature {name!r} holds {values[changed][0]}, which is no {feature.dtype}"
         )
     return cast
+
+
+def typed_values(name: str, feature: Feature, lists: list[Any]) -> np.ndarray:
+    """The values of some decoded lists, in one array of the feature's dtype."""
+    return _cast(name, feature, _joined(lists, feature.list_kind))
+
+
+def _steps_in(name: str, feature: FixedLenSequenceFeature, counts: np.ndarray) -> np.ndarray:
+    steps, rest = np.divmod(counts, max(math.prod(feature.shape), 1))
+    if rest.any():
+        raise InvalidArgumentError(
+            f"feature {name!r} has {counts[rest.argmax()]} values, which do not fill whole steps of shape "
+            f"{feature.shape}"
+        )
+    return steps
+
+
+def padded_steps(feature: FixedLenSequenceFeature, steps: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A row for each record, where record i has `steps[i]` steps."""
+    rows = np.empty((len(steps), steps.max(initial=0), *feature.shape), values.dtype)
+    rows.fill(feature.default_value or (b"" if feature.dtype is bytes else 0))
+    rows[np.arange(rows.shape[1]) < steps[:, None]] = values.reshape(steps.sum(), *feature.shape)
+    return rows
 
 
 def _sparse(counts: np.ndarray, values: np.ndarray, width: int) -> SparseTensor:

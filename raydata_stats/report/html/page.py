@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
+from raydata_stats.diagnosis.hotspots import Hotspot
 from raydata_stats.diagnosis.runs import label, throughput, waiting_share
 from raydata_stats.diagnosis.verdict import Verdict
 from raydata_stats.report import markup, tables
@@ -10,68 +11,62 @@ from raydata_stats.report.advice import advice_of
 from raydata_stats.report.diagnosis import caveats, verdicts
 from raydata_stats.report.formatting import duration, figure, times
 from raydata_stats.report.html import charts
+from raydata_stats.report.html.document import bar_row, document, scrollable, section, tiles
 from raydata_stats.report.html.pipeline import pipeline
-from raydata_stats.report.html.style import STYLE
 from raydata_stats.report.markup import el
-from raydata_stats.report.sentences import findings, headline, notes
+from raydata_stats.report.sentences import findings, headline, hotspot_detail, notes, obstacle
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats, TimelinePoint
 
 _WALL_COLOURS = ("line5", "hand-off", "starved", "working", "blocked")
 _FEW_ELEMENTS = 10
+_MOST_HOTSPOTS = 6
 
 
 def render_report(snapshot: Snapshot, title: str) -> str:
     """The whole HTML document for a snapshot."""
-    main = el("main", el("h1", title, el("small", "input pipeline report")))
-    if missing := caveats(snapshot):
-        main.append(el("section", *(el("p", line, class_="note") for line in missing)))
-    for verdict in verdicts(snapshot):
-        main.extend(_sections(verdict))
-    main.extend(_recorded(snapshot))
-    style = Element("style")
-    style.text = STYLE
-    head = el(
-        "head",
-        el("meta", charset="utf-8"),
-        el("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        el(
-            "meta",
-            http_equiv="Content-Security-Policy",
-            content="default-src 'none'; style-src 'unsafe-inline'",
-        ),
-        el("title", f"{title}: input pipeline report"),
-        style,
-    )
-    return f"<!DOCTYPE html>\n{markup.html(el('html', head, el('body', main), lang='en'))}\n"
-
-
-def _section(title: str, hint: str, *content: Element) -> Element:
-    return el("section", el("h3", title), el("p", hint, class_="hint"), *content)
-
-
-def _scrollable(content: Element) -> Element:
-    return el("div", content, class_="wide")
+    missing = [el("p", line, class_="note") for line in caveats(snapshot)]
+    judged = (part for verdict in verdicts(snapshot) for part in _sections(verdict))
+    parts = [*([el("section", *missing)] if missing else []), *judged, *_recorded(snapshot)]
+    return document(title, "input pipeline report", parts)
 
 
 def _sections(verdict: Verdict) -> Iterator[Element]:
     run = verdict.total
     yield _answer(verdict)
+    if verdict.bottleneck and verdict.hotspots:
+        yield _hotspots(verdict.hotspots, label(verdict.bottleneck))
     if run.stages:
         hint = "How each stage spent its time, and its own time for each element delivered to the loop."
-        yield _section("Pipeline", hint, *pipeline(verdict))
+        yield section("Pipeline", hint, *pipeline(verdict))
     yield el("div", *_over_time(verdict), class_="charts")
     timings = [(label(stage), stage.own_time) for stage in run.stages if not stage.prefetches]
     timings += [("The loop's wait", run.consumer.waits), ("The loop's step", run.consumer.steps)]
     if timings := [(name, values) for name, values in timings if values.count]:
         hint = "Each stage's own time for one call or element, without start-up and warm-up."
-        yield _section("Latency", hint, _scrollable(charts.distributions(timings, duration, "Latency")))
+        yield section("Latency", hint, scrollable(charts.distributions(timings, duration, "Latency")))
     if run.stages:
-        yield _section(
-            "Stages", "Counts include read-ahead.", _scrollable(markup.table(tables.stage_table(verdict)))
+        yield section(
+            "Stages", "Counts include read-ahead.", scrollable(markup.table(tables.stage_table(verdict)))
         )
     title = "Ranks" if len(verdict.runs) > 1 else "Loop"
-    yield _section(title, tables.wall_time(verdict), _scrollable(markup.table(tables.rank_table(verdict))))
+    yield section(title, tables.wall_time(verdict), scrollable(markup.table(tables.rank_table(verdict))))
+    if made := tables.origin_line(verdict):
+        yield el("p", made, class_="hint origin")
+
+
+def _hotspots(spots: list[Hotspot], stage: str) -> Element:
+    rows = []
+    for spot in spots[:_MOST_HOTSPOTS]:
+        name = el(
+            "span",
+            spot.function,
+            el("small", " · ".join(filter(None, [spot.location, hotspot_detail(spot)]))),
+        )
+        colour = "starved" if (spot.waiting_share or 0) > 0.5 else "working"
+        rows.append(bar_row(name, [(spot.share, colour)], f"{spot.share:.0%}"))
+    key = charts.legend({"computing": "working", "waiting": "starved"})
+    return section("Hotspots", f"Where the time of {stage} goes, by line.", key, *rows)
 
 
 def _answer(verdict: Verdict) -> Element:
@@ -80,21 +75,23 @@ def _answer(verdict: Verdict) -> Element:
     if verdict.tag:
         card.append(el("p", verdict.tag, class_="tag"))
     card.append(el("h2", headline(verdict)))
-    card.extend(el("p", finding) for finding in findings(verdict))
+    card.extend(
+        el("p", line, class_="stack" * line.startswith(" "))
+        for line in (*findings(verdict), *obstacle(verdict))
+    )
     for advice in advice_of(verdict):
         card.append(
             el("div", el("b", times(advice.predicted_speedup)), el("span", str(advice)), class_="advice")
         )
     card.extend(el("p", note, class_="note") for note in notes(verdict))
     parts = tables.wall_parts(verdict)
-    tiles = {
+    figures = {
         "elements delivered": f"{verdict.total.consumer.delivered:,}",
         "elements a second": figure(sum(map(throughput, verdict.runs))),
         "waiting for data": f"{waiting_share(verdict.total):.0%}",
         "wall time": duration(sum(parts.values())),
     }
-    figures = (el("div", el("b", value), el("span", name), class_="tile") for name, value in tiles.items())
-    card.append(el("div", *figures, class_="tiles"))
+    card.append(tiles(figures))
     bar, colours = el("div", class_="bar"), {}
     for (name, seconds), colour in zip(parts.items(), _WALL_COLOURS, strict=True):
         if seconds:
@@ -110,9 +107,13 @@ def _over_time(verdict: Verdict) -> Iterator[Element]:
     rates: dict[str, charts.Points] = {}
     waits: dict[str, charts.Points] = {}
     fills: dict[str, charts.Points] = {}
-    for run in sorted(verdict.runs, key=lambda run: not verdict.is_straggler(run)):
+    memory: dict[str, charts.Points] = {}
+    for index, run in enumerate(sorted(verdict.runs, key=lambda run: not verdict.is_straggler(run))):
         name = tables.rank_name(verdict, run)
+        owners = {stage.memory_owner: label(stage) for stage in run.stages if not stage.prefetches}
         for before, now in _intervals(run):
+            for owner in (owner for owner in owners if owner in now.memory and not index):
+                memory.setdefault(owners[owner], []).append((now.wall, now.memory[owner]))
             waited = now.waiting - before.waiting
             spent = waited + now.stepping - before.stepping
             if spent > 0:
@@ -126,11 +127,12 @@ def _over_time(verdict: Verdict) -> Iterator[Element]:
         ("Throughput", "Elements a second.", rates, 0),
         ("Waiting", "The share of the loop's time.", waits, 1),
         ("Buffer fill", "Counts the element being taken.", fills, 1),
+        ("Memory", "Bytes in each process, by its last stage.", memory, 0),
     ):
         if any(len(points) > 1 for points in series.values()):
             if len(series) > charts.MOST_LINES:
                 hint += f" {charts.MOST_LINES} of {len(series):,} are shown."
-            yield _section(title, hint, *charts.lines(title, series, "{:.0%}".format if top else _short, top))
+            yield section(title, hint, *charts.lines(title, series, "{:.0%}".format if top else _short, top))
 
 
 def _intervals(run: RunStats) -> Iterator[tuple[TimelinePoint, TimelinePoint]]:
@@ -160,6 +162,6 @@ def _recorded(snapshot: Snapshot) -> Iterator[Element]:
         content = [charts.distributions(drawn, _short, "Recorded histograms")] if drawn else []
         content.append(markup.table(tables.histogram_table(snapshot)))
         hint = "Exact totals of all runs. Latencies are in µs, execution times in ns and sizes in bytes."
-        yield _section("Recorded histograms", hint, *map(_scrollable, content))
+        yield section("Recorded histograms", hint, *map(scrollable, content))
     counts = [each for each in (tables.scalar_table(snapshot), tables.counter_table(snapshot)) if each.rows]
-    yield el("div", *(el("section", _scrollable(markup.table(each))) for each in counts), class_="charts")
+    yield el("div", *(el("section", scrollable(markup.table(each))) for each in counts), class_="charts")

@@ -14,7 +14,7 @@ import uv
 from reporters import output_of, points, start_script
 
 from raydata_stats.actors.start import START_COMMAND
-from raydata_stats.aggregation.state_file import read_snapshot
+from raydata_stats.aggregation.state_folder import read_snapshot
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from raydata_stats.driver.memory import available_memory
+from raydata_stats.driver.machine import available_memory
 
 
 @pytest.mark.parametrize("folder", ["", "job/"], ids=["container", "job_around_a_task"])

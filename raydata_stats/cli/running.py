@@ -1,0 +1,73 @@
+"""The `run` command: runs a script as it is, in a process of its own, with every loader measured."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+_FOLDER_VARIABLE = "RAYDATA_STATS_RUN"  # `integrations.whole_script` reads it, and is too slow to import here
+_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_WITNESS_SECONDS = 0.3
+
+
+def command_of(words: Sequence[str], is_module: bool) -> list[str]:
+    """A file is run by this Python. Anything else must be a program, such as torchrun."""
+    if is_module:
+        return [sys.executable, "-m", *words]
+    if os.path.isfile(words[0]) and (words[0].endswith(".py") or not os.access(words[0], os.X_OK)):
+        return [sys.executable, *words]
+    beside_python = os.path.dirname(sys.executable)
+    if program := shutil.which(words[0]) or shutil.which(words[0], path=beside_python):
+        return [program, *words[1:]]
+    raise click.BadParameter(f"there is no file or program {words[0]!r}", param_hint="SCRIPT")
+
+
+def emptied(folder: str) -> str:
+    """Its absolute path, with the states of an earlier run removed."""
+    os.makedirs(folder, exist_ok=True)
+    for state in Path(folder).glob(f"process-[0-9]*-{'[0-9a-f]' * 12}.json"):
+        state.unlink(missing_ok=True)
+    return os.path.abspath(folder)
+
+
+def run(command: list[str], folder: str) -> int:
+    """Returns the exit code, as a shell gives it."""
+    paths = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        _FOLDER_VARIABLE: os.path.join(folder, ""),
+    }
+    witness = _witness()
+    script = subprocess.Popen(command, env=environment, close_fds=False)
+
+    def forward(number: int, _: object) -> None:
+        nonlocal witness
+        try:
+            witness.wait(_WITNESS_SECONDS)
+        except subprocess.TimeoutExpired:
+            script.send_signal(number)
+        else:
+            witness = _witness()
+
+    numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
+    before = {
+        each: signal.signal(each, forward) for each in numbers if signal.getsignal(each) != signal.SIG_IGN
+    }
+    try:
+        code = script.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        witness.communicate()
+    return code if code >= 0 else 128 - code
+
+
+def _witness() -> "subprocess.Popen[bytes]":
+    """A process that any signal ends. Ctrl-C goes to the whole group, and must not reach the script twice."""
+    command = [sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)

@@ -1,0 +1,1 @@
+"""What a measured script's Python runs as it starts."""

@@ -1,0 +1,157 @@
+"""Which line a thread's time is charged to, given its stack."""
+
+import dis
+import functools
+import os
+import sys
+import sysconfig
+import traceback
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_PACKAGE = "raydata_stats."
+_LIBRARIES = tuple({os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib")})
+_OUTERMOST = {("engine.stage", "pull"), ("engine.calls", "work"), ("integrations.fetch_meter", "fetch")}
+"""Frames above these belong to the loop or to the actor, and not to the stage."""
+_CHAINS = ("Compose.__call__", "Compose.forward", "Sequential.forward")
+_NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_MOST_FRAMES = 12
+
+
+class Line(NamedTuple):
+    function: str
+    location: str
+    call: str = ""
+    """The library's function that the line was in."""
+
+
+def charged_line(innermost: FrameType) -> Line | None:
+    """The deepest line of the user's code; failing that, the outermost of a library's, or else ours."""
+    if not (frames := _of_stage(innermost)):
+        return None
+    foreign = [frame for frame in frames if not _module(frame).startswith(_PACKAGE)]
+    users = [frame for frame in foreign if not _is_library(frame.f_code.co_filename)]
+    if users:
+        charged = users[-1]
+    elif _is_ours_to_call(frames, foreign):
+        own = [frame for frame in frames if frame not in foreign][-1]
+        return Line(_function(own.f_code), _location(own.f_code, own.f_code.co_firstlineno))
+    else:
+        outside_loader = [each for each in foreign if not _module(each).startswith("torch.utils.data")]
+        outside_fetcher = [each for each in foreign if not _module(each).endswith(".fetch")]
+        charged = (outside_loader or outside_fetcher or foreign)[0]
+    function, below = _function(charged.f_code), frames[frames.index(charged) + 1 :]
+    if step := _step_of_chain(frames):
+        step_frame, name = step
+        if step_frame in below:  # a library's step, so the call worth showing is the one that it makes
+            function, library = name, _module(step_frame).partition(".")[0]
+            below = below[below.index(step_frame) :]
+            others = [each for each in below if _module(each).partition(".")[0] not in (library, "torch")]
+            below = others or below[-1:]
+        elif step_frame is charged:
+            function = name
+    call = _called(below[0]) if below else _callee(charged.f_code, charged.f_lasti)
+    return Line(function, _location(charged.f_code, charged.f_lineno), call)
+
+
+def users_line() -> str:
+    """The innermost line of the user's code on this thread's stack."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not _is_library(frame.f_code.co_filename) and not _module(frame).startswith(_PACKAGE):
+            return f"{frame.f_code.co_filename}:{line}"
+    return ""
+
+
+def is_in_call(frame: FrameType) -> bool:
+    """Whether it is calling something, as a thread must be in order to wait."""
+    name = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return "CALL" in name or name in ("CACHE", "FOR_ITER", "BEFORE_WITH", "BINARY_SUBSCR", "SEND")
+
+
+def stack(innermost: FrameType) -> list[str]:
+    """The stage's frames, the innermost last, without the engine's own above the first other one."""
+    frames = _of_stage(innermost)
+    first = next((i for i, frame in enumerate(frames) if not _module(frame).startswith(_PACKAGE)), 0)
+    lines = [
+        f"{_function(each.f_code)} at {_location(each.f_code, each.f_lineno)}" for each in frames[first:]
+    ]
+    half = _MOST_FRAMES // 2
+    return lines if len(lines) <= _MOST_FRAMES else [*lines[:half], "...", *lines[-half:]]
+
+
+def _of_stage(innermost: FrameType) -> list[FrameType]:
+    """The outermost first. None at all if the thread is not in a stage."""
+    frames = []
+    for frame, _ in traceback.walk_stack(innermost):
+        frames.append(frame)
+        if (_module(frame).removeprefix(_PACKAGE), frame.f_code.co_name) in _OUTERMOST:
+            return frames[::-1]
+    return []
+
+
+def _is_ours_to_call(frames: list[FrameType], foreign: list[FrameType]) -> bool:
+    """Whether any library code here was called for this package's own work, and not as a user's function."""
+    callers = (
+        "engine.calls",
+        "engine.bulk",
+        "engine.global_rng",
+        "sources.",
+        "integrations.",
+        "formats.custom",
+    )
+    return not foreign or not _module(frames[frames.index(foreign[0]) - 1]).removeprefix(_PACKAGE).startswith(
+        callers
+    )
+
+
+def _step_of_chain(frames: list[FrameType]) -> tuple[FrameType, str] | None:
+    """The frame of the step that the innermost `Compose` is in, and the step's class or function."""
+    chains = [index for index, frame in enumerate(frames) if frame.f_code.co_qualname.endswith(_CHAINS)]
+    if not chains or chains[-1] + 1 == len(frames):
+        return None
+    step = frames[chains[-1] + 1]
+    if step.f_code.co_varnames[:1] != ("self",):
+        return step, _function(step.f_code)
+    name = type(step.f_locals.get("self")).__name__
+    inside = (frame for frame in frames[chains[-1] + 1 :] if _module(frame) != "torch.nn.modules.module")
+    return next(inside, step), name
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+@functools.cache
+def _is_library(path: str) -> bool:
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+    return installed or path.startswith((*_LIBRARIES, "<frozen", "<@")) or path.endswith(".pyx")
+
+
+def _function(code: CodeType) -> str:
+    """A comprehension counts as the function that it is in."""
+    *outer, name = code.co_qualname.split(".<locals>.")
+    return outer[-1] if outer and name.endswith(("comp>", "<genexpr>")) else name
+
+
+def _location(code: CodeType, line: int | None) -> str:
+    return f"{os.path.basename(code.co_filename)}:{line or code.co_firstlineno}"
+
+
+def _called(frame: FrameType) -> str:
+    name = _function(frame.f_code)
+    return name if "." in name else f"{_module(frame).partition('.')[0]}.{name}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _callee(code: CodeType, offset: int) -> str:
+    """A C function has no frame, so it is named as the line spells it, such as `time.sleep`."""
+    before = [each for each in dis.get_instructions(code) if each.offset <= offset]
+    if not before or "CALL" not in before[-1].opname or (call := before[-1].positions) is None:
+        return ""
+    names = [
+        each.argval
+        for each in before
+        if each.opname.startswith(_NAME_LOADS) and isinstance(each.argval, str) and (place := each.positions)
+        if (place.lineno, place.col_offset) == (call.lineno, call.col_offset)
+    ]
+    return ".".join(names[-2:])

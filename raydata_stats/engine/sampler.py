@@ -1,0 +1,141 @@
+"""One thread in each process, which looks now and then at the threads that are working for a stage."""
+
+import os
+import random
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from raydata_stats.engine import attribution
+from raydata_stats.engine.attribution import Line
+from raydata_stats.engine.switch_interval import short_switch_interval
+from raydata_stats.stats.telemetry import LineTime
+
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.02, 0.1
+_SAMPLES_WANTED = 300  # the period grows once a run has had so many
+_IDLE_AFTER = 8  # samples in a row that find no work
+_MOST_LINES = 512
+
+working: dict[int, "Profile"] = {}
+"""By thread, whose work it is doing. Each thread sets and removes its own entry."""
+
+_sampled: "weakref.WeakSet[Profile]" = weakref.WeakSet()
+_lock = threading.RLock()
+_wake: SimpleQueue[None] | None = None  # while the thread runs
+_began = 0.0
+
+
+class Profile:
+    """Where one stage's time goes. It gathers samples between `start` and `stop`."""
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self._lines: dict[Line, LineTime] = {}
+
+    def start(self) -> None:
+        global _wake, _began
+        with _lock:
+            self.is_on, _began = True, time.perf_counter()
+            _sampled.add(self)
+            if _wake is None:
+                _wake = SimpleQueue()
+                threading.Thread(
+                    target=_serve, args=(_wake,), name="raydata_stats-sampler", daemon=True
+                ).start()
+
+    def stop(self) -> None:
+        with _lock:
+            self.is_on = False
+            _sampled.discard(self)
+            if _wake is not None and not _sampled:
+                _wake.put(None)
+
+    def add(self, lines: Iterable[LineTime]) -> None:
+        for each in lines:
+            line = Line(each.function, each.location, each.call)
+            if known := self._lines.get(line):
+                self._lines[line] = known.plus(each)
+            elif len(self._lines) < _MOST_LINES:
+                self._lines[line] = each
+
+    def lines(self) -> list[LineTime]:
+        return list(self._lines.copy().values())
+
+    def take(self) -> list[LineTime]:
+        taken, self._lines = self._lines, {}
+        return list(taken.values())
+
+    def stack(self) -> list[str]:
+        """Of the thread that has been working for it longest."""
+        frames = sys._current_frames()
+        threads = [
+            thread for thread, profile in working.copy().items() if profile is self and thread in frames
+        ]
+        return attribution.stack(frames[threads[0]]) if threads else []
+
+
+def _serve(wake: SimpleQueue[None]) -> None:
+    """It wakes a little early, so as to get the GIL on time: see `switch_interval`."""
+    global _wake
+    jitter, last, idle = random.Random(), time.perf_counter(), 0
+    while True:
+        period = min(max((last - _began) / _SAMPLES_WANTED, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+        due = last + jitter.uniform(0.5, 1.5) * (_LONGEST_PERIOD if idle >= _IDLE_AFTER else period)
+        with suppress(Empty):
+            wake.get(timeout=max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0.001))
+        with _lock:
+            if not _sampled:
+                _wake = None
+                return
+        with short_switch_interval():
+            if (early := due - time.perf_counter()) > 0:
+                time.sleep(early)
+            now, seen = time.perf_counter(), _look()
+        idle = 0 if seen else idle + 1
+        # A long call that holds the GIL delays the sample, and gets the time that it took.
+        for profile, line, thread in seen:
+            runs, seconds = _is_running(thread) if thread else True, now - last
+            profile.add([LineTime(*line, seconds, seconds * (runs is True), seconds * (runs is False))])
+        last, seen, profile = now, [], Profile()  # or it would keep the last one alive
+
+
+def _look() -> list[tuple[Profile, Line, int]]:
+    """With the thread's id, if it may be waiting."""
+    seen = []
+    if threads := {thread: profile for thread, profile in working.copy().items() if profile.is_on}:
+        frames = sys._current_frames()
+        for thread in threads.keys() & frames.keys():
+            with suppress(Exception):  # the thread may have moved on meanwhile
+                if line := attribution.charged_line(frames[thread]):
+                    seen.append(
+                        (threads[thread], line, thread if attribution.is_in_call(frames[thread]) else 0)
+                    )
+        frames.clear()  # it holds this very frame, and so would keep the others until the next collection
+    return seen
+
+
+def _is_running(thread: int) -> bool | None:
+    """None where the system does not tell. Reading lets go of the GIL, so one that only lacked it runs."""
+    native = next((each.native_id for each in threading.enumerate() if each.ident == thread), None)
+    if thread == threading.main_thread().ident:
+        native = os.getpid()  # in a forked child, `threading` still has the parent's
+    try:
+        with open(f"/proc/self/task/{native}/stat", "rb", buffering=0) as file:
+            return file.read(128).rpartition(b") ")[2][:1] == b"R"
+    except OSError:
+        return None
+
+
+def _after_fork() -> None:
+    global _lock, _wake
+    _lock, _wake = threading.RLock(), None
+    _sampled.clear()
+    working.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

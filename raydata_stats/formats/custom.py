@@ -1,0 +1,92 @@
+"""A format that is a user's function from a file to its records."""
+
+import io
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, ClassVar
+
+import numpy as np
+
+from raydata_stats.engine.blocks import Objects
+from raydata_stats.engine.calls import function_name
+from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS
+from raydata_stats.engine.values import detached
+from raydata_stats.errors import DataLossError
+from raydata_stats.formats.compression import check_compression
+from raydata_stats.formats.file import File
+from raydata_stats.formats.format import Piece
+from raydata_stats.formats.forward_reader import opened
+
+_MOST_RECORDS = 1024
+
+
+class _CountedReader(io.BufferedReader):
+    """Knows how far into the file its user has read, even once closed."""
+
+    def __init__(self, raw: io.RawIOBase, name: str) -> None:
+        super().__init__(raw)
+        raw.name = name  # type: ignore[attr-defined]
+        self._furthest = 0
+
+    def furthest(self) -> int:
+        if not self.closed:
+            self._furthest = max(self._furthest, self.tell())
+        return self._furthest
+
+
+@dataclass(frozen=True)
+class CustomFormat:
+    """The cursor counts the records and errors so far. To get there, the function reads the file again."""
+
+    kind: ClassVar[str] = "File"
+
+    function: Callable[[Any], Iterable[Any]]
+    compression_type: str | None = None
+    spec: Any = None
+
+    def __post_init__(self) -> None:
+        check_compression(self.compression_type)
+
+    @property
+    def identity(self) -> str:
+        return f"CustomFormat({function_name(self.function)}, compression_type={self.compression_type!r})"
+
+    def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
+        done = cursor or 0
+        with opened(file, self.compression_type) as raw:
+            stream = _CountedReader(raw, str(file))
+            items = iter(self.function(stream))
+            if sum(1 for _ in islice(items, done)) < done:
+                raise DataLossError(f"{file} has fewer records than the {done:,} that were read before")
+            records, offsets, began = list[Any](), [stream.furthest() if done else 0], time.perf_counter()
+
+            def gathered() -> Iterator[Piece]:
+                nonlocal records, offsets, began
+                if records:
+                    yield Piece(Objects(records), np.diff(offsets), done)
+                records, offsets, began = [], offsets[-1:], time.perf_counter()
+
+            try:
+                for item in items:
+                    if isinstance(item, Exception):
+                        yield from gathered()
+                        done, offsets, size = done + 1, [stream.furthest()], stream.furthest() - offsets[0]
+                        yield Piece.failed(_named(item, file), size, done)
+                        continue
+                    records.append(detached(item))
+                    offsets.append(stream.furthest())
+                    done += 1
+                    full = len(records) >= min(done, _MOST_RECORDS) or offsets[-1] - offsets[0] >= CHUNK_BYTES
+                    if full or time.perf_counter() - began > CHUNK_SECONDS:
+                        yield from gathered()
+            except Exception as error:
+                yield from gathered()
+                raise _named(error, file) from error.__cause__
+            yield from gathered()
+
+
+def _named(error: Exception, file: File) -> Exception:
+    error.add_note(f"While reading {file}")
+    return error

@@ -1,0 +1,115 @@
+"""`bucket_by_sequence_length`."""
+
+import operator
+from bisect import bisect_right
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from raydata_stats.engine.blocks import Objects
+from raydata_stats.engine.chunk import Position
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.operator import StageLoop
+from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.operators.held import reread
+from raydata_stats.operators.map import Calling
+from raydata_stats.operators.padding import Padder, padded_spec, record_padding
+from raydata_stats.operators.stacking import batched_spec, stack
+
+
+class _Bucket(NamedTuple):
+    anchor: Position
+    """A position of the input at or before its first element."""
+    elements: dict[int, Any]
+    """By their numbers in the input."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class BucketBySequenceLength(Calling):
+    checks_replay = True
+
+    boundaries: tuple[int, ...]
+    batch_sizes: tuple[int, ...]
+    padded_shapes: Any
+    padding_values: Any
+    pad_to_boundary: bool
+    no_padding: bool
+    drop_remainder: bool
+    input_spec: Any
+
+    @property
+    def identity(self) -> str:
+        return (
+            f"BucketBySequenceLength({self.detail}, {list(self.boundaries)}, {list(self.batch_sizes)}, "
+            f"drop_remainder={self.drop_remainder})"
+        )
+
+    def spec(self) -> Any:
+        if self.input_spec is None or self.no_padding:
+            return batched_spec(self.input_spec, None)
+        return batched_spec(padded_spec(self.input_spec, self.padded_shapes), None)
+
+    def run(self, context: Context, saved: Any) -> StageLoop:
+        position, held = saved or (None, [])
+        anchors = [Position(*anchor) for _, anchor, _ in held]
+        source, found = yield from reread(
+            context,
+            min(anchors, key=lambda anchor: anchor.used, default=None),
+            position,
+            (number for _, _, numbers in held for number in numbers),
+        )
+        buckets = {
+            index: _Bucket(anchor, {number: found.pop(number) for number in numbers})
+            for (index, _, numbers), anchor in zip(held, anchors, strict=True)
+        }
+        context.saves(
+            lambda: (source.position(), [(i, each.anchor, [*each.elements]) for i, each in buckets.items()])
+        )
+        with closing(context.mapped(source, self.call(context.step))) as results:
+            for given, lengths in results:
+                if isinstance(lengths, Failure):
+                    context.one_each(source, lengths)
+                elif given:
+                    anchor, pairs = source.position(), zip(given.rows(), lengths.rows(), strict=True)
+                    for number, (element, length) in enumerate(pairs, anchor.used):
+                        if isinstance(index := self._index(context, length), Failure):
+                            context.replaced(source, number + 1 - source.count, index)
+                            continue
+                        bucket = buckets.setdefault(index, _Bucket(anchor, {}))
+                        bucket.elements[number] = element
+                        if len(bucket.elements) == self.batch_sizes[index]:
+                            context.replaced(source, number + 1 - source.count)
+                            self._emit(context, index, buckets.pop(index))
+                            yield
+                    context.replaced(source, anchor.used + len(given) - source.count)
+                yield
+        context.finish(source)
+        for index in () if self.drop_remainder else sorted(buckets):
+            self._emit(context, index, buckets.pop(index))
+            yield
+
+    def _index(self, context: Context, length: Any) -> int | Failure:
+        try:
+            index = bisect_right(self.boundaries, operator.index(length))
+        except TypeError:
+            reason = f"element_length_func must return a whole number, not a {type(length).__name__}"
+            return context.failure(InvalidArgumentError(reason))
+        if index == len(self.boundaries) and self.pad_to_boundary and not self.no_padding:
+            reason = f"with pad_to_bucket_boundary, lengths must be below {self.boundaries[-1]}, not {length}"
+            return context.failure(InvalidArgumentError(reason))
+        return index
+
+    def _emit(self, context: Context, index: int, bucket: _Bucket) -> None:
+        elements, padder = list(bucket.elements.values()), Padder(context.warn)
+        try:
+            if self.no_padding:
+                batch = stack(elements, context.warn)
+            else:
+                open_size = self.boundaries[index] - 1 if self.pad_to_boundary else None
+                shapes = self.input_spec if self.padded_shapes is None else self.padded_shapes
+                batch = padder.pad(elements, shapes, self.padding_values, open_size)
+        except Exception as error:
+            context.emit(context.failure(error))
+        else:
+            record_padding(context.emit(Objects([batch])), padder.values, padder.padding)

@@ -1,0 +1,29 @@
+"""Resuming an operator that holds elements which it has used. It saves their numbers, to read them again."""
+
+from collections.abc import Generator, Iterable
+from typing import Any
+
+from raydata_stats.engine.blocks import Block
+from raydata_stats.engine.chunk import Position
+from raydata_stats.engine.context import Context
+from raydata_stats.engine.input import Input
+
+
+def reread(
+    context: Context, anchor: Position | None, position: Position | None, numbers: Iterable[int]
+) -> Generator[None, None, tuple[Input, dict[int, Any]]]:
+    """The input at `position`, and the elements with these numbers, none of which lies before `anchor`."""
+    wanted, found = set(numbers), dict[int, Any]()
+    if position is None or not wanted:
+        return context.open(position), found
+    source = context.open(anchor)
+    for got in context.replay(source, Position(*position)):
+        if isinstance(got, Block) and got:
+            first = source.count - len(got)
+            if here := wanted.intersection(range(first, source.count)):
+                rows = got.rows()
+                found |= {number: rows[number - first] for number in here}
+        yield
+    if len(found) < len(wanted):
+        raise context.changed_input()
+    return source, found

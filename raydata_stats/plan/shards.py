@@ -1,0 +1,53 @@
+"""Making a plan for one rank."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from raydata_stats.engine.node import Node, Shard
+from raydata_stats.errors import FailedPreconditionError, InvalidArgumentError
+
+
+def check_shardable(node: Node, shards: int) -> None:
+    if shards > 1 and (random := next((each for each in node.walk() if each.unseeded), None)):
+        raise InvalidArgumentError(
+            f"the shuffle at {random.location} has no seed, so each rank would shard a different order and "
+            "elements would be repeated and lost. Give it a seed, the same on every rank"
+        )
+
+
+def shards_of(node: Node) -> list[Shard]:
+    """The shard of each node that takes one."""
+    return [each.sharding.shard for each in node.walk() if each.sharding]
+
+
+def with_shards(node: Node, shards: Sequence[Shard]) -> Node:
+    """The plan whose `shards_of` are these."""
+    remaining = iter(shards)
+    return _resharded(node, lambda _: next(remaining))
+
+
+def for_rank(node: Node, rank: Shard | None) -> Node:
+    """With `shard="auto"` filled in. `rank` is the number of ranks and this one's index, if that is known."""
+
+    def shard(each: Node) -> Shard:
+        assert each.sharding is not None
+        if not each.sharding.auto:
+            return each.sharding.shard
+        if rank is None:
+            raise FailedPreconditionError(
+                f'shard="auto" at {each.location} found several ranks, but not which one this process is. '
+                "Start torch.distributed before iterating, or set RANK"
+            )
+        return rank
+
+    return _resharded(node, shard) if node.shards_itself else node
+
+
+def _resharded(node: Node, choose: Callable[[Node], Shard]) -> Node:
+    inputs = tuple(_resharded(each, choose) for each in node.inputs)
+    node = node if inputs == node.inputs else replace(node, inputs=inputs)
+    if (sharding := node.sharding) is None or (shard := choose(node)) == sharding.shard:
+        return node
+    check_shardable(node, shard[0])
+    made = sharding.rebuild(shard) if sharding.rebuild else replace(node, shard=shard)
+    return replace(made, sharding=sharding._replace(shard=shard))
