@@ -123,7 +123,7 @@ def find_or_create(name: str | None, path: str | None) -> Client:
             if path not in (None, known.path):
                 raise errors.FailedPreconditionError(
                     f"{known.title} exists already, with path={known.path and shown(known.path)!r} and not "
-                    f"{shown(str(path))!r}. Leave the path out, use another name, or delete the aggregator first."
+                    f"{shown(str(path))!r}. Leave the path out, use another name, or delete it first."
                 )
             return known
         if path is not None and known.path == path:  # this one is to start from all that it has
@@ -140,7 +140,7 @@ def find_or_create(name: str | None, path: str | None) -> Client:
     if name is not None:
         _lasting[client.address] = client
     if path is not None and not is_folder and ranks.one_of_several():
-        client.warn(f"Each rank will overwrite {shown(path)}. With a folder as path, they merge.", "ranks")
+        client.warn(f"Each rank will overwrite {shown(path)}. Give a folder as the path.", "ranks")
     return client
 
 

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from raydata_stats.driver.machine import available_memory
+from raydata_stats.driver.machine import available_memory, usable_cores
 
 
 @pytest.mark.parametrize("folder", ["", "job/"], ids=["container", "job_around_a_task"])
@@ -23,3 +23,17 @@ def test_a_version_1_limit_counts(write, tmp_path):
 
 def test_without_a_limit_it_is_the_machines(tmp_path):
     assert available_memory(tmp_path) == pytest.approx(psutil.virtual_memory().available, rel=0.5)
+
+
+@pytest.mark.parametrize(
+    ("group", "files"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}),
+        ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "5", "cpu,cpuacct/cpu.cfs_period_us": "10"}),
+    ],
+)
+def test_a_limit_on_cores_counts(write, tmp_path, group, files):
+    write(f"{group}\n", "proc/self/cgroup")
+    for name, text in files.items():
+        write(f"{text}\n", f"sys/fs/cgroup/{name}")
+    assert usable_cores(tmp_path) == 1

@@ -1,5 +1,7 @@
+import pickle
 import time
 
+import torch
 from helpers import items
 
 
@@ -21,3 +23,25 @@ def test_watch_measures_any_loader(stats):
 
 def test_a_watched_loader_goes_on_after_an_error(stats):
     assert items(iter(stats.watch(map(int, "1x3")))) == [1, {"error": "ValueError"}, 3]
+
+
+def test_a_watched_dataloader_is_still_one_and_gives_the_same(stats):
+    def loader():
+        torch.manual_seed(0)
+        return torch.utils.data.DataLoader(range(12), 4, shuffle=True, num_workers=1, persistent_workers=True)
+
+    def epochs(each):
+        return [[batch.tolist() for batch in each()] for _ in range(2)], torch.rand(1)
+
+    plain = loader()
+    expected, watched = epochs(lambda: plain), loader()
+    assert epochs(lambda: stats.watch(watched)) == expected
+    copied = pickle.loads(pickle.dumps(stats.watch(loader(), "copied")))
+    assert isinstance(copied, torch.utils.data.DataLoader) and len(list(copied)) == len(copied) == 3
+    list(torch.utils.data.DataLoader(range(8), 4, collate_fn=stats.watch(plain, "rebuilt").collate_fn))
+    list(plain)
+    assert {run.tag: run.consumer.delivered for run in stats.snapshot().runs} == {
+        "": 3,
+        "copied": 3,
+        "rebuilt": 2,
+    }

@@ -27,6 +27,11 @@ _UNARY = [
     "batch",
     "padded_batch",
     "map_and_batch",
+    "bucket",
+    "pack",
+    "pack_whole",
+    "scan",
+    "take_while",
     "unbatch",
     "repeat",
     "shuffle",
@@ -42,7 +47,7 @@ _UNARY = [
 ]
 _NESTING = ["flat_map", "interleave", "parallel_interleave"]
 _JOINING = ["zip", "concatenate", "sample"]
-_SOURCES = ["range", "slices", "generator", "source", "tensor"]
+_SOURCES = ["range", "slices", "generator", "source", "bulk_source", "tensor"]
 OPERATORS = [*_SOURCES, *_UNARY, *_NESTING, *_JOINING]
 
 
@@ -102,6 +107,34 @@ def _total(batch):
     return int(np.sum(batch)) % 1000
 
 
+def _tokens(x):
+    return list(range(x, x + x % 9))
+
+
+def _weighted(row):
+    return int(np.sum(row["tokens"] * row["segment_ids"] + row["positions"])) % 1000
+
+
+def _summed(state, x, n):
+    """It changes its state in place, but not in a call that fails."""
+    state["sum"] += _fails(x, n + 4)
+    return state, state["sum"] % 1000
+
+
+class _InBulk:
+    def __init__(self, length, write):
+        self.length, self.write = length, write
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.write(_fails(index, 20))
+
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
 def build(recipe, form=None, leg=0):
     """With the name of a form, the ints are written in it between the stages, and packed into blocks."""
     dataset = _build(recipe, form, leg)
@@ -129,6 +162,16 @@ def _build(recipe, form, leg):
     padded_total = _total if form is None else lambda rows: write(_total(rows))
     inner = lambda element: written(_inner(read(element), name))  # noqa: E731
 
+    def scanned(state, element):
+        state, x = _summed(state, read(element), n)
+        return state, write(x)
+
+    def packed(split):
+        rows = a.map(lambda x: _tokens(read(x)) * (1 + 2 * split)).pack(
+            n + 7, drop_remainder=n % 2, split=split, name=name
+        )
+        return rows.map(lambda row: write(_weighted(row)))
+
     if operator in ("batch", "map_and_batch") and form and not FORMS[form].batches:
         a, total = a.map(read), lambda batch: FORMS[form].write(_total(batch))
         fails = lambda x: _fails(x, 9)  # noqa: E731
@@ -139,6 +182,16 @@ def _build(recipe, form, leg):
         "slices": lambda: written(rs.Dataset.from_tensor_slices(np.arange(n))),
         "generator": lambda: rs.Dataset.from_generator(lambda: map(write, range(n))),
         "source": lambda: rs.Dataset.from_source(list(map(write, range(n))), shuffle=True, seed=3),
+        "bulk_source": lambda: rs.Dataset.from_source(_InBulk(n, write), shuffle=True, seed=3),
+        "bucket": lambda: (
+            a.map(lambda x: _tokens(read(x)))
+            .bucket_by_sequence_length(len, [2, 6], [n, 2, 9], drop_remainder=n == 3, name=name)
+            .map(padded_total)
+        ),
+        "pack": lambda: packed(True),
+        "pack_whole": lambda: packed(False),
+        "scan": lambda: a.scan({"sum": n}, scanned),
+        "take_while": lambda: a.take_while(lambda x: _fails(read(x), 9) != 5 * n),
         "tensor": lambda: rs.Dataset.from_tensors(n).map(write) if form else rs.Dataset.from_tensors(n),
         "map": lambda: a.map(on_ints(lambda x: x + n)),
         "parallel_map": lambda: a.map(on_ints(lambda x: _fails(x, n)), num_parallel_calls=2, name=name),
@@ -178,7 +231,7 @@ def exact(snapshot):
     found = Counter()
     for name, histogram in snapshot.histograms.items():
         found[name, "count"] = histogram.count
-        if not name.endswith(("execution_time", "buffer_utilization", "_latency")):
+        if not name.endswith(("execution_time", "buffer_utilization", "_latency", "padding_share")):
             found[name, "sum"] = histogram.sum
     for name, value in snapshot.scalars.items():
         if name.endswith(("_elements", "_last")):
@@ -225,6 +278,9 @@ class Model:
     def _source(self, name, n, path):
         draws = _bits(3, path).random_raw(n).tolist()
         return iter(sorted(range(n), key=draws.__getitem__))
+
+    def _bulk_source(self, name, n, path):
+        return self._each(self._source(name, n, path), lambda x: _fails(x, 20))
 
     def _tensor(self, name, n, path):
         return iter([n])
@@ -287,6 +343,59 @@ class Model:
         results = self._each(source, lambda x: _fails(x, 9), name)
         while group := list(itertools.islice(results, n)):
             yield ERROR if ERROR in group else _total(group)
+
+    def _padded(self, name, values, size):
+        self.recorded[name, "values"] += values
+        self.recorded[name, "padding"] += size - values
+        self.recorded[f"{name}::padding_share", "count"] += 1
+
+    def _bucket(self, name, n, path, source):
+        def batch(rows):
+            self._padded(name, sum(map(len, rows)), len(rows) * max(map(len, rows)))
+            return sum(map(sum, rows)) % 1000
+
+        buckets = defaultdict(list)
+        for x in source:
+            if x is ERROR:
+                yield x
+                continue
+            buckets[index := (x % 9 >= 2) + (x % 9 >= 6)].append(_tokens(x))
+            if len(buckets[index]) == [n, 2, 9][index]:
+                yield batch(buckets.pop(index))
+        yield from (batch(buckets[index]) for index in sorted(buckets) if n != 3)
+
+    def _pack(self, name, n, path, source, split=True):
+        def row():
+            room, total, segment = n + 7, 0, 0
+            while room and waiting and (split or len(waiting[0]) <= room):
+                tokens, waiting[0], segment = waiting[0][:room], waiting[0][room:], segment + 1
+                total += sum(token * segment + position for position, token in enumerate(tokens))
+                room -= len(tokens)
+                if not waiting[0]:
+                    del waiting[0]
+            self._padded(name, n + 7 - room, n + 7)
+            return total % 1000
+
+        waiting = []
+        for x in source:
+            if x is ERROR:
+                yield x
+            elif x % 9:
+                waiting.append(_tokens(x) * (1 + 2 * split))
+            while sum(map(len, waiting)) >= n + 7:
+                yield row()
+        if waiting and not n % 2:
+            yield row()
+
+    def _pack_whole(self, name, n, path, source):
+        return self._pack(name, n, path, source, split=False)
+
+    def _scan(self, name, n, path, source):
+        state = {"sum": n}
+        return self._each(source, lambda x: _summed(state, x, n)[1])
+
+    def _take_while(self, name, n, path, source):
+        return itertools.takewhile(lambda x: x != 5 * n, self._each(source, lambda x: _fails(x, 9)))
 
     def _unbatch(self, name, n, path, source):
         for x in source:

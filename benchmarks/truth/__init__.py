@@ -1,0 +1,1 @@
+"""Checks what the diagnosis says against what is known to be so."""

@@ -1,0 +1,27 @@
+"""Checks what the diagnosis says against what is known to be so. The parts, by default all:
+
+\b
+hotspots  60 seeded functions, each with one slow line
+device    the waiting share against a device's idle share
+watching  what measuring a DataLoader costs
+gate      how often `compare --fail-if-slower 10%` fails
+"""
+
+import click
+
+from benchmarks.figures import machine
+from benchmarks.truth import device, gate, hotspots, watching
+
+PARTS = {"hotspots": hotspots.run, "device": device.run, "watching": watching.run, "gate": gate.run}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+def main(parts: tuple[str, ...]) -> None:
+    print(machine())
+    for part in parts or PARTS:
+        PARTS[part]()
+
+
+if __name__ == "__main__":
+    main()

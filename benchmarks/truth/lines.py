@@ -1,0 +1,110 @@
+"""Functions whose lines do different kinds of work, each timed by a clock of its own."""
+
+import functools
+import hashlib
+import io
+import json
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+_TEXT = " ".join(f"word{number % 97} and" for number in range(400))
+_NUMBERS = np.random.default_rng(0).random(20_000)
+_NESTED = json.dumps([{"id": number, "values": [0.5] * 8} for number in range(150)])
+_PAIR = re.compile(r"(\w+) (\w+)")
+_BYTES = bytes(100_000)
+
+
+@functools.cache
+def _jpeg() -> bytes:
+    Image.fromarray(np.random.default_rng(0).integers(255, size=(160, 160, 3), dtype=np.uint8)).save(
+        file := io.BytesIO(), "JPEG"
+    )
+    return file.getvalue()
+
+
+@functools.cache
+def _tokenizer() -> Any:
+    import tokenizers
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.train_from_iterator([_TEXT], tokenizers.trainers.BpeTrainer(show_progress=False))
+    return tokenizer
+
+
+# The work of each is in one line.
+
+
+def python_loop(_: str) -> None:
+    for number in range(4000): number * number % 7  # noqa: E701  # fmt: skip
+
+
+def json_holds_gil(_: str) -> None:
+    json.loads(_NESTED)
+
+
+def regex_holds_gil(_: str) -> None:
+    _PAIR.findall(_TEXT)
+
+
+def hash_releases_gil(_: str) -> None:
+    hashlib.sha256(_BYTES).digest()
+
+
+def numpy_sort(_: str) -> None:
+    np.sort(_NUMBERS)
+
+
+def pillow_decode(_: str) -> None:
+    Image.open(io.BytesIO(_jpeg())).resize((96, 96))
+
+
+def tokenize(_: str) -> None:
+    _tokenizer().encode(_TEXT)
+
+
+def read_file(path: str) -> None:
+    Path(path).read_bytes()
+
+
+def sleep(_: str) -> None:
+    time.sleep(0.0005)
+
+
+KINDS = (
+    python_loop,
+    json_holds_gil,
+    regex_holds_gil,
+    hash_releases_gil,
+    numpy_sort,
+    pillow_decode,
+    tokenize,
+    read_file,
+    sleep,
+)
+
+
+class Work:
+    """Calls each kind so many times for an element. It returns the seconds that each took."""
+
+    def __init__(self, repeats: dict[str, int], path: str, length: int = 0) -> None:
+        self._repeats, self._path, self._length = repeats, path, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, _: int) -> np.ndarray:
+        times = [time.perf_counter()]
+        for name, repeats in self._repeats.items():
+            function = globals()[name]
+            for _ in range(repeats):
+                function(self._path)
+            times.append(time.perf_counter())
+        return np.diff(times)

@@ -1,0 +1,89 @@
+import sys
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from loaders import (
+    BATCH,
+    EPOCHS,
+    RANKS,
+    SAVED_AT,
+    STEPS,
+    Rows,
+    batches,
+    elements,
+    measured,
+    numbers,
+    save,
+    stats,
+)
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, make_loader):
+        super().__init__()
+        self.layer, self.seen, self.make_loader = torch.nn.Linear(1, 1), [], make_loader
+
+    def training_step(self, batch):
+        self.seen.append(numbers(batch["x"]))
+        return self.layer(batch["x"]).mean()
+
+    def train_dataloader(self):
+        return self.make_loader()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.0)
+
+
+def fit(make_loader, name=None, checkpoint=None, in_hook=True, **arguments):
+    lightning.seed_everything(0, verbose=False)
+    saving = [
+        ModelCheckpoint(name, "{step}", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(name, "{epoch}", every_n_epochs=1, save_top_k=-1),
+    ]
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=RANKS,
+        max_epochs=EPOCHS,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        enable_checkpointing=bool(name),
+        callbacks=saving if name else [],
+        **arguments,
+    )
+    model = Model(make_loader)
+    trainer.fit(model, None if in_hook else make_loader(), ckpt_path=checkpoint)
+    if "max_steps" in arguments:
+        trainer.save_checkpoint("stopped.ckpt")
+    return model.seen
+
+
+def everything():
+    results = {}
+    for name, make in {
+        "sized": batches,
+        "unsized": lambda: batches(sized=False),
+        "watched": lambda: stats.watch(batches(sized=False), "ours"),
+    }.items():
+        results[name] = {"unbroken": fit(make, name), "stopped": fit(make, max_steps=SAVED_AT)}
+        for saved in f"{name}/step={SAVED_AT}", f"{name}/step={2 * STEPS}", f"{name}/epoch=1", "stopped":
+            results[name][saved.rpartition("/")[2]] = fit(make, checkpoint=f"{saved}.ckpt")
+    results["on actors"] = fit(lambda: batches("fused"), checkpoint=f"sized/step={SAVED_AT}.ckpt")
+    results["limited"] = [fit(batches, "limited", limit_train_batches=2)]
+    results["limited"].append(fit(batches, checkpoint="limited/epoch=0.ckpt", limit_train_batches=2))
+    calls = []
+    fit(lambda: elements().map(lambda row: calls.append(row) or row).cache().batch(BATCH).to_torch())
+    results["calls before a cache"] = len(calls)
+
+    def plain(workers=0):
+        return torch.utils.data.DataLoader(Rows(), BATCH, shuffle=True, num_workers=workers)
+
+    results["DataLoader"] = fit(plain)
+    for tag, in_hook, workers in ("in the hook", True, 0), ("given to fit", False, 1):
+        seen = fit(lambda: stats.watch(plain(workers), tag), in_hook=in_hook)  # noqa: B023
+        results[tag] = {"seen": seen, **measured(tag)}
+    return results
+
+
+save(fit(batches, checkpoint=sys.argv[1]) if sys.argv[1:] else everything())
