@@ -4,8 +4,12 @@ BIN := .venv/bin
 # Without cached bytecode, every actor that starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
+# These start clusters or whole scripts, kill processes, or wait for samples.
+SLOW_TESTS := tests/actors/cluster tests/driver/test_recovery.py tests/driver/test_interrupts.py \
+	tests/api/test_manual.py tests/cli/test_cli_run.py tests/diagnosis/test_hotspots.py
+
 # The tests that depend on the version of Ray, TensorBoard or protobuf, less those that need PyTorch or pyarrow.
-OLDEST_TESTS := tests/actors --ignore tests/actors/cluster tests/cli tests/driver/test_lifecycle.py tests/driver/test_recovery.py \
+OLDEST_TESTS := tests/actors --ignore tests/actors/cluster tests/cli/test_cli_reading.py tests/driver/test_lifecycle.py tests/driver/test_recovery.py \
 	tests/api/test_aggregator_calls.py tests/api/test_aggregator_with_iterators.py \
 	tests/report/test_event_files.py tests/stats/test_histogram_reference.py \
 	tests/formats/test_example_reference.py tests/formats/test_example_values.py \
@@ -17,7 +21,7 @@ test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 $(@D)/bin/python -m pip install --quiet --disable-pip-version-check -e '.[$(1)]'
 endef
 
-.PHONY: install run test test-cluster test-oldest test-trainers lint
+.PHONY: install run test test-slow test-oldest test-trainers lint
 
 install: .venv/.installed .venv-oldest/.installed .venv-trainers/.installed
 
@@ -42,11 +46,10 @@ run: .venv/.quickstart
 	@$(BIN)/python examples/quickstart.py
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q --ignore tests/actors/cluster --ignore tests/trainers
+	$(BIN)/python -m pytest -q $(addprefix --ignore ,$(SLOW_TESTS) tests/trainers)
 
-# These start clusters of their own, which is slow.
-test-cluster: .venv/.installed
-	$(BIN)/python -m pytest -q tests/actors/cluster
+test-slow: .venv/.installed
+	$(BIN)/python -m pytest -q $(SLOW_TESTS)
 
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python -m pytest -q $(OLDEST_TESTS)

@@ -84,6 +84,10 @@ class Client(AggregatorClient):
 
     def delete(self) -> None:
         self.submit("delete")
+        self.close()
+
+    def close(self) -> None:
+        """Ends it, and leaves its files."""
         if self._server is not None:
             self._server.stop_writing()
         self._deleted, self.has_storage = True, False
@@ -135,7 +139,7 @@ def find_or_create(name: str | None, path: str | None) -> Client:
     try:
         client.answer(client.submit("describe"), 0)
     except errors.Error:
-        client.delete()  # it has not taken over the file, which thus stays
+        client.close()
         raise
     if name is not None:
         _lasting[client.address] = client

@@ -23,6 +23,7 @@ from raydata_stats.engine.stream import CancelToken, EpochContext, StreamAborted
 from raydata_stats.stats.telemetry import StageStats
 
 _JOIN_SECONDS = 60.0
+_MEMORY_SECONDS = 0.25
 
 
 class ActorTelemetry(NamedTuple):
@@ -168,7 +169,8 @@ class WorkerJob:
         self._cpu = _CpuClock()
         self._reported = 0.0
         self._profile = Profile()
-        self._since = 0.0
+        self._since = self._memory_due = 0.0
+        self._memory = 0
 
     def work(self, serialized: SerializedChunk, *rest_of_task: Any) -> tuple[SerializedChunk, Outcome]:
         parts = deserialize(serialized).parts
@@ -181,7 +183,9 @@ class WorkerJob:
         outcome = self._caller.work(task, self._profile)
         if task.sampled:
             lines = self._profile.take()
-            outcome = outcome._replace(lines=() if outcome.warming else lines, memory=process_memory())
+            if self._since >= self._memory_due:
+                self._memory, self._memory_due = process_memory(), self._since + _MEMORY_SECONDS
+            outcome = outcome._replace(lines=() if outcome.warming else lines, memory=self._memory)
         self._cpu.start()
         before, self._reported = self._reported, self._cpu.read()
         results = serialize(outcome.results, self.label)

@@ -64,7 +64,9 @@ def train(
     if name:
         model = transformers.AutoModelForCausalLM.from_pretrained(name)
     else:
-        config = transformers.GPT2Config(384, LENGTH, 32, 1, 2, bos_token_id=1, eos_token_id=1)
+        config = transformers.GPT2Config(
+            vocab_size=384, n_embd=32, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1
+        )
         model = transformers.GPT2LMHeadModel(config)
     model.train().to("cuda" if torch.cuda.is_available() else "cpu")
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5 if name else 5e-3)
@@ -110,9 +112,8 @@ def main() -> None:
                 data, None if arguments.tiny else arguments.model, stats, until, Path(folder, "checkpoint.pt")
             )
     quarter = max(len(losses) // 4, 1)
-    print(
-        f"Loss: {sum(losses[:quarter]) / quarter:.2f} at first, {sum(losses[-quarter:]) / quarter:.2f} at the end"
-    )
+    first, last = sum(losses[:quarter]) / quarter, sum(losses[-quarter:]) / quarter
+    print(f"Loss: {first:.2f} at first, {last:.2f} at the end")
     print(f"Padding: {stats.snapshot().histograms['Pack::padding_share'].mean:.0%} of each row\n")
     print(stats.diagnose())
 

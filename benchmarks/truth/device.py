@@ -1,4 +1,4 @@
-"""The waiting share against the idle share that a device records itself, with input slower and quicker than it."""
+"""The waiting share against the idle share that a device records, with a slower and a quicker input."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -71,7 +71,8 @@ def run() -> None:
             host, share = loop.waits.sum / (loop.waits.sum + loop.steps.sum), stats.diagnose().waiting_share
             errors.append(abs(share - idle))
             print(
-                f"{type(device).__name__}, a step of {step * 1e3:.0f} ms, input {ratio}x: idle {idle:.1%}, judged {share:.1%}, the host waited {host:.0%}"
+                f"{type(device).__name__}, a step of {step * 1e3:.0f} ms, input {ratio}x: "
+                f"idle {idle:.1%}, judged {share:.1%}, the host waited {host:.0%}"
             )
         target(
             f"{type(device).__name__}, within 5 points",

@@ -66,7 +66,8 @@ def run() -> None:
                 else "nothing"
             )
             print(
-                f"{seed:2} {place:17}{planted:18} true {true:.0%}, seen {seen}{'' if spots[:1] == [spot] else ', NOT FIRST'}",
+                f"{seed:2} {place:17}{planted:18} true {true:.0%}, "
+                f"seen {seen}{'' if spots[:1] == [spot] else ', NOT FIRST'}",
                 flush=True,
             )
     target("the planted line is first in 57 of 60", f"{first} of {CASES}", first >= 57)

@@ -104,13 +104,14 @@ Times = dict[object, tuple[str, float]]
 
 
 def _stage_times(verdict: Verdict) -> Times:
-    """A `Map` that becomes a `ParallelMap` is still known by its function."""
+    """A `Map` that becomes a `ParallelMap` is still known by its function, unless it has a name."""
     times: Times = {}
     for name, load in verdict.model.loads.items():
         if not load.stage.prefetches:
             detail = label(load.stage).removeprefix(name.rpartition("/")[2])
-            key = detail if detail[1:2].isalpha() and detail not in times else name.removeprefix("Parallel")
+            by_function = name.startswith(load.stage.kind) and detail[1:2].isalpha() and detail not in times
             shown = label(load.stage) + (f" x{load.parallelism}" if load.workers else "")
+            key = detail if by_function else name.removeprefix("Parallel")
             times[key] = shown, load.own / verdict.model.concurrency(name)
     return times
 

@@ -39,7 +39,8 @@ def other_device_in_use() -> bool:
             return True
         if not {"torch_xla", "cupy", "mlx.core"}.isdisjoint(modules):
             return True
-        if (tensorflow := modules.get("tensorflow")) and tensorflow.config.list_physical_devices("GPU"):
+        eager = modules.get("tensorflow.python.eager.context")
+        if eager and getattr(context := eager.context_safe(), "_initialized", False) and context.num_gpus():
             return True
         if torch := modules.get("torch"):
             on_mps = torch.backends.mps.is_available() and torch.mps.current_allocated_memory()

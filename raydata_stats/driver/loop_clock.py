@@ -1,6 +1,7 @@
 """Timing the consumer: how long it waits for elements, and how long it takes with them."""
 
 import copy
+import os
 import threading
 import time
 import weakref
@@ -15,6 +16,15 @@ from raydata_stats.stats.telemetry import CUDA, TRACKED, UNSEEN, ConsumerStats
 
 _running: "weakref.WeakSet[LoopClock]" = weakref.WeakSet()
 _running_lock = threading.RLock()
+
+
+def _after_fork() -> None:
+    global _running, _running_lock
+    _running, _running_lock = weakref.WeakSet(), threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class _InStep(NamedTuple):

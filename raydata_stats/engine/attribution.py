@@ -30,12 +30,12 @@ def charged_line(innermost: FrameType) -> Line | None:
     if not (frames := _of_stage(innermost)):
         return None
     foreign = [frame for frame in frames if not _module(frame).startswith(_PACKAGE)]
-    users = [frame for frame in foreign if not _is_library(frame.f_code.co_filename)]
+    users = [frame for frame in foreign if not _is_library(_path(frame))]
     if users:
         charged = users[-1]
     elif _is_ours_to_call(frames, foreign):
         own = [frame for frame in frames if frame not in foreign][-1]
-        return Line(_function(own.f_code), _location(own.f_code, own.f_code.co_firstlineno))
+        return Line(_function(own.f_code), _location(own, own.f_code.co_firstlineno))
     else:
         outside_loader = [each for each in foreign if not _module(each).startswith("torch.utils.data")]
         outside_fetcher = [each for each in foreign if not _module(each).endswith(".fetch")]
@@ -51,14 +51,14 @@ def charged_line(innermost: FrameType) -> Line | None:
         elif step_frame is charged:
             function = name
     call = _called(below[0]) if below else _callee(charged.f_code, charged.f_lasti)
-    return Line(function, _location(charged.f_code, charged.f_lineno), call)
+    return Line(function, _location(charged, charged.f_lineno), call)
 
 
 def users_line() -> str:
     """The innermost line of the user's code on this thread's stack."""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if not _is_library(frame.f_code.co_filename) and not _module(frame).startswith(_PACKAGE):
-            return f"{frame.f_code.co_filename}:{line}"
+        if not _is_library(_path(frame)) and not _module(frame).startswith(_PACKAGE):
+            return f"{_path(frame)}:{line}"
     return ""
 
 
@@ -72,9 +72,7 @@ def stack(innermost: FrameType) -> list[str]:
     """The stage's frames, the innermost last, without the engine's own above the first other one."""
     frames = _of_stage(innermost)
     first = next((i for i, frame in enumerate(frames) if not _module(frame).startswith(_PACKAGE)), 0)
-    lines = [
-        f"{_function(each.f_code)} at {_location(each.f_code, each.f_lineno)}" for each in frames[first:]
-    ]
+    lines = [f"{_function(each.f_code)} at {_location(each, each.f_lineno)}" for each in frames[first:]]
     half = _MOST_FRAMES // 2
     return lines if len(lines) <= _MOST_FRAMES else [*lines[:half], "...", *lines[-half:]]
 
@@ -133,8 +131,14 @@ def _function(code: CodeType) -> str:
     return outer[-1] if outer and name.endswith(("comp>", "<genexpr>")) else name
 
 
-def _location(code: CodeType, line: int | None) -> str:
-    return f"{os.path.basename(code.co_filename)}:{line or code.co_firstlineno}"
+def _path(frame: FrameType) -> str:
+    """cloudpickle drops the file's name from a function that it sends by value, but keeps the module's."""
+    path = frame.f_code.co_filename
+    return str(frame.f_globals.get("__file__") or path) if path == "<dynamic-code>" else path
+
+
+def _location(frame: FrameType, line: int | None) -> str:
+    return f"{os.path.basename(_path(frame))}:{line or frame.f_code.co_firstlineno}"
 
 
 def _called(frame: FrameType) -> str:

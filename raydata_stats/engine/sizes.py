@@ -1,10 +1,11 @@
 """How much room elements of any kind take, and how much this process does. Both are measured now and then."""
 
 import io
+import math
+import os
 import pickle
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -21,18 +22,31 @@ _AT_ONCE = 4
 _PICKLE_OVERHEAD = 41  # of a bytes object in a list
 _PLAIN = (bool, int, float, complex, bytes, str, np.generic)
 
-_memory, _memory_due = 0, 0.0
+_inherited, _inherited_due = 0, math.inf  # only a forked process has any
 
 
 def process_memory() -> int:
     """The bytes that only this process holds: not libraries, nor what it shares with others."""
-    global _memory, _memory_due
-    if (now := time.monotonic()) >= _memory_due:
-        began = time.thread_time()
-        with suppress(psutil.Error):
-            _memory = psutil.Process().memory_full_info().uss
-        _memory_due = now + max(_REST * (time.thread_time() - began), 0.25)
-    return _memory
+    global _inherited, _inherited_due
+    try:
+        info = psutil.Process().memory_info()
+        resident = info.rss - getattr(info, "shared", 0)
+        if (now := time.monotonic()) >= _inherited_due:  # what a fork shares with its parent is slow to find
+            began = time.thread_time()
+            _inherited = max(resident - psutil.Process().memory_full_info().uss, 0)
+            _inherited_due = now + 1 + 3 * _REST * (time.thread_time() - began)
+    except psutil.Error:
+        return 0
+    return int(max(resident - _inherited, 0))
+
+
+def _after_fork() -> None:
+    global _inherited_due
+    _inherited_due = 0.0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class SizeCorrection:

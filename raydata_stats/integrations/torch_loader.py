@@ -69,7 +69,9 @@ class TorchLoader(torch.utils.data.IterableDataset):
             on_start=lambda bookmark: setattr(latest, "bookmark", bookmark),
             on_element=_following(latest, plan, callers) if callers.stops_at_length else None,
         )
-        if state is None:
+        if state is None and epoch is None and callers.fit_loop:
+            iterator.initialize(max(self.dataset._next_epoch, trainers.epochs_done(callers.fit_loop)))
+        elif state is None:
             iterator.initialize(epoch)
         elif (start := checkpoint.loaded(plan, state)).position.ended and epoch is None:
             iterator.initialize(start.epoch + 1)

@@ -63,6 +63,11 @@ def is_fetching_its_last(fetcher: Any) -> bool:
     return fetcher.length is not None and fetcher.fetched + 1 >= fetcher.length
 
 
+def epochs_done(fit_loop: Any) -> int:
+    """From a checkpoint between two epochs, Lightning restores this and no loader's state."""
+    return int(fit_loop.epoch_progress.current.processed)
+
+
 def set_batches_done(fit_loop: Any, count: int) -> None:
     """On another number of ranks, Lightning's own count of this epoch's steps would end it too early."""
     progress = fit_loop.epoch_loop.batch_progress.current

@@ -26,6 +26,15 @@ _watches: list["_ScriptWatch"] = []
 _lock = threading.RLock()
 
 
+def _after_fork() -> None:
+    global _watches, _lock
+    _watches, _lock = [], threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def is_measured() -> bool:
     return FOLDER_VARIABLE in os.environ
 
@@ -43,7 +52,7 @@ def measure(dataset: Any, name: str, collector: StatsCollector) -> None:
 def _found(dataset: Any, name: str, use: Hashable) -> "_ScriptWatch":
     """A dataset that is new takes over the tag of one that was used alike and is gone."""
     with _lock:
-        alike = [watch for watch in _watches if watch.name == name and watch.pid == os.getpid()]
+        alike = [watch for watch in _watches if watch.name == name]
         same_use = [watch for watch in alike if watch.use == use]
         watch = next((each for each in same_use if each.dataset() is dataset), None)
         watch = watch or next((each for each in same_use if each.dataset() is None), None)
@@ -75,7 +84,7 @@ def _rank() -> int | None:
 class _ScriptWatch(Watch):
     def __init__(self, name: str, tag: str, use: Hashable) -> None:
         super().__init__(None, tag)
-        self.name, self.use, self.pid = name, use, os.getpid()
+        self.name, self.use = name, use
         self.dataset: Callable[[], Any] = lambda: None
         self._ended: RunStats | None = None
         self._running: dict[str, RunStats] = {}

@@ -79,18 +79,17 @@ def stage_table(verdict: Verdict) -> Table:
             f"{stage.elements_in:,}" if stage.inputs else "-",
             f"{stage.elements_out:,}",
             size(stage.bytes_out),
+            *[size(stage.memory) if stage.memory else "-"] * has_memory,
             duration(load.own),
             *("-" if stage.prefetches else duration(stage.own_time.quantile(q)) for q in QUANTILES.values()),
             *(f"{share:.0%}" for share in time_shares(run, verdict.model, stage)),
         ]
-        if has_memory:
-            row.append(size(stage.memory) if stage.memory else "-")
         if on_cluster:
             places = sorted(nodes.get(stage.name, ()))
             row.append(", ".join(places) if len(places) < 3 else counted(len(places), "node"))
         rows.append(row)
-    header = ["Stage", "In", "Out", "Bytes", "Own/delivered", *QUANTILES, *SHARES]
-    return Table(header + ["Memory"] * has_memory + ["Node"] * on_cluster, rows)
+    header = ["Stage", "In", "Out", "Bytes", *["Memory"] * has_memory, "Own/delivered", *QUANTILES, *SHARES]
+    return Table(header + ["Node"] * on_cluster, rows)
 
 
 def rank_table(verdict: Verdict) -> Table:

@@ -32,10 +32,11 @@ class Slow(torch.utils.data.Dataset):
 if __name__ == "__main__":
     os.environ.setdefault("RANK", "0"), os.environ.setdefault("WORLD_SIZE", "2")
     if sys.argv[1:] == ["-o", "two words"]:
-        other = subprocess.Popen([sys.executable, __file__], env=os.environ | {"RANK": "1"}, stdout=subprocess.DEVNULL)
+        quiet = subprocess.DEVNULL
+        other = subprocess.Popen([sys.executable, __file__], env=os.environ | {"RANK": "1"}, stdout=quiet)
     torch.manual_seed(0)
     for epoch in range(2):
-        print(sys.argv, sys.path[0], list(torch.utils.data.DataLoader(Slow(), 4, shuffle=True, num_workers=1)))
+        print(sys.argv, sys.path[0], list(torch.utils.data.DataLoader(Slow(), 4, True, num_workers=1)))
     sys.exit(other.wait() + 7 if sys.argv[1:] else 0)
 """
 

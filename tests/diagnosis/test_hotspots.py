@@ -149,7 +149,7 @@ def test_a_stuck_stage_shows_its_stack(stats, tmp_path, where):
         dataset = rs.Dataset.range(9).map(load, 1 if where == "worker" else None).prefetch(1)
         stats.subscribe(iterator := iter(placed(dataset, "local" if where == "local" else "fused")))
     try:
-        next(iterator)
+        next(iterator), next(iterator)
         stack = eventually(lambda: stats.diagnose().stack)
         assert [line.split()[0] for line in stack[:2]] == ["load", "wait_for_file"]
         assert "    in wait_for_file at test_hotspots.py" in str(stats.diagnose())

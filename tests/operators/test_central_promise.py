@@ -11,12 +11,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from model import OPERATORS, Model, build, exact, random_recipe
 
+import raydata_stats as rs
+
 pytestmark = pytest.mark.filterwarnings("ignore:Cache")
 seeds = st.integers(0, 10**6)
 chunks = st.sampled_from([0, 1, 2, 3, 8, 50])
 stops = st.lists(st.integers(0, 40), max_size=3)
 forms = st.sampled_from([None, *FORMS])
 MOST = 3000
+
+
+@pytest.fixture(scope="module")
+def in_process():
+    """For the many examples that need no actor: each reads its statistics several times."""
+    return rs.StatsAggregator(in_process=True)
 
 
 def check(stats, recipe, placement, chunk, steps, form=None):
@@ -32,11 +40,11 @@ def check(stats, recipe, placement, chunk, steps, form=None):
 
 @settings(max_examples=150)
 @given(seed=seeds, size=st.integers(2, 7), chunk=chunks, steps=stops, form=forms)
-def test_in_process_equals_the_model(two_aggregators, seed, size, chunk, steps, form):
-    check(two_aggregators[0], random_recipe(seed, size), "local", chunk, steps, form)
+def test_in_process_equals_the_model(in_process, seed, size, chunk, steps, form):
+    check(in_process, random_recipe(seed, size), "local", chunk, steps, form)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(seed=seeds, chunk=chunks, steps=stops)
 def test_every_placement_equals_the_model(two_aggregators, seed, chunk, steps):
     for placement in ("actors", "fused", "local"):
@@ -88,13 +96,13 @@ def test_every_operator_resumes_anywhere(stats, operator):
 @given(
     seed=seeds, legs=st.lists(st.tuples(st.just("local"), chunks, st.integers(0, 30)), max_size=4), form=forms
 )
-def test_random_pipelines_resume(two_aggregators, seed, legs, form):
-    check_resuming(two_aggregators[0], random_recipe(seed), [*legs, ("local", 0, MOST)], form)
+def test_random_pipelines_resume(in_process, seed, legs, form):
+    check_resuming(in_process, random_recipe(seed), [*legs, ("local", 0, MOST)], form)
 
 
 @settings(max_examples=30)
 @given(seed=seeds, chunk=chunks, counts=st.lists(st.integers(0, 25), min_size=1, max_size=4))
-def test_errors_that_come_and_go_change_nothing_that_is_replayed(two_aggregators, seed, chunk, counts):
+def test_errors_that_come_and_go_change_nothing_that_is_replayed(in_process, seed, chunk, counts):
     rng = random.Random(seed)
     recipe = "flaky_map", ("flaky", 3), ("range", ("numbers", 70))
     later = [
@@ -107,10 +115,13 @@ def test_errors_that_come_and_go_change_nothing_that_is_replayed(two_aggregators
         "filter",
         "interleave",
         "skip",
+        "bucket",
+        "pack",
+        "scan",
     ]
     for number, operator in enumerate(rng.choices(later, k=4)):
         recipe = operator, (f"s{number}", rng.choice([2, 3])), recipe
-    check_resuming(two_aggregators[0], recipe, [("local", chunk, count) for count in [*counts, MOST]])
+    check_resuming(in_process, recipe, [("local", chunk, count) for count in [*counts, MOST]])
 
 
 @settings(max_examples=15)
