@@ -21,7 +21,7 @@ from sklearn.neural_network import MLPClassifier
 import raydata_stats as rs
 
 OUT = Path("out/quickstart")
-EPOCHS = 4
+EPOCHS = 2
 FILES = 4
 FEATURES = {"image": rs.FixedLenFeature([8, 8], np.float32), "label": rs.FixedLenFeature([], np.int64)}
 

@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 import sysconfig
-import traceback
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -13,6 +12,17 @@ _PACKAGE = "raydata_stats."
 _LIBRARIES = tuple({os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib")})
 _OUTERMOST = {("engine.stage", "pull"), ("engine.calls", "work"), ("integrations.fetch_meter", "fetch")}
 """Frames above these belong to the loop or to the actor, and not to the stage."""
+_CALLERS = (
+    "engine.calls",
+    "engine.global_rng",
+    "integrations.",
+    "formats.custom",
+    "operators.batch",
+    "operators.scan",
+    "sources.generator",
+    "sources.indexed",
+)
+"""The modules that call a user's function, which may be a library's."""
 _CHAINS = ("Compose.__call__", "Compose.forward", "Sequential.forward")
 _NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _MOST_FRAMES = 12
@@ -25,22 +35,47 @@ class Line(NamedTuple):
     """The library's function that the line was in."""
 
 
-def charged_line(innermost: FrameType) -> Line | None:
+class Frame(NamedTuple):
+    """A frame as it was at one moment. Its thread goes on while it is being looked at."""
+
+    live: FrameType
+    offset: int
+    line: int | None
+
+    @property
+    def code(self) -> CodeType:
+        return self.live.f_code
+
+
+def frozen(innermost: FrameType | None) -> list[Frame]:
+    """A thread's stack, the innermost first."""
+    found = []
+    while innermost is not None:
+        found.append((innermost, innermost.f_lasti, innermost.f_lineno))
+        innermost = innermost.f_back
+    return list(map(Frame._make, found))
+
+
+def charged_line(whole: list[Frame]) -> Line | None:
     """The deepest line of the user's code; failing that, the outermost of a library's, or else ours."""
-    if not (frames := _of_stage(innermost)):
+    if not (frames := _of_stage(whole)):
         return None
-    foreign = [frame for frame in frames if not _module(frame).startswith(_PACKAGE)]
-    users = [frame for frame in foreign if not _is_library(_path(frame))]
+    own = [frame for frame in frames if _module(frame).startswith(_PACKAGE)]
+    users = [frame for frame in frames if frame not in own and not _is_library(_path(frame))]
+    foreign = frames[frames.index(own[-1]) + 1 :]
     if users:
         charged = users[-1]
-    elif _is_ours_to_call(frames, foreign):
-        own = [frame for frame in frames if frame not in foreign][-1]
-        return Line(_function(own.f_code), _location(own, own.f_code.co_firstlineno))
+    elif (
+        not foreign
+        or own[-1].code.co_name == "_generator_at"
+        or not _module(own[-1]).removeprefix(_PACKAGE).startswith(_CALLERS)
+    ):
+        return Line(_function(own[-1].code), _location(own[-1], own[-1].code.co_firstlineno))
     else:
         outside_loader = [each for each in foreign if not _module(each).startswith("torch.utils.data")]
         outside_fetcher = [each for each in foreign if not _module(each).endswith(".fetch")]
         charged = (outside_loader or outside_fetcher or foreign)[0]
-    function, below = _function(charged.f_code), frames[frames.index(charged) + 1 :]
+    function, below = _function(charged.code), frames[frames.index(charged) + 1 :]
     if step := _step_of_chain(frames):
         step_frame, name = step
         if step_frame in below:  # a library's step, so the call worth showing is the one that it makes
@@ -50,73 +85,58 @@ def charged_line(innermost: FrameType) -> Line | None:
             below = others or below[-1:]
         elif step_frame is charged:
             function = name
-    call = _called(below[0]) if below else _callee(charged.f_code, charged.f_lasti)
-    return Line(function, _location(charged, charged.f_lineno), call)
+    call = _called(below[0]) if below else _callee(charged.code, charged.offset)
+    return Line(function, _location(charged, charged.line), call)
 
 
 def users_line() -> str:
     """The innermost line of the user's code on this thread's stack."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
+    for frame in frozen(sys._getframe()):
         if not _is_library(_path(frame)) and not _module(frame).startswith(_PACKAGE):
-            return f"{_path(frame)}:{line}"
+            return f"{_path(frame)}:{frame.line}"
     return ""
 
 
-def is_in_call(frame: FrameType) -> bool:
+def is_in_call(frame: Frame) -> bool:
     """Whether it is calling something, as a thread must be in order to wait."""
-    name = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    name = dis.opname[frame.code.co_code[frame.offset]]
     return "CALL" in name or name in ("CACHE", "FOR_ITER", "BEFORE_WITH", "BINARY_SUBSCR", "SEND")
 
 
 def stack(innermost: FrameType) -> list[str]:
     """The stage's frames, the innermost last, without the engine's own above the first other one."""
-    frames = _of_stage(innermost)
+    frames = _of_stage(frozen(innermost))
     first = next((i for i, frame in enumerate(frames) if not _module(frame).startswith(_PACKAGE)), 0)
-    lines = [f"{_function(each.f_code)} at {_location(each, each.f_lineno)}" for each in frames[first:]]
+    lines = [f"{_function(each.code)} at {_location(each, each.line)}" for each in frames[first:]]
     half = _MOST_FRAMES // 2
     return lines if len(lines) <= _MOST_FRAMES else [*lines[:half], "...", *lines[-half:]]
 
 
-def _of_stage(innermost: FrameType) -> list[FrameType]:
+def _of_stage(whole: list[Frame]) -> list[Frame]:
     """The outermost first. None at all if the thread is not in a stage."""
     frames = []
-    for frame, _ in traceback.walk_stack(innermost):
+    for frame in whole:
         frames.append(frame)
-        if (_module(frame).removeprefix(_PACKAGE), frame.f_code.co_name) in _OUTERMOST:
+        if (_module(frame).removeprefix(_PACKAGE), frame.code.co_name) in _OUTERMOST:
             return frames[::-1]
     return []
 
 
-def _is_ours_to_call(frames: list[FrameType], foreign: list[FrameType]) -> bool:
-    """Whether any library code here was called for this package's own work, and not as a user's function."""
-    callers = (
-        "engine.calls",
-        "engine.bulk",
-        "engine.global_rng",
-        "sources.",
-        "integrations.",
-        "formats.custom",
-    )
-    return not foreign or not _module(frames[frames.index(foreign[0]) - 1]).removeprefix(_PACKAGE).startswith(
-        callers
-    )
-
-
-def _step_of_chain(frames: list[FrameType]) -> tuple[FrameType, str] | None:
+def _step_of_chain(frames: list[Frame]) -> tuple[Frame, str] | None:
     """The frame of the step that the innermost `Compose` is in, and the step's class or function."""
-    chains = [index for index, frame in enumerate(frames) if frame.f_code.co_qualname.endswith(_CHAINS)]
+    chains = [index for index, frame in enumerate(frames) if frame.code.co_qualname.endswith(_CHAINS)]
     if not chains or chains[-1] + 1 == len(frames):
         return None
     step = frames[chains[-1] + 1]
-    if step.f_code.co_varnames[:1] != ("self",):
-        return step, _function(step.f_code)
-    name = type(step.f_locals.get("self")).__name__
+    if step.code.co_varnames[:1] != ("self",):
+        return step, _function(step.code)
+    name = type(step.live.f_locals.get("self")).__name__
     inside = (frame for frame in frames[chains[-1] + 1 :] if _module(frame) != "torch.nn.modules.module")
     return next(inside, step), name
 
 
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
+def _module(frame: Frame) -> str:
+    return str(frame.live.f_globals.get("__name__", ""))
 
 
 @functools.cache
@@ -131,18 +151,18 @@ def _function(code: CodeType) -> str:
     return outer[-1] if outer and name.endswith(("comp>", "<genexpr>")) else name
 
 
-def _path(frame: FrameType) -> str:
+def _path(frame: Frame) -> str:
     """cloudpickle drops the file's name from a function that it sends by value, but keeps the module's."""
-    path = frame.f_code.co_filename
-    return str(frame.f_globals.get("__file__") or path) if path == "<dynamic-code>" else path
+    path = frame.code.co_filename
+    return str(frame.live.f_globals.get("__file__") or path) if path == "<dynamic-code>" else path
 
 
-def _location(frame: FrameType, line: int | None) -> str:
-    return f"{os.path.basename(_path(frame))}:{line or frame.f_code.co_firstlineno}"
+def _location(frame: Frame, line: int | None) -> str:
+    return f"{os.path.basename(_path(frame))}:{line or frame.code.co_firstlineno}"
 
 
-def _called(frame: FrameType) -> str:
-    name = _function(frame.f_code)
+def _called(frame: Frame) -> str:
+    name = _function(frame.code)
     return name if "." in name else f"{_module(frame).partition('.')[0]}.{name}"
 
 

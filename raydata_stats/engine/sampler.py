@@ -11,7 +11,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from raydata_stats.engine import attribution
-from raydata_stats.engine.attribution import Line
+from raydata_stats.engine.attribution import Frame, Line
 from raydata_stats.engine.switch_interval import short_switch_interval
 from raydata_stats.stats.telemetry import LineTime
 
@@ -96,26 +96,29 @@ def _serve(wake: SimpleQueue[None]) -> None:
                 time.sleep(early)
             now, seen = time.perf_counter(), _look()
         idle = 0 if seen else idle + 1
-        # A long call that holds the GIL delays the sample, and gets the time that it took.
-        for profile, line, thread in seen:
-            runs, seconds = _is_running(thread) if thread else True, now - last
-            profile.add([LineTime(*line, seconds, seconds * (runs is True), seconds * (runs is False))])
-        last, seen, profile = now, [], Profile()  # or it would keep the last one alive
+        _charge(
+            seen, now - last
+        )  # so a long call that holds the GIL, and delays the sample, gets all its time
+        last, seen = now, []
 
 
-def _look() -> list[tuple[Profile, Line, int]]:
-    """With the thread's id, if it may be waiting."""
-    seen = []
-    if threads := {thread: profile for thread, profile in working.copy().items() if profile.is_on}:
-        frames = sys._current_frames()
-        for thread in threads.keys() & frames.keys():
-            with suppress(Exception):  # the thread may have moved on meanwhile
-                if line := attribution.charged_line(frames[thread]):
-                    seen.append(
-                        (threads[thread], line, thread if attribution.is_in_call(frames[thread]) else 0)
-                    )
-        frames.clear()  # it holds this very frame, and so would keep the others until the next collection
+def _look() -> list[tuple[Profile, int, list[Frame]]]:
+    threads = {thread: profile for thread, profile in working.copy().items() if profile.is_on}
+    frames = sys._current_frames() if threads else {}
+    seen = [(profile, thread, attribution.frozen(frames.get(thread))) for thread, profile in threads.items()]
+    frames.clear()  # it holds this very frame, and so would keep the others until the next collection
     return seen
+
+
+def _charge(seen: list[tuple[Profile, int, list[Frame]]], seconds: float) -> None:
+    states = [
+        not frames or not attribution.is_in_call(frames[0]) or _is_running(thread)
+        for _, thread, frames in seen
+    ]
+    for (profile, _, frames), runs in zip(seen, states, strict=True):
+        with suppress(Exception):  # measuring must not fail, whatever code is on the stack
+            if line := attribution.charged_line(frames):
+                profile.add([LineTime(*line, seconds, seconds * (runs is True), seconds * (runs is False))])
 
 
 def _is_running(thread: int) -> bool | None:

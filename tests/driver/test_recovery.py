@@ -63,6 +63,18 @@ def test_kills_at_random_moments_of_random_pipelines(stats, seed):
             assert exact(stats.snapshot()) == model.recorded
 
 
+@pytest.mark.parametrize("operator", ["bucket", "pack", "scan", "take_while"])
+def test_an_operator_that_holds_elements_or_a_state_recovers(stats, operator):
+    model, recipe = Model(), (operator, ("held", 4), ("bulk_source", ("source", 70)))
+    expected = model.run(recipe)
+    with iter(placed(build(recipe), "fused", chunk=2)) as iterator:
+        stats.subscribe(iterator)
+        assert items(iterator, 3) == list(itertools.islice(expected, 3))
+        kill_one(iterator, random.Random(0))
+        assert items(iterator) == list(expected)
+        assert exact(stats.snapshot()) == model.recorded
+
+
 def fatal(x):
     if x == 3:
         os._exit(1)
