@@ -25,6 +25,7 @@ _CALLERS = (
 """The modules that call a user's function, which may be a library's."""
 _CHAINS = ("Compose.__call__", "Compose.forward", "Sequential.forward")
 _NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_FETCHER = "torch.utils.data._utils.fetch"
 _MOST_FRAMES = 12
 
 
@@ -73,7 +74,7 @@ def charged_line(whole: list[Frame]) -> Line | None:
         return Line(_function(own[-1].code), _location(own[-1], own[-1].code.co_firstlineno))
     else:
         outside_loader = [each for each in foreign if not _module(each).startswith("torch.utils.data")]
-        outside_fetcher = [each for each in foreign if not _module(each).endswith(".fetch")]
+        outside_fetcher = [each for each in foreign if _module(each) != _FETCHER]
         charged = (outside_loader or outside_fetcher or foreign)[0]
     function, below = _function(charged.code), frames[frames.index(charged) + 1 :]
     if step := _step_of_chain(frames):
@@ -106,7 +107,9 @@ def is_in_call(frame: Frame) -> bool:
 def stack(innermost: FrameType) -> list[str]:
     """The stage's frames, the innermost last, without the engine's own above the first other one."""
     frames = _of_stage(frozen(innermost))
-    first = next((i for i, frame in enumerate(frames) if not _module(frame).startswith(_PACKAGE)), 0)
+    first = next(
+        (i for i, frame in enumerate(frames) if not _module(frame).startswith((_PACKAGE, _FETCHER))), 0
+    )
     lines = [f"{_function(each.code)} at {_location(each, each.line)}" for each in frames[first:]]
     half = _MOST_FRAMES // 2
     return lines if len(lines) <= _MOST_FRAMES else [*lines[:half], "...", *lines[-half:]]

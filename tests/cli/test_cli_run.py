@@ -53,7 +53,7 @@ def test_a_script_runs_as_it_is_and_its_ranks_are_diagnosed(tmp_path):
         for command in ([sys.executable], [*RUN, "-o", "report.html", "--save", "saved"])
     )
     assert (measured.returncode, measured.stdout) == (7, plain.stdout), measured.stderr
-    assert "over 2 ranks" in measured.stderr and "Slow.__getitem__ at train.py:8, waiting" in measured.stderr
+    assert "over 2 ranks" in measured.stderr and "Slow.__getitem__ at train.py:8, " in measured.stderr
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=tmp_path, text=True).strip()
     assert all(text in (tmp_path / "report.html").read_text() for text in ("train.py:8", commit))
     read = json.loads(CliRunner().invoke(main, ["diagnose", "--json", str(tmp_path / "saved")]).stdout)

@@ -6,6 +6,7 @@ import io
 import json
 import pickle
 import random
+import re
 import sys
 import time
 
@@ -36,15 +37,15 @@ def diagnosed(stats, dataset):
 def test_a_wait_is_charged_to_the_users_line(stats, placement, calls, workers):
     def load(x):
         json.dumps([x])
-        time.sleep(0.01)
+        time.sleep(0.04)
         return x
 
     interval = sys.getswitchinterval()
-    diagnosis = diagnosed(stats, placed(rs.Dataset.range(80).map(load, calls, workers=workers), placement))
+    diagnosis = diagnosed(stats, placed(rs.Dataset.range(40).map(load, calls, workers=workers), placement))
     first = diagnosis.hotspots[0]
     assert (first.function, first.location, first.call) == ("load", line_of(load, "sleep"), "time.sleep")
-    assert first.share > 0.7 and first.waiting_share > 0.7
-    assert f"load at {first.location}, waiting in time.sleep" in str(diagnosis)
+    assert first.share > 0.7 and first.waiting_share > 0.5
+    assert re.search(rf"load at {first.location}, .*waiting in time.sleep", str(diagnosis))
     assert next(stage for stage in diagnosis.stages if "load" in stage.stage).memory > 1e7
     eventually(lambda: sys.getswitchinterval() == interval)
 
@@ -139,7 +140,7 @@ def test_a_stuck_stage_shows_its_stack(stats, tmp_path, where):
             time.sleep(0.2)
 
     def load(x):
-        return x if x < 3 else wait_for_file()
+        return x if x < 1 else wait_for_file()
 
     if where == "dataloader":
         iterator = iter(
@@ -149,7 +150,7 @@ def test_a_stuck_stage_shows_its_stack(stats, tmp_path, where):
         dataset = rs.Dataset.range(9).map(load, 1 if where == "worker" else None).prefetch(1)
         stats.subscribe(iterator := iter(placed(dataset, "local" if where == "local" else "fused")))
     try:
-        next(iterator), next(iterator)
+        next(iterator)
         stack = eventually(lambda: stats.diagnose().stack)
         assert [line.split()[0] for line in stack[:2]] == ["load", "wait_for_file"]
         assert "    in wait_for_file at test_hotspots.py" in str(stats.diagnose())

@@ -33,7 +33,8 @@ section { background: var(--card); border: 1px solid var(--line); border-radius:
 .bar { display: flex; gap: 1px; height: 12px; border-radius: 6px; overflow: hidden; }
 .legend { display: flex; flex-wrap: wrap; gap: 0 16px; margin: 6px 0; }
 .legend i { border-radius: 3px; display: inline-block; height: 10px; margin-right: 6px; width: 10px; }
-.charts { display: grid; gap: 0 14px; grid-template-columns: repeat(auto-fit, minmax(min(360px, 100%), 1fr)); }
+.charts { display: grid; gap: 0 14px;
+  grid-template-columns: repeat(auto-fit, minmax(min(360px, 100%), 1fr)); }
 .charts svg { max-height: 240px; }
 .stack { font: 13px ui-monospace, monospace; margin: 0 0 0 18px; }
 .origin { margin: 10px 22px 0; }
