@@ -31,28 +31,28 @@ class Simulated:
 
 
 class Jax:
-    """Its computation calls back with the time as it begins and as it ends."""
+    """A callback would make it synchronous, so a thread of the benchmark's own waits for each result."""
 
     def __init__(self) -> None:
         import jax
 
-        def stamped(x: Any) -> Any:
-            def stamp(value: Any) -> Any:
-                self.times.append(time.perf_counter())
-                return np.float32(0)
-
-            return x + jax.pure_callback(stamp, jax.ShapeDtypeStruct((), np.float32), x[0, 0])
-
         self.times: list[float] = []
         self._x = jax.numpy.ones((700, 700))
-        self._step = jax.jit(lambda x: (lambda y: stamped(jax.numpy.tanh(y @ y) @ y / 700))(stamped(x)))
+        self._step = jax.jit(lambda x: jax.numpy.tanh(x @ x) @ x / 700)
+        self._waiter = ThreadPoolExecutor(1)
 
     def step(self) -> Any:
-        self._x = self._step(self._x)
+        given, self._x = time.perf_counter(), self._step(self._x)
+        self._waiter.submit(self._note, given, self._x)
         return self._x
 
+    def _note(self, given: float, result: Any) -> None:
+        """A step begins when it has been given and the one before has ended."""
+        result.block_until_ready()
+        self.times += [max([given, *self.times[-1:]]), time.perf_counter()]
+
     def finish(self, last: Any) -> None:
-        last.block_until_ready()
+        self._waiter.submit(int).result()
 
 
 def run() -> None:

@@ -33,9 +33,12 @@ def _tokenizer() -> Any:
     import tokenizers
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    pieces = [*"wordan0123456789", "wo", "wor", "word", "an", "and"]
+    merges = [("w", "o"), ("wo", "r"), ("wor", "d"), ("a", "n"), ("an", "d")]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, merges)
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.train_from_iterator([_TEXT], tokenizers.trainers.BpeTrainer(show_progress=False))
     return tokenizer
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from raydata_stats.diagnosis.hotspots import hotspots
 from raydata_stats.diagnosis.runs import active, label, observed_rate, timed_elements, waiting_share
 from raydata_stats.diagnosis.verdict import Verdict
-from raydata_stats.stats.telemetry import RunStats
+from raydata_stats.stats.telemetry import DATALOADER, RunStats
 
 _MOST_PARTS, _FEWEST_PARTS = 10, 4
 _LEAST_NOISE = 0.03  # two runs differ by this much however steady each is
@@ -33,7 +33,11 @@ class Comparison:
 
     @property
     def throughput(self) -> tuple[float, float]:
-        return observed_rate(self.before.runs), observed_rate(self.after.runs)
+        """Over several passes of a DataLoader, starting its workers for each is part of the time."""
+        runs = *self.before.runs, *self.after.runs
+        recurs = all(run.placement == DATALOADER and run.consumer.passes > 1 for run in runs)
+        rate = _rate_with_starts if recurs else observed_rate
+        return rate(self.before.runs), rate(self.after.runs)
 
     @property
     def waiting(self) -> tuple[float, float]:
@@ -84,6 +88,12 @@ def compared(before: list[Verdict], after: list[Verdict]) -> list[Comparison]:
     if len(before) == len(after) == 1:
         return [Comparison(*before, *after)]
     return [Comparison(one, other) for one in before for other in after if one.tag == other.tag]
+
+
+def _rate_with_starts(runs: list[RunStats]) -> float:
+    return sum(
+        run.consumer.delivered / (active(run) + run.consumer.startup + run.consumer.warmup) for run in runs
+    )
 
 
 def _relative_error(run: RunStats) -> float:

@@ -199,7 +199,8 @@ def _judge_dataloader(verdict: Verdict) -> None:
             False,
             obstacle,
         )
-    verdict.changes += dataloader.lasting_workers(run, model)
+    if verdict.enough_data:
+        verdict.changes += dataloader.lasting_workers(run, model)
     verdict.changes.sort(key=lambda change: -change.predicted_speedup)
 
 

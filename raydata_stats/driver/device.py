@@ -20,6 +20,7 @@ from raydata_stats.engine.switch_interval import short_switch_interval
 
 _SMALL = 1024  # values in a result such as a loss, which no later step takes over
 _CLOSEST_EVENTS = 1e-3  # seconds between two pairs of CUDA events, on average
+_READY_WITHIN = 5e-4  # seconds by which a result may be noted late
 _JOIN_SECONDS = 10.0
 
 _threads: set[threading.Thread] = set()
@@ -29,6 +30,12 @@ def cuda_in_use() -> Any:
     """`torch.cuda`, if the script has started it."""
     cuda = sys.modules.get("torch.cuda")
     return cuda if getattr(cuda, "is_initialized", bool)() else None
+
+
+def cuda_device(cuda: Any) -> int | None:
+    """The one that holds the script's tensors, which need not be the current one. None if none does yet."""
+    devices = cuda.current_device(), *range(cuda.device_count())
+    return next((device for device in devices if cuda.memory_allocated(device)), None)
 
 
 def other_device_in_use() -> bool:
@@ -54,8 +61,8 @@ class CudaWaits:
     Only the loop's thread calls CUDA, since a call from another would spoil a graph that is being captured.
     """
 
-    def __init__(self, cuda: Any, stamp: Callable[[float], None]) -> None:
-        self._cuda, self._stamp = cuda, stamp
+    def __init__(self, cuda: Any, device: int, stamp: Callable[[float], None]) -> None:
+        self._cuda, self._device, self._stamp = cuda, device, stamp
         self._entered: tuple[Any, float] | None = None
         self._pending: deque[tuple[Any, Any, float]] = deque()
         self._waited = self._idled = 0.0
@@ -93,7 +100,7 @@ class CudaWaits:
 
     def _recorded(self) -> Any:
         event = self._cuda.Event(enable_timing=True)
-        event.record()
+        event.record(self._cuda.current_stream(self._device))
         return event
 
     def _attempt(self, action: Callable[[], None]) -> None:
@@ -156,7 +163,7 @@ class TrackedResults:
     def _serve(self) -> None:
         assert self._arrays is not None
         for tracked, arrays in iter(self._arrays.get, None):
-            with short_switch_interval():
+            with short_switch_interval(_READY_WITHIN):
                 for array in () if self._stopped else arrays:
                     with suppress(Exception):  # the script will meet the same error itself
                         array.block_until_ready()

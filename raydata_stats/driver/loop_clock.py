@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.driver.device import CudaWaits, TrackedResults, cuda_in_use, other_device_in_use
+from raydata_stats.driver.device import (
+    CudaWaits,
+    TrackedResults,
+    cuda_device,
+    cuda_in_use,
+    other_device_in_use,
+)
 from raydata_stats.stats.telemetry import CUDA, TRACKED, UNSEEN, ConsumerStats
 
 _running: "weakref.WeakSet[LoopClock]" = weakref.WeakSet()
@@ -74,8 +80,8 @@ class LoopClock:
         with self._lock:
             if self._cpu_mark is None or self._stopped or self._cuda:
                 return
-            if cuda := cuda_in_use():
-                self._cuda = CudaWaits(cuda, self.stamps.append)
+            if (cuda := cuda_in_use()) and (device := cuda_device(cuda)) is not None:
+                self._cuda = CudaWaits(cuda, device, self.stamps.append)
                 self.enter, self.leave = self._cuda.enter, self._cuda.leave
 
     def track(self, result: Any) -> Any:

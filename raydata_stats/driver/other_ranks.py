@@ -11,6 +11,7 @@ from raydata_stats.engine.history import UNSEEDED, History
 from raydata_stats.engine.node import Node, Step
 from raydata_stats.engine.stream import EpochContext
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.operators.cache import Cache, without_history
 from raydata_stats.operators.ignore_errors import IgnoreErrors
 from raydata_stats.operators.map import RandomMap
 from raydata_stats.plan.steps import Plan
@@ -23,7 +24,11 @@ def on_this_rank(
     step: Step, epoch_context: EpochContext, position: Position, errors: int, ranks: tuple[int, int]
 ) -> tuple[EpochContext, Position]:
     """`errors` are those that the saving loop got. `ranks` is their number then, and now."""
-    epoch_context = epoch_context._replace(history=History())
+    caches = {each.id for each in step.walk() if isinstance(each.node, Cache)}
+    facts = {
+        key: without_history(fact) if key in caches else fact for key, fact in epoch_context.facts.items()
+    }
+    epoch_context = epoch_context._replace(history=History(), facts=facts)
     if position.ended or not position.used:
         return epoch_context, position._replace(marks={}) if position.ended else START
     if errors:
@@ -58,6 +63,16 @@ def rest_of_epoch(plan: Plan, epoch_context: EpochContext) -> int | None:
     return shortened(plan.node).cardinality()
 
 
+def unseeded_step(step: Step) -> Step | None:
+    """One that keeps another rank from resuming inside an epoch, as far as the plan shows."""
+    *_, rest = _regular_stages(step)
+    return None if isinstance(rest.node, Indices) else next(filter(_is_unseeded, rest.walk()), None)
+
+
+def _is_unseeded(step: Step) -> bool:
+    return step.node.unseeded or (isinstance(step.node, RandomMap) and step.node.seed is None)
+
+
 def _regular_stages(step: Any) -> Iterator[Step]:
     """From the last backwards, those that make each output of a fixed number of items. Then the next."""
     while step.node.items_per_output:
@@ -81,9 +96,8 @@ def _check_repeatable(step: Step, position: Position, ranks: tuple[int, int]) ->
             "Resume on as many ranks as before, or from the end of an epoch"
         )
     for each in step.walk():
-        random_map = isinstance(each.node, RandomMap) and each.node.seed is None
         has_inner = any(re.fullmatch(rf"{each.id}(/.*)? {UNSEEDED}", name) for name in position.marks)
-        if each.node.unseeded or random_map or has_inner:
+        if _is_unseeded(each) or has_inner:
             raise InvalidArgumentError(
                 f"this state is from another rank, and {each.label} at {each.node.location} draws without a "
                 f"seed, so what this rank had taken is not known. Give it a seed. {_OWN_STATE}"

@@ -14,7 +14,12 @@ class DatasetStorage:
         self.id = identity or uuid.uuid4().hex
         self.contents: list[Any] = []
         self.fact: str | None = None
+        self._parts: dict[str, DatasetStorage] = {}
         _STORAGES[self.id] = self
+
+    def part(self, name: str) -> "DatasetStorage":
+        """Another, which lasts as long as this one."""
+        return self._parts.setdefault(name, _find(self.id + name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _find, (self.id,)

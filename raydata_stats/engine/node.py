@@ -1,9 +1,9 @@
 """A `Node` describes one source or transformation of a plan, and a `Step` is a node as it will run."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.lazy_length import LazyLength
@@ -127,6 +127,10 @@ class Node:
     def shards_itself(self) -> bool:
         """Whether it or an earlier node has `shard="auto"`."""
         return bool(self.sharding and self.sharding.auto) or any(node.shards_itself for node in self.inputs)
+
+    def resharded(self, inputs: tuple["Node", ...]) -> Self:
+        """This node over the same inputs, made for another rank."""
+        return replace(self, inputs=inputs)
 
     def cardinality(self) -> int:
         return UNKNOWN_CARDINALITY

@@ -10,40 +10,38 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SHORT = 1e-4
-
 _lock = threading.Lock()
-_users = 0
+_wanted: list[float] = []
 _usual = sys.getswitchinterval()
+_own: float | None = None  # the interval that was last set here
 
 
 @contextmanager
-def short_switch_interval() -> Iterator[None]:
-    global _users, _usual
+def short_switch_interval(seconds: float = 1e-4) -> Iterator[None]:
     with _lock:
-        if not _users:
-            _usual = sys.getswitchinterval()
-            sys.setswitchinterval(_SHORT)
-        _users += 1
+        _wanted.append(seconds)
+        _apply()
     try:
         yield
     finally:
         with _lock:
-            _users -= 1
-            if not _users:
-                _restore()
+            _wanted.remove(seconds)
+            _apply()
 
 
-def _restore() -> None:
-    if sys.getswitchinterval() < 1.1 * _SHORT:  # else the script has set its own meanwhile
-        sys.setswitchinterval(_usual + 1e-9)  # it is rounded down to whole microseconds
+def _apply() -> None:
+    global _usual, _own
+    if sys.getswitchinterval() != _own:  # the script has set its own
+        _usual = sys.getswitchinterval()
+    sys.setswitchinterval(min([_usual, *_wanted]) + 1e-9)  # it is rounded down to whole microseconds
+    _own = sys.getswitchinterval() if _wanted else None
 
 
 def _after_fork() -> None:
-    global _lock, _users
-    if _users:
-        _restore()
-    _lock, _users = threading.Lock(), 0
+    global _lock
+    _lock = threading.Lock()
+    _wanted.clear()
+    _apply()
 
 
 if hasattr(os, "register_at_fork"):

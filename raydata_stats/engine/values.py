@@ -19,6 +19,7 @@ from raydata_stats.tensors import SparseTensor
 _FIXED_SIZES = {bool: 1, int: 8, float: 8, complex: 16}
 _COMMON_LEAVES = frozenset({*_FIXED_SIZES, str, bytes, np.ndarray, type(None)})
 _OWN_ROW_BYTES = 512
+_DEEPEST_ESTIMATE = 8  # levels; a value may even hold itself
 _NAMESPACE = "raydata_stats"
 
 
@@ -214,7 +215,7 @@ def estimated_size(value: Any, depth: int = 0) -> int:
     if kind is bytes or kind is str:
         return len(value)
     parts: Any = _parts(value)
-    if parts is None or depth >= MAX_NESTING:
+    if parts is None or depth >= _DEEPEST_ESTIMATE:
         return _opaque_size(value)
     depth, count = depth + 1, len(parts)
     if count > 3 and not isinstance(value, (tuple, dict, UserDict)):

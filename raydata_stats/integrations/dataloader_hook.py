@@ -39,7 +39,7 @@ def _iterate(loader: Any, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
     if (
         getattr(_thread, "loader", None) is vars(loader)
         or in_dataloader_worker()
-        or "dataset" not in vars(loader)
+        or "_dataset_kind" not in vars(loader)
     ):
         return start()
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from raydata_stats.diagnosis.runs import added, subtracted
 from raydata_stats.engine.calls import function_name
+from raydata_stats.integrations import whole_script
 from raydata_stats.integrations.fetch_meter import FETCH, MOST_BYTES, FetchMeter, InWorker, received
 from raydata_stats.integrations.timed_iterator import Pass, unmarked
 from raydata_stats.stats.telemetry import DATALOADER, StageStats
@@ -21,7 +22,7 @@ _PROBE = "_raydata_stats_probe"
 def probed(loader: Any, start: Callable[[], Iterator[Any]], passes: list[Pass]) -> Iterator[Any]:
     """Starts a pass over `loader`, whose stages `passes` can then read. Persistent workers keep a probe."""
     probe = getattr(getattr(loader, "_iterator", None), _PROBE, None) if loader.persistent_workers else None
-    before = probe.read() if probe else []
+    before = probe.reported if probe else []
     probe, own_init = probe or _Probe(loader), loader.worker_init_fn
     if probe.channel is not None:
         vars(loader)["worker_init_fn"] = InWorker(own_init, probe.channel)
@@ -53,6 +54,8 @@ class _Probe:
         self._workers = loader.num_workers
         self._meter: FetchMeter | None = None
         self._latest: dict[int, list[StageStats]] = {}
+        self.reported: list[StageStats] = []
+        """The totals that the latest pass has reported. What came in later counts for the next."""
         self._lock = threading.Lock()
         self.channel: socket.socket | None = None
         if self._workers and hasattr(socket, "AF_UNIX"):
@@ -80,8 +83,9 @@ class _Probe:
             return list(map(_of_all_workers, zip(*self._latest.values(), strict=True)))
 
     def since(self, before: list[StageStats]) -> list[StageStats]:
-        stages = self.read()
-        if before and stages[0].elements_out > before[0].elements_out:  # else no worker has reported since
+        self.reported = stages = self.read()
+        # Until a worker sends more, the earlier passes stand for this one, unless all are added up.
+        if before and (stages[0].elements_out > before[0].elements_out or whole_script.is_measured()):
             stages = list(map(subtracted, stages, before))
         return [
             replace(

@@ -58,7 +58,10 @@ class FetchMeter:
     def _count(self, stage: int, made: list[Any], used: int) -> int:
         meter, usage = self._meters[stage], self._stopwatches[stage].take_work()
         meter.count_outcome(usage, constant(usage.wall / max(len(made), 1), len(made)), False)
-        meter.count_chunk([Objects(made)] if made else [], 0)
+        block, size = Objects(made), 0
+        with suppress(Exception):  # a value whose size cannot be asked is still the script's to use
+            size = block.nbytes
+        meter.count_chunk([block] if made else [], 0, size)
         if used:
             meter.stats.used[FETCH] = meter.stats.used.get(FETCH, 0) + used
         return len(made)

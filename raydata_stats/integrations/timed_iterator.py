@@ -13,6 +13,7 @@ from raydata_stats.actors.ranks import default_rank
 from raydata_stats.driver.collector import StatsCollector
 from raydata_stats.driver.machine import available_memory, usable_cores
 from raydata_stats.driver.monitor import Monitor
+from raydata_stats.integrations import trainers
 from raydata_stats.stats.ledger import Ledger, Scope
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
@@ -56,8 +57,11 @@ class Marked:
     """A `collate_fn` by which a DataLoader is known to have been built from a watched one."""
 
     def __init__(self, function: Any, watch: Watch) -> None:
-        self.__wrapped__ = function
-        self._watch = watch
+        vars(self).update(__wrapped__=function, _watch=watch)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.__wrapped__.__class__
 
     def __call__(self, samples: Any) -> Any:
         return self.__wrapped__(samples)
@@ -65,13 +69,19 @@ class Marked:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
     def __eq__(self, other: object) -> bool:
         return bool(self.__wrapped__ == unmarked(other)[0])
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         """A worker needs only the function."""
         return next, (iter([self.__wrapped__]),)
 
@@ -109,7 +119,7 @@ class Pass:
             os.urandom(8).hex(), cores=cores, machine_cores=cores, memory=available_memory()
         )
         with suppress(Exception):
-            if self.is_dataloader and not isinstance(loader.dataset, data.IterableDataset):  # type: ignore[union-attr]
+            if self.is_dataloader and loader._dataset_kind == 0 and _has_stock_sampler(loader):
                 self.description.length = len(loader)
         self._lock = threading.Lock()
         self.collector = StatsCollector(
@@ -139,6 +149,17 @@ class Pass:
         self.stages = None
 
 
+def _has_stock_sampler(loader: Any) -> bool:
+    """The `len()` of any other may take long, or draw random numbers."""
+    parts = [
+        part for name in ("batch_sampler", "sampler") if (part := getattr(loader, name, None)) is not None
+    ]
+    return all(
+        type(part).__module__.startswith(("torch.", "accelerate.", "torchdata.")) and _has_stock_sampler(part)
+        for part in parts
+    )
+
+
 class TimedIterator:
     """Stands in for the loader's iterator."""
 
@@ -146,6 +167,7 @@ class TimedIterator:
         self._pass, self._clock = measured, measured.collector.clock
         self._stop = weakref.finalize(self, measured.monitor.stop)
         self._stop.atexit = False
+        self._fetcher = trainers.callers().fetcher
         self.paused, self.track = self._clock.paused, self._clock.track
         with measured.starting():
             self._iterator = start()
@@ -173,6 +195,8 @@ class TimedIterator:
         finally:
             clock.leave(time.perf_counter())
         measured.taken += 1
+        if self._fetcher is not None and trainers.is_fetching_its_last(self._fetcher):
+            self._stop()  # Lightning never asks for the end
         return element
 
     def __len__(self) -> int:

@@ -1,6 +1,7 @@
 """`Dataset.to_torch`: a loader with epochs and a state, which trainers can use as they use a DataLoader."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from raydata_stats.actors.ranks import own_shard
 from raydata_stats.driver import checkpoint
 from raydata_stats.driver.checkpoint import Bookmark
-from raydata_stats.driver.other_ranks import rest_of_epoch
+from raydata_stats.driver.other_ranks import rest_of_epoch, unseeded_step
 from raydata_stats.engine.node import Shard
 from raydata_stats.errors import FailedPreconditionError, whole_number
 from raydata_stats.integrations import trainers
@@ -25,6 +26,9 @@ class _Pass:
     """What the loader knows of its latest iterator. It does not keep that alive, so a `break` ends it."""
 
     through_accelerate: bool
+    trains_lightning: bool
+    lightning_epoch: tuple[Any, int] | None = None
+    """A weak reference to the loop that began an epoch with it, and that loop's count of epochs."""
     bookmark: Bookmark | None = None
     held: int = 0
     """Batches that the trainer has fetched ahead of its step."""
@@ -49,6 +53,7 @@ class TorchLoader(torch.utils.data.IterableDataset):
         self._epoch: int | None = None  # from `set_epoch`, for the next iterator
         self._loaded: dict[str, Any] | None = None  # from `load_state_dict`, for the next iterator
         self._latest: _Pass | None = None
+        self._ahead_of_accelerate = 0  # epochs
         self._sampled: list[Any] = []
 
     def __iter__(self) -> Iterator[Any]:
@@ -59,9 +64,17 @@ class TorchLoader(torch.utils.data.IterableDataset):
             )
         if (callers := trainers.callers()).only_checking:
             return iter(())
-        plan, state, epoch = self._plan(callers), self._loaded, self._epoch
+        plan, latest = self._plan(callers), _Pass(callers.accelerate_wraps, callers.trains)
         self._check(plan, callers)
-        latest = _Pass(callers.accelerate_wraps)
+        if callers.fit_loop:
+            latest.lightning_epoch = weakref.ref(callers.fit_loop), trainers.epochs_done(callers.fit_loop)
+            if (overlooked := trainers.overlooked_state(callers.fit_loop, self)) is not None:
+                self.load_state_dict(overlooked)
+        # A callback's look at the data must not become the state that Lightning saves.
+        is_aside = (
+            callers.in_lightning and not callers.trains and self._latest and self._latest.trains_lightning
+        )
+        state, epoch = (None, None) if is_aside else (self._loaded, self._epoch)
         iterator = self._make_iterator(
             self.dataset,
             self._convert,
@@ -69,8 +82,8 @@ class TorchLoader(torch.utils.data.IterableDataset):
             on_start=lambda bookmark: setattr(latest, "bookmark", bookmark),
             on_element=_following(latest, plan, callers) if callers.stops_at_length else None,
         )
-        if state is None and epoch is None and callers.fit_loop:
-            iterator.initialize(max(self.dataset._next_epoch, trainers.epochs_done(callers.fit_loop)))
+        if state is None and epoch is None and latest.lightning_epoch:
+            iterator.initialize(self._epoch_for_lightning(*latest.lightning_epoch))
         elif state is None:
             iterator.initialize(epoch)
         elif (start := checkpoint.loaded(plan, state)).position.ended and epoch is None:
@@ -79,8 +92,16 @@ class TorchLoader(torch.utils.data.IterableDataset):
             iterator._start(plan, start)
             if callers.fit_loop and (rest := rest_of_epoch(plan, start.epoch_context)) is not None:
                 trainers.set_batches_done(callers.fit_loop, len(self) - rest + start.position.used)
-        self._latest, self._loaded, self._epoch = latest, None, None
+        if not is_aside:
+            self._latest, self._loaded, self._epoch = latest, None, None
         return iterator
+
+    def _epoch_for_lightning(self, fit_loop: Any, epochs_done: int) -> int:
+        """It may start iterating twice for one epoch, and its count may be ahead after a resume."""
+        last = self._latest
+        if last and last.bookmark and last.lightning_epoch and last.lightning_epoch[0] == fit_loop:
+            return last.bookmark.epoch + (last.lightning_epoch[1] != epochs_done)
+        return epochs_done
 
     def __len__(self) -> int:
         return length(for_rank(self.dataset._node, _rank(trainers.callers())))
@@ -90,7 +111,13 @@ class TorchLoader(torch.utils.data.IterableDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """The next iterator gives this epoch: from its start, or from a state of it that was loaded."""
-        self._epoch = whole_number("epoch", epoch, 0)
+        epoch = whole_number("epoch", epoch, 0)
+        if trainers.callers().accelerate_iterates:  # what the script has asked for comes first
+            if (wanted := self._loaded["epoch"] if self._loaded else self._epoch) is not None:
+                self._ahead_of_accelerate = wanted - epoch
+                return
+            epoch = max(epoch + self._ahead_of_accelerate, 0)
+        self._epoch = epoch
         if self._loaded is not None and (loaded := self._loaded["epoch"]) != epoch:
             self._loaded = None
             if loaded > epoch:
@@ -101,6 +128,8 @@ class TorchLoader(torch.utils.data.IterableDataset):
     def state_dict(self) -> dict[str, str]:
         """Where the latest iterator is, or else where the next will begin. Its one key never changes."""
         callers, latest = trainers.callers(), self._latest
+        if callers.in_lightning:
+            self._warn_of_other_ranks(self._plan(callers))
         if self._loaded is not None:
             return checkpoint.as_text(self._loaded)
         if latest is None or latest.bookmark is None or self._epoch not in (None, latest.bookmark.epoch):
@@ -123,6 +152,17 @@ class TorchLoader(torch.utils.data.IterableDataset):
             self._epoch if self._epoch == start.epoch else None,
         )
 
+    def _warn_of_other_ranks(self, plan: Plan) -> None:
+        """Better now than when the run has to be resumed."""
+        if plan.step.shards and (own_shard() or (1, 0))[0] > 1 and (step := unseeded_step(plan.step)):
+            message = (
+                f"Lightning saves rank 0's state alone, and {step.label} at {step.node.location} draws "
+                "without a seed, so the other ranks could not resume inside an epoch. Give it a seed."
+            )
+            if message not in self.dataset._warned:
+                self.dataset._warned.add(message)
+                warnings.warn(message, stacklevel=3)
+
     def _beginning(self, callers: Callers, epoch: int) -> dict[str, str]:
         plan = self._plan(callers)
         return checkpoint.as_text(checkpoint.saved(plan, checkpoint.beginning(plan, epoch)))
@@ -143,7 +183,8 @@ class TorchLoader(torch.utils.data.IterableDataset):
         elif ranks > 1 and not any(node.sharding and node.sharding.given for node in plan.node.walk()):
             warnings.warn(
                 f"This process is one of {ranks} ranks, but its pipeline has no shard, so all may get the "
-                'same data. Give its source shard="auto", or shard=(1, 0) if that is meant.',
+                'same data. Give its source shard="auto". If that is meant, or if the datasets inside an '
+                "interleave or flat_map are sharded, give it shard=(1, 0).",
                 stacklevel=3,
             )
         if callers.skips and cardinality(plan.node) == UNKNOWN_CARDINALITY:
@@ -195,7 +236,10 @@ def _following(latest: _Pass, plan: Plan, callers: Callers) -> Callable[[bool], 
         if fetcher is not None:
             latest.held = int(trainers.holds_a_batch(fetcher))
             latest.is_over = not given or trainers.is_fetching_its_last(fetcher)
-        if given and latest.bookmark is not None and latest.bookmark.run.used == last:
-            latest.bookmark.run.take_end()  # or a cache would never be complete
+        if given and latest.bookmark is not None:
+            if latest.bookmark.run.used == last:
+                latest.bookmark.run.take_end()  # or a cache would never be complete
+            if latest.is_over:
+                latest.bookmark.run.close()
 
     return follow

@@ -40,8 +40,12 @@ def is_measured() -> bool:
 
 
 def watch_of(loader: Any, name: str) -> Watch:
-    """A DataLoader is known by its dataset and its use, since a trainer may build it anew for each epoch."""
-    return _found(loader.dataset, name, (users_line(), type(loader.sampler).__name__))
+    """A new DataLoader is known by its dataset and its use, since a trainer may build one for each epoch."""
+    with _lock:
+        watch = next((each for each in _watches if each.loader() is loader), None)
+        watch = watch or _found(loader.dataset, name, (users_line(), type(loader.sampler).__name__))
+        watch.loader = _reference(loader)
+        return watch
 
 
 def measure(dataset: Any, name: str, collector: StatsCollector) -> None:
@@ -60,11 +64,15 @@ def _found(dataset: Any, name: str, use: Hashable) -> "_ScriptWatch":
             watch = alike[-1]
         elif watch is None:
             _watches.append(watch := _ScriptWatch(name, f"{name}_{len(alike) + 1}" if alike else name, use))
-        try:
-            watch.dataset = weakref.ref(dataset)
-        except TypeError:  # such as a list
-            watch.dataset = lambda: None
+        watch.dataset = _reference(dataset)
         return watch
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(value)
+    except TypeError:  # such as a list
+        return lambda: None
 
 
 @functools.cache
@@ -86,6 +94,7 @@ class _ScriptWatch(Watch):
         super().__init__(None, tag)
         self.name, self.use = name, use
         self.dataset: Callable[[], Any] = lambda: None
+        self.loader: Callable[[], Any] = lambda: None
         self._ended: RunStats | None = None
         self._running: dict[str, RunStats] = {}
 

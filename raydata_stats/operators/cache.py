@@ -4,8 +4,8 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from raydata_stats.engine.blocks import EMPTY, Block
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Position
@@ -13,8 +13,9 @@ from raydata_stats.engine.context import Context
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.history import History, PastFailure
+from raydata_stats.engine.node import Node
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.locations import shown
+from raydata_stats.locations import appended, shown
 from raydata_stats.operators.cache_store import CacheStore, FileStore, MemoryStore
 from raydata_stats.stats.traits import Trait
 
@@ -31,6 +32,8 @@ class Cache(Operator):
 
     storage: DatasetStorage
     filename: str
+    suffix: str = ""
+    """Of the file's name, for one rank's part of the data."""
 
     @property
     def detail(self) -> str:
@@ -46,8 +49,14 @@ class Cache(Operator):
     def unbatched_cardinality(self) -> int:
         return self.inputs[0].unbatched_cardinality()
 
+    def resharded(self, inputs: tuple[Node, ...]) -> Self:
+        """With `shard="auto"` all ranks name the same cache, and each needs its own."""
+        shards = [each.sharding.shard for each in inputs[0].walk() if each.sharding and each.sharding.auto]
+        suffix = "".join(f".{index}-of-{count}" for count, index in shards)
+        return replace(self, inputs=inputs, suffix=suffix, storage=self.storage.part(suffix))
+
     def _store(self) -> CacheStore:
-        return FileStore(self.filename) if self.filename else MemoryStore(self.storage)
+        return FileStore(appended(self.filename, self.suffix)) if self.filename else MemoryStore(self.storage)
 
     def initial_fact(self) -> str | None:
         return self._store().completed()
@@ -132,6 +141,12 @@ class Cache(Operator):
 def _pass_in(fact: str) -> str:
     """A fact is the seed and path of a pass and, once it has ended, the history needed to repeat it."""
     return json.dumps(json.loads(fact)[:2])
+
+
+def without_history(fact: str) -> str:
+    """For another rank, whose pass had other elements and other errors."""
+    seed, path, *rest = json.loads(fact)
+    return json.dumps([seed, path, [], {}, rest[-1]]) if rest else fact
 
 
 def _errors(count: int) -> str:

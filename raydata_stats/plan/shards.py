@@ -15,6 +15,15 @@ def check_shardable(node: Node, shards: int) -> None:
         )
 
 
+def check_sharded_once(counts: Sequence[int], rank: Shard, node: Node) -> None:
+    """`node` has `shard="auto"`, and `counts` are those of the shards that its input comes from."""
+    if rank[0] > 1 and rank[0] in counts:
+        raise FailedPreconditionError(
+            f'shard="auto" at {node.location} would shard data that is already dealt out to {rank[0]} ranks, '
+            "and most of it would reach no rank. Shard it once"
+        )
+
+
 def shards_of(node: Node) -> list[Shard]:
     """The shard of each node that takes one."""
     return [each.sharding.shard for each in node.walk() if each.sharding]
@@ -45,7 +54,7 @@ def for_rank(node: Node, rank: Shard | None) -> Node:
 
 def _resharded(node: Node, choose: Callable[[Node], Shard]) -> Node:
     inputs = tuple(_resharded(each, choose) for each in node.inputs)
-    node = node if inputs == node.inputs else replace(node, inputs=inputs)
+    node = node if inputs == node.inputs else node.resharded(inputs)
     if (sharding := node.sharding) is None or (shard := choose(node)) == sharding.shard:
         return node
     check_shardable(node, shard[0])

@@ -7,7 +7,7 @@ from raydata_stats.engine.node import Node, Probe, Shard, Step
 from raydata_stats.operators.watchers import BytesProducedStats, LatencyStats, SetStatsAggregator, Watcher
 from raydata_stats.options import Options
 from raydata_stats.plan.rewrites import options_of, rewritten
-from raydata_stats.plan.shards import for_rank
+from raydata_stats.plan.shards import check_sharded_once, for_rank
 from raydata_stats.stats.ledger import HISTOGRAM, Key, Scope
 
 
@@ -36,6 +36,7 @@ def compile_inner(dataset: Any, parent: Step) -> Step:
         raise TypeError(f"the function must return a Dataset, not {type(dataset).__name__}")
     if by_rank := node.shards_itself:
         node = for_rank(node, parent.rank)
+        check_sharded_once(parent.shards[::2], parent.rank or (1, 0), node)
     if node.inputs:
         node = rewritten(node, options_of(node))
     step = _Compiler(parent, parent.rank).step(node, parent.scope)

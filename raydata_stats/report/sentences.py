@@ -69,7 +69,8 @@ def findings(verdict: Verdict) -> Iterator[str]:
     if verdict.is_upper_bound and verdict.enough_data:
         yield (
             "That is an upper bound: a device is in use, and may have been busy meanwhile. For the true "
-            "figure, pass each step's result to track() on the iterator or the watched loader."
+            "figure, pass each step's result to track() on the iterator or the watched loader, or wait for "
+            "the device after each step."
         )
     for index, (stage, rank) in enumerate(verdict.stuck):
         of_rank = "" if rank is None else f" of rank {rank}"

@@ -79,9 +79,14 @@ class Fetch:
 
 
 def fetches_many(source: Any) -> bool:
-    """Whether it has a `__getitems__` that is no older than its `__getitem__`: a subclass may change that."""
+    """Whether its `__getitems__` gives what `__getitem__` would, for which a subclass may have its own."""
     for kind in type(source).__mro__:
         if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
+            if kind.__module__.startswith("torch.") and kind.__name__ == "Subset":
+                return fetches_many(source.dataset)
+            # A Hugging Face transform sees all the rows of a call, and may pad each to the longest.
+            if kind.__module__.startswith("datasets.") and source.format["type"] == "custom":
+                return False
             return bool(vars(kind).get("__getitems__"))
     return False
 

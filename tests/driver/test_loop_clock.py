@@ -38,12 +38,24 @@ class SimulatedCuda:
     def is_initialized(self):
         return True
 
+    def current_device(self):
+        return 0
+
+    def device_count(self):
+        return 2
+
+    def memory_allocated(self, device):
+        return 1000 * device  # the script uses the second, and has not made it the current one
+
+    def current_stream(self, device):
+        return self if device else SimulatedCuda()
+
     def launch(self, seconds):
         self.free_at = max(self.free_at, time.perf_counter()) + seconds
 
     def Event(self, enable_timing):
         event = SimpleNamespace(query=lambda: time.perf_counter() >= event.at)
-        event.record = lambda: setattr(event, "at", max(self.free_at, time.perf_counter()))
+        event.record = lambda stream: setattr(event, "at", max(stream.free_at, time.perf_counter()))
         event.elapsed_time = lambda later: 1e3 * (later.at - event.at) if later.query() else 1 / 0
         return event
 

@@ -168,3 +168,35 @@ def test_the_diagnosis_says_which_ranks_end_early(stats):
             stats.subscribe(iterator, rank=rank)
             list(iterator)
     assert "Uneven ranks: ranks 1, 2 end after 3 steps; rank 0 ends after 4 steps." in str(stats.diagnose())
+
+
+@pytest.mark.parametrize("name", ["", "cache"])
+def test_each_rank_has_a_cache_of_its_own(be, tmp_path, name):
+    dataset = placed(rs.Dataset.from_source(range(6), shard="auto").cache(name and tmp_path / name))
+    for rank in 0, 1, 0, 1:
+        be(2, rank)
+        assert list(dataset) == [rank, rank + 2, rank + 4]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache.0-of-2", "cache.1-of-2"] * bool(name)
+
+
+def test_the_errors_in_one_ranks_cache_drop_nothing_from_anothers(be):
+    def dataset():
+        return placed(
+            rs.Dataset.range(8).shard("auto").map(lambda x: x + 0 // (x - 2)).ignore_errors().cache()
+        )
+
+    be(2, 0)
+    first = dataset()
+    with pytest.warns(match="kept a pass"):
+        assert list(first) == [0, 4, 6]
+    state = state_after(1, first)[1]
+    be(2, 1)
+    with pytest.warns(match="another rank"):
+        assert list(resumed(dataset(), state)) == [3, 5, 7]
+
+
+def test_an_inner_dataset_is_not_sharded_again(be, files):
+    be(2, 0)
+    paths = rs.Dataset.from_source(files, shard="auto")
+    with pytest.raises(rs.errors.FailedPreconditionError, match="Shard it once"):
+        list(placed(paths.flat_map(lambda path: rs.TextLineDataset(path).shard("auto")).ignore_errors()))

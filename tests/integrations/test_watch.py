@@ -45,3 +45,25 @@ def test_a_watched_dataloader_is_still_one_and_gives_the_same(stats):
         "copied": 3,
         "rebuilt": 2,
     }
+
+
+def test_a_watched_dataloaders_collate_fn_is_still_the_users(stats):
+    class Collator:
+        scale = 1
+
+        def __call__(self, samples):
+            return self.scale * sum(samples)
+
+    loader = stats.watch(torch.utils.data.DataLoader(range(4), 2, collate_fn=Collator()))
+    loader.collate_fn.scale = 10
+    assert isinstance(loader.collate_fn, Collator) and list(loader) == [10, 50]
+
+
+def test_measuring_asks_nothing_that_a_dataloader_would_not(stats):
+    asked, endless = [], []
+    endless += [endless] * 5
+    members = {"__iter__": lambda _: iter([[0], [1]]), "__len__": lambda _: asked.append(1) or 2}
+    loader = torch.utils.data.DataLoader(
+        [endless] * 2, batch_sampler=type("Buckets", (), members)(), collate_fn=len
+    )
+    assert [count for count in stats.watch(loader)] == [1, 1] and not asked

@@ -1,9 +1,8 @@
 """`from_source` over a source that has `__getitems__`."""
 
-import random
-
 import numpy as np
 import pytest
+import torch
 from helpers import items, note, notes, placed
 
 import raydata_stats as rs
@@ -40,7 +39,8 @@ def test_what_it_records_counts_by_element(stats):
 
 def test_a_seeded_script_repeats_on_worker_actors(ray_running):
     def drawn():
-        random.seed(1)
+        np.random.seed(1)
+        torch.manual_seed(1)
         return list(rs.Dataset.from_source(source(lambda _: np.random.random()), num_parallel_calls=2))
 
     assert (first := drawn()) == drawn() and len(set(first)) == 300
@@ -54,3 +54,9 @@ def test_one_that_means_something_else_is_not_used():
     assert list(placed(rs.Dataset.from_source(Doubled()))) == list(range(0, 600, 2))
     collating = source(int, lambda indices: [np.array(indices), np.array(indices)])
     assert list(placed(rs.Dataset.from_source(collating))) == list(range(300))
+
+
+def test_a_subset_is_fetched_as_its_dataset_would_be():
+    doubled = type("Doubled", (type(source(int)),), {"__getitem__": lambda _, index: 2 * index})()
+    subset = torch.utils.data.Subset(doubled, range(50))
+    assert list(placed(rs.Dataset.from_source(subset))) == list(range(0, 100, 2))

@@ -47,8 +47,23 @@ def test_lightning_resumes_exactly(lightning, loader):
     for runs in (rank[loader] for rank in lightning):
         assert runs[f"step={each + 2}"] == runs["unbroken"][each + 2 :]
         assert runs[f"step={2 * each}"] == runs["epoch=1"] == runs["unbroken"][2 * each :]
-        # Lightning counts the epoch in which max_steps stopped it as done, and so ends one early.
-        assert runs["stopped"] == runs["unbroken"][each + 2 : 2 * each]
+        # Lightning counts the epoch in which max_steps stopped it as done.
+        assert runs["stopped"] == runs["unbroken"][2 * each :]
+        assert runs["continued"] == runs["unbroken"][each + 2 : 2 * each + 1]
+
+
+def test_further_iterators_under_lightning_change_no_epoch(lightning):
+    each = steps(lightning)
+    for rank in lightning:
+        for busy, plain in ("busy", "sized"), ("busy unsized", "unsized"):
+            unbroken = rank[plain]["unbroken"]
+            assert rank[busy] == [unbroken, unbroken[each + 2 :], unbroken[2 * each :]]
+        assert rank["reloaded"] == rank["sized"]["unbroken"]
+
+
+def test_lightnings_validation_is_left_out_and_an_unseeded_shuffle_is_named(lightning):
+    for rank in lightning:
+        assert rank["paused for validation"] >= 0.1 and rank["warned"] == (len(lightning) > 1)
 
 
 def test_lightning_with_actors_a_limit_and_a_cache(lightning):
@@ -112,6 +127,8 @@ def test_watching_under_hugging_face_changes_nothing_and_survives_a_rebuild(hugg
 
 def test_accelerate_shards_once_and_says_what_it_cannot_do(hugging_face):
     check_epochs([rank["prepared"] for rank in hugging_face])
+    for rank in hugging_face:
+        assert rank["prepared from epoch 1"] == rank["prepared"][steps(hugging_face) :]
     reasons = ["reads ahead", "would shard it again"][: len(hugging_face)]
     for rank in hugging_face:
         assert [reason in text for reason, text in zip(reasons, rank["refusals"], strict=True)] == [

@@ -102,6 +102,9 @@ def under_accelerate():
         return list(epochs(accelerator.prepare(loader)))
 
     results["prepared"] = prepared(torch.utils.data.DataLoader(inner := elements().to_torch(), BATCH))
+    later = accelerator.prepare(torch.utils.data.DataLoader(ours := elements().to_torch(), BATCH))
+    ours.set_epoch(1)
+    results["prepared from epoch 1"] = [numbers(batch["x"]) for _ in range(2) for batch in later]
     for name, watch in (
         ("plain", lambda loader: loader),
         ("watched", lambda loader: stats.watch(loader, "prepared")),

@@ -1,4 +1,6 @@
 import sys
+import time
+import warnings
 
 import lightning
 import torch
@@ -35,7 +37,26 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.0)
 
 
-def fit(make_loader, name=None, checkpoint=None, in_hook=True, **arguments):
+class Busy(Model):
+    """Does what makes Lightning, or itself, start further iterators."""
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+    def on_train_batch_start(self, *_):
+        next(iter(self.trainer.train_dataloader))
+
+
+class Validating(Model):
+    def validation_step(self, batch):
+        time.sleep(0.05)
+
+    def val_dataloader(self):
+        return stats.watch(torch.utils.data.DataLoader(Rows(), 2 * BATCH), "validation")
+
+
+def fit(make_loader, name=None, checkpoint=None, in_hook=True, kind=Model, **arguments):
     lightning.seed_everything(0, verbose=False)
     saving = [
         ModelCheckpoint(name, "{step}", every_n_train_steps=1, save_top_k=-1),
@@ -44,17 +65,16 @@ def fit(make_loader, name=None, checkpoint=None, in_hook=True, **arguments):
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=RANKS,
-        max_epochs=EPOCHS,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         enable_checkpointing=bool(name),
         callbacks=saving if name else [],
-        **arguments,
+        **{"max_epochs": EPOCHS, **arguments},
     )
-    model = Model(make_loader)
+    model = kind(make_loader)
     trainer.fit(model, None if in_hook else make_loader(), ckpt_path=checkpoint)
-    if "max_steps" in arguments:
+    if "max_steps" in arguments and not checkpoint:
         trainer.save_checkpoint("stopped.ckpt")
     return model.seen
 
@@ -69,6 +89,25 @@ def everything():
         results[name] = {"unbroken": fit(make, name), "stopped": fit(make, max_steps=SAVED_AT)}
         for saved in f"{name}/step={SAVED_AT}", f"{name}/step={2 * STEPS}", f"{name}/epoch=1", "stopped":
             results[name][saved.rpartition("/")[2]] = fit(make, checkpoint=f"{saved}.ckpt")
+        results[name]["continued"] = fit(
+            make, checkpoint="stopped.ckpt", max_steps=2 * STEPS + 1, max_epochs=-1
+        )
+    for name, make in {
+        "busy": batches,
+        "busy unsized": lambda: stats.watch(batches(sized=False), "ours"),
+    }.items():
+        results[name] = [fit(make, name, kind=Busy)]
+        results[name] += [
+            fit(make, None, f"{name}/{at}.ckpt", kind=Busy) for at in (f"step={SAVED_AT}", "epoch=1")
+        ]
+    one = batches()
+    results["reloaded"] = fit(lambda: one, reload_dataloaders_every_n_epochs=1)
+    fit(lambda: stats.watch(batches(), "validated"), kind=Validating, val_check_interval=3, max_epochs=1)
+    results["paused for validation"] = stats.snapshot("validated").runs[0].consumer.paused
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(lambda: elements().shuffle(4).batch(BATCH).to_torch(), "unseeded", max_epochs=1)
+    results["warned"] = sum("could not resume" in str(warning.message) for warning in caught)
     results["on actors"] = fit(lambda: batches("fused"), checkpoint=f"sized/step={SAVED_AT}.ckpt")
     results["limited"] = [fit(batches, "limited", limit_train_batches=2)]
     results["limited"].append(fit(batches, checkpoint="limited/epoch=0.ckpt", limit_train_batches=2))
