@@ -5,8 +5,10 @@ import functools
 import os
 import sys
 import sysconfig
-from types import CodeType, FrameType
+from types import CodeType
 from typing import NamedTuple
+
+from raydata_stats.engine.frames import Frame, class_of_self, frozen
 
 _PACKAGE = "raydata_stats."
 _LIBRARIES = tuple({os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib")})
@@ -34,27 +36,6 @@ class Line(NamedTuple):
     location: str
     call: str = ""
     """The library's function that the line was in."""
-
-
-class Frame(NamedTuple):
-    """A frame as it was at one moment. Its thread goes on while it is being looked at."""
-
-    live: FrameType
-    offset: int
-    line: int | None
-
-    @property
-    def code(self) -> CodeType:
-        return self.live.f_code
-
-
-def frozen(innermost: FrameType | None) -> list[Frame]:
-    """A thread's stack, the innermost first."""
-    found = []
-    while innermost is not None:
-        found.append((innermost, innermost.f_lasti, innermost.f_lineno))
-        innermost = innermost.f_back
-    return list(map(Frame._make, found))
 
 
 def charged_line(whole: list[Frame]) -> Line | None:
@@ -104,9 +85,9 @@ def is_in_call(frame: Frame) -> bool:
     return "CALL" in name or name in ("CACHE", "FOR_ITER", "BEFORE_WITH", "BINARY_SUBSCR", "SEND")
 
 
-def stack(innermost: FrameType) -> list[str]:
+def stack(whole: list[Frame]) -> list[str]:
     """The stage's frames, the innermost last, without the engine's own above the first other one."""
-    frames = _of_stage(frozen(innermost))
+    frames = _of_stage(whole)
     first = next(
         (i for i, frame in enumerate(frames) if not _module(frame).startswith((_PACKAGE, _FETCHER))), 0
     )
@@ -133,7 +114,7 @@ def _step_of_chain(frames: list[Frame]) -> tuple[Frame, str] | None:
     step = frames[chains[-1] + 1]
     if step.code.co_varnames[:1] != ("self",):
         return step, _function(step.code)
-    name = type(step.live.f_locals.get("self")).__name__
+    name = class_of_self(step.live)
     inside = (frame for frame in frames[chains[-1] + 1 :] if _module(frame) != "torch.nn.modules.module")
     return next(inside, step), name
 

@@ -11,7 +11,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from raydata_stats.engine import attribution
-from raydata_stats.engine.attribution import Frame, Line
+from raydata_stats.engine.attribution import Line
+from raydata_stats.engine.frames import Frame, stacks
 from raydata_stats.engine.switch_interval import short_switch_interval
 from raydata_stats.stats.telemetry import LineTime
 
@@ -71,11 +72,8 @@ class Profile:
 
     def stack(self) -> list[str]:
         """Of the thread that has been working for it longest."""
-        frames = sys._current_frames()
-        threads = [
-            thread for thread, profile in working.copy().items() if profile is self and thread in frames
-        ]
-        return attribution.stack(frames[threads[0]]) if threads else []
+        threads = [thread for thread, profile in working.copy().items() if profile is self]
+        return attribution.stack(next(filter(None, stacks(threads).values()), []))
 
 
 def _serve(wake: SimpleQueue[None]) -> None:
@@ -96,18 +94,15 @@ def _serve(wake: SimpleQueue[None]) -> None:
                 time.sleep(early)
             now, seen = time.perf_counter(), _look()
         idle = 0 if seen else idle + 1
-        _charge(
-            seen, now - last
-        )  # so a long call that holds the GIL, and delays the sample, gets all its time
+        # A long call that holds the GIL delays the sample, and so gets all of its time.
+        _charge(seen, now - last)
         last, seen = now, []
 
 
 def _look() -> list[tuple[Profile, int, list[Frame]]]:
     threads = {thread: profile for thread, profile in working.copy().items() if profile.is_on}
-    frames = sys._current_frames() if threads else {}
-    seen = [(profile, thread, attribution.frozen(frames.get(thread))) for thread, profile in threads.items()]
-    frames.clear()  # it holds this very frame, and so would keep the others until the next collection
-    return seen
+    found = stacks(threads) if threads else {}
+    return [(threads[thread], thread, frames) for thread, frames in found.items()]
 
 
 def _charge(seen: list[tuple[Profile, int, list[Frame]]], seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""Naming the slow line. How closely the shares hold is measured in benchmarks/hotspots.py."""
+"""Naming the slow line. How closely the shares hold is measured in benchmarks/truth."""
 
 import functools
 import inspect

@@ -1,0 +1,75 @@
+"""Reading the stack of a thread that is running.
+
+Python 3.11 may collect garbage in the middle of reading a frame. A finalizer can then let the frame's thread
+go on and return from it, and the process crashes. So each reading here is made with the collector off.
+"""
+
+import gc
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import accumulate, repeat, takewhile
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+_PLACE = operator.attrgetter("f_lasti", "f_lineno")
+
+
+class Frame(NamedTuple):
+    """A frame as it was at one moment. Its thread goes on while it is being looked at."""
+
+    live: FrameType
+    offset: int
+    line: int | None
+
+    @property
+    def code(self) -> CodeType:
+        return self.live.f_code
+
+
+class _ClassName(str):
+    """Unlike a plain `str`, it can be referred to weakly."""
+
+
+_class_names = weakref.WeakValueDictionary[int, _ClassName]()  # by the id of a frame, while that lives
+
+
+def stacks(threads: Iterable[int]) -> dict[int, list[Frame]]:
+    """By thread, the innermost frame first. A thread that has ended has none."""
+    innermost = _uncollected(sys._current_frames)
+    try:
+        return {thread: frozen(innermost.get(thread)) for thread in threads}
+    finally:
+        innermost.clear()  # it holds this very frame, and so would keep the others until the next collection
+
+
+def frozen(innermost: FrameType | None) -> list[Frame]:
+    outwards = takewhile(bool, accumulate(repeat("f_back"), getattr, initial=innermost))
+    frames = _uncollected(partial(list, outwards))
+    return [Frame(frame, *place) for frame, place in zip(frames, list(map(_PLACE, frames)), strict=True)]
+
+
+def class_of_self(frame: FrameType) -> str:
+    """Reads a frame's variables only once. A second reading would free old values, and so run finalizers."""
+    code = frame.f_code
+    if not {"locals", "vars"}.isdisjoint(code.co_names):  # it would see what is put among its variables below
+        return code.co_qualname.rpartition(".")[0].rpartition(".")[2]
+    if (name := _class_names.get(id(frame))) is None:
+        variables = _uncollected(partial(getattr, frame, "f_locals"))
+        name = variables[".class"] = _ClassName(type(variables.get("self")).__name__)
+        _class_names[id(frame)] = name
+    return str(name)
+
+
+def _uncollected(read: Callable[[], Any]) -> Any:
+    """`read` runs no Python code. So the three calls are one step, which no other thread can see into."""
+    steps = map(operator.call, (gc.disable, read, gc.enable))
+    if not gc.isenabled():
+        return read()
+    try:
+        return list(steps)[1]
+    except BaseException:
+        gc.enable()
+        raise
