@@ -100,7 +100,7 @@ class CallSpec:
     spreads: bool = True
     """Whether a tuple's parts are separate arguments."""
     in_bulk: bool = False
-    """Whether `function.many(elements)` gives the results of many calls at once, or None if it cannot."""
+    """Whether `function.many(elements)` gives a block of the results of many calls, or None if it cannot."""
 
     def arguments(self, block: Block) -> list[Any]:
         return block.unopened() if self.reads_records and isinstance(block, RecordBatches) else block.rows()

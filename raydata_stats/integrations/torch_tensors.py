@@ -75,4 +75,6 @@ def _as_tensor(value: Any) -> Any:
     array = np.asarray(value)
     if array.dtype.kind not in "biufc":
         return array.tolist()
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    if not (array.flags.carray and array.dtype.isnative):  # contiguous, aligned and writable
+        array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+    return torch.from_numpy(array)

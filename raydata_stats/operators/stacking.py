@@ -70,7 +70,7 @@ def stack(elements: Sequence[Any], warn: Warn = recording.warn) -> Any:
         except struct.error:
             return objects(elements)
     kinds = set(map(type, elements))
-    if kinds == {bytes}:
+    if kinds in ({bytes}, {str}):
         return objects(elements)
     if any(issubclass(kind, _STRUCTURES) for kind in kinds):
         raise _unlike("structures", map(_structure, elements))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import PYTHON, Array
+from raydata_stats.engine.blocks import PYTHON, Array, Block, Columns, Objects, copied
 from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Step
@@ -72,10 +72,15 @@ class Fetch:
     def __call__(self, index: int) -> Any:
         return detached(self._source[index])
 
-    def many(self, indices: list[int]) -> list[Any] | None:
-        items = self._source.__getitems__(indices)
+    def many(self, indices: list[int]) -> Block | None:
+        source = self._source
+        if _is_hugging_face(source.__getitems__) and source.format["type"] is None:
+            # It reads by column, into new Python objects, which its `__getitems__` only turns into rows.
+            batch = source[indices]
+            return Columns(dict, tuple(batch), list(map(Objects, batch.values()))) if batch else None
+        items = source.__getitems__(indices)
         is_list_of_items = isinstance(items, list) and len(items) == len(indices)  # some return a whole batch
-        return list(map(detached, items)) if is_list_of_items else None
+        return copied(items) if is_list_of_items else None
 
 
 def fetches_many(source: Any) -> bool:
@@ -85,10 +90,14 @@ def fetches_many(source: Any) -> bool:
             if kind.__module__.startswith("torch.") and kind.__name__ == "Subset":
                 return fetches_many(source.dataset)
             # A Hugging Face transform sees all the rows of a call, and may pad each to the longest.
-            if kind.__module__.startswith("datasets.") and source.format["type"] == "custom":
+            if _is_hugging_face(kind) and source.format["type"] == "custom":
                 return False
             return bool(vars(kind).get("__getitems__"))
     return False
+
+
+def _is_hugging_face(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith("datasets.arrow_dataset")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -69,6 +69,10 @@ def test_a_hugging_face_dataset_gives_its_rows(placement):
     source = datasets.Dataset.from_dict({"ids": [[n] * (n % 4) for n in range(500)], "n": range(500)})
     found = list(placed(rs.Dataset.from_source(source, shuffle=True, seed=0), placement))
     assert sorted(found, key=lambda row: row["n"]) == list(source) != found
+    narrowed = source.shuffle(0).with_format(None, columns=["n"])
+    assert list(placed(rs.Dataset.from_source(narrowed), placement)) == list(narrowed)
+    tensors = placed(rs.Dataset.from_source(source.with_format("torch")), placement)
+    assert [row["ids"].tolist() for row in tensors] == list(source["ids"])
 
 
 def test_torchdatas_loader_keeps_its_state_when_watched():

@@ -1,21 +1,22 @@
 """Turning Python objects into blocks that cross between processes cheaply, and come out type for type."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from raydata_stats.engine.blocks.array import NUMPY, PYTHON, Array, tensor_values
-from raydata_stats.engine.blocks.block import Block
+from raydata_stats.engine.blocks.block import Block, Objects
 from raydata_stats.engine.blocks.columns import Columns, is_plain_tuple
 from raydata_stats.engine.blocks.pieces import LARGE_BYTES, end_to_end
 from raydata_stats.engine.blocks.records import Records
 from raydata_stats.engine.blocks.sealed import Sealed
-from raydata_stats.engine.values import is_tensor
+from raydata_stats.engine.values import detached, is_tensor
 from raydata_stats.limits import MAX_NESTING
 
 _CODES = {bool: "?", int: "q", float: "d"}
+_IMMUTABLE = frozenset({*_CODES, str, bytes, type(None)})
 _MOST_COLUMNS = 512  # a dict with more keys is a table to look things up in, not a row
 
 
@@ -27,6 +28,15 @@ def packed(block: Block) -> Block:
     if not block.boxed:
         return block
     return block.changed(packed) if isinstance(block, Columns) else _packed(block.rows(), 0)
+
+
+def copied(elements: Sequence[Any]) -> Block:
+    """Each element `detached`. Rows that are alike are copied by column, which is quicker."""
+
+    def each(values: Sequence[Any]) -> Block:
+        return Objects(list(values if _IMMUTABLE.issuperset(map(type, values)) else map(detached, values)))
+
+    return (set(map(type, elements)) in ({dict}, {tuple}) and _columns(elements, each)) or each(elements)
 
 
 def _packed(elements: Sequence[Any], depth: int) -> Block:
@@ -50,7 +60,7 @@ def _column(elements: Sequence[Any], depth: int) -> Block | None:
     if kind is np.ndarray:
         return _stacked(elements, NUMPY) if first.ndim else None
     if kind is dict or is_plain_tuple(kind):
-        return _columns(elements, depth) if 0 < len(first) <= _MOST_COLUMNS else None
+        return _columns(elements, lambda column: _packed(column, depth + 1))
     if isinstance(first, np.generic) and first.dtype.kind in "biufc" and kind is first.dtype.type:
         return Array(np.array(elements, first.dtype), NUMPY)
     if is_tensor(first):
@@ -69,13 +79,15 @@ def _stacked(arrays: Sequence[np.ndarray], row_type: str) -> Array | None:
     return Array(np.array(arrays, dtype), row_type)
 
 
-def _columns(elements: Sequence[Any], depth: int) -> Columns | None:
+def _columns(elements: Sequence[Any], as_block: Callable[[Sequence[Any]], Block]) -> Columns | None:
     kind, keys = type(elements[0]), tuple[Any, ...]()
+    if not 0 < len(elements[0]) <= _MOST_COLUMNS:
+        return None
     if kind is dict:
         keys = tuple(elements[0])
         if len(set(map(tuple, elements))) > 1 or not all(type(key) is str for key in keys):
             return None
-        elements = [element.values() for element in elements]
+        elements = list(map(dict.values, elements))
     elif len(set(map(len, elements))) > 1:
         return None
-    return Columns(kind, keys, [_packed(column, depth + 1) for column in zip(*elements, strict=True)])
+    return Columns(kind, keys, list(map(as_block, zip(*elements, strict=True))))
