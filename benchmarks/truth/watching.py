@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -16,7 +17,8 @@ from benchmarks.figures import spread, target
 from benchmarks.rounds import drain, in_turns, ratios
 from benchmarks.truth.lines import Work
 
-_ROUNDS = 21
+_ROUNDS = 11
+_SHORT, _LONG = 1600, 12800  # elements; a pass is sampled most often in its first seconds
 _START = """
 import json, time, psutil, torch
 loader = torch.utils.data.DataLoader(range(64), 8)
@@ -42,8 +44,9 @@ def _cpu(loader: Any) -> float:
 
 
 def run() -> None:
-    stats, work = rs.StatsAggregator(in_process=True), Work({"pillow_decode": 1, "numpy_sort": 1}, "", 1600)
-    for workers in (0, 2):
+    stats = rs.StatsAggregator(in_process=True)
+    for length, workers in product((_SHORT, _LONG), (0, 2)):
+        work = Work({"pillow_decode": 1, "numpy_sort": 1}, "", length)
         loader = torch.utils.data.DataLoader(work, 32, num_workers=workers)
         turns = {"plain": partial(_cpu, loader), "watched": partial(_cpu, stats.watch(loader))}
         turns["watched"]()

@@ -16,8 +16,8 @@ from raydata_stats.engine.frames import Frame, stacks
 from raydata_stats.engine.switch_interval import short_switch_interval
 from raydata_stats.stats.telemetry import LineTime
 
-_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.02, 0.1
-_SAMPLES_WANTED = 300  # the period grows once a run has had so many
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.04, 0.1
+_SAMPLES_WANTED = 50  # the period grows once a run has had so many
 _IDLE_AFTER = 8  # samples in a row that find no work
 _MOST_LINES = 512
 
@@ -28,6 +28,7 @@ _sampled: "weakref.WeakSet[Profile]" = weakref.WeakSet()
 _lock = threading.RLock()
 _wake: SimpleQueue[None] | None = None  # while the thread runs
 _began = 0.0
+_processes = 1
 
 
 class Profile:
@@ -76,12 +77,18 @@ class Profile:
         return attribution.stack(next(filter(None, stacks(threads).values()), []))
 
 
+def share_samples(processes: int) -> None:
+    """So many processes do the same work as this one, so each needs fewer samples."""
+    global _processes
+    _processes = processes
+
+
 def _serve(wake: SimpleQueue[None]) -> None:
     """It wakes a little early, so as to get the GIL on time: see `switch_interval`."""
     global _wake
     jitter, last, idle = random.Random(), time.perf_counter(), 0
     while True:
-        period = min(max((last - _began) / _SAMPLES_WANTED, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+        period = min(max((last - _began) / _SAMPLES_WANTED, _SHORTEST_PERIOD) * _processes, _LONGEST_PERIOD)
         due = last + jitter.uniform(0.5, 1.5) * (_LONGEST_PERIOD if idle >= _IDLE_AFTER else period)
         with suppress(Empty):
             wake.get(timeout=max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0.001))

@@ -1,11 +1,13 @@
 """How much room elements of any kind take, and how much this process does. Both are measured now and then."""
 
+import functools
 import io
 import math
 import os
 import pickle
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -29,20 +31,28 @@ def process_memory() -> int:
     """The bytes that only this process holds: not libraries, nor what it shares with others."""
     global _inherited, _inherited_due
     try:
-        info = psutil.Process().memory_info()
-        resident = info.rss - getattr(info, "shared", 0)
-        if (now := time.monotonic()) >= _inherited_due:  # what a fork shares with its parent is slow to find
+        resident = _resident(os.getpid(), int((now := time.monotonic()) * 50))
+        if now >= _inherited_due:  # what a fork shares with its parent is slow to find
             began = time.thread_time()
             _inherited = max(resident - psutil.Process().memory_full_info().uss, 0)
             _inherited_due = now + 1 + 3 * _REST * (time.thread_time() - began)
     except psutil.Error:
         return 0
-    return int(max(resident - _inherited, 0))
+    return max(resident - _inherited, 0)
+
+
+@functools.lru_cache(maxsize=1)
+def _resident(pid: int, moment: int) -> int:
+    """The stages of a process all ask at one moment, and share the answer."""
+    info = psutil.Process(pid).memory_info()
+    return int(info.rss - getattr(info, "shared", 0))
 
 
 def _after_fork() -> None:
-    global _inherited_due
-    _inherited_due = 0.0
+    global _inherited, _inherited_due
+    _inherited_due = time.monotonic() + 1
+    with suppress(psutil.Error):
+        _inherited = _resident(os.getpid(), 0)
 
 
 if hasattr(os, "register_at_fork"):

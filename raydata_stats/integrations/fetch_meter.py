@@ -14,6 +14,7 @@ from typing import Any
 from raydata_stats.aggregation.protocol import to_text
 from raydata_stats.engine.blocks import Objects
 from raydata_stats.engine.meter import BLOCKED, WORKING, Meter, Stopwatch
+from raydata_stats.engine.sampler import share_samples
 from raydata_stats.stats.run_length import constant
 from raydata_stats.stats.telemetry import StageStats
 
@@ -87,14 +88,11 @@ class InWorker:
             self._start()
 
     def _start(self) -> None:
-        from torch.utils.data import _DatasetKind
+        from torch.utils.data import _DatasetKind, get_worker_info
 
-        create, meter, began, cpu = (
-            _DatasetKind.create_fetcher,
-            FetchMeter(),
-            time.monotonic(),
-            time.process_time(),
-        )
+        share_samples(getattr(get_worker_info(), "num_workers", 1))
+        began, cpu = time.monotonic(), time.process_time()
+        create, meter = _DatasetKind.create_fetcher, FetchMeter()
 
         def create_fetcher(*arguments: Any) -> Any:
             fetcher = create(*arguments)
@@ -110,7 +108,7 @@ class InWorker:
 
         def keep_sending() -> None:
             while True:
-                time.sleep(min(max((time.monotonic() - began) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+                time.sleep(min(max(time.monotonic() - began, _SHORTEST_PAUSE), _LONGEST_PAUSE))
                 send()
 
         self._channel.setblocking(False)
