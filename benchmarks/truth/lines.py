@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import io
+import itertools
 import json
 import os
 import re
@@ -14,18 +15,20 @@ import numpy as np
 from PIL import Image
 
 _TEXT = " ".join(f"word{number % 97} and" for number in range(400))
-_NUMBERS = np.random.default_rng(0).random(20_000)
+_VARIETY = 64  # a processor learns the branches of a single input, which no real loader lets it do
+_NUMBERS = itertools.cycle(np.random.default_rng(0).random((_VARIETY, 20_000)))
 _NESTED = json.dumps([{"id": number, "values": [0.5] * 8} for number in range(150)])
 _PAIR = re.compile(r"(\w+) (\w+)")
 _BYTES = bytes(100_000)
 
 
-@functools.cache
-def _jpeg() -> bytes:
-    Image.fromarray(np.random.default_rng(0).integers(255, size=(160, 160, 3), dtype=np.uint8)).save(
-        file := io.BytesIO(), "JPEG"
-    )
+def _jpeg(seed: int) -> bytes:
+    pixels = np.random.default_rng(seed).integers(255, size=(160, 160, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
     return file.getvalue()
+
+
+_JPEGS = itertools.cycle([_jpeg(seed) for seed in range(_VARIETY)])
 
 
 @functools.cache
@@ -62,11 +65,11 @@ def hash_releases_gil(_: str) -> None:
 
 
 def numpy_sort(_: str) -> None:
-    np.sort(_NUMBERS)
+    np.sort(next(_NUMBERS))
 
 
 def pillow_decode(_: str) -> None:
-    Image.open(io.BytesIO(_jpeg())).resize((96, 96))
+    Image.open(io.BytesIO(next(_JPEGS))).resize((96, 96))
 
 
 def tokenize(_: str) -> None:

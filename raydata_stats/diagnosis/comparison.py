@@ -10,6 +10,7 @@ import numpy as np
 from raydata_stats.diagnosis.hotspots import hotspots
 from raydata_stats.diagnosis.runs import active, label, observed_rate, timed_elements, waiting_share
 from raydata_stats.diagnosis.verdict import Verdict
+from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.telemetry import DATALOADER, RunStats
 
 _MOST_PARTS, _FEWEST_PARTS = 10, 4
@@ -104,9 +105,15 @@ def _relative_error(run: RunStats) -> float:
         counts, times = zip(*sorted(points), strict=True)
         spans = np.diff(np.interp(np.linspace(counts[0], counts[-1], parts + 1), counts, times))
         return stdev(spans.tolist()) / max(float(spans.mean()), 1e-12) / math.sqrt(parts)
-    timings = (run.consumer.waits, run.consumer.steps)
-    squares = sum(max(each.sum_squares - each.sum**2 / each.count, 0) for each in timings if each.count)
+    waits = _squared_deviations(run.consumer.waits)
+    if run.stages:  # elements arrive several at a time, which makes waits uneven even where work is steady
+        waits = min(waits, sum(_squared_deviations(stage.own_time) for stage in run.stages))
+    squares = waits + _squared_deviations(run.consumer.steps)
     return math.sqrt(squares) / active(run) if timed_elements(run) > 1 and active(run) else 1.0
+
+
+def _squared_deviations(times: Histogram) -> float:
+    return max(times.sum_squares - times.sum**2 / times.count, 0) if times.count else 0.0
 
 
 Times = dict[object, tuple[str, float]]
