@@ -99,7 +99,7 @@ def _rate_with_starts(runs: list[RunStats]) -> float:
 
 def _relative_error(run: RunStats) -> float:
     """Of its time for an element: from equal parts of the run, or in a short one from single elements."""
-    points = [(point.delivered, point.waiting + point.stepping) for point in run.series if point.delivered]
+    points = [(at.delivered, at.waiting - at.open_wait + at.stepping) for at in run.series if at.delivered]
     points = list(dict([(1, 0.0), *points, (run.consumer.delivered, active(run))]).items())
     if (parts := min(len(points) - 1, _MOST_PARTS)) >= _FEWEST_PARTS:
         counts, times = zip(*sorted(points), strict=True)

@@ -188,6 +188,7 @@ class _Timeline:
         loop = run.consumer
         if run.finished or self.is_due(loop.wall):
             point = TimelinePoint(loop.wall, loop.delivered, loop.waiting, loop.stepping)
+            point.open_wait = max(loop.waiting - loop.waits.sum, 0.0)
             point.memory = {stage.memory_owner: stage.memory for stage in run.stages if stage.memory}
             for stage in run.stages:
                 fill, taken = self._filled.get(stage.name, (0.0, 0))

@@ -219,6 +219,8 @@ class TimelinePoint(_Plain):
     fill: dict[str, float] = field(default_factory=dict)
     memory: dict[str, int] = field(default_factory=dict)
     """By `StageStats.memory_owner`."""
+    open_wait: float = 0.0
+    """The part of `waiting` that is for an element which has not come yet."""
 
 
 @dataclass
