@@ -14,11 +14,13 @@ import torch
 
 import raydata_stats as rs
 from benchmarks.figures import spread, target
+from benchmarks.isolation import Isolated
 from benchmarks.rounds import drain, in_turns, ratios
 from benchmarks.truth.lines import Work
 
-_ROUNDS = 11
-_SHORT, _LONG = 1600, 12800  # elements; a pass is sampled most often in its first seconds
+_PROCESSES = 5  # the same work is a few percent quicker in one process than in another
+_ROUNDS = {1600: 8, 9600: 2}
+"""In each process, by the elements of a pass. A pass is sampled most often in its first seconds."""
 _START = """
 import json, time, psutil, torch
 loader = torch.utils.data.DataLoader(range(64), 8)
@@ -43,18 +45,25 @@ def _cpu(loader: Any) -> float:
     return used() - before
 
 
+def _rounds(length: int, workers: int) -> dict[str, list[float]]:
+    stats, work = rs.StatsAggregator(in_process=True), {"pillow_decode": 1, "numpy_sort": 1}
+    drain(stats.watch(torch.utils.data.DataLoader(Work(work, "", 64), 32, num_workers=workers)))
+    loader = torch.utils.data.DataLoader(Work(work, "", length), 32, num_workers=workers)
+    turns = {"plain": partial(_cpu, loader), "watched": partial(_cpu, stats.watch(loader))}
+    return in_turns(turns, _ROUNDS[length])
+
+
 def run() -> None:
-    stats = rs.StatsAggregator(in_process=True)
-    for length, workers in product((_SHORT, _LONG), (0, 2)):
-        work = Work({"pillow_decode": 1, "numpy_sort": 1}, "", length)
-        loader = torch.utils.data.DataLoader(work, 32, num_workers=workers)
-        turns = {"plain": partial(_cpu, loader), "watched": partial(_cpu, stats.watch(loader))}
-        turns["watched"]()
-        cpu = in_turns(turns, _ROUNDS)
-        added = [100 * (ratio - 1) for ratio in ratios(cpu["watched"], cpu["plain"])]
+    for length, workers in product(_ROUNDS, (0, 2)):
+        plain, watched = list[float](), list[float]()
+        for _ in range(_PROCESSES):
+            with Isolated() as process:
+                cpu = process.call(_rounds, length, workers)
+            plain, watched = plain + cpu["plain"], watched + cpu["watched"]
+        added = [100 * (ratio - 1) for ratio in ratios(watched, plain)]
         target(
-            f"{workers} workers, passes of {median(cpu['plain']):.1f} s, at most 3% more CPU time",
-            f"{spread(added)}%",
+            f"{workers} workers, passes of {median(plain):.1f} s, at most 3% more CPU time",
+            f"{spread(added)}% in {len(added)} rounds",
             median(added) <= 3,
         )
     with tempfile.TemporaryDirectory() as folder:

@@ -182,7 +182,9 @@ class _Timeline:
         self._filled: dict[str, tuple[float, int]] = {}
 
     def is_due(self, wall: float) -> bool:
-        return not self._points or wall - self._points[-1].wall >= self._spacing
+        """Each point costs a reading of all stages, so only a young run has more points than reports."""
+        spacing = max(self._spacing, min(wall / 8, 0.9 * REPORT_SECONDS))
+        return not self._points or wall - self._points[-1].wall >= spacing
 
     def extended(self, run: RunStats) -> list[TimelinePoint]:
         loop = run.consumer

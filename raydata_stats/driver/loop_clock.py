@@ -161,7 +161,8 @@ class LoopClock:
         with self._lock:
             self._advance()
             self._stats.delivered = self.delivered
-            stats, hidden = copy.deepcopy(self._stats), 0.0
+            stats, hidden = copy.copy(self._stats), 0.0
+            stats.waits, stats.steps = copy.copy(stats.waits), copy.copy(stats.steps)
             if self._tracked:
                 stats.device, hidden = TRACKED, min(self._tracked.hidden, stats.waiting)
                 backlog = self._tracked.backlog(self._last)

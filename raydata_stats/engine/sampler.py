@@ -16,8 +16,8 @@ from raydata_stats.engine.frames import Frame, stacks
 from raydata_stats.engine.switch_interval import short_switch_interval
 from raydata_stats.stats.telemetry import LineTime
 
-_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.04, 0.1
-_SAMPLES_WANTED = 50  # the period grows once a run has had so many
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.05, 0.1
+_SAMPLES_WANTED = 40  # the period grows once a run has had so many
 _IDLE_AFTER = 8  # samples in a row that find no work
 _MOST_LINES = 512
 
@@ -129,8 +129,11 @@ def _is_running(thread: int) -> bool | None:
     if thread == threading.main_thread().ident:
         native = os.getpid()  # in a forked child, `threading` still has the parent's
     try:
-        with open(f"/proc/self/task/{native}/stat", "rb", buffering=0) as file:
-            return file.read(128).rpartition(b") ")[2][:1] == b"R"
+        file = os.open(f"/proc/self/task/{native}/stat", os.O_RDONLY)  # `open` would let go twice more
+        try:
+            return os.read(file, 128).rpartition(b") ")[2][:1] == b"R"
+        finally:
+            os.close(file)
     except OSError:
         return None
 

@@ -18,7 +18,7 @@ from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.interrupts import pass_on_interrupt
 from raydata_stats.engine.values import estimated_size, is_tensor
 
-_REST = 300  # after measuring, it rests so many times as long
+_REST = 1000  # after measuring, it rests so many times as long
 _FREE_SAMPLES = 8
 _AT_ONCE = 4
 _PICKLE_OVERHEAD = 41  # of a bytes object in a list
@@ -35,7 +35,7 @@ def process_memory() -> int:
         if now >= _inherited_due:  # what a fork shares with its parent is slow to find
             began = time.thread_time()
             _inherited = max(resident - psutil.Process().memory_full_info().uss, 0)
-            _inherited_due = now + 1 + 3 * _REST * (time.thread_time() - began)
+            _inherited_due = now + 1 + _REST * (time.thread_time() - began)
     except psutil.Error:
         return 0
     return max(resident - _inherited, 0)
