@@ -97,6 +97,8 @@ class CallSpec:
     """Where idle instances wait, if `function` is a class to build."""
     reads_records: bool = False
     """Whether `function` takes a batch of records as the `Records` block that holds them."""
+    may_draw: bool = True
+    """False if `function` is known not to use the global generators, which saves seeding and watching."""
     spreads: bool = True
     """Whether a tuple's parts are separate arguments."""
     in_bulk: bool = False
@@ -120,6 +122,7 @@ class Caller:
         self._function = call.function if call.storage is None else None
         self._warming = True
         self._draws = DrawWatch()
+        self._watches_draws = call.may_draw and not seeder
         self._bulk = BulkCalls(call.function, seeder) if call.in_bulk else None
 
     def prepare(self) -> float:
@@ -144,7 +147,7 @@ class Caller:
         if self._seeder and task.global_key:
             self._seeder.begin(task.global_key, task.first)
         startup = self.prepare()
-        generators = self._draws.before() if task.sampled and not self._seeder else None
+        generators = self._draws.before() if task.sampled and self._watches_draws else None
         began = Usage.now()
         working[threading.get_ident()] = profile
         try:

@@ -191,7 +191,8 @@ class Context(Emitter):
         once, for operators whose outputs are not the results. `timing` names a histogram of the calls' times.
         """
         key = Key(HISTOGRAM, f"{self.step.name}::{timing}", "", self.step.scope) if timing else None
-        blank = Task(EMPTY, entropy=entropy, global_key=self.epoch_context.global_key(self.step))
+        global_key = self.epoch_context.global_key(self.step) if call.may_draw else None
+        blank = Task(EMPTY, entropy=entropy, global_key=global_key)
         return Mapper(self._state, source, call, blank, most, key, self.progress()).results()
 
     def caller(self, function: Callable[..., Any]) -> Callable[[Block], Results]:

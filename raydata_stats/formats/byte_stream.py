@@ -12,7 +12,7 @@ from raydata_stats.formats.compression import compression_of, decompressed
 from raydata_stats.formats.file import File
 
 READ_BYTES = 1 << 19
-_READS_AT_ONCE = 4  # from a plain local file, so that most batches of records lie in one buffer
+_PLAIN_READ_BYTES = 7 << 19  # from a local file: most batches lie in one buffer, and it still fits a chunk
 
 
 def read_bytes(file: File, compression_type: str | None, offset: int = 0) -> Generator[bytes, None, None]:
@@ -31,12 +31,11 @@ def read_bytes(file: File, compression_type: str | None, offset: int = 0) -> Gen
 @contextmanager
 def appending_reader(
     file: File, compression_type: str | None, offset: int
-) -> Iterator[Callable[[np.ndarray, int, bool], np.ndarray]]:
-    """Gives `read(rest, missing, large)`, for the decompressed content from `offset` on.
+) -> Iterator[Callable[[np.ndarray, int], np.ndarray]]:
+    """Gives `read(rest, missing)`, for the decompressed content from `offset` on.
 
     It returns a new, writable buffer: `rest`, followed by at least `missing` more bytes if there are as many.
-    Memory is taken for the bytes that are there, however large `missing` is. `large` asks for twice the usual
-    amount, where that takes no waiting.
+    Memory is taken for the bytes that are there, however large `missing` is.
     """
     if file.is_local and not compression_of(file, compression_type):
         with file.open() as stream:
@@ -47,16 +46,16 @@ def appending_reader(
             yield partial(_append_buffers, buffers)
 
 
-def _append_from_stream(stream: Any, rest: np.ndarray, missing: int, large: bool) -> np.ndarray:
+def _append_from_stream(stream: Any, rest: np.ndarray, missing: int) -> np.ndarray:
     """Reads straight into the buffer, which saves copying the content once."""
     left = max(os.fstat(stream.fileno()).st_size - stream.tell(), READ_BYTES)  # a size may be out of date
-    data = np.empty(len(rest) + min(max(missing, (1 + large) * _READS_AT_ONCE * READ_BYTES), left), np.uint8)
+    data = np.empty(len(rest) + min(max(missing, _PLAIN_READ_BYTES), left), np.uint8)
     data[: len(rest)] = rest
     size = len(rest) + stream.readinto(data[len(rest) :])
     return data if size == len(data) else data[:size].copy()
 
 
-def _append_buffers(buffers: Iterator[bytes], rest: np.ndarray, missing: int, _: bool) -> np.ndarray:
+def _append_buffers(buffers: Iterator[bytes], rest: np.ndarray, missing: int) -> np.ndarray:
     parts: list[Any] = [rest]
     while missing > 0 and (buffer := next(buffers, b"")):
         parts.append(buffer)

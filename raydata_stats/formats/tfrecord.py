@@ -31,7 +31,6 @@ from raydata_stats.tensors import TensorSpec
 _LENGTH = struct.Struct("<Q")
 _HEADER = _LENGTH.size + 4
 _FRAMING = _HEADER + 4
-_LARGE_RECORD = 16 << 10  # a usual read holds too few of these to make a task for a map's worker
 _MASK_DELTA = 0xA282EAD8
 _ZERO_CRC = 0x9BE09BAB  # the four bytes whose CRC is 0
 
@@ -59,7 +58,7 @@ class TFRecordFormat:
         offset = cursor or 0
         rest, needed = np.empty(0, np.uint8), _HEADER
         with appending_reader(file, self.compression_type, offset) as read:
-            while len(data := read(rest, needed - len(rest), needed > _LARGE_RECORD)) >= needed:
+            while len(data := read(rest, needed - len(rest))) >= needed:
                 bounds, damaged = _checked(data, _bounds(data))
                 yield from _pieces(data, bounds, damaged, file, offset)
                 used = int(bounds[-1])

@@ -55,7 +55,7 @@ class ParseExample(Map):
         return False
 
     def call(self, step: Step) -> CallSpec:
-        return replace(super().call(step), reads_records=True)
+        return replace(super().call(step), reads_records=True, may_draw=False)
 
     def spec(self) -> Any:
         return example_spec(self.features, batched=True)
