@@ -59,7 +59,7 @@ class _Slab:
         self.nbytes = nbytes
         self.descriptor = Descriptor(os.memfd_create("raydata_stats"))
         os.ftruncate(self.descriptor, nbytes)
-        self.memory = np.asarray(MemoryMap(self.descriptor, nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)).data
+        self.memory = np.asarray(MemoryMap(self.descriptor, nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE))
 
 
 class _Borrowed(weakref.ref[np.ndarray]):
@@ -120,7 +120,7 @@ class Lender:
             descriptors.append(slab.descriptor)
             offset = 0
             for (index, buffer), size in zip(large.items(), sizes, strict=True):
-                slab.memory[offset : offset + len(buffer)] = buffer
+                slab.memory[offset : offset + len(buffer)] = buffer  # NumPy lets go of the GIL to copy
                 locations[index] = Location(number, offset)
                 offset += size
         return locations, offers, descriptors
