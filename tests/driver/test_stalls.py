@@ -85,7 +85,7 @@ def test_a_frozen_actor_is_reported_as_stuck(stats, tmp_path):
     def freezes(x):
         if x == 3:
             note(tmp_path / "pid")
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.raise_signal(signal.SIGSTOP)  # after `os.kill` this thread could run on for a moment
         return x
 
     iterator = iter(rs.Dataset.range(9).map(freezes).batch(9))
