@@ -18,8 +18,8 @@ from benchmarks.isolation import Isolated
 from benchmarks.rounds import drain, in_turns, ratios
 from benchmarks.truth.lines import Work
 
-_PROCESSES = 5  # the same work is a few percent quicker in one process than in another
-_ROUNDS = {1600: 8, 9600: 2}
+_PROCESSES = 10  # the same work is a few percent quicker in one process than in another
+_ROUNDS = {1600: 2, 12000: 1}
 """In each process, by the elements of a pass. A pass is sampled most often in its first seconds."""
 _START = """
 import json, time, psutil, torch
@@ -47,8 +47,9 @@ def _cpu(loader: Any) -> float:
 
 def _rounds(length: int, workers: int) -> dict[str, list[float]]:
     stats, work = rs.StatsAggregator(in_process=True), {"pillow_decode": 1, "numpy_sort": 1}
-    drain(stats.watch(torch.utils.data.DataLoader(Work(work, "", 64), 32, num_workers=workers)))
-    loader = torch.utils.data.DataLoader(Work(work, "", length), 32, num_workers=workers)
+    in_workers: Any = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+    drain(stats.watch(torch.utils.data.DataLoader(Work(work, "", 64), 32, **in_workers)))
+    loader = torch.utils.data.DataLoader(Work(work, "", length), 32, **in_workers)
     turns = {"plain": partial(_cpu, loader), "watched": partial(_cpu, stats.watch(loader))}
     return in_turns(turns, _ROUNDS[length])
 

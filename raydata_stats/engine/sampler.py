@@ -16,8 +16,8 @@ from raydata_stats.engine.frames import Frame, stacks
 from raydata_stats.engine.switch_interval import short_switch_interval
 from raydata_stats.stats.telemetry import LineTime
 
-_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.05, 0.1
-_SAMPLES_WANTED = 40  # the period grows once a run has had so many
+_SHORT_PERIOD, _LONG_PERIOD = 0.04, 0.2
+_EARLY_SAMPLES = 64  # so many come at the short period, so that a brief run has enough
 _IDLE_AFTER = 8  # samples in a row that find no work
 _MOST_LINES = 512
 
@@ -27,7 +27,7 @@ working: dict[int, "Profile"] = {}
 _sampled: "weakref.WeakSet[Profile]" = weakref.WeakSet()
 _lock = threading.RLock()
 _wake: SimpleQueue[None] | None = None  # while the thread runs
-_began = 0.0
+_samples = 0  # that found work, since the latest start
 _processes = 1
 
 
@@ -39,9 +39,9 @@ class Profile:
         self._lines: dict[Line, LineTime] = {}
 
     def start(self) -> None:
-        global _wake, _began
+        global _wake, _samples
         with _lock:
-            self.is_on, _began = True, time.perf_counter()
+            self.is_on, _samples = True, 0
             _sampled.add(self)
             if _wake is None:
                 _wake = SimpleQueue()
@@ -85,11 +85,12 @@ def share_samples(processes: int) -> None:
 
 def _serve(wake: SimpleQueue[None]) -> None:
     """It wakes a little early, so as to get the GIL on time: see `switch_interval`."""
-    global _wake
+    global _wake, _samples
     jitter, last, idle = random.Random(), time.perf_counter(), 0
     while True:
-        period = min(max((last - _began) / _SAMPLES_WANTED, _SHORTEST_PERIOD) * _processes, _LONGEST_PERIOD)
-        due = last + jitter.uniform(0.5, 1.5) * (_LONGEST_PERIOD if idle >= _IDLE_AFTER else period)
+        is_early = _samples * _processes < _EARLY_SAMPLES and idle < _IDLE_AFTER
+        period = min(_SHORT_PERIOD * _processes, _LONG_PERIOD) if is_early else _LONG_PERIOD
+        due = last + jitter.uniform(0.5, 1.5) * period
         with suppress(Empty):
             wake.get(timeout=max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0.001))
         with _lock:
@@ -100,7 +101,7 @@ def _serve(wake: SimpleQueue[None]) -> None:
             if (early := due - time.perf_counter()) > 0:
                 time.sleep(early)
             now, seen = time.perf_counter(), _look()
-        idle = 0 if seen else idle + 1
+        idle, _samples = 0 if seen else idle + 1, _samples + bool(seen)
         # A long call that holds the GIL delays the sample, and so gets all of its time.
         _charge(seen, now - last)
         last, seen = now, []

@@ -100,3 +100,34 @@ def test_a_jax_loop_is_judged_by_its_device():
         result.block_until_ready()
     assert stats.diagnose("untracked").upper_bound and "upper bound" in str(stats.diagnose("untracked"))
     assert not stats.diagnose("tracked").input_bound and not stats.diagnose("tracked").upper_bound
+
+
+def test_lightning_refuses_another_pipelines_state_unless_it_is_deleted(tmp_path):
+    import lightning
+    import torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self, forgets=False):
+            super().__init__()
+            self.weight, self.forgets = torch.nn.Parameter(torch.zeros(())), forgets
+
+        def training_step(self, batch):
+            return -self.weight
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1)
+
+        def on_load_checkpoint(self, checkpoint):
+            if self.forgets:
+                del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+
+    def fit(model, rows, epochs, saved=None):
+        trainer = lightning.Trainer(default_root_dir=tmp_path, max_epochs=epochs, logger=False)
+        trainer.fit(model, placed(rs.Dataset.range(rows).batch(2)).to_torch(), ckpt_path=saved)
+        return trainer.checkpoint_callback.best_model_path
+
+    saved = fit(Model(), 8, 1)
+    with pytest.raises(rs.errors.Error, match="pipeline"):
+        fit(Model(), 6, 2, saved)
+    fit(model := Model(forgets=True), 6, 2, saved)
+    assert model.weight == 4 + 3
