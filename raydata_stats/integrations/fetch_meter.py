@@ -112,6 +112,7 @@ class InWorker:
                 send()
 
         self._channel.setblocking(False)
+        send()  # before any batch, since a brief pass may be over before the next message
         _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
         multiprocessing.util.Finalize(None, send, exitpriority=1)
         threading.Thread(target=keep_sending, name="raydata_stats-report", daemon=True).start()

@@ -121,13 +121,15 @@ def test_lightning_refuses_another_pipelines_state_unless_it_is_deleted(tmp_path
             if self.forgets:
                 del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
 
-    def fit(model, rows, epochs, saved=None):
-        trainer = lightning.Trainer(default_root_dir=tmp_path, max_epochs=epochs, logger=False)
+    def fit(model, rows, saved=None):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1
+        )
+        trainer = lightning.Trainer(max_steps=4, logger=False, callbacks=[saving])
         trainer.fit(model, placed(rs.Dataset.range(rows).batch(2)).to_torch(), ckpt_path=saved)
-        return trainer.checkpoint_callback.best_model_path
 
-    saved = fit(Model(), 8, 1)
+    fit(Model(), 20)
     with pytest.raises(rs.errors.Error, match="pipeline"):
-        fit(Model(), 6, 2, saved)
-    fit(model := Model(forgets=True), 6, 2, saved)
-    assert model.weight == 4 + 3
+        fit(Model(), 30, tmp_path / "step=2.ckpt")
+    fit(model := Model(forgets=True), 30, tmp_path / "step=2.ckpt")
+    assert model.weight == 4
