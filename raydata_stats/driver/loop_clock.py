@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -161,8 +162,10 @@ class LoopClock:
         with self._lock:
             self._advance()
             self._stats.delivered = self.delivered
-            stats, hidden = copy.copy(self._stats), 0.0
-            stats.waits, stats.steps = copy.copy(stats.waits), copy.copy(stats.steps)
+            stats = replace(
+                self._stats, waits=copy.copy(self._stats.waits), steps=copy.copy(self._stats.steps)
+            )
+            hidden = 0.0
             if self._tracked:
                 stats.device, hidden = TRACKED, min(self._tracked.hidden, stats.waiting)
                 backlog = self._tracked.backlog(self._last)
