@@ -21,7 +21,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 def common(name: str | None, function: Any = None) -> dict[str, Any]:
     """A node's name, and where its function is defined or else where it was added."""
     inner = unwrapped(function)
-    for candidate in (inner, getattr(inner, "__call__", None)):  # noqa: B004
+    for candidate in () if function is None else (inner, getattr(inner, "__call__", None)):  # noqa: B004
         code = getattr(inspect.unwrap(candidate), "__code__", None) if callable(candidate) else None
         if code is not None and not code.co_filename.startswith(_PACKAGE):
             file, line = code.co_filename, code.co_firstlineno
@@ -31,7 +31,7 @@ def common(name: str | None, function: Any = None) -> dict[str, Any]:
         while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
             frame = frame.f_back
         file, line = frame.f_code.co_filename, frame.f_lineno
-    return {"name": name and checked_name("name", name), "location": f"{os.path.basename(file)}:{line}"}
+    return {"name": name and checked_name("name", name), "location": f"{file.rpartition(os.sep)[2]}:{line}"}
 
 
 def calling(source: Node, function: Any, name: str | None, extra_arguments: int = 0) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class Dataset:
     def __init__(self, node: Node) -> None:
         if not isinstance(node, Node):
             raise TypeError("a Dataset starts from a source, such as Dataset.range or TFRecordDataset")
-        if node.depth > MAX_DEPTH or node.size > MAX_NODES:
+        if node.inputs and (node.depth > MAX_DEPTH or node.size > MAX_NODES):
             raise InvalidArgumentError(
                 f"a pipeline has at most {MAX_DEPTH} nodes in a row and {MAX_NODES:,} in all. To join many "
                 "datasets, use flat_map or interleave"

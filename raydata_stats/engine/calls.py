@@ -104,6 +104,9 @@ class CallSpec:
     in_bulk: bool = False
     """Whether `function.many(elements)` gives a block of the results of many calls, or None if it cannot."""
 
+    goes_on: Callable[[Any], bool] | None = None
+    """Is shown each result at once. A run of calls ends with the first for which it is false."""
+
     def arguments(self, block: Block) -> list[Any]:
         return block.unopened() if self.reads_records and isinstance(block, RecordBatches) else block.rows()
 
@@ -168,7 +171,8 @@ class Caller:
         results, breaks, total = list[Any](), list[int](), len(task.block)
         outputs, extend = self._outputs(task), results.extend
         clock, check = time.perf_counter, self._token.check
-        length, done = self.run_length, 0
+        goes_on = self._call.goes_on
+        length, done = 1 if goes_on else self.run_length, 0
         ends, times = list[int](), list[float]()
         began = then = clock()
         with Recorder(results) as recorder:
@@ -190,7 +194,11 @@ class Caller:
                 else:
                     length = 1 if each > _SLOW_CALL else max(length // 2, 1)
                     check()
-                if each > _SLOW_CALL and (room := room - estimated_size(results[-1])) <= 0:
+                if goes_on is not None:
+                    if not goes_on(results[-1]):
+                        break
+                    length, then = 1, clock()
+                elif each > _SLOW_CALL and (room := room - estimated_size(results[-1])) <= 0:
                     break
                 if now > deadline:
                     break
@@ -198,7 +206,7 @@ class Caller:
         cost = RunLength(times, ends)
         ledger = Ledger(cost if len(ends) == 1 or done >= 8 * len(ends) else as_array(cost))
         recorder.write(ledger, self._call.scope)
-        self._make_writable(results, breaks, then - began > _WORTH_CHECKING * done)
+        self._make_writable(results, breaks, then - began > _WORTH_CHECKING * done and not goes_on)
         return Chunk(as_parts(results, breaks), ledger)
 
     def _make_writable(self, results: list[Any], breaks: list[int], each: bool) -> None:

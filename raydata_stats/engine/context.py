@@ -18,6 +18,7 @@ from raydata_stats.engine.mapper import Mapped, Mapper
 from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.read_ahead import ConcurrencyLimit, PrefetchBuffer, ReadAhead
 from raydata_stats.engine.replay import Replay
+from raydata_stats.engine.small_datasets import SmallDatasets
 from raydata_stats.engine.stage_state import StageState
 from raydata_stats.engine.stream import CancelToken, EpochContext, Stream
 from raydata_stats.stats.ledger import HISTOGRAM, IGNORED, Key, Ledger
@@ -77,6 +78,10 @@ class Context(Emitter):
         state.active_calls = max(self._limit.active, 1)
         ahead = functools.partial(ReadAhead, token=state.token, limit=self._limit)
         return self._open(step, epoch_context, position, ahead, step.record_fact)
+
+    def small_datasets(self) -> SmallDatasets | None:
+        """A quicker way to open small inner datasets. None if they need threads, or must fail as before."""
+        return None if self.is_parallel or self.epoch_context.history.failures else SmallDatasets(self._state)
 
     def _open(
         self,

@@ -14,6 +14,7 @@ from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.history import CONTENT, Progress, mark_key
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Step
+from raydata_stats.engine.small_datasets import use_each
 from raydata_stats.engine.stage_state import StageState
 from raydata_stats.stats.ledger import COUNTER, FACT, HISTOGRAM, IGNORED, TALLY, WARNING, Key, Ledger, Series
 from raydata_stats.stats.run_length import Numbers, constant, counting, running_total
@@ -130,7 +131,7 @@ class Emitter:
         counts, lengths = np.bincount(picks, minlength=len(sources)), np.array(list(map(len, blocks)))
         places = np.empty(len(picks), np.int64)  # of each pick, if the sources' items lay end to end
         places[picks.argsort(kind="stable")] = np.arange(len(picks))
-        ledgers = [source.use(count) for source, count in zip(sources, counts.tolist(), strict=True) if count]
+        ledgers = use_each(sources, counts.tolist())
         within = places - running_total(counts)[picks]
         (outputs,) = (within < lengths[picks]).nonzero()
         made = concatenate(blocks).take((running_total(lengths)[picks] + within)[outputs])

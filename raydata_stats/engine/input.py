@@ -1,7 +1,7 @@
 """An operator's view of one upstream stream."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from raydata_stats.engine.blocks import EMPTY, Block
 from raydata_stats.engine.chunk import END, Chunk, End, Part, Position
@@ -59,6 +59,11 @@ class Input:
         self._entries, self._call_entries = _LedgerQueue(), _LedgerQueue()
         self._chunks: deque[Chunk] = deque()  # those with unused items
         self._before_chunks = position
+
+    @property
+    def facts(self) -> Mapping[str, str]:
+        """Those that it was opened with."""
+        return self.epoch_context.facts
 
     @property
     def drained(self) -> bool:

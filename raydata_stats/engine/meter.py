@@ -5,8 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.chunk import CHUNK_BYTES
@@ -44,7 +43,8 @@ class _SchedulerFile:
         os.close(self._descriptor)
 
 
-class Usage(NamedTuple):
+@dataclass(slots=True)
+class Usage:
     """Seconds of one thread: elapsed, on a core, and waiting for a core."""
 
     wall: float = 0.0
@@ -181,22 +181,27 @@ class Stopwatch:
 
     def switch(self, phase: str) -> float:
         """Returns the time."""
-        if WORKING in (phase, self.phase):
-            usage = Usage.now()
-            if self.phase == WORKING:
-                self._worked = self._worked.plus(self._began, usage)
-                working.pop(self._thread, None)
-            if phase == WORKING:
-                self._thread = threading.get_ident()
-                working[self._thread] = self._meter.profile
-            self._began, now = usage, usage.wall
-        else:
-            now = time.perf_counter()
+        return self._switch(phase, Usage.now() if WORKING in (phase, self.phase) else None)
+
+    def hand_over(self, phase: str, other: "Stopwatch") -> None:
+        """This thread stops working for this stage, which goes into `phase`, and works for the other."""
+        self._switch(phase, usage := Usage.now())
+        other._switch(WORKING, usage)
+
+    def _switch(self, phase: str, usage: Usage | None) -> float:
+        now = time.perf_counter() if usage is None else usage.wall
         elapsed, self.since = now - self.since, now
         if self.phase == STARVED:
             self._meter.stats.starved += elapsed
         elif self.phase == BLOCKED:
             self._meter.stats.blocked += elapsed
+        if usage is not None:
+            if self.phase == WORKING:
+                self._worked = self._worked.plus(self._began, usage)
+                working.pop(self._thread, None)
+            if phase == WORKING:
+                self._began, self._thread = usage, threading.get_ident()
+                working[self._thread] = self._meter.profile
         self.phase = phase
         return now
 

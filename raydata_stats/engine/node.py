@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
+from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.lazy_length import LazyLength
 from raydata_stats.engine.values import flatten
@@ -26,6 +27,15 @@ class Sharding(NamedTuple):
     """Where it takes more than changing the node's `shard`."""
     given: bool = True
     """Whether the user has said anything about it."""
+
+
+class Contents(NamedTuple):
+    """All the records of a small file."""
+
+    block: Block
+    sizes: list[int]
+    """The bytes read for each."""
+    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -117,7 +127,7 @@ class Node:
 
     @cached_property
     def depth(self) -> int:
-        return 1 + max((node.depth for node in self.inputs), default=0)
+        return 1 + max([node.depth for node in self.inputs], default=0)
 
     @cached_property
     def size(self) -> int:
@@ -149,6 +159,15 @@ class Node:
     def spec(self) -> Any:
         """A structure of `TensorSpec`, or None if unknown."""
         return self.inputs[0].spec() if self.inputs else None
+
+    @property
+    def may_be_small(self) -> bool:
+        """Whether `read_if_small` is worth a try."""
+        return False
+
+    def read_if_small(self) -> Contents | None:
+        """None unless it reads one small file, and finds nothing to warn of or to raise."""
+        raise NotImplementedError
 
     def initial_fact(self) -> str | None:
         """The fact about this node with which a run starts."""

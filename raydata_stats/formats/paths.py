@@ -49,6 +49,9 @@ class Finder(NamedTuple):
         A plain URL is taken for one file, and only its own shard asks about it. If it proves to be a folder,
         all of that is this shard's.
         """
+        if type(patterns) is str and count == 1:  # as for each file of an interleave
+            found = self._matches(absolute(patterns))
+            return found, found
         if isinstance(patterns, np.ndarray):
             patterns = patterns.tolist()
         if not isinstance(patterns, list | tuple):

@@ -1,13 +1,15 @@
 """Text files, a line at a time."""
 
+import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Records
+from raydata_stats.engine.blocks import Block, Objects, Records
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.formats.compression import compression_of
 from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece
 from raydata_stats.formats.lines import CR, LF, LineFormat
@@ -42,6 +44,21 @@ class TextLineFormat(LineFormat):
         for rows in self._rows(file, cursor, newline=newline):
             lines = _without_ends(rows.texts, newline)
             yield from rows.pieces(lines, {}) if self.encoding is None else rows.pieces(*self._decoded(lines))
+
+    def read_small(self, file: File, size: int) -> tuple[Block, list[int]] | None:
+        """What `read` gives, and each line's size, without NumPy's fixed costs. None unless it is plain."""
+        if self.newline or self.skip_rows or self.encoding not in (None, "utf-8"):
+            return None
+        if compression_of(file, self.compression_type):
+            return None
+        with open(file.path, "rb", buffering=0) as stream:
+            content = stream.read(size + 1)
+        if len(content) != size or content.startswith(codecs.BOM_UTF8):
+            return None
+        self._check_start(file, content)
+        lines: list[Any] = content.splitlines()
+        sizes = list(map(len, content.splitlines(keepends=True)))
+        return Objects(list(map(bytes.decode, lines)) if self.encoding else lines), sizes
 
 
 def _without_ends(lines: Records, newline: bytes | None) -> Records:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from raydata_stats.engine.calls import CallSpec
@@ -10,6 +11,7 @@ from raydata_stats.engine.chunk import END, End, Position, as_items
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.input import Input
+from raydata_stats.engine.small_datasets import MOST_AT_ONCE
 
 
 class SavedInner(NamedTuple):
@@ -25,18 +27,24 @@ class Inner(NamedTuple):
     source: Input
 
     def saved(self) -> SavedInner:
-        return SavedInner(self.origin, tuple(self.source.position()), self.source.epoch_context.facts)
+        return SavedInner(self.origin, tuple(self.source.position()), self.source.facts)
 
 
 class InnerDatasets:
-    """One for each item of `outer`, which it reads but does not use. In parallel, it opens a cycle ahead."""
+    """One for each item of `outer`, which it reads but does not use.
+
+    In parallel, it opens a cycle ahead. Otherwise it calls ahead only past datasets that it has read whole,
+    since a function may reuse for its next dataset what the last one reads, such as a temporary file.
+    """
 
     def __init__(self, context: Context, call: CallSpec, outer: Input, cycle_length: int) -> None:
         self.outer = outer
         self.ended = outer.ended
         self._context = context
         self._ahead = cycle_length if context.is_parallel else 0
-        self._results = context.mapped(outer, call, most=1)
+        self._small = small = context.small_datasets()
+        call = replace(call, goes_on=small.read if small else None)
+        self._results = context.mapped(outer, call, most=MOST_AT_ONCE if small else 1)
         self._opened: deque[Inner | Failure | End] = deque()
         self._number = outer.count
 
@@ -62,13 +70,21 @@ class InnerDatasets:
         elif not result.made:
             return False
         else:
-            origin = self.outer.position(self._number - self.outer.count)
-            self._opened.append(_opened(self._context, as_items([result.made])[0][0], origin, None, None))
-            self._number += 1
+            small = self._small.take() if self._small else []
+            for index, made in enumerate(as_items([result.made])[0]):
+                origin = self.outer.position(self._number - self.outer.count)
+                self._opened.append(
+                    Inner(origin, small[index])
+                    if index < len(small)
+                    else _opened(self._context, made, origin, None, None)
+                )
+                self._number += 1
         return True
 
     def close(self) -> None:
         self._results.close()
+        if self._small:
+            self._small.close()
 
 
 def _opened(context: Context, made: Any, origin: Position, position: Any, facts: Any) -> Inner | Failure:

@@ -1,11 +1,14 @@
 """The source that reads files of any format."""
 
+import os
 import sys
 import time
 from bisect import bisect_left
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
+from stat import S_ISREG
 from typing import Any
 
 import numpy as np
@@ -14,13 +17,20 @@ from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.emitter import Entries
 from raydata_stats.engine.history import Progress
+from raydata_stats.engine.interrupts import pass_on_interrupt
+from raydata_stats.engine.node import Contents
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import NotFoundError
+from raydata_stats.formats.custom import CustomFormat
 from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Format, Piece
 from raydata_stats.formats.paths import checksum_of_names
+from raydata_stats.formats.text import TextLineFormat
+from raydata_stats.locations import is_url
 from raydata_stats.operators.shard import every_nth
 from raydata_stats.stats.traits import Trait
+
+_SMALL_FILE_BYTES = 64 << 10
 
 
 @dataclass(slots=True)
@@ -68,8 +78,40 @@ class Files(Operator):
     def spec(self) -> Any:
         return self.format.spec
 
+    @property
+    def may_be_small(self) -> bool:
+        """A user's own reader is not tried, since it would then be called twice for some files."""
+        alone = len(self.paths) == self.stride[0] == 1 and not is_url(self.paths[0])
+        return alone and not isinstance(self.format, CustomFormat)
+
+    def read_if_small(self) -> Contents | None:
+        file = self._file(self.paths[0])
+        try:
+            status = os.stat(file.path)
+            if not S_ISREG(status.st_mode) or not 0 < status.st_size <= _SMALL_FILE_BYTES:
+                return None
+            if isinstance(self.format, TextLineFormat) and (
+                lines := self.format.read_small(file, status.st_size)
+            ):
+                return Contents(*lines, status.st_size)
+            pieces = list(islice(self.format.read(file, None), 2))
+        except Exception as error:  # its stage will come upon the same
+            pass_on_interrupt(error)
+            return None
+        if len(pieces) != 1 or file.warnings:
+            return None
+        records, sizes, _ = pieces[0]
+        return (
+            Contents(records, sizes.tolist(), records.nbytes)
+            if isinstance(records, Block) and records
+            else None
+        )
+
+    def _file(self, path: str) -> File:
+        return File(path, self.storage_options, self.partitions and self.partitions.get(path))
+
     def _pieces(self, path: str, cursor: Any, context: Context) -> Generator[Piece, None, None]:
-        file = File(path, self.storage_options, self.partitions and self.partitions.get(path))
+        file = self._file(path)
         try:
             for piece in self.format.read(file, cursor):
                 _pass_on(file, context)
