@@ -35,7 +35,7 @@ class SerializedPlan:
     def __init__(self, layout: ProcessLayout) -> None:
         self.layout = layout
         processes = layout.actors.values()
-        self.serializer = serializer = PlanSerializer()
+        self.serializer = serializer = PlanSerializer(POOL.wait_until_idle)
         self.processes = {
             name: serializer.serialize(without_workers_functions(process.steps[-1]), process.steps)
             for name, process in layout.actors.items()

@@ -83,7 +83,9 @@ class SerializedValue(NamedTuple):
 class PlanSerializer:
     """Serializes one run's steps, and holds a copy of their large arrays as they were then."""
 
-    def __init__(self) -> None:
+    def __init__(self, make_room: Callable[[], None] = lambda: None) -> None:
+        """`make_room` is called before arrays are copied."""
+        self._make_room = make_room
         self.files: dict[str, ArrayFile] = {}
         # Each entry holds its array, so that no other array can come to have the same address.
         self._placed: dict[tuple[Any, ...], tuple[_Place, np.ndarray]] = {}
@@ -111,6 +113,7 @@ class PlanSerializer:
         """Those that no earlier value had go into a new file, so that a node gets only what it uses."""
         keys = [(array.ctypes.data, array.shape, array.strides, array.itemsize) for array in arrays]
         if new := {key: array for key, array in zip(keys, arrays, strict=True) if key not in self._placed}:
+            self._make_room()
             file = ArrayFile()
             self._placed |= {
                 key: (_Place(file.name, file.add(array), file.size), array) for key, array in new.items()

@@ -141,6 +141,12 @@ class ActorPool:
                 with suppress(RuntimeError):  # the interpreter is exiting
                     self._sweeper.start()
 
+    def wait_until_idle(self) -> None:
+        """Waits briefly for released actors to leave their last job, and so let go of its arrays."""
+        with self._lock:
+            recent = [actor for actor in self._actors if time.monotonic() - actor.released_at < _DRAIN_SECONDS]
+        futures.wait([actor.hold for actor in recent], _DRAIN_SECONDS)
+
     def reserves_resources(self) -> bool:
         with self._lock:
             return any(actor.spec.resources and actor.storages for actor in self._actors)

@@ -30,6 +30,7 @@ _INPUT_POLL_SECONDS = 0.004
 _REPLACEMENT_SECONDS = 30.0
 _SPLIT = 8
 _RESULT_CHUNKS = 1.9  # a task's results may be as large as this many chunks; `Caller.work` stops at two
+_RESULT_CHUNKS_IN_ALL = 3.8  # for one task of each worker, so that more workers hold little more memory
 _TASK_GROWTH = 4  # slower than a chunk's, since what a worker gives back has to be sent again
 
 
@@ -262,7 +263,8 @@ class Mapper:
             self._memory[submission.worker] = outcome.memory
             count = len(submission.task.block)
             made = [part for part in outcome.results.parts if isinstance(part, Block)]
-            size = max(submission.task.block.nbytes, sum(block.nbytes for block in made) / _RESULT_CHUNKS)
+            chunks = max(min(_RESULT_CHUNKS, _RESULT_CHUNKS_IN_ALL / meter.stats.parallelism), 0.25)
+            size = max(submission.task.block.nbytes, sum(block.nbytes for block in made) / chunks)
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall, 1e-9))
             grown = min(meter.grown(self._task_size, size / count, True), _TASK_GROWTH * self._task_size)
             self._task_size = max(1, min(grown, in_time, self._most or in_time))
