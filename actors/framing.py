@@ -22,6 +22,7 @@ import numpy as np
 from raydata_stats.actors.daemon_threads import run_in_thread
 from raydata_stats.actors.memory_maps import Descriptor
 from raydata_stats.actors.slabs import MAX_LOANS, Borrower, Lender
+from raydata_stats.engine.gathered import Gathered, left_out, pickled
 
 _HEADER = struct.Struct("<QQQ")  # the message's number, and the lengths of the table and the pickle
 _MOST_PARTS = 1024  # in one system call
@@ -58,9 +59,7 @@ class Message(NamedTuple):
 
     @classmethod
     def of(cls, value: Any) -> "Message":
-        buffers: list[pickle.PickleBuffer] = []
-        pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
-        return cls(pickled, [buffer.raw() for buffer in buffers])
+        return cls(*pickled(value, {Gathered: left_out}))
 
     def load(self) -> Any:
         return pickle.loads(self.pickled, buffers=self.buffers)
@@ -104,7 +103,7 @@ class Connection:
     def _frame(self, number: int, message: Message) -> tuple[list[Any], list[Descriptor]]:
         if self._socket.fileno() < 0:
             raise BrokenPipeError
-        pickled, buffers = message
+        body, buffers = message
         locations, offers, descriptors = (
             self._lender.lend(buffers) if buffers and self._shared_memory else ({}, [], [])
         )
@@ -112,7 +111,8 @@ class Connection:
         if buffers or releases:
             table = pickle.dumps((releases, offers, locations, list(map(len, buffers))))
         inline = [buffer for index, buffer in enumerate(buffers) if index not in locations]
-        return [_HEADER.pack(number, len(table), len(pickled)) + table, pickled, *inline], descriptors
+        inline = [buffer.joined().data if type(buffer) is Gathered else buffer for buffer in inline]
+        return [_HEADER.pack(number, len(table), len(body)) + table, body, *inline], descriptors
 
     def _send_some(self, parts: list[Any], descriptors: list[Descriptor]) -> None:
         """Removes from both lists what the socket takes without waiting."""

@@ -22,6 +22,7 @@ import numpy as np
 
 from raydata_stats.actors.memory_maps import Descriptor, MemoryMap, address_of, is_unwritten
 from raydata_stats.actors.spares import Spares
+from raydata_stats.engine.gathered import Gathered
 
 MAX_LOANS = 32
 """On a connection, each way. While the receiver keeps as many, buffers go through the socket."""
@@ -99,7 +100,7 @@ class Lender:
         self._lent: dict[int, _Slab] = {}
         self._forwarded: dict[int, tuple[_Borrowed, np.ndarray]] = {}
 
-    def lend(self, buffers: list[memoryview]) -> tuple[dict[int, Location], list[Offer], list[Descriptor]]:
+    def lend(self, buffers: list[Any]) -> tuple[dict[int, Location], list[Offer], list[Descriptor]]:
         """Returns where buffers now lie, by their index, and the new loans with their slabs' descriptors."""
         large = {index: buffer for index, buffer in enumerate(buffers) if len(buffer) >= _MIN_BUFFER_BYTES}
         locations: dict[int, Location] = {}
@@ -120,7 +121,10 @@ class Lender:
             descriptors.append(slab.descriptor)
             offset = 0
             for (index, buffer), size in zip(large.items(), sizes, strict=True):
-                slab.memory[offset : offset + len(buffer)] = buffer  # NumPy lets go of the GIL to copy
+                if isinstance(buffer, Gathered):
+                    buffer.joined(slab.memory[offset : offset + len(buffer)])
+                else:
+                    slab.memory[offset : offset + len(buffer)] = buffer  # NumPy lets go of the GIL to copy
                 locations[index] = Location(number, offset)
                 offset += size
         return locations, offers, descriptors
@@ -159,13 +163,15 @@ class Lender:
         self._idle.clear()
 
 
-def _in_borrowed_slabs(buffers: dict[int, memoryview]) -> list[tuple[_Borrowed, np.ndarray, dict[int, int]]]:
+def _in_borrowed_slabs(buffers: dict[int, Any]) -> list[tuple[_Borrowed, np.ndarray, dict[int, int]]]:
     """Each borrowed slab that still holds some of these buffers, with its array and their offsets."""
     if not buffers or not (slabs := _borrowed.copy()):
         return []
     starts = sorted(slabs)
     found: dict[int, dict[int, int]] = {}
     for index, buffer in buffers.items():
+        if isinstance(buffer, Gathered):
+            continue
         address = address_of(buffer)
         start = starts[bisect_right(starts, address) - 1]
         if 0 <= address - start <= slabs[start].map.nbytes - len(buffer):

@@ -203,7 +203,7 @@ class Mapper:
                 len(submission.task.block) for submission in self._queue if submission.future
             )
             size = min(self._task_size, math.ceil(held / len(workers)) or 1)
-            if 4 * self._source.available <= 5 * size:  # so few would be left that they are not worth a task
+            if 2 * self._source.available <= 3 * size:  # so few would be left that they are not worth a task
                 size = max(size, min(self._source.available, self._most or CHUNK_ELEMENTS))
             got = self._source.read(size)
             if isinstance(got, Block):
@@ -265,7 +265,7 @@ class Mapper:
             made = [part for part in outcome.results.parts if isinstance(part, Block)]
             chunks = max(min(_RESULT_CHUNKS, _RESULT_CHUNKS_IN_ALL / meter.stats.parallelism), 0.25)
             size = max(submission.task.block.nbytes, sum(block.nbytes for block in made) / chunks)
-            in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall, 1e-9))
+            in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall - outcome.usage.runnable, 1e-9))
             grown = min(meter.grown(self._task_size, size / count, True), _TASK_GROWTH * self._task_size)
             self._task_size = max(1, min(grown, in_time, self._most or in_time))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from raydata_stats.engine.blocks import Block
+from raydata_stats.engine.blocks.pieces import LARGE_BYTES
 from raydata_stats.engine.chunk import CHUNK_BYTES
 from raydata_stats.engine.global_rng import DrawWatch
 from raydata_stats.engine.sampler import Profile, working
@@ -18,6 +19,7 @@ from raydata_stats.stats.telemetry import StageStats
 
 WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
 GROWTH = 16
+_LARGEST_BATCH_BYTES = 4 * CHUNK_BYTES
 _TOO_SHORT_TO_READ = 3e-4  # seconds; reading takes two system calls, at which a thread may lose its core
 _MOST_LINES = 24
 _STACK_AFTER = 1.0  # seconds on one piece of work
@@ -74,10 +76,14 @@ class Usage:
 class Meter:
     """The telemetry and the chunk size of one stage, shared by all its passes in a run."""
 
-    def __init__(self, stats: StageStats, ceiling: Callable[[int, bool], int]) -> None:
+    def __init__(self, stats: StageStats, ceiling: Callable[[int, bool], int], batch_size: int = 1) -> None:
+        """`batch_size` is that of a batch in another process, which takes this stage's chunks."""
         self.stats = stats
         self.limit = 1
         """Elements in the next chunk."""
+        self.ends_with_batch = False
+        """Whether the next chunk should have just `limit` elements, however large they are."""
+        self._batch_size = batch_size
         self.run_length = 1
         """Calls between two readings of the clock."""
         self.calls_function = False
@@ -133,6 +139,16 @@ class Meter:
             self.stats.chunks += 1
             self._chunks += 1
             self.limit = self.grown(self.limit, size / max(elements, 1), bool(boxed))
+
+    def end_with_batch(self, sent: int, element_bytes: float) -> None:
+        """Lets the next chunk end where a batch does. One that lies in a single chunk is never copied."""
+        size = self._batch_size
+        self.ends_with_batch = (
+            1 < size <= self._ceiling(self._chunks, True)
+            and LARGE_BYTES <= element_bytes <= _LARGEST_BATCH_BYTES / size
+        )
+        if self.ends_with_batch:
+            self.limit = max(self.limit // size, 1) * size - sent % size
 
     def grown(self, limit: int, element_bytes: float, boxed: bool) -> int:
         """The size to follow a chunk or task of `limit` elements."""

@@ -217,6 +217,8 @@ class Step:
     taken_names: Collection[str] = ()
     """Those of its plan, which an inner dataset's steps must avoid."""
     feeds_loop: bool = False
+    batched_by: int = 1
+    """The size of the batches that the next step makes of its elements."""
     shards: tuple[int, ...] = ()
     """The count and the index of each shard that its elements come from. They tell ranks apart."""
     rank: Shard | None = (1, 0)

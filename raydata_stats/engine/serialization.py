@@ -1,12 +1,13 @@
 """Packing chunks to cross between processes. What comes out equals what went in, type for type."""
 
 import pickle
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from raydata_stats.engine.blocks import Block, Sealed, packed
+from raydata_stats.engine.blocks.pieces import Pieces
 from raydata_stats.engine.chunk import Chunk, Part
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.gathered import Gathered, pickled
 from raydata_stats.engine.output import merged
 from raydata_stats.engine.pickling import Deferred
 from raydata_stats.errors import InvalidArgumentError
@@ -21,31 +22,24 @@ class SerializedChunk(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SerializedChunk, (
-            [part if type(part) is bytes else pickle.PickleBuffer(part) for part in self.buffers],
+            [part if type(part) in (bytes, Gathered) else pickle.PickleBuffer(part) for part in self.buffers],
         )
 
 
 def serialize(chunk: Chunk, stage: str) -> SerializedChunk:
     """An element that cannot be pickled becomes a failure in its place."""
-    buffers: list[Any] = []
-
-    def in_line(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _SEPARATE_BYTES:
-            return True
-        buffers.append(buffer)
-        return False
-
     parts = [each for part in chunk.parts for each in _packed(part, stage)]
     # The ledger is held for longer than the elements, and must not keep the memory that they came in alive.
     ledger: Any = Deferred(pickle.loads, pickle.dumps(chunk.ledger, 5))
-    data = pickle.dumps(replace(chunk, parts=parts, ledger=ledger), 5, buffer_callback=in_line)
+    sent = Chunk(parts, ledger, chunk.before, chunk.skipped, chunk.after, chunk.ends)
+    data, buffers = pickled(sent, {Pieces: Pieces.reduced_for_sending}, _SEPARATE_BYTES)
     return SerializedChunk(
         [data if len(data) < 16 * _SEPARATE_BYTES else pickle.PickleBuffer(data), *buffers]
     )
 
 
 def deserialize(serialized: SerializedChunk) -> Chunk:
-    data, *buffers = serialized.buffers
+    data, *buffers = [part.joined() if type(part) is Gathered else part for part in serialized.buffers]
     chunk: Chunk = pickle.loads(data, buffers=buffers)
     return chunk
 

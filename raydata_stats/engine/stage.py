@@ -36,6 +36,7 @@ class Stage:
         self._operator = step.node.run(Context(state, epoch_context), saved)
         self._aborted: StreamAborted | None = None
         self._ended = False
+        self._sent = 0  # elements since the next stage began a batch
         self._unspent = 0.0  # own time that has not led to an output yet
 
     def pull(self, wait: bool) -> Chunk:
@@ -119,6 +120,10 @@ class Stage:
             meter.count_times(constant(share, elements))
         errors = len(chunk) - elements - chunk.ends
         meter.count_chunk(blocks, errors, size)
+        for part in chunk.parts:  # a failure ends the batch begun
+            self._sent = self._sent + len(part) if isinstance(part, Block) else 0
+        if state.step.batched_by > 1 and elements and blocks[0].boxed:
+            meter.end_with_batch(self._sent, size / elements)
 
     def _record(self, chunk: Chunk) -> None:
         """Adds the entries that the engine makes for every stage that asks for them."""

@@ -67,7 +67,8 @@ class StageState:
 
     @property
     def chunk_is_due(self) -> bool:
-        full = self.output.count >= self.meter.limit or self.output.size >= CHUNK_BYTES
+        meter, output = self.meter, self.output
+        full = output.count >= meter.limit or output.size >= CHUNK_BYTES * (5 if meter.ends_with_batch else 1)
         return full or self.chunk_is_cut or time.perf_counter() > self.deadline
 
     def failure(self, error: Exception) -> Failure:

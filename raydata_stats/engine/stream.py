@@ -29,17 +29,15 @@ class CancelToken:
     """Cancels the work of a stream and of every stream opened for it."""
 
     def __init__(self, parent: "CancelToken | None" = None) -> None:
-        self._parent = parent
-        self._cancelled = False
+        self._cancelled: list[bool] = []
+        self._flags: tuple[list[bool], ...] = (self._cancelled, *(parent._flags if parent else ()))
 
     def cancel(self) -> None:
-        self._cancelled = True
+        self._cancelled[:] = [True]
 
     def check(self) -> None:
-        if self._cancelled:
+        if any(self._flags):
             raise Cancelled
-        if self._parent is not None:
-            self._parent.check()
 
 
 class EpochContext(NamedTuple):

@@ -76,8 +76,9 @@ class Map(Calling):
         context.saves(source.position)
         with closing(self.results(context, source)) as results:
             for _, made in results:
-                context.one_each(source, made)
-                yield
+                for part in context.fitted(made):
+                    context.one_each(source, part)
+                    yield
         context.finish(source)
 
 

@@ -1,14 +1,18 @@
 """A column whose large parts are not copied together until someone needs them so."""
 
 import math
+import pickle
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from raydata_stats.engine.blocks.array import Array
+from raydata_stats.engine.gathered import Gathered
+from raydata_stats.engine.pickling import Deferred
 
 LARGE_BYTES = 32 << 10
+_APART_BYTES = 1 << 20
 
 
 class Pieces(Array):
@@ -37,6 +41,13 @@ class Pieces(Array):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _received, (list(map(np.ascontiguousarray, self._pieces)), self._shape, self.row_type)
+
+    def reduced_for_sending(self) -> tuple[Any, ...]:
+        """Single rows go as one buffer. Larger pieces may lie in shared memory, and so go by themselves."""
+        if max([piece.nbytes for piece in self._pieces]) >= _APART_BYTES:
+            return self.__reduce__()
+        buffer = pickle.PickleBuffer(Gathered(self._pieces, math.prod(self._shape) * self.dtype.itemsize))
+        return Array, (Deferred(np.ndarray, self._shape, self.dtype, buffer), self.row_type)
 
     @property
     def dtype(self) -> np.dtype:
