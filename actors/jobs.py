@@ -168,7 +168,7 @@ class WorkerJob:
         self._caller = Caller(call, self.token, seeder=CallSeeder())
         self._cpu = _CpuClock()
         self._reported = 0.0
-        self._profile = Profile()
+        self._profile = Profile(call.is_users)
         self._since = self._memory_due = 0.0
         self._memory = 0
 
@@ -182,6 +182,7 @@ class WorkerJob:
             self._profile.start()
         outcome = self._caller.work(task, self._profile)
         if task.sampled:
+            self._profile.count_work(outcome.usage.wall)
             lines = self._profile.take()
             if self._since >= self._memory_due:
                 self._memory, self._memory_due = process_memory(), self._since + _MEMORY_SECONDS

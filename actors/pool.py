@@ -144,7 +144,9 @@ class ActorPool:
     def wait_until_idle(self) -> None:
         """Waits briefly for released actors to leave their last job, and so let go of its arrays."""
         with self._lock:
-            recent = [actor for actor in self._actors if time.monotonic() - actor.released_at < _DRAIN_SECONDS]
+            recent = [
+                actor for actor in self._actors if time.monotonic() - actor.released_at < _DRAIN_SECONDS
+            ]
         futures.wait([actor.hold for actor in recent], _DRAIN_SECONDS)
 
     def reserves_resources(self) -> bool:

@@ -97,8 +97,8 @@ class CallSpec:
     """Where idle instances wait, if `function` is a class to build."""
     reads_records: bool = False
     """Whether `function` takes a batch of records as the `Records` block that holds them."""
-    may_draw: bool = True
-    """False if `function` is known not to use the global generators, which saves seeding and watching."""
+    is_users: bool = True
+    """False for this package's own. It does not use the global generators, which saves seeding and watching."""
     spreads: bool = True
     """Whether a tuple's parts are separate arguments."""
     in_bulk: bool = False
@@ -125,7 +125,7 @@ class Caller:
         self._function = call.function if call.storage is None else None
         self._warming = True
         self._draws = DrawWatch()
-        self._watches_draws = call.may_draw and not seeder
+        self._watches_draws = call.is_users and not seeder
         self._bulk = BulkCalls(call.function, seeder) if call.in_bulk else None
 
     def prepare(self) -> float:

@@ -174,7 +174,9 @@ class Context(Emitter):
 
     def fitted(self, made: Part) -> Iterator[Part]:
         """`made`, in slices if the chunk should end inside it. Output each, and yield."""
-        while self._state.meter.ends_with_batch and isinstance(made, Block) and len(made) > (room := self.room):
+        while (
+            self._state.meter.ends_with_batch and isinstance(made, Block) and len(made) > (room := self.room)
+        ):
             yield made.slice(0, room)
             made = made.slice(room, len(made))
         yield made
@@ -203,7 +205,7 @@ class Context(Emitter):
         once, for operators whose outputs are not the results. `timing` names a histogram of the calls' times.
         """
         key = Key(HISTOGRAM, f"{self.step.name}::{timing}", "", self.step.scope) if timing else None
-        global_key = self.epoch_context.global_key(self.step) if call.may_draw else None
+        global_key = self.epoch_context.global_key(self.step) if call.is_users else None
         blank = Task(EMPTY, entropy=entropy, global_key=global_key)
         return Mapper(self._state, source, call, blank, most, key, self.progress()).results()
 

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.blocks.pieces import LARGE_BYTES
@@ -76,7 +76,13 @@ class Usage:
 class Meter:
     """The telemetry and the chunk size of one stage, shared by all its passes in a run."""
 
-    def __init__(self, stats: StageStats, ceiling: Callable[[int, bool], int], batch_size: int = 1) -> None:
+    def __init__(
+        self,
+        stats: StageStats,
+        ceiling: Callable[[int, bool], int],
+        batch_size: int = 1,
+        users_code: bool = True,
+    ) -> None:
         """`batch_size` is that of a batch in another process, which takes this stage's chunks."""
         self.stats = stats
         self.limit = 1
@@ -88,7 +94,7 @@ class Meter:
         """Calls between two readings of the clock."""
         self.calls_function = False
         self.stopwatches: set[Stopwatch] = set()
-        self.profile = Profile()
+        self.profile = Profile(users_code)
         self.draws = DrawWatch()
         self.workers_memory = 0
         self._ceiling = ceiling
@@ -100,6 +106,8 @@ class Meter:
         self._lock = threading.Lock()
 
     def count_work(self, usage: Usage, warming: bool) -> None:
+        if self.stats.workers != "actors":  # those sample themselves
+            self.profile.count_work(usage.wall)
         with self._lock:
             if warming:
                 self.stats.warmup += usage.wall
@@ -159,7 +167,8 @@ class Meter:
         """A copy that includes what is going on now."""
         with self._lock:
             self._add_times()
-            stats = replace(self.stats, used=self.stats.used.copy(), own_time=copy.copy(self.stats.own_time))
+            stats = copy.copy(self.stats)
+            stats.used, stats.own_time = stats.used.copy(), copy.copy(stats.own_time)
         now = time.perf_counter()
         stats.elements_in = sum(stats.used.values())
         stats.stuck = 0.0

@@ -107,6 +107,11 @@ class Node:
         return False
 
     @property
+    def runs_users_code(self) -> bool:
+        """Whether any of its time may go to lines that the user can change."""
+        return self.calls_function
+
+    @property
     def items_per_output(self) -> int:
         """Not 0 if it makes each output of so many items, and saves nothing but its input's position."""
         return 0

@@ -9,6 +9,9 @@ from numpy.typing import ArrayLike
 
 from raydata_stats.limits import checked_name
 from raydata_stats.stats.ledger import COUNTER, HISTOGRAM, SCALAR, WARNING, Key, Ledger, Scope, Series
+from raydata_stats.stats.run_length import Numbers, concatenated, constant
+
+_WORTH_COMPARING = 256  # so many equal values travel as two numbers
 
 _thread = threading.local()
 
@@ -18,7 +21,7 @@ class Recorder:
 
     def __init__(self, results: Sized) -> None:
         self._results = results
-        self._entries: dict[tuple[str, str, str], list[tuple[int, np.ndarray]]] = {}
+        self._entries: dict[tuple[str, str, str], list[tuple[int, Numbers]]] = {}
 
     def __enter__(self) -> "Recorder":
         self._outer = getattr(_thread, "recorder", None)
@@ -32,14 +35,16 @@ class Recorder:
         return bool(self._entries)
 
     def record(self, kind: str, name: str, label: str, values: np.ndarray) -> None:
-        self._entries.setdefault((kind, name, label), []).append((len(self._results), values))
+        alike = len(values) >= _WORTH_COMPARING and not (values != values[0]).any()
+        kept = constant(values.item(0), len(values)) if alike else values
+        self._entries.setdefault((kind, name, label), []).append((len(self._results), kept))
 
     def write(self, ledger: Ledger, scope: Scope | None) -> None:
         """Entries of a call that gave no result, such as a generator's last, go with the last item."""
         for key, entries in self._entries.items():
             calls, values = zip(*entries, strict=True)
             counts = np.bincount(np.minimum(calls, len(ledger) - 1), list(map(len, values)), len(ledger))
-            ledger.add(Key(*key, scope), Series.counted(np.concatenate(values), counts.astype(np.int64)))
+            ledger.add(Key(*key, scope), Series.counted(concatenated(values), counts.astype(np.int64)))
 
 
 def _record(kind: str, name: str, label: str, values: ArrayLike) -> None:

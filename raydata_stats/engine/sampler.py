@@ -18,6 +18,8 @@ from raydata_stats.stats.telemetry import LineTime
 
 _SHORT_PERIOD, _LONG_PERIOD = 0.04, 0.2
 _EARLY_SAMPLES = 64  # so many come at the short period, so that a brief run has enough
+_OWN_CODE_PERIOD = 0.5
+_UNSAMPLED_SECONDS = 0.5
 _IDLE_AFTER = 8  # samples in a row that find no work
 _MOST_LINES = 512
 
@@ -32,22 +34,38 @@ _processes = 1
 
 
 class Profile:
-    """Where one stage's time goes. It gathers samples between `start` and `stop`."""
+    """Where one stage's time goes. It gathers samples between `start` and `stop`.
 
-    def __init__(self) -> None:
+    A sample costs up to a millisecond. So a stage without `users_code` gets them only once it has worked for
+    a while, and never at the short period.
+    """
+
+    def __init__(self, users_code: bool = True) -> None:
         self.is_on = False
+        self.users_code = users_code
+        self._unsampled = 0.0 if users_code else _UNSAMPLED_SECONDS
         self._lines: dict[Line, LineTime] = {}
 
     def start(self) -> None:
         global _wake, _samples
         with _lock:
-            self.is_on, _samples = True, 0
+            self.is_on = True
+            if self._unsampled > 0:
+                return
+            _samples = 0 if self.users_code else _samples
             _sampled.add(self)
             if _wake is None:
                 _wake = SimpleQueue()
                 threading.Thread(
                     target=_serve, args=(_wake,), name="raydata_stats-sampler", daemon=True
                 ).start()
+
+    def count_work(self, seconds: float) -> None:
+        if self._unsampled > 0:
+            self._unsampled -= seconds
+            with _lock:
+                if self.is_on:
+                    self.start()
 
     def stop(self) -> None:
         with _lock:
@@ -90,6 +108,8 @@ def _serve(wake: SimpleQueue[None]) -> None:
     while True:
         is_early = _samples * _processes < _EARLY_SAMPLES and idle < _IDLE_AFTER
         period = min(_SHORT_PERIOD * _processes, _LONG_PERIOD) if is_early else _LONG_PERIOD
+        with _lock:
+            period = period if any(profile.users_code for profile in _sampled) else _OWN_CODE_PERIOD
         due = last + jitter.uniform(0.5, 1.5) * period
         with suppress(Empty):
             wake.get(timeout=max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0.001))
@@ -108,7 +128,7 @@ def _serve(wake: SimpleQueue[None]) -> None:
 
 
 def _look() -> list[tuple[Profile, int, list[Frame]]]:
-    threads = {thread: profile for thread, profile in working.copy().items() if profile.is_on}
+    threads = {thread: profile for thread, profile in working.copy().items() if profile in _sampled}
     found = stacks(threads) if threads else {}
     return [(threads[thread], thread, frames) for thread, frames in found.items()]
 

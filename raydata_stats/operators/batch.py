@@ -44,6 +44,10 @@ class Batch(Operator):
     def items_per_output(self) -> int:
         return self.batch_size
 
+    @property
+    def runs_users_code(self) -> bool:
+        return self.collate_fn is not None
+
     def cardinality(self) -> int:
         return batches_in(self.inputs[0].cardinality(), self.batch_size, self.drop_remainder)
 

@@ -54,8 +54,12 @@ class ParseExample(Map):
     def reports_execution_time(self) -> bool:
         return False
 
+    @property
+    def runs_users_code(self) -> bool:
+        return False
+
     def call(self, step: Step) -> CallSpec:
-        return replace(super().call(step), reads_records=True, may_draw=False)
+        return replace(super().call(step), reads_records=True, is_users=False)
 
     def spec(self) -> Any:
         return example_spec(self.features, batched=True)

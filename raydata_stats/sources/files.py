@@ -75,6 +75,10 @@ class Files(Operator):
         files = f"{len(self.paths)} files, checksum {checksum_of_names(self.paths)}"
         return f"{self.format.identity} of {files}, stride={self.stride}"
 
+    @property
+    def runs_users_code(self) -> bool:
+        return isinstance(self.format, CustomFormat)
+
     def spec(self) -> Any:
         return self.format.spec
 
@@ -82,7 +86,7 @@ class Files(Operator):
     def may_be_small(self) -> bool:
         """A user's own reader is not tried, since it would then be called twice for some files."""
         alone = len(self.paths) == self.stride[0] == 1 and not is_url(self.paths[0])
-        return alone and not isinstance(self.format, CustomFormat)
+        return alone and not self.runs_users_code
 
     def read_if_small(self) -> Contents | None:
         file = self._file(self.paths[0])

@@ -54,14 +54,17 @@ class Histogram:
         self.max = -_LARGEST
         self.non_finite = 0
         self._counts = np.zeros(len(LIMITS), np.int64)
-        self.add(values)
+        if type(values) is not tuple or values:
+            self.add(values)
 
     def add(self, values: ArrayLike, times: int | np.ndarray = 1) -> None:
         """Adds each value `times` times, or as often as its own entry in `times` says."""
         array = np.asarray(values, np.float64).ravel()
         if not array.size:
             return
-        weights = None if isinstance(times, int) and times == 1 else np.broadcast_to(times, array.shape)
+        weights = (
+            times if isinstance(times, np.ndarray) else None if times == 1 else np.full(array.size, times)
+        )
         low, high = float(array.min()), float(array.max())
         if not -_LARGEST <= low <= high <= _LARGEST:
             finite, weights = np.isfinite(array), np.broadcast_to(times, array.shape)

@@ -16,21 +16,34 @@ CUDA, TRACKED, UNSEEN = "cuda", "tracked", "unseen"
 """How a device that is in use was judged: by events, by `track`, or not at all."""
 
 
+_AS_THEY_ARE = frozenset({bool, int, float, str, dict})
+
+
 class _Plain:
     """Converts a dataclass to and from JSON-like data. Unknown fields are ignored, missing ones default."""
 
     def to_plain(self) -> dict[str, Any]:
-        return {name: _encoded(value) for name, value in vars(self).items()}
+        return {
+            name: value if type(value) in _AS_THEY_ARE else _encoded(value)
+            for name, value in vars(self).items()
+        }
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
         known = (item for item in fields(cls) if item.name in plain)  # type: ignore[arg-type]
         return cls(**{item.name: _decoded(item.type, plain[item.name]) for item in known})
 
+    def __copy__(self) -> Self:
+        same = object.__new__(type(self))
+        vars(same).update(vars(self))
+        return same
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle lacks the newer fields."""
-        made = ((item.name, item.default_factory) for item in fields(self))  # type: ignore[arg-type]
-        vars(self).update({name: make() for name, make in made if make is not MISSING} | state)
+        vars(self).update(state)
+        for item in fields(self) if len(state) < len(type(self).__annotations__) else ():  # type: ignore[arg-type]
+            if item.name not in state and item.default_factory is not MISSING:
+                setattr(self, item.name, item.default_factory())
 
 
 def _encoded(value: Any) -> Any:

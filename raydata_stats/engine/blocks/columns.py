@@ -3,14 +3,15 @@
 import functools
 import pickle
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import optree
 
-from raydata_stats.engine.blocks.array import Array
+from raydata_stats.engine.blocks.array import NUMPY, Array
 from raydata_stats.engine.blocks.block import Block, Objects
 from raydata_stats.engine.pickling import Deferred, dumps
+from raydata_stats.engine.values import own_rows
 from raydata_stats.stats.run_length import Numbers, added
 
 _SMALL_COLUMN_BYTES = 256 << 10
@@ -35,7 +36,6 @@ class Columns(Block):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Small columns that are alike travel as one array, since each array has a cost of its own."""
-        kind = self.kind if self.kind in (dict, tuple) else Deferred(pickle.loads, dumps(self.kind))
         alike: dict[Hashable, list[int]] = {}
         for index, column in enumerate(self.columns):
             if type(column) is Array and column.values.nbytes < _SMALL_COLUMN_BYTES:
@@ -46,13 +46,13 @@ class Columns(Block):
             if len(indices) > 1:
                 first = columns[indices[0]]
                 values = np.array([columns[index].values for index in indices], first.values.dtype)
-                stacks.append((indices, values, first.row_type))
+                stacks.append(_Stack(indices, values, first.row_type))
                 for index in indices:
                     columns[index] = None
-        return _unstacked, (kind, self.keys, columns, stacks)
+        return _reduced(self.kind, self.keys, {i: c for i, c in enumerate(columns) if c is not None}, stacks)
 
-    def with_columns(self, columns: Sequence[Block]) -> Self:
-        return type(self)(self.kind, self.keys, columns)
+    def with_columns(self, columns: Sequence[Block]) -> Any:
+        return Columns(self.kind, self.keys, columns)
 
     def changed(self, change: Callable[[Block], Block]) -> Self:
         return self.with_columns(list(map(change, self.columns)))
@@ -105,11 +105,73 @@ class Columns(Block):
         return self.kind is tuple and all(column.immutable for column in self.columns)
 
 
-def _unstacked(kind: Any, keys: tuple[Any, ...], columns: list[Any], stacks: list[Any]) -> Columns:
-    for indices, values, row_type in stacks:
-        for index, column in zip(indices, values, strict=True):
-            columns[index] = Array(column, row_type)
-    return Columns(kind, keys, columns)
+class _Stack(NamedTuple):
+    """Columns that are alike, with `values[i]` for the column `indices[i]`."""
+
+    indices: list[int]
+    values: np.ndarray
+    row_type: str
+
+
+class Stacked(Columns):
+    """`Columns` as they arrive from another process. Passing them on takes no work for each column."""
+
+    __slots__ = ("_others", "_stacks")
+
+    def __init__(
+        self, kind: Any, keys: tuple[Any, ...], others: dict[int, Block], stacks: list[_Stack]
+    ) -> None:
+        self.kind, self.keys, self._others, self._stacks = kind, keys, others, stacks
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "columns":
+            raise AttributeError(name)
+        found = self._others.copy()
+        for indices, values, row_type in self._stacks:
+            found.update(zip(indices, [Array(column, row_type) for column in values], strict=True))
+        self.columns = [found[index] for index in range(len(found))]
+        return self.columns
+
+    def __len__(self) -> int:
+        return self._stacks[0].values.shape[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        stacks = [stack._replace(values=np.ascontiguousarray(stack.values)) for stack in self._stacks]
+        return _reduced(self.kind, self.keys, self._others, stacks)
+
+    def slice(self, start: int, stop: int) -> Self:
+        if stop - start == len(self):
+            return self
+        others = {index: column.slice(start, stop) for index, column in self._others.items()}
+        stacks = [_Stack(indices, values[:, start:stop], kind) for indices, values, kind in self._stacks]
+        return type(self)(self.kind, self.keys, others, stacks)
+
+    def rows(self) -> list[Any]:
+        found = {index: column.rows() for index, column in self._others.items()}
+        for indices, values, row_type in self._stacks:
+            if row_type == NUMPY and values.ndim > 2:
+                found.update(zip(indices, map(own_rows, values), strict=True))
+            else:
+                found.update(zip(indices, [Array(column, row_type).rows() for column in values], strict=True))
+        return self._assembled([found[index] for index in range(len(found))])
+
+    @property
+    def nbytes(self) -> int:
+        stacked = [len(values) * Array(values[0], row_type).nbytes for _, values, row_type in self._stacks]
+        return sum(stacked) + sum([column.nbytes for column in self._others.values()])
+
+    @property
+    def boxed(self) -> bool:
+        return any([column.boxed for column in self._others.values()])
+
+
+def _reduced(
+    kind: Any, keys: tuple[Any, ...], others: dict[int, Block], stacks: list[_Stack]
+) -> tuple[Any, ...]:
+    kind = kind if kind in (dict, tuple) else Deferred(pickle.loads, dumps(kind))
+    return (
+        (Stacked, (kind, keys, others, stacks)) if stacks else (Columns, (kind, keys, list(others.values())))
+    )
 
 
 def is_plain_tuple(kind: type) -> bool:

@@ -21,6 +21,7 @@ from raydata_stats.formats.example.protobuf_scan import FIRST_FIELD, Array, Unus
 
 _FLOAT_LIST, _INT64_LIST = 0x12, 0x1A
 _KINDS = {_FLOAT_LIST: "float_list", _INT64_LIST: "int64_list"}
+_AT_ONCE = 32_768  # it has fewer temporary arrays than the general decoder
 _ENTRY = re.compile(rb"\n([\0-\x7f])\n([\0-\x64])", re.DOTALL)
 
 Layout = tuple[tuple[bytes, int], ...]
@@ -31,14 +32,15 @@ def decode_rows(records: Records, wanted: Wanted) -> tuple[Array, Array, list[Ar
     """Returns what `decode_batch` does."""
     wire, size = Wire(records.data), len(records)
     table = _table(_layout(records.slice(0, 1).rows()[0]), wanted)
+    wire.prefetch(records.starts[0], records.stops[-1], size)
     starts = table.window_starts(wire, records)
     # Reading at a position costs the same for any width, so each header is read together with its value.
     words = wire.at(starts.ravel(), f"V{table.width + 8}").view("<u8").reshape(*starts.shape, -1)
     columns: list[Array] = []
-    for rows in bands(0, table.floats, size):
+    for rows in bands(0, table.floats, size, _AT_ONCE):
         table.check_headers(words, rows, 4)
         columns += list(words[rows].view("<f4")[:, :, -2].copy())
-    for rows in bands(table.floats, len(starts), size):
+    for rows in bands(table.floats, len(starts), size, _AT_ONCE):
         sizes = words[rows, :, -2] >> 56  # the last byte of the header
         require(1 <= sizes.min() <= sizes.max() <= 10)
         table.check_headers(words, rows, sizes)
