@@ -11,13 +11,13 @@ from raydata_stats.driver import reporting
 from raydata_stats.driver.loop_clock import LoopClock
 from raydata_stats.driver.origin import origin
 from raydata_stats.stats.ledger import STATISTICS, Key, Ledger, Scope, commit
-from raydata_stats.stats.run_length import Numbers, concatenated
+from raydata_stats.stats.run_length import Numbers
 from raydata_stats.stats.telemetry import RunStats, StageStats, TimelinePoint
 from raydata_stats.stats.totals import Totals
 
 REPORT_SECONDS = 1.0
 MOST_POINTS = 100
-_MOST_PENDING = 200_000  # numbers held, each piece counted as at least `_SMALL`
+_MOST_PENDING = 200_000  # numbers held, with `_SMALL` more for each piece
 _SMALL = 256
 
 
@@ -73,7 +73,7 @@ class StatsCollector:
                 for key, (values, _) in ledger.series.items()
                 if key.kind in STATISTICS and (key.scope or self._default)
             ]
-            size = sum(max(len(getattr(values, "firsts", values)), _SMALL) for _, values in entries)
+            size = sum([getattr(values, "size", 0) + _SMALL for _, values in entries])
             if first == self.items:  # signal handlers run only at calls and loops, so this is all or nothing
                 self.items += ledger.items
                 self.clock.delivered += delivered
@@ -112,9 +112,7 @@ class StatsCollector:
         for key, parts in series.items():
             scope = key.scope or self._default
             assert scope is not None
-            apart = any(len(part) > _MOST_PENDING // 8 for part in parts)
-            for values in parts if apart else [concatenated(parts)]:
-                commit(key, values, deltas.setdefault(scope, Totals()), scope, self._delimiter)
+            commit(key, parts, deltas.setdefault(scope, Totals()), scope, self._delimiter)
         totalled = list(deltas.items())
         if self._pending is pending:  # else a signal handler has read the statistics meanwhile
             self._deltas, self._pending, self._entries = self._deltas + totalled, [], 0

@@ -98,7 +98,7 @@ class CallSpec:
     reads_records: bool = False
     """Whether `function` takes a batch of records as the `Records` block that holds them."""
     is_users: bool = True
-    """False for this package's own. It does not use the global generators, which saves seeding and watching."""
+    """False for this package's own, which needs no seeding, and few samples."""
     spreads: bool = True
     """Whether a tuple's parts are separate arguments."""
     in_bulk: bool = False

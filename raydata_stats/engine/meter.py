@@ -126,7 +126,8 @@ class Meter:
 
     def _add_times(self) -> None:
         times, self._times = self._times, []
-        self.stats.own_time.add(*run_length.weighted(run_length.concatenated(times)))
+        for seconds, counts in run_length.weighted(times):
+            self.stats.own_time.add(seconds, counts)
 
     def count_outcome(self, usage: Usage, calls: Numbers, warming: bool) -> None:
         """Counts a worker's task."""

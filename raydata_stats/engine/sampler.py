@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -104,10 +105,10 @@ def share_samples(processes: int) -> None:
 def _serve(wake: SimpleQueue[None]) -> None:
     """It wakes a little early, so as to get the GIL on time: see `switch_interval`."""
     global _wake, _samples
-    jitter, last, idle = random.Random(), time.perf_counter(), 0
+    jitter, last, idle, threads = random.Random(), time.perf_counter(), 0, 1
     while True:
         is_early = _samples * _processes < _EARLY_SAMPLES and idle < _IDLE_AFTER
-        period = min(_SHORT_PERIOD * _processes, _LONG_PERIOD) if is_early else _LONG_PERIOD
+        period = min(_SHORT_PERIOD * _processes * threads, _LONG_PERIOD) if is_early else _LONG_PERIOD
         with _lock:
             period = period if any(profile.users_code for profile in _sampled) else _OWN_CODE_PERIOD
         due = last + jitter.uniform(0.5, 1.5) * period
@@ -121,10 +122,12 @@ def _serve(wake: SimpleQueue[None]) -> None:
             if (early := due - time.perf_counter()) > 0:
                 time.sleep(early)
             now, seen = time.perf_counter(), _look()
-        idle, _samples = 0 if seen else idle + 1, _samples + bool(seen)
+        found = Counter([profile for profile, _, _ in seen if profile.users_code])
+        threads = min(found.values(), default=1)  # parallel calls each give their stage a sample
+        idle, _samples = 0 if seen else idle + 1, _samples + threads * bool(seen)
         # A long call that holds the GIL delays the sample, and so gets all of its time.
         _charge(seen, now - last)
-        last, seen = now, []
+        last, seen, found = now, [], Counter()
 
 
 def _look() -> list[tuple[Profile, int, list[Frame]]]:

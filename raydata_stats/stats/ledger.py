@@ -215,28 +215,30 @@ def _folded(key: Key, values: Numbers) -> tuple[Key, Numbers]:
     if key.kind not in (HISTOGRAM, FOLDED):
         return key, constant(run_length.last(values), 1)
     histogram = Histogram()
-    _add_to(histogram, key.kind, values)
+    _add_to(histogram, key.kind, [values])
     return key._replace(kind=FOLDED), np.fromiter([histogram], object, 1)
 
 
-def _add_to(histogram: Histogram, kind: str, values: Numbers) -> None:
+def _add_to(histogram: Histogram, kind: str, parts: Sequence[Numbers]) -> None:
     if kind == HISTOGRAM:
-        histogram.add(*run_length.weighted(values))
+        for values, times in run_length.weighted(parts):
+            histogram.add(values, times)
     else:
-        for part in as_array(values):
-            histogram.merge(part)
+        for folded in (each for part in parts for each in as_array(part)):
+            histogram.merge(folded)
 
 
-def commit(key: Key, values: Numbers, totals: Totals, scope: Scope, delimiter: str) -> None:
-    """Adds one series' entries to `totals`, under the names that `scope` gives them."""
+def commit(key: Key, parts: Sequence[Numbers], totals: Totals, scope: Scope, delimiter: str) -> None:
+    """Adds the entries of one key's consecutive series to `totals`, under the names that `scope` gives."""
     name = tagged(scope.tag, key.name, delimiter)
     if key.kind in (HISTOGRAM, FOLDED):
-        _add_to(totals.histogram(name), key.kind, values)
+        _add_to(totals.histogram(name), key.kind, parts)
     elif key.kind == SCALAR:
-        totals.scalars[name] = run_length.last(values)
+        totals.scalars[name] = run_length.last(parts[-1])
     elif key.kind == COUNTER:
-        totals.increment(counter_name(scope.counter_prefix, name), key.label, run_length.total(values))
+        amount = run_length.total(run_length.concatenated(parts))
+        totals.increment(counter_name(scope.counter_prefix, name), key.label, amount)
     elif key.kind == TALLY:
-        totals.scalars[f"{name}::{key.label}"] = run_length.last(values)
+        totals.scalars[f"{name}::{key.label}"] = run_length.last(parts[-1])
         totals.tallies.add(f"{name}::{key.label}")
-        totals.increment(counter_name(scope.counter_prefix, name), key.label, len(values))
+        totals.increment(counter_name(scope.counter_prefix, name), key.label, sum(map(len, parts)))

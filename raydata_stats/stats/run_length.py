@@ -1,11 +1,13 @@
 """Sequences of numbers that are mostly constants or running counts, and so need no array."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from operator import mul, sub
 from typing import Any
 
 import numpy as np
+
+_NOT_WORTH_JOINING = 8192
 
 
 class RunLength:
@@ -45,7 +47,7 @@ class RunLength:
         return RunLength, (self.firsts, self.ends, self.increment)
 
     def lengths(self) -> list[int]:
-        return [stop - start for start, stop in pairwise([0, *self.ends])]
+        return list(map(sub, self.ends, [0, *self.ends]))
 
 
 Numbers = np.ndarray | RunLength
@@ -71,17 +73,28 @@ def as_array(numbers: Numbers) -> np.ndarray:
     return offsets.repeat(numbers.lengths()) + np.arange(len(numbers))
 
 
-def weighted(numbers: Numbers) -> tuple[np.ndarray, np.ndarray | int]:
-    """Values and how often each occurs, as `Histogram.add` takes them."""
-    if isinstance(numbers, np.ndarray) or numbers.increment:
-        return as_array(numbers), 1
-    return np.array(numbers.firsts), np.array(numbers.lengths())
+def weighted(parts: Sequence[Numbers]) -> Iterator[tuple[np.ndarray, np.ndarray | int]]:
+    """Their values in any order, and how often each occurs, as `Histogram.add` takes them."""
+    small, firsts, lengths = list[np.ndarray](), list[float](), list[int]()
+    for part in parts:
+        if isinstance(part, RunLength) and not part.increment:
+            firsts += part.firsts
+            lengths += part.lengths()
+        elif len(part) > _NOT_WORTH_JOINING:
+            yield as_array(part), 1
+        else:
+            small.append(as_array(part))
+    if small:
+        yield np.concatenate(small), 1
+    if any(lengths):
+        times = np.array(lengths)
+        yield np.array(firsts)[times > 0], times[times > 0]
 
 
 def total(numbers: Numbers) -> float:
     if isinstance(numbers, np.ndarray) or numbers.increment:
         return as_array(numbers).sum().item()
-    return sum([first * length for first, length in zip(numbers.firsts, numbers.lengths(), strict=True)])
+    return sum(map(mul, numbers.firsts, numbers.lengths()))
 
 
 def value_at(numbers: Numbers, index: int) -> Any:
@@ -111,21 +124,34 @@ def concatenated(parts: Sequence[Numbers]) -> Numbers:
     """As runs if that makes far fewer numbers, and else as an array."""
     if len(parts) == 1:
         return parts[0]
-    increments = {part.increment for part in parts if isinstance(part, RunLength)}
-    in_arrays = sum([len(part) for part in parts if isinstance(part, np.ndarray)])
-    if len(increments) != 1 or 16 * in_arrays > sum(map(len, parts)):
-        return np.concatenate([as_array(part) for part in parts]) if parts else constant(0.0, 0)
-    increment, firsts, ends = increments.pop(), list[float](), list[int]()
-    for part in filter(len, parts):
-        if isinstance(part, np.ndarray):
-            part = RunLength(part.tolist(), list(range(1, len(part) + 1)), increment)
-        count = ends[-1] if ends else 0
-        if ends and part.firsts[0] == firsts[-1] + increment * (count - (ends[-2] if len(ends) > 1 else 0)):
-            ends.pop()  # its first run goes on with the last one
-            firsts += part.firsts[1:]
+    increments, in_arrays, in_runs = set[int](), 0, 0
+    for part in parts:
+        if isinstance(part, RunLength):
+            increments.add(part.increment)
+            in_runs += part.ends[-1]
         else:
-            firsts += part.firsts
-        ends += [count + end for end in part.ends]
+            in_arrays += part.size
+    if len(increments) != 1 or 15 * in_arrays > in_runs:
+        return np.concatenate(list(map(as_array, parts))) if parts else constant(0.0, 0)
+    increment, count, following = increments.pop(), 0, None
+    firsts: list[float] = []
+    ends: list[int] = []
+    for part in parts:
+        if isinstance(part, RunLength):
+            its_firsts, its_ends = part.firsts, part.ends
+        else:
+            its_firsts, its_ends = part.tolist(), list(range(1, part.size + 1))
+        if not its_ends or not its_ends[-1]:
+            continue
+        if its_firsts[0] == following:  # its first run goes on with the last one
+            del ends[-1]
+            firsts += its_firsts[1:]
+        else:
+            firsts += its_firsts
+        for end in its_ends:
+            ends.append(count + end)
+        count = ends[-1]
+        following = firsts[-1] + increment * (count - (ends[-2] if len(ends) > 1 else 0))
     return RunLength(firsts, ends, increment) if ends else RunLength([0.0], [0], increment)
 
 
