@@ -119,6 +119,8 @@ class Caller:
     ) -> None:
         """Only a caller that has its process to itself may have a `seeder`."""
         self.run_length = run_length
+        self.hurried = False
+        """Set by another thread, to end the present run of calls."""
         self._seeder = seeder
         self._call = call
         self._token = token
@@ -200,9 +202,9 @@ class Caller:
                     length, then = 1, clock()
                 elif each > _SLOW_CALL and (room := room - estimated_size(results[-1])) <= 0:
                     break
-                if now > deadline:
+                if now > deadline or self.hurried:
                     break
-        self.run_length = length
+        self.run_length, self.hurried = length, False
         cost = RunLength(times, ends)
         ledger = Ledger(cost if len(ends) == 1 or done >= 8 * len(ends) else as_array(cost))
         recorder.write(ledger, self._call.scope)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from raydata_stats.engine import recycling
 from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, INNER_CHUNK_ELEMENTS, Position
 from raydata_stats.engine.meter import Meter
@@ -167,6 +168,7 @@ class Executor:
     def close(self, seconds: float) -> bool:
         """After cancelling, closes the edges and waits for the threads. Returns whether they all ended."""
         self.sample(False)
+        recycling.forget()
         for edge in self.edges.values():
             edge.close()
         deadline = time.monotonic() + seconds

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine import recycling
+
 
 class Gathered(bytearray):
     """As a bytearray it is empty. That only gives it a place among a pickle's buffers."""
@@ -24,7 +26,7 @@ class Gathered(bytearray):
 
     def joined(self, out: np.ndarray | None = None) -> np.ndarray:
         """Its bytes."""
-        out = np.empty(self._nbytes, np.uint8) if out is None else out
+        out = recycling.empty(self._nbytes) if out is None else out
         np.concatenate(self._pieces, axis=None, out=out.view(self._pieces[0].dtype))
         return out
 

@@ -29,6 +29,7 @@ TASKS_HELD = 4
 _INPUT_POLL_SECONDS = 0.004
 _REPLACEMENT_SECONDS = 30.0
 _SPLIT = 8
+_WORTH_SHARING = 0.005  # seconds
 _RESULT_CHUNKS = 1.9  # a task's results may be as large as this many chunks; `Caller.work` stops at two
 _RESULT_CHUNKS_IN_ALL = 3.8  # for one task of each worker, so that more workers hold little more memory
 _TASK_GROWTH = 4  # slower than a chunk's, since what a worker gives back has to be sent again
@@ -72,6 +73,7 @@ class Mapper:
         self._queue: deque[_Submission] = deque()
         self._task_finished = Wakeup()
         self._task_size = 1
+        self._call_seconds = 1e-9
         self._memory: dict[Worker, int] = {}
         self._input_is_slow = False
         self._last_result = time.perf_counter()
@@ -197,6 +199,8 @@ class Mapper:
             began = time.perf_counter()
             coming = self._source.peek(wait=False)
             self._input_is_slow = time.perf_counter() - began > CHUNK_SECONDS
+            if isinstance(coming, End) and not load[worker]:
+                self._share_out(len(workers))
             if isinstance(coming, End) or not coming:
                 return not coming
             held = self._source.available + sum(
@@ -213,6 +217,15 @@ class Mapper:
             elif isinstance(got, Failure):
                 self._queue.append(_Submission(Task(EMPTY), results=_failed(got)))
         return False
+
+    def _share_out(self, workers: int) -> None:
+        """A worker is idle at the input's end. Those with much left to do give it back, to be divided."""
+        for submission in self._queue:
+            if submission.worker and not submission.done and not submission.hurried:
+                count, spent = len(submission.task.block), time.perf_counter() - submission.started
+                if (left := count - spent / self._call_seconds) * self._call_seconds > _WORTH_SHARING:
+                    submission.hurried, submission.most = True, math.ceil(left / workers)
+                    submission.worker.hurry()
 
     def _restart(self, workers: list[Worker], load: Counter[Worker | None]) -> bool:
         """Gives out the items that were taken back, a task at a time. Returns whether none is left."""
@@ -265,6 +278,7 @@ class Mapper:
             made = [part for part in outcome.results.parts if isinstance(part, Block)]
             chunks = max(min(_RESULT_CHUNKS, _RESULT_CHUNKS_IN_ALL / meter.stats.parallelism), 0.25)
             size = max(submission.task.block.nbytes, sum(block.nbytes for block in made) / chunks)
+            self._call_seconds = max(outcome.usage.wall / count, 1e-9)
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall - outcome.usage.runnable, 1e-9))
             grown = min(meter.grown(self._task_size, size / count, True), _TASK_GROWTH * self._task_size)
             self._task_size = max(1, min(grown, in_time, self._most or in_time))
@@ -295,6 +309,7 @@ class _Submission:
     most: int = CHUNK_ELEMENTS
     """Items to a task, if it has to be given out again."""
     deaths: int = 0
+    hurried: bool = False
     started: float = 0.0
     _finished: list[float] = field(default_factory=list)
 

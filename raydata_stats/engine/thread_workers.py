@@ -37,6 +37,9 @@ class ThreadWorker:
         self._tasks.put((task, future))
         return future
 
+    def hurry(self) -> None:
+        self._caller.hurried = True
+
     def collect(self, finished: Future[Any]) -> Outcome:
         return finished.result()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine import recycling
 from raydata_stats.formats.compression import compression_of, decompressed
 from raydata_stats.formats.file import File
 
@@ -49,7 +50,7 @@ def appending_reader(
 def _append_from_stream(stream: Any, rest: np.ndarray, missing: int) -> np.ndarray:
     """Reads straight into the buffer, which saves copying the content once."""
     left = max(os.fstat(stream.fileno()).st_size - stream.tell(), READ_BYTES)  # a size may be out of date
-    data = np.empty(len(rest) + min(max(missing, _PLAIN_READ_BYTES), left), np.uint8)
+    data = recycling.empty(len(rest) + min(max(missing, _PLAIN_READ_BYTES), left))
     data[: len(rest)] = rest
     size = len(rest) + stream.readinto(data[len(rest) :])
     return data if size == len(data) else data[:size].copy()

@@ -32,7 +32,7 @@ class Pieces(Array):
     def __getattr__(self, name: str) -> Any:
         if name != "values":
             raise AttributeError(name)
-        self.values = np.concatenate(self._pieces, axis=None, dtype=self.dtype).reshape(self._shape)
+        self.values = self._gathered().joined().view(self.dtype).reshape(self._shape)
         self._pieces = [self.values]
         return self.values
 
@@ -46,8 +46,11 @@ class Pieces(Array):
         """Single rows go as one buffer. Larger pieces may lie in shared memory, and so go by themselves."""
         if max([piece.nbytes for piece in self._pieces]) >= _APART_BYTES:
             return self.__reduce__()
-        buffer = pickle.PickleBuffer(Gathered(self._pieces, math.prod(self._shape) * self.dtype.itemsize))
+        buffer = pickle.PickleBuffer(self._gathered())
         return Array, (Deferred(np.ndarray, self._shape, self.dtype, buffer), self.row_type)
+
+    def _gathered(self) -> Gathered:
+        return Gathered(self._pieces, math.prod(self._shape) * self.dtype.itemsize)
 
     @property
     def dtype(self) -> np.dtype:
