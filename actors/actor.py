@@ -15,6 +15,7 @@ from raydata_stats.actors.jobs import ActorTelemetry, Replies
 from raydata_stats.actors.leased_handle import LeasedHandle
 from raydata_stats.actors.memory_maps import keep_freed_memory
 from raydata_stats.actors.plan_serialization import DriverEnvironment
+from raydata_stats.actors.slabs import wait_for_forwarded
 from raydata_stats.actors.transport import Transport, socket_scope
 from raydata_stats.actors.unix_rpc import Endpoint, Server
 from raydata_stats.engine.chunk import Position
@@ -199,7 +200,10 @@ class PipelineActor:
         self._close_on_its_thread(lease)
         with self._busy:
             self._stream.close()
-            job, self._job, self._stream = self._job, None, _Stream(0, CancelToken())
+            self._stream = _Stream(0, CancelToken())
+        wait_for_forwarded()
+        with self._busy:
+            job, self._job = self._job, None
             sys.stdout.flush()
             fit = job is None or bool(job.close())
             del job

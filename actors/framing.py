@@ -116,7 +116,7 @@ class Connection:
 
     def _send_some(self, parts: list[Any], descriptors: list[Descriptor]) -> None:
         """Removes from both lists what the socket takes without waiting."""
-        flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+        flags = int(socket.MSG_DONTWAIT) | int(socket.MSG_NOSIGNAL)  # joining the enums is slow
         try:
             while parts:
                 rights = (

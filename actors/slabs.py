@@ -12,6 +12,7 @@ The first loan is then released after the second.
 import itertools
 import mmap
 import os
+import time
 import weakref
 from bisect import bisect_right
 from collections import deque
@@ -31,6 +32,7 @@ _MAX_IDLE_MAPS = 16
 _MIN_BUFFER_BYTES = 16 << 10
 _MIN_MESSAGE_BYTES = 128 << 10  # less is quicker through the socket
 _ALIGNMENT = 64
+_RETURN_SECONDS = 0.03
 
 
 class Offer(NamedTuple):
@@ -77,6 +79,7 @@ class _Borrowed(weakref.ref[np.ndarray]):
 
 _borrowed: dict[int, _Borrowed] = {}
 """On every open connection of this process, by address."""
+_lenders: "weakref.WeakSet[Lender]" = weakref.WeakSet()
 _spare_slabs = Spares[_Slab](2 * MAX_IDLE_SLABS)
 _spare_maps = Spares[tuple[bytes, MemoryMap]](_MAX_IDLE_MAPS)
 
@@ -99,6 +102,7 @@ class Lender:
         self._idle: deque[_Slab] = deque(maxlen=MAX_IDLE_SLABS)
         self._lent: dict[int, _Slab] = {}
         self._forwarded: dict[int, tuple[_Borrowed, np.ndarray]] = {}
+        _lenders.add(self)
 
     def lend(self, buffers: list[Any]) -> tuple[dict[int, Location], list[Offer], list[Descriptor]]:
         """Returns where buffers now lie, by their index, and the new loans with their slabs' descriptors."""
@@ -161,6 +165,14 @@ class Lender:
         self._forwarded.clear()
         self._lent.clear()
         self._idle.clear()
+
+
+def wait_for_forwarded() -> None:
+    """Before closing connections: gives slabs that were sent on a moment to come back, to be used again."""
+    deadline = time.monotonic() + _RETURN_SECONDS
+    with suppress(RuntimeError):  # a connection was made meanwhile
+        while any(lender._forwarded for lender in _lenders) and time.monotonic() < deadline:
+            time.sleep(0.001)
 
 
 def _in_borrowed_slabs(buffers: dict[int, Any]) -> list[tuple[_Borrowed, np.ndarray, dict[int, int]]]:

@@ -44,7 +44,7 @@ def other_device_in_use() -> bool:
     with suppress(Exception):  # another thread may be importing one
         if getattr(modules.get("jax._src.xla_bridge"), "_backends", False):
             return True
-        if not {"torch_xla", "cupy", "mlx.core"}.isdisjoint(modules):
+        if any(name in modules for name in ("torch_xla", "cupy", "mlx.core")):
             return True
         eager = modules.get("tensorflow.python.eager.context")
         if eager and getattr(context := eager.context_safe(), "_initialized", False) and context.num_gpus():

@@ -115,8 +115,7 @@ class Executor:
                 stats.capacity = self._settings.capacity(step)
                 users_code = step.node.runs_users_code and stats.workers != "actors"
                 ceiling = functools.partial(self._chunk_ceiling, step.qualified_name)
-                batch_size = step.batched_by if step.qualified_name == self._sender else 1
-                self._meters[step.qualified_name] = Meter(stats, ceiling, batch_size, users_code)
+                self._meters[step.qualified_name] = Meter(stats, ceiling, step.batched_by, users_code)
                 if self._sampled and not stats.prefetches:
                     self._meters[step.qualified_name].profile.start()
             return self._meters[step.qualified_name]

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.blocks.pieces import LARGE_BYTES
-from raydata_stats.engine.chunk import CHUNK_BYTES
+from raydata_stats.engine.chunk import CHUNK_BYTES, LARGE_CHUNK_BYTES
 from raydata_stats.engine.global_rng import DrawWatch
 from raydata_stats.engine.sampler import Profile, working
 from raydata_stats.engine.sizes import SizeCorrection, process_memory
+from raydata_stats.engine.values import LARGE_ELEMENT_BYTES
 from raydata_stats.stats import run_length
 from raydata_stats.stats.run_length import Numbers
 from raydata_stats.stats.telemetry import StageStats
@@ -83,10 +84,11 @@ class Meter:
         batch_size: int = 1,
         users_code: bool = True,
     ) -> None:
-        """`batch_size` is that of a batch in another process, which takes this stage's chunks."""
+        """`batch_size` is that of the next stage, if it makes batches."""
         self.stats = stats
         self.limit = 1
         """Elements in the next chunk."""
+        self.most_bytes = CHUNK_BYTES
         self.ends_with_batch = False
         """Whether the next chunk should have just `limit` elements, however large they are."""
         self._batch_size = batch_size
@@ -147,7 +149,8 @@ class Meter:
             self.stats.bytes_out += size
             self.stats.chunks += 1
             self._chunks += 1
-            self.limit = self.grown(self.limit, size / max(elements, 1), bool(boxed))
+            self.most_bytes = _bytes_for(each := size / max(elements, 1))
+            self.limit = self.grown(self.limit, each, bool(boxed), self.most_bytes)
 
     def end_with_batch(self, sent: int, element_bytes: float) -> None:
         """Lets the next chunk end where a batch does. One that lies in a single chunk is never copied."""
@@ -157,11 +160,13 @@ class Meter:
             and LARGE_BYTES <= element_bytes <= _LARGEST_BATCH_BYTES / size
         )
         if self.ends_with_batch:
-            self.limit = max(self.limit // size, 1) * size - sent % size
+            self.most_bytes = _LARGEST_BATCH_BYTES
+            batches = min(_bytes_for(size * element_bytes) // int(size * element_bytes), sent // size)
+            self.limit = min(max(batches, 1) * size - sent % size, self._ceiling(self._chunks, True))
 
-    def grown(self, limit: int, element_bytes: float, boxed: bool) -> int:
+    def grown(self, limit: int, element_bytes: float, boxed: bool, most_bytes: int = CHUNK_BYTES) -> int:
         """The size to follow a chunk or task of `limit` elements."""
-        fitting = int(CHUNK_BYTES / max(element_bytes, 1))
+        fitting = int(most_bytes / max(element_bytes, 1))
         return max(1, min(limit * GROWTH, self._ceiling(self._chunks, boxed), fitting))
 
     def read(self) -> StageStats:
@@ -190,6 +195,10 @@ class Meter:
             self.stats.memory = self.workers_memory if stats.workers == "actors" else process_memory()
         stats.memory = self.stats.memory
         return stats
+
+
+def _bytes_for(element_bytes: float) -> int:
+    return LARGE_CHUNK_BYTES if element_bytes >= LARGE_ELEMENT_BYTES else CHUNK_BYTES
 
 
 class Stopwatch:

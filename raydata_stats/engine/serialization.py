@@ -9,8 +9,8 @@ from raydata_stats.engine.chunk import Chunk, Part
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.gathered import Gathered, pickled
 from raydata_stats.engine.output import merged
-from raydata_stats.engine.pickling import Deferred
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.stats import ledger_bytes
 
 _SEPARATE_BYTES = 4 << 10  # larger arrays travel beside the pickle, uncopied
 
@@ -30,8 +30,7 @@ def serialize(chunk: Chunk, stage: str) -> SerializedChunk:
     """An element that cannot be pickled becomes a failure in its place."""
     parts = [each for part in chunk.parts for each in _packed(part, stage)]
     # The ledger is held for longer than the elements, and must not keep the memory that they came in alive.
-    ledger: Any = Deferred(pickle.loads, pickle.dumps(chunk.ledger, 5))
-    sent = Chunk(parts, ledger, chunk.before, chunk.skipped, chunk.after, chunk.ends)
+    sent = parts, ledger_bytes.to_bytes(chunk.ledger), chunk.before, chunk.skipped, chunk.after, chunk.ends
     data, buffers = pickled(sent, {Pieces: Pieces.reduced_for_sending}, _SEPARATE_BYTES)
     return SerializedChunk(
         [data if len(data) < 16 * _SEPARATE_BYTES else pickle.PickleBuffer(data), *buffers]
@@ -40,8 +39,8 @@ def serialize(chunk: Chunk, stage: str) -> SerializedChunk:
 
 def deserialize(serialized: SerializedChunk) -> Chunk:
     data, *buffers = [part.joined() if type(part) is Gathered else part for part in serialized.buffers]
-    chunk: Chunk = pickle.loads(data, buffers=buffers)
-    return chunk
+    parts, ledger, *rest = pickle.loads(data, buffers=buffers)
+    return Chunk(parts, ledger_bytes.from_bytes(ledger), *rest)
 
 
 def _packed(part: Part, stage: str) -> list[Part]:

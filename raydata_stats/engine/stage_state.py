@@ -67,8 +67,7 @@ class StageState:
 
     @property
     def chunk_is_due(self) -> bool:
-        meter, output = self.meter, self.output
-        full = output.count >= meter.limit or output.size >= CHUNK_BYTES * (5 if meter.ends_with_batch else 1)
+        full = self.output.count >= self.meter.limit or self.output.size >= self.meter.most_bytes
         return full or self.chunk_is_cut or time.perf_counter() > self.deadline
 
     def failure(self, error: Exception) -> Failure:

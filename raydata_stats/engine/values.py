@@ -18,6 +18,7 @@ from raydata_stats.tensors import SparseTensor
 
 _FIXED_SIZES = {bool: 1, int: 8, float: 8, complex: 16}
 _COMMON_LEAVES = frozenset({*_FIXED_SIZES, str, bytes, np.ndarray, type(None)})
+LARGE_ELEMENT_BYTES = 1 << 20
 _OWN_ROW_BYTES = 512
 _DEEPEST_ESTIMATE = 8  # levels; a value may even hold itself
 _NAMESPACE = "raydata_stats"
@@ -159,14 +160,18 @@ def read_only(array: np.ndarray) -> np.ndarray:
 
 
 def is_own(array: np.ndarray) -> bool:
-    """Whether a user may have it uncopied: it is writable, and most of the memory that it keeps alive."""
+    """Whether a user may have it uncopied: it is writable, and keeps little more memory alive than its own.
+
+    That is less than twice as much, or four times for the large elements that share a chunk.
+    """
     owner: Any = array
     kept = array.nbytes
     while isinstance(
         owner := owner.obj if type(owner) is memoryview else owner.base, np.ndarray | memoryview
     ):
         kept = max(kept, owner.nbytes)
-    return array.flags.writeable and array.flags.c_contiguous and 2 * array.nbytes > kept
+    most = array.nbytes * (4 if array.nbytes >= LARGE_ELEMENT_BYTES else 2)
+    return array.flags.writeable and array.flags.c_contiguous and kept < most
 
 
 def _deeper(depth: int) -> int:

@@ -64,7 +64,7 @@ class Array(Block):
         if values.ndim == 1:
             values = values.copy()
             return list(values if self.row_type == NUMPY else as_tensor(values, self.row_type))
-        rows = [values[0]] if len(values) == 1 and is_own(values) else own_rows(values)
+        rows = list(values) if len(values) and is_own(values[0]) else own_rows(values)
         return rows if self.row_type == NUMPY else [as_tensor(row, self.row_type) for row in rows]
 
     def picklable_rows(self) -> list[Any]:
