@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.blocks.pieces import LARGE_BYTES
-from raydata_stats.engine.chunk import CHUNK_BYTES, LARGE_CHUNK_BYTES
+from raydata_stats.engine.chunk import BATCH_CHUNK_SECONDS, CHUNK_BYTES, LARGE_CHUNK_BYTES
 from raydata_stats.engine.global_rng import DrawWatch
 from raydata_stats.engine.sampler import Profile, working
 from raydata_stats.engine.sizes import SizeCorrection, process_memory
@@ -152,17 +152,15 @@ class Meter:
             self.most_bytes = _bytes_for(each := size / max(elements, 1))
             self.limit = self.grown(self.limit, each, bool(boxed), self.most_bytes)
 
-    def end_with_batch(self, sent: int, element_bytes: float) -> None:
+    def end_with_batch(self, sent: int, element_bytes: float, element_seconds: float) -> None:
         """Lets the next chunk end where a batch does. One that lies in a single chunk is never copied."""
-        size = self._batch_size
-        self.ends_with_batch = (
-            1 < size <= self._ceiling(self._chunks, True)
-            and LARGE_BYTES <= element_bytes <= _LARGEST_BATCH_BYTES / size
-        )
+        size, ceiling = self._batch_size, self._ceiling(self._chunks, True)
+        self.ends_with_batch = size <= ceiling and LARGE_BYTES <= element_bytes <= _LARGEST_BATCH_BYTES / size
         if self.ends_with_batch:
-            self.most_bytes = _LARGEST_BATCH_BYTES
-            batches = min(_bytes_for(size * element_bytes) // int(size * element_bytes), sent // size)
-            self.limit = min(max(batches, 1) * size - sent % size, self._ceiling(self._chunks, True))
+            in_bytes = _bytes_for(size * element_bytes) / element_bytes
+            in_time = BATCH_CHUNK_SECONDS / 2 / max(element_seconds, 1e-9)
+            batches = max(int(min(in_bytes, in_time, sent, ceiling) / size), 1)
+            self.limit, self.most_bytes = batches * size - sent % size, _LARGEST_BATCH_BYTES
 
     def grown(self, limit: int, element_bytes: float, boxed: bool, most_bytes: int = CHUNK_BYTES) -> int:
         """The size to follow a chunk or task of `limit` elements."""

@@ -3,7 +3,15 @@
 import numpy as np
 
 from raydata_stats.engine.blocks import Block
-from raydata_stats.engine.chunk import CHUNK_SECONDS, END, Chunk, Position, Savepoint, sliced
+from raydata_stats.engine.chunk import (
+    BATCH_CHUNK_SECONDS,
+    CHUNK_SECONDS,
+    END,
+    Chunk,
+    Position,
+    Savepoint,
+    sliced,
+)
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.meter import BLOCKED, WORKING
 from raydata_stats.engine.node import Probe, Step
@@ -36,6 +44,7 @@ class Stage:
         self._operator = step.node.run(Context(state, epoch_context), saved)
         self._aborted: StreamAborted | None = None
         self._ended = False
+        self._began = 0.0  # the present pull
         self._sent = 0  # elements since the next stage began a batch
         self._unspent = 0.0  # own time that has not led to an output yet
 
@@ -47,7 +56,8 @@ class Stage:
         state = self._state
         state.token.check()
         state.may_wait, state.chunk_is_cut = wait, False
-        state.deadline = state.stopwatch.switch(WORKING) + CHUNK_SECONDS
+        self._began = state.stopwatch.switch(WORKING)
+        state.deadline = self._began + (BATCH_CHUNK_SECONDS if state.meter.ends_with_batch else CHUNK_SECONDS)
         try:
             self._run()
         except Cancelled:
@@ -123,7 +133,9 @@ class Stage:
         for part in chunk.parts:  # a failure ends the batch begun
             self._sent = self._sent + len(part) if isinstance(part, Block) else 0
         if state.step.batched_by > 1 and elements and blocks[0].boxed:
-            meter.end_with_batch(self._sent, size / elements)
+            meter.end_with_batch(
+                self._sent, size / elements, (state.stopwatch.since - self._began) / elements
+            )
 
     def _record(self, chunk: Chunk) -> None:
         """Adds the entries that the engine makes for every stage that asks for them."""
