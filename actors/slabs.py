@@ -137,12 +137,12 @@ class Lender:
         return len(self._lent) + len(self._forwarded) < MAX_LOANS
 
     def _slab(self, nbytes: int) -> _Slab | None:
-        """At most twice as large as needed. The one last used is likeliest to be in the processor's cache."""
+        """At most three times as large as needed. The last used is likeliest to be in the cache."""
         for slab in reversed(self._idle):
-            if nbytes <= slab.nbytes <= 2 * nbytes:
+            if nbytes <= slab.nbytes <= 3 * nbytes:
                 self._idle.remove(slab)
                 return slab
-        if spare := _spare_slabs.take(lambda slab: nbytes <= slab.nbytes <= 2 * nbytes):
+        if spare := _spare_slabs.take(lambda slab: nbytes <= slab.nbytes <= 3 * nbytes):
             return spare
         with suppress(OSError, AttributeError):  # no descriptor or memory is left, or there is no memfd
             return _Slab(nbytes + nbytes // 8)  # the next message may be a little larger

@@ -31,7 +31,6 @@ _REPLACEMENT_SECONDS = 30.0
 _SPLIT = 8
 _WORTH_SHARING = 0.005  # seconds
 _RESULT_CHUNKS = 1.9  # a task's results may be as large as this many chunks; `Caller.work` stops at two
-_RESULT_CHUNKS_IN_ALL = 3.8  # for one task of each worker, so that more workers hold little more memory
 _TASK_GROWTH = 4  # slower than a chunk's, since what a worker gives back has to be sent again
 
 
@@ -43,6 +42,11 @@ class Mapped(NamedTuple):
 
 
 _NOTHING = Mapped(EMPTY, EMPTY)
+
+
+def _result_chunks(workers: int) -> float:
+    """Beyond two, more workers get smaller tasks, so that together they hold no more memory."""
+    return _RESULT_CHUNKS if workers <= 2 else max(2 / workers, 0.25)
 
 
 def _failed(failure: Failure) -> Chunk:
@@ -276,7 +280,7 @@ class Mapper:
             self._memory[submission.worker] = outcome.memory
             count = len(submission.task.block)
             made = [part for part in outcome.results.parts if isinstance(part, Block)]
-            chunks = max(min(_RESULT_CHUNKS, _RESULT_CHUNKS_IN_ALL / meter.stats.parallelism), 0.25)
+            chunks = _result_chunks(meter.stats.parallelism)
             size = max(submission.task.block.nbytes, sum(block.nbytes for block in made) / chunks)
             self._call_seconds = max(outcome.usage.wall / count, 1e-9)
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall - outcome.usage.runnable, 1e-9))
