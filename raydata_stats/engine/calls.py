@@ -156,7 +156,7 @@ class Caller:
         began = Usage.now()
         working[threading.get_ident()] = profile
         try:
-            results = self.call(task, began.wall + 4 * CHUNK_SECONDS, 2 * CHUNK_BYTES)
+            results = self.call(task, began.wall + 4 * CHUNK_SECONDS, CHUNK_BYTES)
         finally:
             working.pop(threading.get_ident(), None)
         usage, warming, self._warming = Usage().plus(began, Usage.now()), self._warming, False

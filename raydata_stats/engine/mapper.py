@@ -30,7 +30,6 @@ _INPUT_POLL_SECONDS = 0.004
 _REPLACEMENT_SECONDS = 30.0
 _SPLIT = 8
 _WORTH_SHARING = 0.005  # seconds
-_RESULT_CHUNKS = 1.9  # a task's results may be as large as this many chunks; `Caller.work` stops at two
 _TASK_GROWTH = 4  # slower than a chunk's, since what a worker gives back has to be sent again
 
 
@@ -45,8 +44,11 @@ _NOTHING = Mapped(EMPTY, EMPTY)
 
 
 def _result_chunks(workers: int) -> float:
-    """Beyond two, more workers get smaller tasks, so that together they hold no more memory."""
-    return _RESULT_CHUNKS if workers <= 2 else max(2 / workers, 0.25)
+    """How much of a chunk a task's results should fill. `Caller.work` stops at a whole one.
+
+    Beyond two, more workers get smaller tasks, so that together they hold no more memory.
+    """
+    return 0.95 if workers <= 2 else max(1 / workers, 0.125)
 
 
 def _failed(failure: Failure) -> Chunk:

@@ -20,7 +20,7 @@ from raydata_stats.stats.telemetry import StageStats
 
 WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
 GROWTH = 16
-_LARGEST_BATCH_BYTES = 4 * CHUNK_BYTES
+_LARGEST_BATCH_BYTES = 2 * CHUNK_BYTES
 _TOO_SHORT_TO_READ = 3e-4  # seconds; reading takes two system calls, at which a thread may lose its core
 _MOST_LINES = 24
 _STACK_AFTER = 1.0  # seconds on one piece of work

@@ -13,7 +13,7 @@ from raydata_stats.formats.compression import compression_of, decompressed
 from raydata_stats.formats.file import File
 
 READ_BYTES = 1 << 19
-_PLAIN_READ_BYTES = 7 << 19  # from a local file: most batches lie in one buffer, and it still fits a chunk
+_PLAIN_READ_BYTES = 7 << 20  # from a local file: most batches lie in one buffer, and it still fits a chunk
 
 
 def read_bytes(file: File, compression_type: str | None, offset: int = 0) -> Generator[bytes, None, None]:
