@@ -217,6 +217,8 @@ class Caller:
             if not each and all(writable(result) is result for result in (results[0], results[-1])):
                 return
         for index, result in enumerate(results):
+            if type(result) is np.ndarray and result.flags.writeable:
+                continue
             try:
                 results[index] = writable(result)
             except InvalidArgumentError as error:

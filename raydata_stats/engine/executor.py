@@ -167,7 +167,7 @@ class Executor:
     def close(self, seconds: float) -> bool:
         """After cancelling, closes the edges and waits for the threads. Returns whether they all ended."""
         self.sample(False)
-        recycling.forget()
+        recycling.forget_soon()
         for edge in self.edges.values():
             edge.close()
         deadline = time.monotonic() + seconds

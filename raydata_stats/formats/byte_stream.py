@@ -41,19 +41,21 @@ def appending_reader(
     if file.is_local and not compression_of(file, compression_type):
         with file.open() as stream:
             stream.seek(offset)
-            yield partial(_append_from_stream, stream)
+            yield partial(_append_from_stream, stream, iter([READ_BYTES] if file.is_first else []))
     else:
         with closing(read_bytes(file, compression_type, offset)) as buffers:
             yield partial(_append_buffers, buffers)
 
 
-def _append_from_stream(stream: Any, rest: np.ndarray, missing: int) -> np.ndarray:
+def _append_from_stream(
+    stream: Any, first_sizes: Iterator[int], rest: np.ndarray, missing: int
+) -> np.ndarray:
     """Reads straight into the buffer, which saves copying the content once."""
     left = max(os.fstat(stream.fileno()).st_size - stream.tell(), READ_BYTES)  # a size may be out of date
-    data = recycling.empty(len(rest) + min(max(missing, _PLAIN_READ_BYTES), left))
+    data = recycling.empty(len(rest) + min(max(missing, next(first_sizes, _PLAIN_READ_BYTES)), left))
     data[: len(rest)] = rest
     size = len(rest) + stream.readinto(data[len(rest) :])
-    return data if size == len(data) else data[:size].copy()
+    return data[:size] if 2 * size > len(data) else data[:size].copy()
 
 
 def _append_buffers(buffers: Iterator[bytes], rest: np.ndarray, missing: int) -> np.ndarray:

@@ -16,9 +16,8 @@ from raydata_stats.engine.blocks import (
     Objects,
     RecordBatches,
     Records,
-    packed,
 )
-from raydata_stats.engine.blocks.pieces import LARGE_BYTES
+from raydata_stats.engine.blocks.pieces import LARGE_BYTES, end_to_end
 from raydata_stats.engine.mappings import rebuilt
 from raydata_stats.engine.values import are_ints, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
@@ -96,7 +95,8 @@ def warn_of_tensor_lists(value: Any, warn: Warn) -> None:
 def stack_block(block: Block, size: int, warn: Warn) -> Block | None:
     """What `stack` makes of each `size` elements, without making rows. None if that cannot be done."""
     if isinstance(block, Objects) and _are_large_arrays(block.rows()):
-        block = packed(block)  # which puts off the copy: sending them to another process makes it anyway
+        rows = block.rows()  # the copy is put off, since sending them to another process makes it anyway
+        block = end_to_end(rows, (len(rows), *rows[0].shape), NUMPY)
     if not isinstance(block, Columns | Array | Records):
         return None
     try:

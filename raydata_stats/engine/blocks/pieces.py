@@ -75,9 +75,12 @@ class Pieces(Array):
         row = math.prod(self._shape[1:])
         first, last, kept = start * row, stop * row, []
         for piece in self._pieces:
-            if max(first, 0) < min(last, piece.size):
+            size = piece.size
+            if first <= 0 < size <= last:
+                kept.append(piece)
+            elif first < size and last > 0 and first < last:
                 kept.append(piece.reshape(-1)[max(first, 0) : last])
-            first, last = first - piece.size, last - piece.size
+            first, last = first - size, last - size
         shape = (stop - start, *self._shape[1:])
         return end_to_end(kept or [np.empty(0, self.dtype)], shape, self.row_type)
 
