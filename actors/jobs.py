@@ -165,7 +165,7 @@ class WorkerJob:
         self.label = call.label
         self.storages = [call.storage]
         self.token = CancelToken()
-        self._caller = Caller(call, self.token, seeder=CallSeeder())
+        self._caller = Caller(call, self.token, CallSeeder())
         self._cpu = _CpuClock()
         self._reported = 0.0
         self._profile = Profile(call.is_users)

@@ -115,9 +115,10 @@ class Caller:
     """Makes one worker's calls."""
 
     def __init__(
-        self, call: CallSpec, token: CancelToken, run_length: int = 1, seeder: CallSeeder | None = None
+        self, call: CallSpec, token: CancelToken, draws: DrawWatch | CallSeeder, run_length: int = 1
     ) -> None:
-        """Only a caller that has its process to itself may have a `seeder`."""
+        """Only a caller that has its process to itself may seed the global generators. Others watch them."""
+        seeder = draws if isinstance(draws, CallSeeder) else None
         self.run_length = run_length
         self.hurried = False
         """Set by another thread, to end the present run of calls."""
@@ -126,8 +127,7 @@ class Caller:
         self._token = token
         self._function = call.function if call.storage is None else None
         self._warming = True
-        self._draws = DrawWatch()
-        self._watches_draws = call.is_users and not seeder
+        self._watch = draws if isinstance(draws, DrawWatch) and call.is_users else None
         self._bulk = BulkCalls(call.function, seeder) if call.in_bulk else None
 
     def prepare(self) -> float:
@@ -152,7 +152,6 @@ class Caller:
         if self._seeder and task.global_key:
             self._seeder.begin(task.global_key, task.first)
         startup = self.prepare()
-        generators = self._draws.before() if task.sampled and self._watches_draws else None
         began = Usage.now()
         working[threading.get_ident()] = profile
         try:
@@ -160,12 +159,18 @@ class Caller:
         finally:
             working.pop(threading.get_ident(), None)
         usage, warming, self._warming = Usage().plus(began, Usage.now()), self._warming, False
-        self._draws.after(generators)
-        draws = self._draws.seen or bool(self._seeder and self._seeder.has_drawn)
-        return Outcome(results, usage, startup, warming, draws=draws)
+        return Outcome(results, usage, startup, warming, draws=bool(self._seeder and self._seeder.has_drawn))
 
     def call(self, task: Task, deadline: float = math.inf, room: float = math.inf) -> Chunk:
         """A result for each item, or for as many of the first as fit before `deadline`, in `room` bytes."""
+        if self._watch is None or not task.sampled:
+            return self._results(task, deadline, room)
+        generators = self._watch.before()
+        results = self._results(task, deadline, room)
+        self._watch.after(generators)
+        return results
+
+    def _results(self, task: Task, deadline: float, room: float) -> Chunk:
         if self._bulk is not None and task.replay_plan is None:
             if made := self._bulk.results(task.block, task.first, deadline, room, self._token.check):
                 return made

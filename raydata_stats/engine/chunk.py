@@ -9,11 +9,7 @@ from raydata_stats.engine.failure import Failure
 from raydata_stats.stats.ledger import Ledger
 
 CHUNK_SECONDS = 0.05
-BATCH_CHUNK_SECONDS = 0.15
-"""For a chunk that is to end with a batch. The next stage can do nothing with less."""
 CHUNK_BYTES = 8 << 20
-LARGE_CHUNK_BYTES = 12 << 20
-"""For large elements, such as batches of images, which would otherwise each bear the cost of a chunk."""
 CHUNK_ELEMENTS = 65_536
 INNER_CHUNK_ELEMENTS = 8192
 """For Python objects that stay in their process, which are quicker while they fit the processor's cache."""

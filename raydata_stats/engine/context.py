@@ -174,9 +174,8 @@ class Context(Emitter):
 
     def fitted(self, made: Part) -> Iterator[Part]:
         """`made`, in slices if the chunk should end inside it. Output each, and yield."""
-        while (
-            self._state.meter.ends_with_batch and isinstance(made, Block) and len(made) > (room := self.room)
-        ):
+        exact = self._state.meter.chunk_size.ends_with_batch
+        while exact and isinstance(made, Block) and len(made) > (room := self.room):
             yield made.slice(0, room)
             made = made.slice(room, len(made))
         yield made
@@ -212,7 +211,7 @@ class Context(Emitter):
     def caller(self, function: Callable[..., Any]) -> Callable[[Block], Results]:
         """Calls `function` in this thread, on as many of a block's elements as the chunk has time for."""
         caller = self._state.caller(CallSpec(function, self.step.label, self.step.scope))
-        return lambda block: self._state.call(caller, Task(block))
+        return lambda block: self._state.call(caller, Task(block, sampled=self._state.meter.profile.is_on))
 
     def call_again(self, call: CallSpec, block: Block) -> Results:
         """For resuming: repeats calls that have been counted before."""

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from raydata_stats.engine import recycling
 from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, INNER_CHUNK_ELEMENTS, Position
+from raydata_stats.engine.chunk_size import ChunkSize
 from raydata_stats.engine.meter import Meter
 from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.stage import Stage
@@ -115,7 +116,8 @@ class Executor:
                 stats.capacity = self._settings.capacity(step)
                 users_code = step.node.runs_users_code and stats.workers != "actors"
                 ceiling = functools.partial(self._chunk_ceiling, step.qualified_name)
-                self._meters[step.qualified_name] = Meter(stats, ceiling, step.batched_by, users_code)
+                chunk_size = ChunkSize(ceiling, step.qualified_name == self._sender, step.batched_by)
+                self._meters[step.qualified_name] = Meter(stats, chunk_size, users_code)
                 if self._sampled and not stats.prefetches:
                     self._meters[step.qualified_name].profile.start()
             return self._meters[step.qualified_name]

@@ -21,6 +21,7 @@ from raydata_stats.engine.workers import Worker, WorkerLost
 from raydata_stats.errors import StageDiedError
 from raydata_stats.limits import MAX_TRIES
 from raydata_stats.stats.ledger import Key, Ledger, Series
+from raydata_stats.stats.telemetry import StageStats
 
 TASKS_IN_FLIGHT = 2
 """Per worker: one being done and one behind it, so that no worker waits for the stage."""
@@ -43,12 +44,14 @@ class Mapped(NamedTuple):
 _NOTHING = Mapped(EMPTY, EMPTY)
 
 
-def _result_chunks(workers: int) -> float:
+def _result_chunks(stats: StageStats) -> float:
     """How much of a chunk a task's results should fill. `Caller.work` stops at a whole one.
 
-    Beyond two, more workers get smaller tasks, so that together they hold no more memory.
+    A task costs more on an actor. Beyond two workers, tasks shrink so that all hold no more memory.
     """
-    return 0.95 if workers <= 2 else max(1 / workers, 0.125)
+    if stats.workers == "actors" and stats.parallelism <= 2:
+        return 0.95
+    return min(max(1 / stats.parallelism, 0.125), 0.5)
 
 
 def _failed(failure: Failure) -> Chunk:
@@ -226,8 +229,9 @@ class Mapper:
 
     def _share_out(self, workers: int) -> None:
         """A worker is idle at the input's end. Those with much left to do give it back, to be divided."""
-        for submission in self._queue:
-            if submission.worker and not submission.done and not submission.hurried:
+        running = {each.worker: each for each in reversed(self._queue) if not each.done}
+        for submission in running.values():
+            if submission.worker and not submission.hurried:
                 count, spent = len(submission.task.block), time.perf_counter() - submission.started
                 if (left := count - spent / self._call_seconds) * self._call_seconds > _WORTH_SHARING:
                     submission.hurried, submission.most = True, math.ceil(left / workers)
@@ -282,11 +286,13 @@ class Mapper:
             self._memory[submission.worker] = outcome.memory
             count = len(submission.task.block)
             made = [part for part in outcome.results.parts if isinstance(part, Block)]
-            chunks = _result_chunks(meter.stats.parallelism)
+            chunks = _result_chunks(meter.stats)
             size = max(submission.task.block.nbytes, sum(block.nbytes for block in made) / chunks)
             self._call_seconds = max(outcome.usage.wall / count, 1e-9)
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall - outcome.usage.runnable, 1e-9))
-            grown = min(meter.grown(self._task_size, size / count, True), _TASK_GROWTH * self._task_size)
+            grown = min(
+                meter.chunk_size.grown(self._task_size, size / count, True), _TASK_GROWTH * self._task_size
+            )
             self._task_size = max(1, min(grown, in_time, self._most or in_time))
 
     def _redo(self, suspect: "_Submission") -> None:

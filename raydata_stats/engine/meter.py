@@ -4,23 +4,18 @@ import copy
 import os
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from raydata_stats.engine.blocks import Block
-from raydata_stats.engine.blocks.pieces import LARGE_BYTES
-from raydata_stats.engine.chunk import BATCH_CHUNK_SECONDS, CHUNK_BYTES, LARGE_CHUNK_BYTES
+from raydata_stats.engine.chunk_size import ChunkSize
 from raydata_stats.engine.global_rng import DrawWatch
 from raydata_stats.engine.sampler import Profile, working
 from raydata_stats.engine.sizes import SizeCorrection, process_memory
-from raydata_stats.engine.values import LARGE_ELEMENT_BYTES
 from raydata_stats.stats import run_length
 from raydata_stats.stats.run_length import Numbers
 from raydata_stats.stats.telemetry import StageStats
 
 WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
-GROWTH = 16
-_LARGEST_BATCH_BYTES = 2 * CHUNK_BYTES
 _TOO_SHORT_TO_READ = 3e-4  # seconds; reading takes two system calls, at which a thread may lose its core
 _MOST_LINES = 24
 _STACK_AFTER = 1.0  # seconds on one piece of work
@@ -77,21 +72,9 @@ class Usage:
 class Meter:
     """The telemetry and the chunk size of one stage, shared by all its passes in a run."""
 
-    def __init__(
-        self,
-        stats: StageStats,
-        ceiling: Callable[[int, bool], int],
-        batch_size: int = 1,
-        users_code: bool = True,
-    ) -> None:
-        """`batch_size` is that of the next stage, if it makes batches."""
+    def __init__(self, stats: StageStats, chunk_size: ChunkSize, users_code: bool) -> None:
         self.stats = stats
-        self.limit = 1
-        """Elements in the next chunk."""
-        self.most_bytes = CHUNK_BYTES
-        self.ends_with_batch = False
-        """Whether the next chunk should have just `limit` elements, however large they are."""
-        self._batch_size = batch_size
+        self.chunk_size = chunk_size
         self.run_length = 1
         """Calls between two readings of the clock."""
         self.calls_function = False
@@ -99,11 +82,9 @@ class Meter:
         self.profile = Profile(users_code)
         self.draws = DrawWatch()
         self.workers_memory = 0
-        self._ceiling = ceiling
         self._sizes = SizeCorrection()
         self._boxed_bytes = 0
         self.profile.add(stats.lines)
-        self._chunks = 0
         self._times: list[Numbers] = []
         self._lock = threading.Lock()
 
@@ -137,9 +118,8 @@ class Meter:
         if not warming:
             self.count_times(calls)
 
-    def count_chunk(self, blocks: list[Block], errors: int, size: int | None = None) -> None:
+    def count_chunk(self, blocks: list[Block], errors: int, size: int) -> None:
         elements, boxed = sum(map(len, blocks)), [block for block in blocks if block.boxed]
-        size = sum(block.nbytes for block in blocks) if size is None else size
         if boxed and self.profile.is_on:
             self._sizes.sample(boxed[0])
             self._boxed_bytes += size if len(boxed) == len(blocks) else sum(block.nbytes for block in boxed)
@@ -148,24 +128,6 @@ class Meter:
             self.stats.errors += errors
             self.stats.bytes_out += size
             self.stats.chunks += 1
-            self._chunks += 1
-            self.most_bytes = _bytes_for(each := size / max(elements, 1))
-            self.limit = self.grown(self.limit, each, bool(boxed), self.most_bytes)
-
-    def end_with_batch(self, sent: int, element_bytes: float, element_seconds: float) -> None:
-        """Lets the next chunk end where a batch does. One that lies in a single chunk is never copied."""
-        size, ceiling = self._batch_size, self._ceiling(self._chunks, True)
-        self.ends_with_batch = size <= ceiling and LARGE_BYTES <= element_bytes <= _LARGEST_BATCH_BYTES / size
-        if self.ends_with_batch:
-            in_bytes = _bytes_for(size * element_bytes) / element_bytes
-            in_time = BATCH_CHUNK_SECONDS / 2 / max(element_seconds, 1e-9)
-            batches = max(int(min(in_bytes, in_time, sent, ceiling) / size), 1)
-            self.limit, self.most_bytes = batches * size - sent % size, _LARGEST_BATCH_BYTES
-
-    def grown(self, limit: int, element_bytes: float, boxed: bool, most_bytes: int = CHUNK_BYTES) -> int:
-        """The size to follow a chunk or task of `limit` elements."""
-        fitting = int(most_bytes / max(element_bytes, 1))
-        return max(1, min(limit * GROWTH, self._ceiling(self._chunks, boxed), fitting))
 
     def read(self) -> StageStats:
         """A copy that includes what is going on now."""
@@ -193,10 +155,6 @@ class Meter:
             self.stats.memory = self.workers_memory if stats.workers == "actors" else process_memory()
         stats.memory = self.stats.memory
         return stats
-
-
-def _bytes_for(element_bytes: float) -> int:
-    return LARGE_CHUNK_BYTES if element_bytes >= LARGE_ELEMENT_BYTES else CHUNK_BYTES
 
 
 class Stopwatch:

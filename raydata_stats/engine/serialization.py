@@ -38,9 +38,10 @@ def serialize(chunk: Chunk, stage: str) -> SerializedChunk:
 
 
 def deserialize(serialized: SerializedChunk) -> Chunk:
-    data, *buffers = [part.joined() if type(part) is Gathered else part for part in serialized.buffers]
-    parts, ledger, *rest = pickle.loads(data, buffers=buffers)
-    return Chunk(parts, ledger_bytes.from_bytes(ledger), *rest)
+    data, *rest = serialized.buffers
+    buffers = [part.joined() if type(part) is Gathered else part for part in rest]
+    parts, ledger, *others = pickle.loads(data, buffers=buffers)
+    return Chunk(parts, ledger_bytes.from_bytes(ledger), *others)
 
 
 def _packed(part: Part, stage: str) -> list[Part]:

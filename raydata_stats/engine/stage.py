@@ -4,8 +4,6 @@ import numpy as np
 
 from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.chunk import (
-    BATCH_CHUNK_SECONDS,
-    CHUNK_SECONDS,
     END,
     Chunk,
     Position,
@@ -45,7 +43,7 @@ class Stage:
         self._aborted: StreamAborted | None = None
         self._ended = False
         self._began = 0.0  # the present pull
-        self._sent = 0  # elements since the next stage began a batch
+        self._made = -self._skip  # elements since the next stage began a batch
         self._unspent = 0.0  # own time that has not led to an output yet
 
     def pull(self, wait: bool) -> Chunk:
@@ -57,7 +55,7 @@ class Stage:
         state.token.check()
         state.may_wait, state.chunk_is_cut = wait, False
         self._began = state.stopwatch.switch(WORKING)
-        state.deadline = self._began + (BATCH_CHUNK_SECONDS if state.meter.ends_with_batch else CHUNK_SECONDS)
+        state.deadline = self._began + state.meter.chunk_size.seconds
         try:
             self._run()
         except Cancelled:
@@ -130,12 +128,11 @@ class Stage:
             meter.count_times(constant(share, elements))
         errors = len(chunk) - elements - chunk.ends
         meter.count_chunk(blocks, errors, size)
-        for part in chunk.parts:  # a failure ends the batch begun
-            self._sent = self._sent + len(part) if isinstance(part, Block) else 0
-        if state.step.batched_by > 1 and elements and blocks[0].boxed:
-            meter.end_with_batch(
-                self._sent, size / elements, (state.stopwatch.since - self._began) / elements
-            )
+        for part in chunk.parts:  # a failure takes the place of the batch begun
+            self._made = self._made + len(part) if isinstance(part, Block) else 0
+        count, seconds = max(elements, 1), state.stopwatch.since - self._began
+        boxed = any([block.boxed for block in blocks])
+        meter.chunk_size.follow(size / count, seconds / count, boxed, self._made)
 
     def _record(self, chunk: Chunk) -> None:
         """Adds the entries that the engine makes for every stage that asks for them."""

@@ -63,11 +63,12 @@ class StageState:
 
     @property
     def room(self) -> int:
-        return max(self.meter.limit - self.output.count, 1)
+        return max(self.meter.chunk_size.elements - self.output.count, 1)
 
     @property
     def chunk_is_due(self) -> bool:
-        full = self.output.count >= self.meter.limit or self.output.size >= self.meter.most_bytes
+        size = self.meter.chunk_size
+        full = self.output.count >= size.elements or self.output.size >= size.nbytes
         return full or self.chunk_is_cut or time.perf_counter() > self.deadline
 
     def failure(self, error: Exception) -> Failure:
@@ -106,13 +107,11 @@ class StageState:
         return chunk
 
     def caller(self, call: CallSpec) -> Caller:
-        return Caller(call, self.token, self.meter.run_length)
+        return Caller(call, self.token, self.meter.draws, self.meter.run_length)
 
     def call(self, caller: Caller, task: Task) -> Chunk:
         """Calls in this thread, for as many of the elements as the chunk has time and room for."""
-        generators = self.meter.draws.before() if self.meter.profile.is_on else None
         results = caller.call(task, self.deadline, CHUNK_BYTES)
-        self.meter.draws.after(generators)
         self.meter.run_length = caller.run_length
         self.call_times.append(results.ledger.cost)
         return results

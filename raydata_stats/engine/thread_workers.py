@@ -53,13 +53,13 @@ class ThreadWorkerPool:
     ) -> None:
         self._call = call
         self._token = CancelToken(token)
-        self._stats, self._profile = meter.stats, meter.profile
+        self._stats, self._profile, self._draws = meter.stats, meter.profile, meter.draws
         self._start = start
         self._workers: list[ThreadWorker] = []
 
     def workers(self) -> Sequence[Worker]:
         while len(self._workers) < self._stats.parallelism:
-            self._workers.append(ThreadWorker(Caller(self._call, self._token), self._profile))
+            self._workers.append(ThreadWorker(Caller(self._call, self._token, self._draws), self._profile))
             self._start(self._workers[-1].thread)
         return self._workers[: self._stats.parallelism]
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from raydata_stats.aggregation.protocol import to_text
 from raydata_stats.engine.blocks import Objects
+from raydata_stats.engine.chunk_size import ChunkSize
 from raydata_stats.engine.meter import BLOCKED, WORKING, Meter, Stopwatch
 from raydata_stats.engine.sampler import share_samples
 from raydata_stats.stats.run_length import constant
@@ -25,7 +26,9 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 class FetchMeter:
     def __init__(self) -> None:
-        self._meters = [Meter(StageStats(name), lambda *_: 1) for name in (FETCH, COLLATE)]
+        self._meters = [
+            Meter(StageStats(name), ChunkSize(lambda *_: 1, False, 1), True) for name in (FETCH, COLLATE)
+        ]
         self._stopwatches = list(map(Stopwatch, self._meters))
         for meter in self._meters:
             meter.profile.start()

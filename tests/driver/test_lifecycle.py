@@ -24,8 +24,8 @@ from raydata_stats.actors.jobs import StageJob
 from raydata_stats.actors.plan_serialization import DriverEnvironment, PlanSerializer
 from raydata_stats.actors.pool import POOL, ActorRequest
 from raydata_stats.engine.chunk import START
+from raydata_stats.engine.chunk_size import GROWTH
 from raydata_stats.engine.executor import Settings
-from raydata_stats.engine.meter import GROWTH
 from raydata_stats.engine.serialization import deserialize
 from raydata_stats.engine.stream import EpochContext, StreamAborted
 from raydata_stats.plan.steps import compile_inner, compile_plan

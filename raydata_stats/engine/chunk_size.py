@@ -1,0 +1,61 @@
+"""How large a stage's next chunk is to be.
+
+Each chunk costs every process that it passes about a millisecond, so large ones are cheaper. Small ones come
+sooner and take less memory.
+"""
+
+from collections.abc import Callable
+
+from raydata_stats.engine.blocks.pieces import LARGE_BYTES
+from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS
+from raydata_stats.engine.values import LARGE_ELEMENT_BYTES
+
+GROWTH = 16
+_SENT_BYTES, _KEPT_BYTES = 12 << 20, 20 << 20
+"""For large elements, such as batches of images: in a chunk for another process, and in one that stays."""
+_BATCH_SECONDS = 0.2  # for a chunk that is to end with a batch, since the next stage can do nothing with less
+
+
+class ChunkSize:
+    def __init__(self, ceiling: Callable[[int, bool], int], is_sent: bool, batch_size: int) -> None:
+        """`ceiling(chunks so far, boxed)` bounds the elements. `batch_size` is the next stage's, or 1."""
+        self.elements, self.nbytes, self.seconds = 1, CHUNK_BYTES, CHUNK_SECONDS
+        """The chunk is due once it has reached any of these."""
+        self.ends_with_batch = False
+        """Whether it should have no more than `elements`, either."""
+        self._ceiling = ceiling
+        self._large_bytes = _SENT_BYTES if is_sent else _KEPT_BYTES
+        self._batch_size = batch_size
+        self._chunks = 0
+
+    def follow(self, element_bytes: float, element_seconds: float, boxed: bool, made: int) -> None:
+        """After a chunk of such elements. `made` have gone out since the next stage began a batch.
+
+        Large arrays from a function are cut where a batch ends. One that lies in a single chunk is copied
+        together only once, however many processes it passes.
+        """
+        self._chunks += 1
+        size, ceiling = self._batch_size, self._ceiling(self._chunks, boxed)
+        self.ends_with_batch = (
+            boxed and 1 < size <= ceiling and LARGE_BYTES <= element_bytes <= _KEPT_BYTES / size
+        )
+        if self.ends_with_batch:
+            in_bytes = self._bytes_for(size * element_bytes) / element_bytes
+            in_time = _BATCH_SECONDS / 2 / max(element_seconds, 1e-9)
+            batches = max(int(min(in_bytes, in_time, made, ceiling) / size), 1)
+            self.elements, self.nbytes, self.seconds = (
+                batches * size - made % size,
+                _KEPT_BYTES,
+                _BATCH_SECONDS,
+            )
+        else:
+            self.nbytes, self.seconds = self._bytes_for(element_bytes), CHUNK_SECONDS
+            self.elements = self.grown(self.elements, element_bytes, boxed, self.nbytes)
+
+    def grown(self, elements: int, element_bytes: float, boxed: bool, nbytes: int = CHUNK_BYTES) -> int:
+        """The size to follow a chunk or a task of so many elements."""
+        fitting = int(nbytes / max(element_bytes, 1))
+        return max(1, min(elements * GROWTH, self._ceiling(self._chunks, boxed), fitting))
+
+    def _bytes_for(self, element_bytes: float) -> int:
+        return self._large_bytes if element_bytes >= LARGE_ELEMENT_BYTES else CHUNK_BYTES
