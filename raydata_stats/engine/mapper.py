@@ -21,7 +21,6 @@ from raydata_stats.engine.workers import Worker, WorkerLost
 from raydata_stats.errors import StageDiedError
 from raydata_stats.limits import MAX_TRIES
 from raydata_stats.stats.ledger import Key, Ledger, Series
-from raydata_stats.stats.telemetry import StageStats
 
 TASKS_IN_FLIGHT = 2
 """Per worker: one being done and one behind it, so that no worker waits for the stage."""
@@ -44,14 +43,12 @@ class Mapped(NamedTuple):
 _NOTHING = Mapped(EMPTY, EMPTY)
 
 
-def _result_chunks(stats: StageStats) -> float:
+def _result_chunks(workers: int) -> float:
     """How much of a chunk a task's results should fill. `Caller.work` stops at a whole one.
 
-    A task costs more on an actor. Beyond two workers, tasks shrink so that all hold no more memory.
+    Beyond two, more workers get smaller tasks, so that together they hold no more memory.
     """
-    if stats.workers == "actors" and stats.parallelism <= 2:
-        return 0.95
-    return min(max(1 / stats.parallelism, 0.125), 0.5)
+    return 0.95 if workers <= 2 else max(1 / workers, 0.125)
 
 
 def _failed(failure: Failure) -> Chunk:
@@ -286,7 +283,7 @@ class Mapper:
             self._memory[submission.worker] = outcome.memory
             count = len(submission.task.block)
             made = [part for part in outcome.results.parts if isinstance(part, Block)]
-            chunks = _result_chunks(meter.stats)
+            chunks = _result_chunks(meter.stats.parallelism)
             size = max(submission.task.block.nbytes, sum(block.nbytes for block in made) / chunks)
             self._call_seconds = max(outcome.usage.wall / count, 1e-9)
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall - outcome.usage.runnable, 1e-9))

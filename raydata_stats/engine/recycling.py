@@ -13,7 +13,7 @@ from contextlib import suppress
 import numpy as np
 
 _SIZES = range(1 << 20, 32 << 20)
-_MOST_UNUSED = 8
+_MOST_UNUSED = 12
 _KEPT_SECONDS = 2.0  # after a run, in case another follows
 
 _unused: deque[np.ndarray] = deque(maxlen=_MOST_UNUSED)  # it needs no lock, so a finalizer may add to it
