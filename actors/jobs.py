@@ -9,6 +9,7 @@ from raydata_stats.actors.cluster import machine_name
 from raydata_stats.actors.edge import ActorEdge, PullReply, Upstream
 from raydata_stats.actors.leased_handle import LeasedHandle
 from raydata_stats.actors.plan_serialization import SerializedValue
+from raydata_stats.engine import recycling
 from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.calls import Caller, CallSpec, Outcome, Task
 from raydata_stats.engine.chunk import Chunk, Position
@@ -168,7 +169,7 @@ class WorkerJob:
         self._caller = Caller(call, self.token, CallSeeder())
         self._cpu = _CpuClock()
         self._reported = 0.0
-        self._profile = Profile(call.is_users)
+        self._profile = Profile(call.users_code)
         self._since = self._memory_due = 0.0
         self._memory = 0
 
@@ -200,4 +201,5 @@ class WorkerJob:
     def close(self) -> bool:
         self._profile.stop()
         self._caller.close()
+        recycling.forget_soon()
         return True

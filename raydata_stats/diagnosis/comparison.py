@@ -17,6 +17,7 @@ _MOST_PARTS, _FEWEST_PARTS = 10, 4
 _LEAST_NOISE = 0.03  # two runs differ by this much however steady each is
 _STANDARD_ERRORS = 2.5  # for about 97 cases in 100, given so few parts
 _NOTABLE = 0.03  # of the work, for a hotspot to be shown
+_SEEN_SECONDS = 0.15  # and it must have been seen for a few samples, since one or two can fall anywhere
 
 
 class Pair(NamedTuple):
@@ -71,15 +72,12 @@ class Comparison:
     @property
     def hotspots(self) -> list[Pair]:
         """The same for lines, those that changed most first."""
-        before, after = _line_times(self.before), _line_times(self.after)
-        work = [
-            sum(seconds for _, seconds in _stage_times(each).values()) for each in (self.before, self.after)
-        ]
-        pairs = [
-            pair
-            for pair in _paired(before, after)
-            if (pair.before or 0) > _NOTABLE * work[0] or (pair.after or 0) > _NOTABLE * work[1]
-        ]
+        notable = _notable_lines(self.before) | _notable_lines(self.after)
+        before, after = (
+            {key: line for key, line in _line_times(each).items() if key in notable}
+            for each in (self.before, self.after)
+        )
+        pairs = _paired(before, after)
         return sorted(pairs, key=lambda pair: -abs((pair.after or 0) - (pair.before or 0)))
 
 
@@ -133,11 +131,17 @@ def _stage_times(verdict: Verdict) -> Times:
     return times
 
 
-def _line_times(verdict: Verdict) -> Times:
+def _notable_lines(verdict: Verdict) -> set[object]:
+    work = sum(seconds for _, seconds in _stage_times(verdict).values())
+    lines = _line_times(verdict, _SEEN_SECONDS)
+    return {key for key, (_, seconds) in lines.items() if seconds > _NOTABLE * work}
+
+
+def _line_times(verdict: Verdict, seen_for: float = 0.0) -> Times:
     """An edit moves lines, so they are known by their function and their call."""
     times: Times = {}
     for name, load in verdict.model.loads.items():
-        for spot in hotspots(load.stage):
+        for spot in (each for each in hotspots(load.stage) if each.share * load.stage.sampled >= seen_for):
             shown = f"{spot.function} at {spot.location}" + (f", in {spot.call}" if spot.call else "")
             shown, seconds = times.get((spot.function, spot.call), (shown, 0.0))
             times[spot.function, spot.call] = (

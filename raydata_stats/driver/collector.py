@@ -73,7 +73,7 @@ class StatsCollector:
                 for key, (values, _) in ledger.series.items()
                 if key.kind in STATISTICS and (key.scope or self._default)
             ]
-            size = sum([getattr(values, "size", 0) + _SMALL for _, values in entries])
+            size = sum([len(getattr(values, "firsts", values)) + _SMALL for _, values in entries])
             if first == self.items:  # signal handlers run only at calls and loops, so this is all or nothing
                 self.items += ledger.items
                 self.clock.delivered += delivered

@@ -97,15 +97,15 @@ class CallSpec:
     """Where idle instances wait, if `function` is a class to build."""
     reads_records: bool = False
     """Whether `function` takes a batch of records as the `Records` block that holds them."""
-    is_users: bool = True
-    """False for this package's own, which needs no seeding, and few samples."""
+    users_code: bool = True
+    """False for a function of this package, which needs no seeding, and few samples."""
     spreads: bool = True
     """Whether a tuple's parts are separate arguments."""
     in_bulk: bool = False
     """Whether `function.many(elements)` gives a block of the results of many calls, or None if it cannot."""
 
-    goes_on: Callable[[Any], bool] | None = None
-    """Is shown each result at once. A run of calls ends with the first for which it is false."""
+    after_call: Callable[[Any], bool] | None = None
+    """Is given each result before the next call, and returns whether to go on. Its time is no call's."""
 
     def arguments(self, block: Block) -> list[Any]:
         return block.unopened() if self.reads_records and isinstance(block, RecordBatches) else block.rows()
@@ -127,7 +127,7 @@ class Caller:
         self._token = token
         self._function = call.function if call.storage is None else None
         self._warming = True
-        self._watch = draws if isinstance(draws, DrawWatch) and call.is_users else None
+        self._watch = draws if isinstance(draws, DrawWatch) and call.users_code else None
         self._bulk = BulkCalls(call.function, seeder) if call.in_bulk else None
 
     def prepare(self) -> float:
@@ -178,8 +178,8 @@ class Caller:
         results, breaks, total = list[Any](), list[int](), len(task.block)
         outputs, extend = self._outputs(task), results.extend
         clock, check = time.perf_counter, self._token.check
-        goes_on = self._call.goes_on
-        length, done = 1 if goes_on else self.run_length, 0
+        after_call = self._call.after_call
+        length, done = 1 if after_call else self.run_length, 0
         ends, times = list[int](), list[float]()
         began = then = clock()
         with Recorder(results) as recorder:
@@ -201,8 +201,8 @@ class Caller:
                 else:
                     length = 1 if each > _SLOW_CALL else max(length // 2, 1)
                     check()
-                if goes_on is not None:
-                    if not goes_on(results[-1]):
+                if after_call is not None:
+                    if not after_call(results[-1]):
                         break
                     length, then = 1, clock()
                 elif each > _SLOW_CALL and (room := room - estimated_size(results[-1])) <= 0:
@@ -213,7 +213,7 @@ class Caller:
         cost = RunLength(times, ends)
         ledger = Ledger(cost if len(ends) == 1 or done >= 8 * len(ends) else as_array(cost))
         recorder.write(ledger, self._call.scope)
-        self._make_writable(results, breaks, then - began > _WORTH_CHECKING * done and not goes_on)
+        self._make_writable(results, breaks, then - began > _WORTH_CHECKING * done and not after_call)
         return Chunk(as_parts(results, breaks), ledger)
 
     def _make_writable(self, results: list[Any], breaks: list[int], each: bool) -> None:

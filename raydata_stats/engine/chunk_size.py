@@ -4,15 +4,17 @@ Each chunk costs every process that it passes about a millisecond, so large ones
 sooner and take less memory.
 """
 
+import math
 from collections.abc import Callable
 
 from raydata_stats.engine.blocks.pieces import LARGE_BYTES
 from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS
-from raydata_stats.engine.values import LARGE_ELEMENT_BYTES
 
 GROWTH = 16
+_LARGE_ELEMENTS = 4
+"""A chunk may outgrow `CHUNK_BYTES` to hold so many large elements, such as batches of images..."""
 _SENT_BYTES, _KEPT_BYTES = 12 << 20, 20 << 20
-"""For large elements, such as batches of images: in a chunk for another process, and in one that stays."""
+"""...but not these, which are for one that goes to another process and for one that stays."""
 _BATCH_SECONDS = 0.2  # for a chunk that is to end with a batch, since the next stage can do nothing with less
 
 
@@ -29,7 +31,7 @@ class ChunkSize:
         self._chunks = 0
 
     def follow(self, element_bytes: float, element_seconds: float, boxed: bool, made: int) -> None:
-        """After a chunk of such elements. `made` have gone out since the next stage began a batch.
+        """After a chunk of such elements. If `made` is a multiple of the batch size, a batch has just ended.
 
         Large arrays from a function are cut where a batch ends. One that lies in a single chunk is copied
         together only once, however many processes it passes.
@@ -58,4 +60,4 @@ class ChunkSize:
         return max(1, min(elements * GROWTH, self._ceiling(self._chunks, boxed), fitting))
 
     def _bytes_for(self, element_bytes: float) -> int:
-        return self._large_bytes if element_bytes >= LARGE_ELEMENT_BYTES else CHUNK_BYTES
+        return max(CHUNK_BYTES, min(self._large_bytes, math.ceil(_LARGE_ELEMENTS * element_bytes)))

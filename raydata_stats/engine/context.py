@@ -80,7 +80,10 @@ class Context(Emitter):
         return self._open(step, epoch_context, position, ahead, step.record_fact)
 
     def small_datasets(self) -> SmallDatasets | None:
-        """A quicker way to open small inner datasets. None if they need threads, or must fail as before."""
+        """A quicker way to open small inner datasets.
+
+        None if they are to run on threads, or if this is a replay with failures to repeat.
+        """
         return None if self.is_parallel or self.epoch_context.history.failures else SmallDatasets(self._state)
 
     def _open(
@@ -204,7 +207,7 @@ class Context(Emitter):
         once, for operators whose outputs are not the results. `timing` names a histogram of the calls' times.
         """
         key = Key(HISTOGRAM, f"{self.step.name}::{timing}", "", self.step.scope) if timing else None
-        global_key = self.epoch_context.global_key(self.step) if call.is_users else None
+        global_key = self.epoch_context.global_key(self.step) if call.users_code else None
         blank = Task(EMPTY, entropy=entropy, global_key=global_key)
         return Mapper(self._state, source, call, blank, most, key, self.progress()).results()
 

@@ -51,5 +51,5 @@ def pickled(
 
 
 def left_out(gathered: Gathered) -> tuple[Any, ...]:
-    """A reducer for `pickled`."""
+    """A reducer for `pickled`, by which a socket's message passes it on without joining its pieces."""
     return np.frombuffer, (pickle.PickleBuffer(gathered), "u1")

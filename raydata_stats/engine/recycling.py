@@ -6,18 +6,28 @@ it. An actor tells its allocator not to, but the loop's process is the user's.
 
 import threading
 import time
-import weakref
 from collections import deque
 from contextlib import suppress
 
 import numpy as np
 
 _SIZES = range(1 << 20, 32 << 20)
-_MOST_UNUSED = 12
 _KEPT_SECONDS = 2.0  # after a run, in case another follows
 
-_unused: deque[np.ndarray] = deque(maxlen=_MOST_UNUSED)  # it needs no lock, so a finalizer may add to it
-_taken_at = 0.0
+_unused: deque[np.ndarray] = deque(maxlen=12)  # it needs no lock, so a finalizer may add to it
+_taken_at = 0.0  # when a buffer was last asked for; 0 while none is to be kept
+
+
+class _Loan:
+    """Every view of the buffer leads back to this, and no further. So it ends with the last of them."""
+
+    def __init__(self, memory: np.ndarray, nbytes: int) -> None:
+        self._memory = memory
+        self.__array_interface__ = memory.__array_interface__ | {"shape": (nbytes,)}
+
+    def __del__(self) -> None:
+        if _taken_at:
+            _unused.append(self._memory)
 
 
 def empty(nbytes: int) -> np.ndarray:
@@ -25,33 +35,30 @@ def empty(nbytes: int) -> np.ndarray:
     global _taken_at
     if nbytes not in _SIZES:
         return np.empty(nbytes, np.uint8)
-    unused, _taken_at = _unused, time.monotonic()
-    memory = _take(unused, nbytes)
-    array = np.frombuffer(memory.data, np.uint8, nbytes)  # the base of every view, which `memory` is not
-    weakref.finalize(array, unused.append, memory).atexit = False
-    return array
+    _taken_at = time.monotonic()
+    return np.asarray(_Loan(_take(nbytes), nbytes))
 
 
-def _take(unused: deque[np.ndarray], nbytes: int) -> np.ndarray:
+def _take(nbytes: int) -> np.ndarray:
     with suppress(IndexError):  # another thread took the last
-        for _ in range(len(unused)):
-            if nbytes <= len(memory := unused.pop()) <= 1.6 * nbytes:
+        for _ in range(len(_unused)):
+            if nbytes <= len(memory := _unused.pop()) <= 1.6 * nbytes:
                 return memory
-            unused.appendleft(memory)
+            _unused.appendleft(memory)
     return np.empty(nbytes + nbytes // 32, np.uint8)  # the next may be a little larger
 
 
 def forget_soon() -> None:
-    """After a run: frees the unused buffers, unless another run takes one meanwhile."""
+    """After a run: stops keeping buffers, unless another run asks for one meanwhile."""
     if _taken_at:
         timer = threading.Timer(_KEPT_SECONDS, _forget, [_taken_at])
-        timer.daemon = True
+        timer.name, timer.daemon = "raydata_stats-recycling", True
         with suppress(RuntimeError):  # the interpreter is exiting
             timer.start()
 
 
 def _forget(last_taken_at: float) -> None:
-    global _unused, _taken_at
+    global _taken_at
     if _taken_at == last_taken_at:
-        unused, _unused, _taken_at = _unused, deque(maxlen=_MOST_UNUSED), 0.0
-        unused.clear()
+        _taken_at = 0.0
+        _unused.clear()

@@ -43,7 +43,7 @@ class Stage:
         self._aborted: StreamAborted | None = None
         self._ended = False
         self._began = 0.0  # the present pull
-        self._made = -self._skip  # elements since the next stage began a batch
+        self._made = -self._skip  # elements passed on since the start, or since the last failure
         self._unspent = 0.0  # own time that has not led to an output yet
 
     def pull(self, wait: bool) -> Chunk:

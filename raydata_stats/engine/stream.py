@@ -29,7 +29,7 @@ class CancelToken:
     """Cancels the work of a stream and of every stream opened for it."""
 
     def __init__(self, parent: "CancelToken | None" = None) -> None:
-        self._cancelled: list[bool] = []
+        self._cancelled: list[bool] = []  # a flag that its descendants share: it is set by filling it
         self._flags: tuple[list[bool], ...] = (self._cancelled, *(parent._flags if parent else ()))
 
     def cancel(self) -> None:

@@ -18,7 +18,7 @@ from raydata_stats.tensors import SparseTensor
 
 _FIXED_SIZES = {bool: 1, int: 8, float: 8, complex: 16}
 _COMMON_LEAVES = frozenset({*_FIXED_SIZES, str, bytes, np.ndarray, type(None)})
-LARGE_ELEMENT_BYTES = 1 << 20
+_LARGE_ELEMENT_BYTES = 1 << 20
 _OWN_ROW_BYTES = 512
 _DEEPEST_ESTIMATE = 8  # levels; a value may even hold itself
 _NAMESPACE = "raydata_stats"
@@ -170,7 +170,7 @@ def is_own(array: np.ndarray) -> bool:
         owner := owner.obj if type(owner) is memoryview else owner.base, np.ndarray | memoryview
     ):
         kept = max(kept, owner.nbytes)
-    most = array.nbytes * (4 if array.nbytes >= LARGE_ELEMENT_BYTES else 2)
+    most = array.nbytes * (4 if array.nbytes >= _LARGE_ELEMENT_BYTES else 2)
     return array.flags.writeable and array.flags.c_contiguous and kept < most
 
 

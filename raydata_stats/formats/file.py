@@ -19,8 +19,6 @@ class File:
     storage_options: Mapping[str, Any] | None = None
     partition: Mapping[str, Any] | None = None
     """The columns that the names of its folders give."""
-    is_first: bool = False
-    """Whether a pass begins with it, and so someone waits for its first records."""
     warnings: list[str] = field(default_factory=list)
     retries: int = 0
     """Whoever runs the format passes on these two, and clears them."""

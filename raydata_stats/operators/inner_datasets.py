@@ -43,7 +43,7 @@ class InnerDatasets:
         self._context = context
         self._ahead = cycle_length if context.is_parallel else 0
         self._small = small = context.small_datasets()
-        call = replace(call, goes_on=small.read if small else None)
+        call = replace(call, after_call=small.read if small else None)
         self._results = context.mapped(outer, call, most=MOST_AT_ONCE if small else 1)
         self._opened: deque[Inner | Failure | End] = deque()
         self._number = outer.count

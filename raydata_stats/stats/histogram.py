@@ -62,9 +62,9 @@ class Histogram:
         array = np.asarray(values, np.float64).ravel()
         if not array.size:
             return
-        weights = (
-            times if isinstance(times, np.ndarray) else None if times == 1 else np.full(array.size, times)
-        )
+        weights: Any = None if isinstance(times, int) and times == 1 else times
+        if weights is not None and getattr(weights, "shape", ()) != array.shape:
+            weights = np.broadcast_to(times, array.shape)
         low, high = float(array.min()), float(array.max())
         if not -_LARGEST <= low <= high <= _LARGEST:
             finite, weights = np.isfinite(array), np.broadcast_to(times, array.shape)

@@ -131,7 +131,7 @@ def concatenated(parts: Sequence[Numbers]) -> Numbers:
             in_runs += part.ends[-1]
         else:
             in_arrays += part.size
-    if len(increments) != 1 or 15 * in_arrays > in_runs:
+    if len(increments) != 1 or 15 * in_arrays > in_runs:  # each number of an array would become a run
         return np.concatenate(list(map(as_array, parts))) if parts else constant(0.0, 0)
     increment, count, following = increments.pop(), 0, None
     firsts: list[float] = []

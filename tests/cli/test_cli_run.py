@@ -59,10 +59,8 @@ def test_a_script_runs_as_it_is_and_its_ranks_are_diagnosed(tmp_path):
     read = json.loads(CliRunner().invoke(main, ["diagnose", "--json", str(tmp_path / "saved")]).stdout)
     assert read["throughput"] > 0 and read["stages"][0]["own_seconds"] > 0.04
     assert read["hotspots"][0]["location"] == "train.py:8"
-    assert [line.split()[2] for line in measured.stderr.splitlines() if line.startswith("Rank ")] == [
-        "12",
-        "12",
-    ]
+    rows = [line for line in measured.stderr.splitlines() if line.startswith("Rank ")]
+    assert [row.replace("(straggler)", "").split()[2] for row in rows] == ["12", "12"]
 
 
 OURS = """

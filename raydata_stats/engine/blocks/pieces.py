@@ -10,6 +10,7 @@ import numpy as np
 from raydata_stats.engine.blocks.array import Array
 from raydata_stats.engine.gathered import Gathered
 from raydata_stats.engine.pickling import Deferred
+from raydata_stats.engine.values import read_only
 
 LARGE_BYTES = 32 << 10
 _APART_BYTES = 1 << 20
@@ -43,7 +44,7 @@ class Pieces(Array):
         return _received, (list(map(np.ascontiguousarray, self._pieces)), self._shape, self.row_type)
 
     def reduced_for_sending(self) -> tuple[Any, ...]:
-        """Single rows go as one buffer. Larger pieces may lie in shared memory, and so go by themselves."""
+        """Small pieces go as one buffer. Large ones may lie in shared memory already, and so go apart."""
         if max([piece.nbytes for piece in self._pieces]) >= _APART_BYTES:
             return self.__reduce__()
         buffer = pickle.PickleBuffer(self._gathered())
@@ -81,6 +82,8 @@ class Pieces(Array):
             elif first < size and last > 0 and first < last:
                 kept.append(piece.reshape(-1)[max(first, 0) : last])
             first, last = first - size, last - size
+        if len(kept) == 1 < len(self._pieces):  # it is not copied together, and may be a user's own array
+            kept = [read_only(kept[0])]
         shape = (stop - start, *self._shape[1:])
         return end_to_end(kept or [np.empty(0, self.dtype)], shape, self.row_type)
 
