@@ -10,15 +10,18 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from raydata_stats.diagnosis.runs import active, timed_elements
+from raydata_stats.engine.blocks.pieces import LARGE_BYTES
 from raydata_stats.engine.chunk import CHUNK_SECONDS
 from raydata_stats.stats.telemetry import CUDA, TRACKED, RunStats, StageStats
 from raydata_stats.stats.traits import Trait
 
 CONSUMER = "consumer"
 USABLE_CORES = 0.93  # the rest goes to Ray's own processes and to imperfect scheduling
-_CALL_SECONDS = 0.0006  # CPU time of one call to an actor, on each side
-_BYTES_PER_SECOND = 1.5e9  # packing or unpacking, on each side
+_CALL_SECONDS = 0.001  # CPU time of one task for an actor, on each side
+_BYTES_PER_SECOND = 5e9  # copying into or out of shared memory, on each side
+_CHUNK_WORK = 1e-4  # a stage's own time for a chunk, besides its calls
 _ITEM_SECONDS = 1e-6
+_PASSING_ON = {Trait.PARALLEL_CALLS, Trait.FILTERS, Trait.SHUFFLES}
 _GIL_BOUND = (0.75, 1.15)  # threads that together use this many cores are taking turns
 _MOST_STRETCH = 1.25  # how much slower than measured a stage is taken to be, to match the loop's pace
 
@@ -119,6 +122,9 @@ class Model:
             load = self.loads[name]
             kept = 1.0 if load.workers == "actors" else self._sent_share(load) if name == senders[-1] else 0.0
             costs = {"handoff": load.handoff * kept, "overhead": load.overhead * kept}
+            if self._takes_objects(load):
+                costs["own"] = own = min(load.own, self._without_copies(load))
+                costs["cpu"] = max(load.cpu - (load.own - own), 0.0)
             model = model.changed(name, process="fused", **costs)
         return model
 
@@ -136,6 +142,22 @@ class Model:
             if other in found or load.stage.parent in found:
                 found |= {other, *load.stage.inputs}
         return [other for other in self.loads if other in found and other != name]
+
+    def _takes_objects(self, load: Load) -> bool:
+        """Whether it copies large arrays out of hand-offs that, in one process, it would get as they are."""
+        inputs = [self.loads[name] for name in load.stage.inputs if name in self.loads]
+        passes_on = not _PASSING_ON.isdisjoint(load.stage.traits) and load.workers != "actors"
+        return passes_on and any(
+            each.element_bytes >= LARGE_BYTES
+            and each.workers != "actors"
+            and (Trait.PARALLEL_CALLS in each.stage.traits or self._takes_objects(each))
+            for each in inputs
+        )
+
+    def _without_copies(self, load: Load) -> float:
+        stage = load.stage
+        calls = 0.0 if Trait.SHUFFLES in stage.traits else stage.own_time.sum
+        return (calls + stage.chunks * _CHUNK_WORK) * load.outputs / max(stage.elements_out, 1)
 
     def _sent_share(self, load: Load) -> float:
         """The part of an actor's overhead that is due to its output rather than its inputs."""

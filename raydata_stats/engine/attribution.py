@@ -47,6 +47,8 @@ def charged_line(whole: list[Frame]) -> Line | None:
     foreign = frames[frames.index(own[-1]) + 1 :]
     if users:
         charged = users[-1]
+    elif _module(own[-1]) == f"{_PACKAGE}engine.meter":  # its system calls attract samples
+        return None
     elif (
         not foreign
         or own[-1].code.co_name == "_generator_at"
