@@ -41,7 +41,7 @@ def appending_reader(
     if file.is_local and not compression_of(file, compression_type):
         with file.open() as stream:
             stream.seek(offset)
-            yield partial(_append_from_stream, stream, iter([READ_BYTES]))
+            yield partial(_append_from_stream, stream, iter([READ_BYTES] if file.is_first else []))
     else:
         with closing(read_bytes(file, compression_type, offset)) as buffers:
             yield partial(_append_buffers, buffers)
@@ -52,7 +52,7 @@ def _append_from_stream(
 ) -> np.ndarray:
     """Reads straight into the buffer, which saves copying the content once.
 
-    The first read is small, so that the first records come soon.
+    The first read of the first file is small, so that the first records come soon.
     """
     left = max(os.fstat(stream.fileno()).st_size - stream.tell(), READ_BYTES)  # a size may be out of date
     data = recycling.empty(len(rest) + min(max(missing, next(first_sizes, _PLAIN_READ_BYTES)), left))

@@ -19,6 +19,8 @@ class File:
     storage_options: Mapping[str, Any] | None = None
     partition: Mapping[str, Any] | None = None
     """The columns that the names of its folders give."""
+    is_first: bool = True
+    """False if its reader has given records of another file before."""
     warnings: list[str] = field(default_factory=list)
     retries: int = 0
     """Whoever runs the format passes on these two, and clears them."""
