@@ -182,7 +182,7 @@ class _Timeline:
     def is_due(self, wall: float) -> bool:
         """Each point costs a reading of all stages, so only a young run has more points than reports."""
         spacing = max(self._spacing, min(wall / 8, 0.9 * REPORT_SECONDS))
-        return not self._points or wall - self._points[-1].wall >= spacing
+        return wall - (self._points[-1].wall if self._points else 0.0) >= spacing
 
     def extended(self, run: RunStats) -> list[TimelinePoint]:
         loop = run.consumer

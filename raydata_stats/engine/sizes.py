@@ -44,8 +44,11 @@ def process_memory() -> int:
 @functools.lru_cache(maxsize=1)
 def _resident(pid: int, moment: int) -> int:
     """The stages of a process all ask at one moment, and share the answer."""
-    info = psutil.Process(pid).memory_info()
+    info = _process(pid).memory_info()
     return int(info.rss - getattr(info, "shared", 0))
+
+
+_process = functools.lru_cache(maxsize=1)(psutil.Process)
 
 
 def _after_fork() -> None:
