@@ -25,6 +25,7 @@ class ChunkSize:
         """The chunk is due once it has reached any of these."""
         self.ends_with_batch = False
         """Whether it should have no more than `elements`, either."""
+        self.usual_bytes = CHUNK_BYTES
         self._ceiling = ceiling
         self._large_bytes = _SENT_BYTES if is_sent else _KEPT_BYTES
         self._batch_size = batch_size
@@ -60,4 +61,4 @@ class ChunkSize:
         return max(1, min(elements * GROWTH, self._ceiling(self._chunks, boxed), fitting))
 
     def _bytes_for(self, element_bytes: float) -> int:
-        return max(CHUNK_BYTES, min(self._large_bytes, math.ceil(_LARGE_ELEMENTS * element_bytes)))
+        return max(self.usual_bytes, min(self._large_bytes, math.ceil(_LARGE_ELEMENTS * element_bytes)))

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 from raydata_stats.engine.blocks import EMPTY, Block, Objects
 from raydata_stats.engine.calls import CallSpec, Task
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, CHUNK_SECONDS, INNER_CHUNK_ELEMENTS, Chunk, End
+from raydata_stats.engine.chunk import (
+    CHUNK_BYTES,
+    CHUNK_ELEMENTS,
+    CHUNK_SECONDS,
+    INNER_CHUNK_ELEMENTS,
+    Chunk,
+    End,
+)
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.history import Progress
 from raydata_stats.engine.input import Input
@@ -284,6 +291,8 @@ class Mapper:
             count = len(submission.task.block)
             made = [part for part in outcome.results.parts if isinstance(part, Block)]
             chunks = _result_chunks(meter.stats.parallelism)
+            if meter.stats.workers == "actors" and meter.stats.parallelism > 2:
+                meter.chunk_size.usual_bytes = CHUNK_BYTES // 2  # they all keep slabs for what is sent on
             size = max(submission.task.block.nbytes, sum(block.nbytes for block in made) / chunks)
             self._call_seconds = max(outcome.usage.wall / count, 1e-9)
             in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall - outcome.usage.runnable, 1e-9))
