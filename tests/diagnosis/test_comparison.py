@@ -5,7 +5,7 @@ from raydata_stats.diagnosis.comparison import compared
 from raydata_stats.report.diagnosis import verdicts
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.snapshot import Snapshot
-from raydata_stats.stats.telemetry import TimelinePoint
+from raydata_stats.stats.telemetry import LineTime, TimelinePoint
 
 
 def comparison(before, after):
@@ -45,3 +45,15 @@ def test_a_long_run_fails_if_all_of_it_is_slower_but_not_for_one_stall():
     found = [comparison(long_run([1] * 10), after) for after in (steady, stalled)]
     assert [each.slower for each in found] == pytest.approx([0.25, 0.25])
     assert [each.fails(0.1) for each in found] == [True, False]
+
+
+def test_a_line_that_was_seen_only_once_or_twice_is_not_shown():
+    def sampled(*seconds):
+        lines = [
+            LineTime(name, "a.py:1", "", each, each, 0) for name, each in zip("fg", seconds, strict=True)
+        ]
+        return run(stage("Map", cpu=1, lines=lines, sampled=sum(seconds)), wait=1)
+
+    assert [pair.name for pair in comparison(sampled(0.8, 0.08), sampled(0.04, 0.04)).hotspots] == [
+        "f at a.py:1"
+    ]

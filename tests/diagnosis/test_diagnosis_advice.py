@@ -1,6 +1,9 @@
 import pytest
 from constructed import bursty, judged, prefetch, run, slow_map, stage
 
+from raydata_stats.diagnosis.model import measured
+from raydata_stats.stats.histogram import Histogram
+
 
 def first(*runs):
     return judged(*runs).advice[0]
@@ -130,6 +133,17 @@ def test_hand_off_is_cured_by_fusing():
     stats = run(*heavy, stage("Map_4", cpu=0.1, handoff=0.1), wait=3.5, cores=2)
     assert change(first(stats)) == (None, "placement", "fused")
     assert first(stats).predicted_speedup > 3
+
+
+def test_fusing_also_saves_copying_large_arrays_out_of_hand_offs():
+    def gain(size):
+        calls = Histogram([1e-6] * 1000)
+        passing = [stage(f"Map_{n}", cpu=1, handoff=0.5, size=size, own_time=calls) for n in (2, 3, 4)]
+        model = measured(run(stage("Map", handoff=0.5, size=size), *passing, wait=2.7, cores=2))
+        return model.period / model.fused().period
+
+    assert gain(2_000_000) > 3
+    assert gain(100) < 2
 
 
 def test_a_cache_comes_last_with_its_memory():

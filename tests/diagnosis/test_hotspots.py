@@ -17,6 +17,7 @@ from helpers import eventually, placed
 from PIL import Image, ImageFilter
 
 import raydata_stats as rs
+from raydata_stats.engine import sampler
 
 
 def line_of(function, text):
@@ -48,6 +49,18 @@ def test_a_wait_is_charged_to_the_users_line(stats, placement, calls, workers):
     assert re.search(rf"load at {first.location}, .*waiting in time.sleep", str(diagnosis))
     assert next(stage for stage in diagnosis.stages if "load" in stage.stage).memory > 1e7
     eventually(lambda: sys.getswitchinterval() == interval)
+
+
+def test_a_stage_without_users_code_is_sampled_once_it_has_worked_a_while():
+    profile = sampler.Profile(users_code=False)
+    profile.start()
+    try:
+        profile.count_work(0.1)
+        assert profile.is_on and profile not in sampler._sampled
+        profile.count_work(1)
+        assert profile in sampler._sampled
+    finally:
+        profile.stop()
 
 
 class Compose:
