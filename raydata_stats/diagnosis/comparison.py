@@ -17,7 +17,7 @@ _MOST_PARTS, _FEWEST_PARTS = 10, 4
 _LEAST_NOISE = 0.03  # two runs differ by this much however steady each is
 _STANDARD_ERRORS = 2.5  # for about 97 cases in 100, given so few parts
 _NOTABLE = 0.03  # of the work, for a hotspot to be shown
-_SEEN_SECONDS = 0.15  # and it must have been seen for a few samples, since one or two can fall anywhere
+_SEEN_SECONDS = 0.1  # and it must have been seen for a few samples, since one or two can fall anywhere
 
 
 class Pair(NamedTuple):

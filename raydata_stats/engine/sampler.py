@@ -17,8 +17,8 @@ from raydata_stats.engine.frames import Frame, stacks
 from raydata_stats.engine.switch_interval import short_switch_interval
 from raydata_stats.stats.telemetry import LineTime
 
-_SHORT_PERIOD, _LONG_PERIOD = 0.04, 0.2
-_EARLY_SAMPLES = 64  # so many come at the short period, so that a brief run has enough
+_SHORT_PERIOD, _LONG_PERIOD = 0.025, 0.2
+_EARLY_SAMPLES = 100  # so many come at the short period, so that a brief run has enough
 _OWN_CODE_PERIOD = 0.5
 _UNSAMPLED_SECONDS = 0.5
 _IDLE_AFTER = 8  # samples in a row that find no work
