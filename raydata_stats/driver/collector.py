@@ -12,7 +12,7 @@ from raydata_stats.driver.loop_clock import LoopClock
 from raydata_stats.driver.origin import origin
 from raydata_stats.stats.ledger import STATISTICS, Key, Ledger, Scope, commit
 from raydata_stats.stats.run_length import Numbers
-from raydata_stats.stats.telemetry import RunStats, StageStats, TimelinePoint
+from raydata_stats.stats.telemetry import ConsumerStats, RunStats, StageStats, TimelinePoint
 from raydata_stats.stats.totals import Totals
 
 REPORT_SECONDS = 1.0
@@ -29,12 +29,16 @@ class StatsCollector:
         description: RunStats,
         settle: Callable[[], None],
         stages: Callable[[bool], list[StageStats]],
+        buffers: Callable[[], list[StageStats]] = list,
         scopes: Sequence[Scope] = (),
         delimiter: str = "_",
     ) -> None:
-        """`settle` calls `add` for all that was handed over. `stages(fresh)` gives the telemetry."""
+        """`settle` calls `add` for all that was handed over.
+
+        `stages(fresh)` gives the telemetry, and `buffers` the part of it that is read between reports.
+        """
         self.clock = LoopClock()
-        self._description, self._settle, self._stages = description, settle, stages
+        self._description, self._settle, self._stages, self._buffers = description, settle, stages, buffers
         self._scopes, self._delimiter = list(scopes), delimiter
         self._default: Scope | None = None
         self._observer: tuple[reporting.Reporter, Callable[[RunStats], RunStats]] | None = None
@@ -126,9 +130,9 @@ class StatsCollector:
             self._reporter(scope).add(Totals(), self._unreported)
         self._unreported = 0
 
-    def telemetry(self, fresh: bool) -> RunStats:
+    def telemetry(self) -> RunStats:
         description = replace(self._description)  # first, so that only the last stages count as finished
-        stages = self._stages(fresh)
+        stages = self._stages(True)
         self._settle()
         with self._lock:
             restarts = sum(stage.restarts for stage in stages)
@@ -138,7 +142,7 @@ class StatsCollector:
     def collect(self, telemetry: bool) -> list[reporting.Reporter]:
         if telemetry and self.watched and not self._description.origin:
             self._description.origin = origin(self._began, self._description.machine_cores)
-        run = self.telemetry(True) if telemetry and self.watched else None
+        run = self.telemetry() if telemetry and self.watched else None
         self._settle()
         with self._lock:
             self._commit()
@@ -158,7 +162,9 @@ class StatsCollector:
             for reporter in self.collect(True):
                 reporter.send()
         elif self.watched and self._timeline.is_due(self.clock.age):
-            self.telemetry(False)
+            self._settle()
+            with self._lock:
+                self._timeline.add(self.clock.read(), self._buffers())
 
     def finish(self) -> None:
         self._description.finished = True
@@ -167,6 +173,7 @@ class StatsCollector:
         reporting.unregister(self)
         with self._lock:
             self._settle, self._stages = lambda: None, lambda _: []  # these refer to the run and its data
+            self._buffers = list
             self._reporters, self._scopes, self._default = {}, [], None  # they keep an aggregator alive
             self._observer = None
 
@@ -178,24 +185,28 @@ class _Timeline:
         self._points: list[TimelinePoint] = []
         self._spacing = 0.2
         self._filled: dict[str, tuple[float, int]] = {}
+        self._memory: dict[str, int] = {}
 
     def is_due(self, wall: float) -> bool:
-        """Each point costs a reading of all stages, so only a young run has more points than reports."""
+        """Only a young run has more points than reports."""
         spacing = max(self._spacing, min(wall / 8, 0.9 * REPORT_SECONDS))
         return wall - (self._points[-1].wall if self._points else 0.0) >= spacing
 
     def extended(self, run: RunStats) -> list[TimelinePoint]:
-        loop = run.consumer
-        if run.finished or self.is_due(loop.wall):
-            point = TimelinePoint(loop.wall, loop.delivered, loop.waiting, loop.stepping)
-            point.open_wait = max(loop.waiting - loop.waits.sum, 0.0)
-            point.memory = {stage.memory_owner: stage.memory for stage in run.stages if stage.memory}
-            for stage in run.stages:
-                fill, taken = self._filled.get(stage.name, (0.0, 0))
-                if stage.capacity and stage.elements_out > taken:
-                    point.fill[stage.name] = min((stage.fill - fill) / (stage.elements_out - taken), 1.0)
-                    self._filled[stage.name] = stage.fill, stage.elements_out
-            self._points.append(point)
+        self._memory = {stage.memory_owner: stage.memory for stage in run.stages if stage.memory}
+        if run.finished or self.is_due(run.consumer.wall):
+            self.add(run.consumer, run.stages)
+        return self._points.copy()
+
+    def add(self, loop: ConsumerStats, stages: list[StageStats]) -> None:
+        """Its memory is that of the latest report."""
+        point = TimelinePoint(loop.wall, loop.delivered, loop.waiting, loop.stepping, memory=self._memory)
+        point.open_wait = max(loop.waiting - loop.waits.sum, 0.0)
+        for stage in stages:
+            fill, taken = self._filled.get(stage.name, (0.0, 0))
+            if stage.capacity and stage.elements_out > taken:
+                point.fill[stage.name] = min((stage.fill - fill) / (stage.elements_out - taken), 1.0)
+                self._filled[stage.name] = stage.fill, stage.elements_out
+        self._points.append(point)
         if len(self._points) > MOST_POINTS:
             self._points, self._spacing = self._points[::2], self._spacing * 2
-        return self._points.copy()

@@ -15,8 +15,8 @@ import numpy as np
 import optree
 
 from raydata_stats.actors import exit_hooks
+from raydata_stats.engine import switch_interval
 from raydata_stats.engine.interrupts import pass_on_interrupt
-from raydata_stats.engine.switch_interval import short_switch_interval
 
 _SMALL = 1024  # values in a result such as a loss, which no later step takes over
 _CLOSEST_EVENTS = 1e-3  # seconds between two pairs of CUDA events, on average
@@ -163,11 +163,14 @@ class TrackedResults:
     def _serve(self) -> None:
         assert self._arrays is not None
         for tracked, arrays in iter(self._arrays.get, None):
-            with short_switch_interval(_READY_WITHIN):
+            switch_interval.shorten(_READY_WITHIN)
+            try:
                 for array in () if self._stopped else arrays:
                     with suppress(Exception):  # the script will meet the same error itself
                         array.block_until_ready()
                 tracked.parts[-1] = time.perf_counter()
+            finally:
+                switch_interval.restore(_READY_WITHIN)
         _threads.discard(threading.current_thread())
 
     def advance(self, times: np.ndarray, waited: np.ndarray) -> None:

@@ -185,24 +185,27 @@ class LoopClock:
         times = np.array([self._last, *self.stamps[:count], time.perf_counter()])
         del self.stamps[:count]
         times = np.maximum.accumulate(times)  # a stamp may be taken before, and appended after, the last call
-        spans, first = np.diff(times), self._folded
-        self._last, self._folded = float(times[-1]), first + count
-        stats.wall += float(spans.sum())
+        spans, first, whole = times[1:] - times[:-1], self._folded, times.item(-1) - self._last
+        self._last, self._folded = times.item(-1), first + count
+        stats.wall += whole
         if self._cpu_mark is not None:
             spent, self._cpu_mark = time.process_time() - self._cpu_mark, time.process_time()
             stats.cpu += 0.0 if self._pauses else spent
         if self._pauses:
-            stats.paused += float(spans.sum())
+            stats.paused += whole
             return
-        number = np.arange(first, first + count + 1)
-        waits, steps = (number % 2 == 1) & (number > 1), (number % 2 == 0) & (number > 0)
-        stats.startup += float(spans[number == 0].sum())
-        stats.warmup += float(spans[number == 1].sum())
+        # The spans are the start, the wait for the first element, and then a step and a wait in turn.
+        early = max(2 - first, 0)
+        startup, warmup, *_ = [0.0] * min(first, 2) + list(map(float, spans[:early])) + [0.0]
+        stats.startup, stats.warmup = stats.startup + startup, stats.warmup + warmup
+        waits, steps = (slice(early + (first + early + parity) % 2, None, 2) for parity in (1, 0))
         if self._tracked:
-            self._tracked.advance(times, stats.waiting + np.append(0.0, (spans * waits).cumsum()))
+            waited = np.zeros(len(times))
+            waited[1:][waits] = spans[waits]
+            self._tracked.advance(times, stats.waiting + waited.cumsum())
         stats.waiting += float(spans[waits].sum())
         stats.stepping += float(spans[steps].sum())
         spans[0] += self._open
-        self._open = float(spans[-1])
-        stats.waits.add(spans[:-1][waits[:-1]])
-        stats.steps.add(spans[:-1][steps[:-1]])
+        self._open = spans.item(-1)
+        stats.waits.add(spans[:-1][waits])
+        stats.steps.add(spans[:-1][steps])

@@ -18,15 +18,23 @@ _NAMES = {
 
 def available_memory(root: Path = Path("/")) -> int:
     """In bytes. The limit of a container or of a Slurm job counts."""
-    machine = psutil.virtual_memory()
-    rooms = [machine.available]
-    for folder, controllers in _control_groups(root, "memory"):
-        limit_file, use_file, cached = _NAMES[controllers]
-        with suppress(OSError, ValueError, KeyError):  # a group without a limit has no file, or says "max"
-            if (limit := int((folder / limit_file).read_text())) < machine.total:
-                entries = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                rooms.append(limit - int((folder / use_file).read_text()) + int(entries[cached]))
+    rooms = [psutil.virtual_memory().available]
+    for folder, (limit_file, use_file, cached) in _limited_groups(root):
+        with suppress(OSError, ValueError, KeyError):
+            entries = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            limit, use = (int((folder / name).read_text()) for name in (limit_file, use_file))
+            rooms.append(limit - use + int(entries[cached]))
     return int(max(min(rooms), 1))
+
+
+@functools.cache
+def _limited_groups(root: Path) -> list[tuple[Path, tuple[str, str, str]]]:
+    found, total = [], psutil.virtual_memory().total
+    for folder, controllers in _control_groups(root, "memory"):
+        with suppress(OSError, ValueError):  # a group without a limit has no file, or says "max"
+            if int((folder / _NAMES[controllers][0]).read_text()) < total:
+                found.append((folder, _NAMES[controllers]))
+    return found
 
 
 @functools.cache

@@ -74,7 +74,12 @@ class Run:
         supervisor.description.length = plan.step.cardinality
         delimiter = plan.options.experimental_stats.delimiter
         self.collector = StatsCollector(
-            supervisor.description, self._settle, supervisor.stages, plan.scopes, delimiter
+            supervisor.description,
+            self._settle,
+            supervisor.stages,
+            supervisor.buffers,
+            plan.scopes,
+            delimiter,
         )
         self._clock = self.collector.clock
         self._tunes = any(step.node.autotuned for step in plan.step.walk())
@@ -251,7 +256,7 @@ class Run:
         if self._supervisor.changing:
             self._tuned_from = None
             return
-        before, now = self._tuned_from, self.collector.telemetry(True)
+        before, now = self._tuned_from, self.collector.telemetry()
         if before is not None and (values := tune(before, now)):
             self._supervisor.tune(values)
             self._tuned_from = now

@@ -311,6 +311,10 @@ class Supervisor:
             for each in with_inner(known[step.name])
         ]
 
+    def buffers(self) -> list[StageStats]:
+        """Those of the prefetches in this process."""
+        return attempt.executor.buffers() if (attempt := self._attempt) else []
+
     @property
     def changing(self) -> bool:
         return bool(self._attempt and self._attempt.deployment and self._attempt.deployment.changing)

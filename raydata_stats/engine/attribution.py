@@ -2,13 +2,14 @@
 
 import dis
 import functools
+import operator
 import os
 import sys
 import sysconfig
 from types import CodeType
 from typing import NamedTuple
 
-from raydata_stats.engine.frames import Frame, class_of_self, frozen
+from raydata_stats.engine.frames import Frame, Stack, class_of_self, frozen
 
 _PACKAGE = "raydata_stats."
 _LIBRARIES = tuple({os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib")})
@@ -25,10 +26,15 @@ _CALLERS = (
     "sources.indexed",
 )
 """The modules that call a user's function, which may be a library's."""
+_METERS = ("engine.meter", "engine.thread_state")  # their system calls attract samples
 _CHAINS = ("Compose.__call__", "Compose.forward", "Sequential.forward")
 _NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _FETCHER = "torch.utils.data._utils.fetch"
+_MAY_WAIT = ("CACHE", "FOR_ITER", "BEFORE_WITH", "BINARY_SUBSCR", "SEND")
+_CALLS = frozenset(code for name, code in dis.opmap.items() if "CALL" in name or name in _MAY_WAIT)
+_CODE = operator.attrgetter("f_code")
 _MOST_FRAMES = 12
+_MOST_STACKS = 1024
 
 
 class Line(NamedTuple):
@@ -38,58 +44,76 @@ class Line(NamedTuple):
     """The library's function that the line was in."""
 
 
-def charged_line(whole: list[Frame]) -> Line | None:
+class _Charge(NamedTuple):
+    line: Line | None
+    step: int | None = None
+    """The place on the stack of the method, if any, whose object's class is the line's `function`."""
+
+
+_known: dict[tuple[int, ...], tuple[_Charge, list[CodeType]]] = {}
+"""By the offsets and the ids of a stack's code, which is kept so that no other takes its id."""
+
+
+def charged_line(stack: Stack) -> Line | None:
     """The deepest line of the user's code; failing that, the outermost of a library's, or else ours."""
+    codes = list(map(_CODE, stack.live))
+    if (known := _known.get(key := (*stack.offsets, *map(id, codes)))) is None:
+        if len(_known) >= _MOST_STACKS:
+            _known.clear()
+        known = _known[key] = _charge(stack.frames()), codes
+    line, step = known[0]
+    return line if line is None or step is None else Line(class_of_self(stack.live[step]), *line[1:])
+
+
+def _charge(whole: list[Frame]) -> _Charge:
     if not (frames := _of_stage(whole)):
-        return None
+        return _Charge(None)
     own = [frame for frame in frames if _module(frame).startswith(_PACKAGE)]
     users = [frame for frame in frames if frame not in own and not _is_library(_path(frame))]
     foreign = frames[frames.index(own[-1]) + 1 :]
     if users:
         charged = users[-1]
-    elif _module(own[-1]) == f"{_PACKAGE}engine.meter":  # its system calls attract samples
-        return None
+    elif _module(own[-1]).removeprefix(_PACKAGE) in _METERS:
+        return _Charge(None)
     elif (
         not foreign
         or own[-1].code.co_name == "_generator_at"
         or not _module(own[-1]).removeprefix(_PACKAGE).startswith(_CALLERS)
     ):
-        return Line(_function(own[-1].code), _location(own[-1], own[-1].code.co_firstlineno))
+        return _Charge(Line(_function(own[-1].code), _location(own[-1], own[-1].code.co_firstlineno)))
     else:
         outside_loader = [each for each in foreign if not _module(each).startswith("torch.utils.data")]
         outside_fetcher = [each for each in foreign if _module(each) != _FETCHER]
         charged = (outside_loader or outside_fetcher or foreign)[0]
-    function, below = _function(charged.code), frames[frames.index(charged) + 1 :]
-    if step := _step_of_chain(frames):
-        step_frame, name = step
-        if step_frame in below:  # a library's step, so the call worth showing is the one that it makes
-            function, library = name, _module(step_frame).partition(".")[0]
-            below = below[below.index(step_frame) :]
-            others = [each for each in below if _module(each).partition(".")[0] not in (library, "torch")]
-            below = others or below[-1:]
-        elif step_frame is charged:
-            function = name
+    named, below = charged, frames[frames.index(charged) + 1 :]
+    entry, step = _step_of_chain(frames)
+    if step is not None and step in below:  # a library's, so the call worth showing is the one that it makes
+        named, library = step, _module(step).partition(".")[0]
+        below = below[below.index(step) :]
+        others = [each for each in below if _module(each).partition(".")[0] not in (library, "torch")]
+        below = others or below[-1:]
     call = _called(below[0]) if below else _callee(charged.code, charged.offset)
-    return Line(function, _location(charged, charged.line), call)
+    line = Line(_function(named.code), _location(charged, charged.line), call)
+    is_method = entry and named is step and entry.code.co_varnames[:1] == ("self",)
+    return _Charge(line, whole.index(entry) if entry and is_method else None)
 
 
 def users_line() -> str:
     """The innermost line of the user's code on this thread's stack."""
-    for frame in frozen(sys._getframe()):
+    for frame in frozen(sys._getframe()).frames():
         if not _is_library(_path(frame)) and not _module(frame).startswith(_PACKAGE):
             return f"{_path(frame)}:{frame.line}"
     return ""
 
 
-def is_in_call(frame: Frame) -> bool:
-    """Whether it is calling something, as a thread must be in order to wait."""
-    name = dis.opname[frame.code.co_code[frame.offset]]
-    return "CALL" in name or name in ("CACHE", "FOR_ITER", "BEFORE_WITH", "BINARY_SUBSCR", "SEND")
+def is_in_call(stack: Stack) -> bool:
+    """Whether its thread is calling something, as it must be in order to wait."""
+    return bool(stack.live) and stack.live[0].f_code.co_code[stack.offsets[0]] in _CALLS
 
 
-def stack(whole: list[Frame]) -> list[str]:
+def described(stack: Stack) -> list[str]:
     """The stage's frames, the innermost last, without the engine's own above the first other one."""
-    frames = _of_stage(whole)
+    frames = _of_stage(stack.frames())
     first = next(
         (i for i, frame in enumerate(frames) if not _module(frame).startswith((_PACKAGE, _FETCHER))), 0
     )
@@ -108,17 +132,13 @@ def _of_stage(whole: list[Frame]) -> list[Frame]:
     return []
 
 
-def _step_of_chain(frames: list[Frame]) -> tuple[Frame, str] | None:
-    """The frame of the step that the innermost `Compose` is in, and the step's class or function."""
+def _step_of_chain(frames: list[Frame]) -> tuple[Frame, Frame] | tuple[None, None]:
+    """The frame that the innermost `Compose` has called, and that of the step's own code."""
     chains = [index for index, frame in enumerate(frames) if frame.code.co_qualname.endswith(_CHAINS)]
-    if not chains or chains[-1] + 1 == len(frames):
-        return None
-    step = frames[chains[-1] + 1]
-    if step.code.co_varnames[:1] != ("self",):
-        return step, _function(step.code)
-    name = class_of_self(step.live)
-    inside = (frame for frame in frames[chains[-1] + 1 :] if _module(frame) != "torch.nn.modules.module")
-    return next(inside, step), name
+    if not chains or not (called := frames[chains[-1] + 1 :]):
+        return None, None
+    inside = (frame for frame in called if _module(frame) != "torch.nn.modules.module")
+    return called[0], next(inside, called[0])
 
 
 def _module(frame: Frame) -> str:
@@ -152,7 +172,7 @@ def _called(frame: Frame) -> str:
     return name if "." in name else f"{_module(frame).partition('.')[0]}.{name}"
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=_MOST_STACKS)
 def _callee(code: CodeType, offset: int) -> str:
     """A C function has no frame, so it is named as the line spells it, such as `time.sleep`."""
     before = [each for each in dis.get_instructions(code) if each.offset <= offset]

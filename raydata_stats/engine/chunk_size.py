@@ -1,4 +1,4 @@
-"""How large a stage's next chunk is to be.
+"""How large a stage's next chunk, or the next task of its workers, is to be.
 
 Each chunk costs every process that it passes about a millisecond, so large ones are cheaper. Small ones come
 sooner and take less memory.
@@ -9,8 +9,10 @@ from collections.abc import Callable
 
 from raydata_stats.engine.blocks.pieces import LARGE_BYTES
 from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS
+from raydata_stats.stats.telemetry import StageStats
 
 GROWTH = 16
+_TASK_GROWTH = 4  # slower, since what a worker gives back has to be sent again
 _LARGE_ELEMENTS = 4
 """A chunk may outgrow `CHUNK_BYTES` to hold so many large elements, such as batches of images..."""
 _SENT_BYTES, _KEPT_BYTES = 12 << 20, 20 << 20
@@ -25,7 +27,7 @@ class ChunkSize:
         """The chunk is due once it has reached any of these."""
         self.ends_with_batch = False
         """Whether it should have no more than `elements`, either."""
-        self.usual_bytes = CHUNK_BYTES
+        self._usual_bytes = CHUNK_BYTES
         self._ceiling = ceiling
         self._large_bytes = _SENT_BYTES if is_sent else _KEPT_BYTES
         self._batch_size = batch_size
@@ -53,12 +55,24 @@ class ChunkSize:
             )
         else:
             self.nbytes, self.seconds = self._bytes_for(element_bytes), CHUNK_SECONDS
-            self.elements = self.grown(self.elements, element_bytes, boxed, self.nbytes)
+            self.elements = self._grown(self.elements, element_bytes, boxed, self.nbytes)
 
-    def grown(self, elements: int, element_bytes: float, boxed: bool, nbytes: int = CHUNK_BYTES) -> int:
-        """The size to follow a chunk or a task of so many elements."""
+    def next_task(self, stage: StageStats, elements: int, given: float, made: float, seconds: float) -> int:
+        """The size to follow a task of so many elements. The other figures are bytes and time for each.
+
+        Its results should nearly fill a chunk, as `Caller.work` stops at a whole one. Beyond two, more
+        workers get smaller tasks, so that together they hold no more memory.
+        """
+        workers = stage.parallelism
+        share = 0.95 if workers <= 2 else max(1 / workers, 0.125)
+        if stage.workers == "actors" and workers > 2:
+            self._usual_bytes = CHUNK_BYTES // 2  # they all keep slabs for what is sent on
+        grown = self._grown(elements, max(given, made / share), True, CHUNK_BYTES)
+        return max(1, min(grown, _TASK_GROWTH * elements, int(CHUNK_SECONDS / max(seconds, 1e-9))))
+
+    def _grown(self, elements: int, element_bytes: float, boxed: bool, nbytes: int) -> int:
         fitting = int(nbytes / max(element_bytes, 1))
         return max(1, min(elements * GROWTH, self._ceiling(self._chunks, boxed), fitting))
 
     def _bytes_for(self, element_bytes: float) -> int:
-        return max(self.usual_bytes, min(self._large_bytes, math.ceil(_LARGE_ELEMENTS * element_bytes)))
+        return max(self._usual_bytes, min(self._large_bytes, math.ceil(_LARGE_ELEMENTS * element_bytes)))

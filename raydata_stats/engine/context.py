@@ -177,7 +177,7 @@ class Context(Emitter):
 
     def fitted(self, made: Part) -> Iterator[Part]:
         """`made`, in slices if the chunk should end inside it. Output each, and yield."""
-        exact = self._state.meter.chunk_size.ends_with_batch
+        exact = self._state.chunk_size.ends_with_batch
         while exact and isinstance(made, Block) and len(made) > (room := self.room):
             yield made.slice(0, room)
             made = made.slice(room, len(made))

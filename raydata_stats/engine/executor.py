@@ -80,6 +80,7 @@ class Executor:
         self._process = f"actor {sender}" if sender else "consumer"
         self._machine = machine
         self._meters: dict[str, Meter] = {}
+        self._chunk_sizes: dict[str, ChunkSize] = {}
         self._threads: list[threading.Thread] = []
         self._prune_at = _FEW_THREADS
         self._lock = threading.Lock()
@@ -115,12 +116,17 @@ class Executor:
                 stats.parallelism = self._settings.parallelism(step)
                 stats.capacity = self._settings.capacity(step)
                 users_code = step.node.runs_users_code and stats.workers != "actors"
-                ceiling = functools.partial(self._chunk_ceiling, step.qualified_name)
-                chunk_size = ChunkSize(ceiling, step.qualified_name == self._sender, step.batched_by)
-                self._meters[step.qualified_name] = Meter(stats, chunk_size, users_code)
+                self._meters[step.qualified_name] = Meter(stats, users_code)
                 if self._sampled and not stats.prefetches:
                     self._meters[step.qualified_name].profile.start()
             return self._meters[step.qualified_name]
+
+    def chunk_size(self, step: Step) -> ChunkSize:
+        """Like a meter, it lasts for all of the step's passes."""
+        if (name := step.qualified_name) not in self._chunk_sizes:
+            ceiling = functools.partial(self._chunk_ceiling, name)
+            self._chunk_sizes.setdefault(name, ChunkSize(ceiling, name == self._sender, step.batched_by))
+        return self._chunk_sizes[name]
 
     def sample(self, wanted: bool) -> None:
         with self._lock:
@@ -149,6 +155,10 @@ class Executor:
 
     def telemetry(self) -> list[StageStats]:
         return [meter.read() for meter in list(self._meters.values())]
+
+    def buffers(self) -> list[StageStats]:
+        """The prefetches' telemetry, uncopied. Their counts and fill are always up to date."""
+        return [meter.stats for meter in list(self._meters.values()) if meter.stats.capacity]
 
     def tune(self, values: Mapping[str, int]) -> None:
         for name in values.keys() & self._meters.keys():

@@ -14,7 +14,7 @@ from itertools import accumulate, repeat, takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-_PLACE = operator.attrgetter("f_lasti", "f_lineno")
+_OFFSET = operator.attrgetter("f_lasti")
 
 
 class Frame(NamedTuple):
@@ -22,11 +22,24 @@ class Frame(NamedTuple):
 
     live: FrameType
     offset: int
-    line: int | None
 
     @property
     def code(self) -> CodeType:
         return self.live.f_code
+
+    @property
+    def line(self) -> int | None:
+        return next((line for start, stop, line in self.code.co_lines() if start <= self.offset < stop), None)
+
+
+class Stack(NamedTuple):
+    """The innermost frame first."""
+
+    live: list[FrameType]
+    offsets: tuple[int, ...]
+
+    def frames(self) -> list[Frame]:
+        return list(map(Frame, self.live, self.offsets))
 
 
 class _ClassName(str):
@@ -36,19 +49,19 @@ class _ClassName(str):
 _class_names = weakref.WeakValueDictionary[int, _ClassName]()  # by the id of a frame, while that lives
 
 
-def stacks(threads: Iterable[int]) -> dict[int, list[Frame]]:
-    """By thread, the innermost frame first. A thread that has ended has none."""
+def stacks(threads: Iterable[int]) -> list[Stack]:
+    """That of a thread which has ended is empty."""
     innermost = _uncollected(sys._current_frames)
     try:
-        return {thread: frozen(innermost.get(thread)) for thread in threads}
+        return list(map(frozen, map(innermost.get, threads)))
     finally:
         innermost.clear()  # it holds this very frame, and so would keep the others until the next collection
 
 
-def frozen(innermost: FrameType | None) -> list[Frame]:
+def frozen(innermost: FrameType | None) -> Stack:
     outwards = takewhile(bool, accumulate(repeat("f_back"), getattr, initial=innermost))
     frames = _uncollected(partial(list, outwards))
-    return [Frame(frame, *place) for frame, place in zip(frames, list(map(_PLACE, frames)), strict=True)]
+    return Stack(frames, tuple(map(_OFFSET, frames)))
 
 
 def class_of_self(frame: FrameType) -> str:

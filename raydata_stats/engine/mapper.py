@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from raydata_stats.engine.blocks import EMPTY, Block, Objects
 from raydata_stats.engine.calls import CallSpec, Task
 from raydata_stats.engine.chunk import (
-    CHUNK_BYTES,
     CHUNK_ELEMENTS,
     CHUNK_SECONDS,
     INNER_CHUNK_ELEMENTS,
@@ -37,7 +36,6 @@ _INPUT_POLL_SECONDS = 0.004
 _REPLACEMENT_SECONDS = 30.0
 _SPLIT = 8
 _WORTH_SHARING = 0.005  # seconds
-_TASK_GROWTH = 4  # slower than a chunk's, since what a worker gives back has to be sent again
 
 
 class Mapped(NamedTuple):
@@ -48,14 +46,6 @@ class Mapped(NamedTuple):
 
 
 _NOTHING = Mapped(EMPTY, EMPTY)
-
-
-def _result_chunks(workers: int) -> float:
-    """How much of a chunk a task's results should fill. `Caller.work` stops at a whole one.
-
-    Beyond two, more workers get smaller tasks, so that together they hold no more memory.
-    """
-    return 0.95 if workers <= 2 else max(1 / workers, 0.125)
 
 
 def _failed(failure: Failure) -> Chunk:
@@ -290,16 +280,15 @@ class Mapper:
             self._memory[submission.worker] = outcome.memory
             count = len(submission.task.block)
             made = [part for part in outcome.results.parts if isinstance(part, Block)]
-            chunks = _result_chunks(meter.stats.parallelism)
-            if meter.stats.workers == "actors" and meter.stats.parallelism > 2:
-                meter.chunk_size.usual_bytes = CHUNK_BYTES // 2  # they all keep slabs for what is sent on
-            size = max(submission.task.block.nbytes, sum(block.nbytes for block in made) / chunks)
             self._call_seconds = max(outcome.usage.wall / count, 1e-9)
-            in_time = int(CHUNK_SECONDS * count / max(outcome.usage.wall - outcome.usage.runnable, 1e-9))
-            grown = min(
-                meter.chunk_size.grown(self._task_size, size / count, True), _TASK_GROWTH * self._task_size
+            fitting = self._state.chunk_size.next_task(
+                meter.stats,
+                self._task_size,
+                submission.task.block.nbytes / count,
+                sum([block.nbytes for block in made]) / count,
+                (outcome.usage.wall - outcome.usage.runnable) / count,
             )
-            self._task_size = max(1, min(grown, in_time, self._most or in_time))
+            self._task_size = min(fitting, self._most or fitting)
 
     def _redo(self, suspect: "_Submission") -> None:
         """Takes back a dead worker's tasks, to close in on a fatal element with smaller ones."""

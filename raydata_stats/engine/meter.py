@@ -7,10 +7,10 @@ import time
 from dataclasses import dataclass
 
 from raydata_stats.engine.blocks import Block
-from raydata_stats.engine.chunk_size import ChunkSize
 from raydata_stats.engine.global_rng import DrawWatch
 from raydata_stats.engine.sampler import Profile, working
 from raydata_stats.engine.sizes import SizeCorrection, process_memory
+from raydata_stats.engine.thread_state import runnable_seconds
 from raydata_stats.stats import run_length
 from raydata_stats.stats.run_length import Numbers
 from raydata_stats.stats.telemetry import StageStats
@@ -21,24 +21,9 @@ _MOST_LINES = 24
 _STACK_AFTER = 1.0  # seconds on one piece of work
 _MOST_PENDING = 256  # sequences of times; adding to a histogram has a fixed cost, which they share
 
-_SCHEDULER_FILE = "/proc/thread-self/schedstat"
-_HAS_SCHEDULER_FILE = os.path.exists(_SCHEDULER_FILE)
 _thread = threading.local()
-if _HAS_SCHEDULER_FILE:
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: vars(_thread).clear())  # it describes the parent's thread
-
-
-class _SchedulerFile:
-    """Stays open for as long as its thread lives."""
-
-    def __init__(self) -> None:
-        self._descriptor = os.open(_SCHEDULER_FILE, os.O_RDONLY)
-
-    def runnable(self) -> float:
-        return int(os.pread(self._descriptor, 80, 0).split()[1]) / 1e9
-
-    def __del__(self) -> None:
-        os.close(self._descriptor)
 
 
 @dataclass(slots=True)
@@ -55,9 +40,7 @@ class Usage:
         wall, last = time.perf_counter(), getattr(_thread, "usage", None)
         if last is not None and wall - last.wall < _TOO_SHORT_TO_READ:
             return cls(wall, last.cpu + wall - last.wall, last.runnable)
-        if _HAS_SCHEDULER_FILE and last is None:
-            _thread.file = _SchedulerFile()
-        runnable = _thread.file.runnable() if _HAS_SCHEDULER_FILE else 0.0
+        runnable = runnable_seconds()
         usage = _thread.usage = cls(time.perf_counter(), time.thread_time(), runnable)
         return usage
 
@@ -70,11 +53,10 @@ class Usage:
 
 
 class Meter:
-    """The telemetry and the chunk size of one stage, shared by all its passes in a run."""
+    """The telemetry of one stage, shared by all its passes in a run."""
 
-    def __init__(self, stats: StageStats, chunk_size: ChunkSize, users_code: bool) -> None:
+    def __init__(self, stats: StageStats, users_code: bool) -> None:
         self.stats = stats
-        self.chunk_size = chunk_size
         self.run_length = 1
         """Calls between two readings of the clock."""
         self.calls_function = False
@@ -118,11 +100,20 @@ class Meter:
         if not warming:
             self.count_times(calls)
 
-    def count_chunk(self, blocks: list[Block], errors: int, size: int) -> None:
-        elements, boxed = sum(map(len, blocks)), [block for block in blocks if block.boxed]
-        if boxed and self.profile.is_on:
-            self._sizes.sample(boxed[0])
-            self._boxed_bytes += size if len(boxed) == len(blocks) else sum(block.nbytes for block in boxed)
+    def count_boxed(self, block: Block, size: int) -> None:
+        """So many bytes of the output are the rough estimate for Python objects like those of `block`."""
+        if block and self.profile.is_on:
+            self._sizes.sample(block)
+            self._boxed_bytes += size
+
+    def count_blocks(self, blocks: list[Block], errors: int, size: int) -> None:
+        if boxed := [block for block in blocks if block.boxed]:
+            self.count_boxed(
+                boxed[0], size if len(boxed) == len(blocks) else sum(each.nbytes for each in boxed)
+            )
+        self.count_chunk(sum(map(len, blocks)), errors, size)
+
+    def count_chunk(self, elements: int, errors: int, size: int) -> None:
         with self._lock:
             self.stats.elements_out += elements
             self.stats.errors += errors

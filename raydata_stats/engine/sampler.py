@@ -6,15 +6,13 @@ import sys
 import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 
-from raydata_stats.engine import attribution
+from raydata_stats.engine import attribution, switch_interval
 from raydata_stats.engine.attribution import Line
-from raydata_stats.engine.frames import Frame, stacks
-from raydata_stats.engine.switch_interval import short_switch_interval
+from raydata_stats.engine.frames import stacks
+from raydata_stats.engine.thread_state import ThreadStates
 from raydata_stats.stats.telemetry import LineTime
 
 _SHORT_PERIOD, _LONG_PERIOD = 0.025, 0.2
@@ -23,13 +21,15 @@ _OWN_CODE_PERIOD = 0.5
 _UNSAMPLED_SECONDS = 0.5
 _IDLE_AFTER = 8  # samples in a row that find no work
 _MOST_LINES = 512
+_SWITCH_INTERVAL = 1e-4
 
 working: dict[int, "Profile"] = {}
 """By thread, whose work it is doing. Each thread sets and removes its own entry."""
 
 _sampled: "weakref.WeakSet[Profile]" = weakref.WeakSet()
+_with_users_code: "weakref.WeakSet[Profile]" = weakref.WeakSet()  # of those
 _lock = threading.RLock()
-_wake: SimpleQueue[None] | None = None  # while the thread runs
+_pause: "threading.Lock | None" = None  # while the thread runs; releasing it wakes the thread
 _samples = 0  # that found work, since the latest start
 _processes = 1
 
@@ -37,28 +37,32 @@ _processes = 1
 class Profile:
     """Where one stage's time goes. It gathers samples between `start` and `stop`.
 
-    A sample costs up to a millisecond. So a stage without `users_code` gets them only once it has worked for
-    a while, and never at the short period.
+    A sample costs up to half a millisecond. So a stage without `users_code` gets them only once it has
+    worked for a while, and never at the short period.
     """
 
     def __init__(self, users_code: bool = True) -> None:
-        self.is_on = False
+        self.is_on = self.is_sampled = False
         self.users_code = users_code
         self._unsampled = 0.0 if users_code else _UNSAMPLED_SECONDS
-        self._lines: dict[Line, LineTime] = {}
+        self._lines: dict[Line, tuple[float, float, float]] = {}
 
     def start(self) -> None:
-        global _wake, _samples
+        global _pause, _samples
         with _lock:
             self.is_on = True
             if self._unsampled > 0:
                 return
-            _samples = 0 if self.users_code else _samples
+            if self.users_code:
+                _samples = 0
+                _with_users_code.add(self)
+            self.is_sampled = True
             _sampled.add(self)
-            if _wake is None:
-                _wake = SimpleQueue()
+            if _pause is None:
+                _pause = pause = threading.Lock()
+                pause.acquire()
                 threading.Thread(
-                    target=_serve, args=(_wake,), name="raydata_stats-sampler", daemon=True
+                    target=_serve, args=(pause,), name="raydata_stats-sampler", daemon=True
                 ).start()
 
     def count_work(self, seconds: float) -> None:
@@ -70,30 +74,36 @@ class Profile:
 
     def stop(self) -> None:
         with _lock:
-            self.is_on = False
+            self.is_on = self.is_sampled = False
             _sampled.discard(self)
-            if _wake is not None and not _sampled:
-                _wake.put(None)
+            _with_users_code.discard(self)
+            if _pause is not None and not _sampled:
+                with suppress(RuntimeError):  # it has been woken already
+                    _pause.release()
 
     def add(self, lines: Iterable[LineTime]) -> None:
         for each in lines:
-            line = Line(each.function, each.location, each.call)
-            if known := self._lines.get(line):
-                self._lines[line] = known.plus(each)
-            elif len(self._lines) < _MOST_LINES:
-                self._lines[line] = each
+            self.charge(
+                Line(each.function, each.location, each.call), each.seconds, each.computing, each.waiting
+            )
+
+    def charge(self, line: Line, seconds: float, computing: float, waiting: float) -> None:
+        if known := self._lines.get(line):
+            self._lines[line] = known[0] + seconds, known[1] + computing, known[2] + waiting
+        elif len(self._lines) < _MOST_LINES:
+            self._lines[line] = seconds, computing, waiting
 
     def lines(self) -> list[LineTime]:
-        return list(self._lines.copy().values())
+        return [LineTime(*line, *times) for line, times in self._lines.copy().items()]
 
     def take(self) -> list[LineTime]:
         taken, self._lines = self._lines, {}
-        return list(taken.values())
+        return [LineTime(*line, *times) for line, times in taken.copy().items()]
 
     def stack(self) -> list[str]:
         """Of the thread that has been working for it longest."""
         threads = [thread for thread, profile in working.copy().items() if profile is self]
-        return attribution.stack(next(filter(None, stacks(threads).values()), []))
+        return next((attribution.described(stack) for stack in stacks(threads) if stack.live), [])
 
 
 def share_samples(processes: int) -> None:
@@ -102,70 +112,72 @@ def share_samples(processes: int) -> None:
     _processes = processes
 
 
-def _serve(wake: SimpleQueue[None]) -> None:
-    """It wakes a little early, so as to get the GIL on time: see `switch_interval`."""
-    global _wake, _samples
-    jitter, last, idle, threads = random.Random(), time.perf_counter(), 0, 1
+def _serve(pause: threading.Lock) -> None:
+    """It wakes a little early, so as to get the GIL on time: see `switch_interval`.
+
+    After each sleep the processor's caches are cold, and Python runs several times slower than usual. So this
+    loop does as little as it can.
+    """
+    global _pause, _samples
+    jitter, states, last, idle, threads = random.Random(), ThreadStates(), time.perf_counter(), 0, 1
     while True:
-        is_early = _samples * _processes < _EARLY_SAMPLES and idle < _IDLE_AFTER
-        period = min(_SHORT_PERIOD * _processes * threads, _LONG_PERIOD) if is_early else _LONG_PERIOD
-        with _lock:
-            period = period if any(profile.users_code for profile in _sampled) else _OWN_CODE_PERIOD
-        due = last + jitter.uniform(0.5, 1.5) * period
-        with suppress(Empty):
-            wake.get(timeout=max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0.001))
-        with _lock:
-            if not _sampled:
-                _wake = None
-                return
-        with short_switch_interval():
-            if (early := due - time.perf_counter()) > 0:
-                time.sleep(early)
-            now, seen = time.perf_counter(), _look()
-        found = Counter([profile for profile, _, _ in seen if profile.users_code])
-        threads = min(found.values(), default=1)  # parallel calls each give their stage a sample
-        idle, _samples = 0 if seen else idle + 1, _samples + threads * bool(seen)
-        # A long call that holds the GIL delays the sample, and so gets all of its time.
-        _charge(seen, now - last)
-        last, seen, found = now, [], Counter()
+        if not _with_users_code:
+            period = _OWN_CODE_PERIOD
+        elif _samples * _processes < _EARLY_SAMPLES and idle < _IDLE_AFTER:
+            period = min(_SHORT_PERIOD * _processes * threads, _LONG_PERIOD)
+        else:
+            period = _LONG_PERIOD
+        due = last + (0.5 + jitter.random()) * period
+        is_woken = pause.acquire(True, max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0.001))
+        if is_woken or idle:
+            with _lock:
+                if not _sampled:
+                    _pause = None
+                    return
+        if not is_woken:
+            now, found = _sample(due, last, states)
+            # Parallel calls each give their stage a sample.
+            threads = min([found.count(profile) for profile in found if profile.users_code], default=1)
+            last, idle, _samples = now, 0 if found else idle + 1, _samples + threads * bool(found)
+            del found
 
 
-def _look() -> list[tuple[Profile, int, list[Frame]]]:
-    threads = {thread: profile for thread, profile in working.copy().items() if profile in _sampled}
-    found = stacks(threads) if threads else {}
-    return [(threads[thread], thread, frames) for thread, frames in found.items()]
+def _sample(due: float, last: float, states: ThreadStates) -> tuple[float, list[Profile]]:
+    """Returns when it looked, and whose work each working thread was doing.
 
-
-def _charge(seen: list[tuple[Profile, int, list[Frame]]], seconds: float) -> None:
-    states = [
-        not frames or not attribution.is_in_call(frames[0]) or _is_running(thread)
-        for _, thread, frames in seen
-    ]
-    for (profile, _, frames), runs in zip(seen, states, strict=True):
-        with suppress(Exception):  # measuring must not fail, whatever code is on the stack
-            if line := attribution.charged_line(frames):
-                profile.add([LineTime(*line, seconds, seconds * (runs is True), seconds * (runs is False))])
-
-
-def _is_running(thread: int) -> bool | None:
-    """None where the system does not tell. Reading lets go of the GIL, so one that only lacked it runs."""
-    native = next((each.native_id for each in threading.enumerate() if each.ident == thread), None)
-    if thread == threading.main_thread().ident:
-        native = os.getpid()  # in a forked child, `threading` still has the parent's
+    A long call that holds the GIL delays the sample, and so gets all of its time.
+    """
+    switch_interval.shorten(_SWITCH_INTERVAL)
     try:
-        file = os.open(f"/proc/self/task/{native}/stat", os.O_RDONLY)  # `open` would let go twice more
+        if (early := due - time.perf_counter()) > 0:
+            time.sleep(early)
+        now = time.perf_counter()
+        found = {thread: profile for thread, profile in working.copy().items() if profile.is_sampled}
+        seen = stacks(found) if found else []
+    finally:
+        switch_interval.restore(_SWITCH_INTERVAL)
+    running = [
+        not attribution.is_in_call(stack) or states.is_running(thread)
+        for thread, stack in zip(found, seen, strict=True)
+    ]
+    seconds = now - last
+    for profile, stack, runs in zip(found.values(), seen, running, strict=True):
         try:
-            return os.read(file, 128).rpartition(b") ")[2][:1] == b"R"
-        finally:
-            os.close(file)
-    except OSError:
-        return None
+            line = attribution.charged_line(stack)
+        except Exception:  # measuring must not fail, whatever code is on the stack
+            continue
+        if line:
+            profile.charge(line, seconds, seconds * (runs is True), seconds * (runs is False))
+    return now, list(found.values())
 
 
 def _after_fork() -> None:
-    global _lock, _wake
-    _lock, _wake = threading.RLock(), None
+    global _lock, _pause
+    _lock, _pause = threading.RLock(), None
+    for profile in _sampled:
+        profile.is_sampled = False
     _sampled.clear()
+    _with_users_code.clear()
     working.clear()
 
 

@@ -137,7 +137,7 @@ class SmallDatasets:
         meter.count_work(usage, warming)
         if not warming:
             meter.count_times(constant(share, len(sizes)))
-        meter.count_chunk(blocks, 0, size)
+        meter.count_blocks(blocks, 0, size)
         meter.stats.passes += len(blocks)
         meter.stats.bytes_read += int(sizes.sum())
 

@@ -55,7 +55,7 @@ class Stage:
         state.token.check()
         state.may_wait, state.chunk_is_cut = wait, False
         self._began = state.stopwatch.switch(WORKING)
-        state.deadline = self._began + state.meter.chunk_size.seconds
+        state.deadline = self._began + state.chunk_size.seconds
         try:
             self._run()
         except Cancelled:
@@ -127,12 +127,12 @@ class Stage:
         if elements and not warming and not meter.calls_function:
             meter.count_times(constant(share, elements))
         errors = len(chunk) - elements - chunk.ends
-        meter.count_chunk(blocks, errors, size)
+        meter.count_blocks(blocks, errors, size)
         for part in chunk.parts:  # a failure takes the place of the batch begun
             self._made = self._made + len(part) if isinstance(part, Block) else 0
         count, seconds = max(elements, 1), state.stopwatch.since - self._began
         boxed = any([block.boxed for block in blocks])
-        meter.chunk_size.follow(size / count, seconds / count, boxed, self._made)
+        state.chunk_size.follow(size / count, seconds / count, boxed, self._made)
 
     def _record(self, chunk: Chunk) -> None:
         """Adds the entries that the engine makes for every stage that asks for them."""

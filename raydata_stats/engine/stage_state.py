@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from raydata_stats.engine.calls import Caller, CallSpec, Task
 from raydata_stats.engine.chunk import CHUNK_BYTES, Chunk, Position
+from raydata_stats.engine.chunk_size import ChunkSize
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.history import PastFailure
 from raydata_stats.engine.input import Input
@@ -37,6 +38,8 @@ class Runtime(Protocol):
 
     def meter(self, step: Step) -> Meter: ...
 
+    def chunk_size(self, step: Step) -> ChunkSize: ...
+
     def start(self, thread: threading.Thread) -> None: ...
 
 
@@ -46,6 +49,7 @@ class StageState:
         self.step = step
         self.token = token
         self.meter = executor.meter(step)
+        self.chunk_size = executor.chunk_size(step)
         self.stopwatch = Stopwatch(self.meter)
         self.output = Output()
         self.checksum: Checksum | None = None
@@ -63,11 +67,11 @@ class StageState:
 
     @property
     def room(self) -> int:
-        return max(self.meter.chunk_size.elements - self.output.count, 1)
+        return max(self.chunk_size.elements - self.output.count, 1)
 
     @property
     def chunk_is_due(self) -> bool:
-        size = self.meter.chunk_size
+        size = self.chunk_size
         full = self.output.count >= size.elements or self.output.size >= size.nbytes
         return full or self.chunk_is_cut or time.perf_counter() > self.deadline
 

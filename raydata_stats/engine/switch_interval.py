@@ -7,8 +7,6 @@ go sooner. A thread that looks at the others would thus see them where they let 
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 _lock = threading.Lock()
 _wanted: list[float] = []
@@ -16,17 +14,17 @@ _usual = sys.getswitchinterval()
 _own: float | None = None  # the interval that was last set here
 
 
-@contextmanager
-def short_switch_interval(seconds: float = 1e-4) -> Iterator[None]:
+def shorten(seconds: float) -> None:
+    """Until `restore` is called with the same number."""
     with _lock:
         _wanted.append(seconds)
         _apply()
-    try:
-        yield
-    finally:
-        with _lock:
-            _wanted.remove(seconds)
-            _apply()
+
+
+def restore(seconds: float) -> None:
+    with _lock:
+        _wanted.remove(seconds)
+        _apply()
 
 
 def _apply() -> None:

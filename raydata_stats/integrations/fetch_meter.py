@@ -7,14 +7,14 @@ import socket
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from raydata_stats.aggregation.protocol import to_text
 from raydata_stats.engine.blocks import Objects
-from raydata_stats.engine.chunk_size import ChunkSize
-from raydata_stats.engine.meter import BLOCKED, WORKING, Meter, Stopwatch
+from raydata_stats.engine.meter import BLOCKED, WORKING, Meter, Stopwatch, Usage
 from raydata_stats.engine.sampler import share_samples
 from raydata_stats.stats.run_length import constant
 from raydata_stats.stats.telemetry import StageStats
@@ -22,20 +22,49 @@ from raydata_stats.stats.telemetry import StageStats
 FETCH, COLLATE = "Fetch", "Collate"
 MOST_BYTES = 1 << 16  # in a worker's message
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_MOST_NOTED = 256
+
+
+class _Batches:
+    """One of the two stages. A batch is only noted, and counted later with others, which is quicker."""
+
+    def __init__(self, name: str) -> None:
+        self.meter = Meter(StageStats(name), users_code=True)
+        self.stopwatch = Stopwatch(self.meter)
+        self._noted: deque[tuple[Usage, int, int, int]] = deque()
+        self._lock = threading.RLock()
+        self.meter.profile.start()
+
+    def note(self, made: list[Any], used: int) -> None:
+        block = Objects(made)
+        try:
+            size = block.nbytes
+        except Exception:  # a value whose size cannot be asked is still the script's to use
+            size = 0
+        self.meter.count_boxed(block, size)
+        self._noted.append((self.stopwatch.take_work(), len(made), size, used))
+        if len(self._noted) >= _MOST_NOTED:
+            self.count()
+
+    def count(self) -> None:
+        meter = self.meter
+        with self._lock:
+            while self._noted:
+                usage, made, size, used = self._noted.popleft()
+                meter.count_outcome(usage, constant(usage.wall / max(made, 1), made), False)
+                meter.count_chunk(made, 0, size)
+                if used:
+                    meter.stats.used[FETCH] = meter.stats.used.get(FETCH, 0) + used
 
 
 class FetchMeter:
     def __init__(self) -> None:
-        self._meters = [
-            Meter(StageStats(name), ChunkSize(lambda *_: 1, False, 1), True) for name in (FETCH, COLLATE)
-        ]
-        self._stopwatches = list(map(Stopwatch, self._meters))
-        for meter in self._meters:
-            meter.profile.start()
+        self._stages = _Batches(FETCH), _Batches(COLLATE)
 
     def measure(self, fetcher: Any) -> Any:
         """Takes the private object that a DataLoader's iterator or worker gets batches from."""
-        fetching, collating = self._stopwatches
+        fetched, collated = self._stages
+        fetching, collating = fetched.stopwatch, collated.stopwatch
         get_batch, collate_fn, itself = type(fetcher).fetch, fetcher.collate_fn, weakref.ref(fetcher)
         is_batched = fetcher.auto_collation
 
@@ -43,39 +72,33 @@ class FetchMeter:
             fetching.switch(WORKING)
             try:
                 return get_batch(itself(), index)
-            finally:
+            except BaseException:
                 fetching.switch(BLOCKED)
                 collating.switch(BLOCKED)
+                raise
 
         def collate(samples: Any) -> Any:
             fetching.switch(BLOCKED)
-            count = self._count(0, samples if is_batched and isinstance(samples, list) else [samples], 0)
+            made = samples if is_batched and isinstance(samples, list) else [samples]
+            count = len(made)
+            fetched.note(made, 0)
             collating.switch(WORKING)
             batch = collate_fn(samples)
             collating.switch(BLOCKED)
-            self._count(1, [batch], count)
+            collated.note([batch], count)
             return batch
 
         fetcher.fetch, fetcher.collate_fn = fetch, collate
         return fetcher
 
-    def _count(self, stage: int, made: list[Any], used: int) -> int:
-        meter, usage = self._meters[stage], self._stopwatches[stage].take_work()
-        meter.count_outcome(usage, constant(usage.wall / max(len(made), 1), len(made)), False)
-        block, size = Objects(made), 0
-        with suppress(Exception):  # a value whose size cannot be asked is still the script's to use
-            size = block.nbytes
-        meter.count_chunk([block] if made else [], 0, size)
-        if used:
-            meter.stats.used[FETCH] = meter.stats.used.get(FETCH, 0) + used
-        return len(made)
-
     def read(self) -> list[StageStats]:
-        return [meter.read() for meter in self._meters]
+        for stage in self._stages:
+            stage.count()
+        return [stage.meter.read() for stage in self._stages]
 
     def stop(self) -> None:
-        for meter in self._meters:
-            meter.profile.stop()
+        for stage in self._stages:
+            stage.meter.profile.stop()
 
 
 class InWorker:

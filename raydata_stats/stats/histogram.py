@@ -1,6 +1,7 @@
 """A mergeable histogram with TensorFlow's buckets."""
 
 import sys
+from bisect import bisect_right
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ LIMITS = _limits()
 """Right edges. A value belongs to the first limit strictly above it."""
 
 _EDGES = np.append(LIMITS[:-1], np.inf)  # the largest double has no limit above it, and joins the last bucket
+_EDGE_LIST = _EDGES.tolist()
+_FEW = 32  # values, for which a loop is quicker than a dozen calls of NumPy
 
 
 def _first_buckets() -> np.ndarray:
@@ -60,11 +63,11 @@ class Histogram:
     def add(self, values: ArrayLike, times: int | np.ndarray = 1) -> None:
         """Adds each value `times` times, or as often as its own entry in `times` says."""
         array = np.asarray(values, np.float64).ravel()
-        if not array.size:
-            return
         weights: Any = None if isinstance(times, int) and times == 1 else times
         if weights is not None and getattr(weights, "shape", ()) != array.shape:
             weights = np.broadcast_to(times, array.shape)
+        if array.size <= _FEW:
+            return self._add_few(array.tolist(), [1] * array.size if weights is None else weights.tolist())
         low, high = float(array.min()), float(array.max())
         if not -_LARGEST <= low <= high <= _LARGEST:
             finite, weights = np.isfinite(array), np.broadcast_to(times, array.shape)
@@ -81,6 +84,17 @@ class Histogram:
             self.sum += float(weighted.sum())
             self.sum_squares += float((weighted * array).sum())
         self.min, self.max = min(self.min, low), max(self.max, high)
+
+    def _add_few(self, values: list[float], times: list[int]) -> None:
+        for value, count in zip(values, times, strict=True):
+            if not -_LARGEST <= value <= _LARGEST:
+                self.non_finite += count
+                continue
+            self._counts[bisect_right(_EDGE_LIST, value)] += count
+            self.count += count
+            self.sum += value * count
+            self.sum_squares += value * count * value
+            self.min, self.max = min(self.min, value), max(self.max, value)
 
     def merge(self, other: "Histogram") -> None:
         self._counts += other._counts
@@ -129,8 +143,10 @@ class Histogram:
         return histogram
 
     def __copy__(self) -> "Histogram":
-        same = Histogram()
-        same.merge(self)
+        same = object.__new__(Histogram)
+        for field in _FIGURES:
+            setattr(same, field, getattr(self, field))
+        same._counts = self._counts.copy()
         return same
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -56,9 +56,9 @@ def test_a_stage_without_users_code_is_sampled_once_it_has_worked_a_while():
     profile.start()
     try:
         profile.count_work(0.1)
-        assert profile.is_on and profile not in sampler._sampled
+        assert profile.is_on and not profile.is_sampled
         profile.count_work(1)
-        assert profile in sampler._sampled
+        assert profile.is_sampled
     finally:
         profile.stop()
 

@@ -28,7 +28,7 @@ gc.set_threshold(20)
 deepest = 0
 for _ in range(3000):
     Cycle()
-    deepest = max(deepest, len(stacks([thread.ident])[thread.ident]))
+    deepest = max(deepest, len(stacks([thread.ident])[0].live))
 print(deepest)
 """
 
@@ -41,8 +41,8 @@ def test_finalizers_do_not_run_while_a_stack_is_read():
 def test_the_collector_is_left_as_it_was(enabled):
     (gc.enable if enabled else gc.disable)()
     try:
-        [frames] = stacks([threading.get_ident()]).values()
-        assert gc.isenabled() == enabled and sys._getframe() in [frame.live for frame in frames]
+        [stack] = stacks([threading.get_ident()])
+        assert gc.isenabled() == enabled and sys._getframe() in stack.live
     finally:
         gc.enable()
 
