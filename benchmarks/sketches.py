@@ -15,7 +15,7 @@ from typing import Any
 from uuid import uuid4
 
 import numpy as np
-from google_crc32c import value as crc32c
+from fastcrc.crc32 import iscsi as crc32c
 
 import raydata_stats as rs
 from benchmarks import inputs

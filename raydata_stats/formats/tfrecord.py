@@ -9,11 +9,10 @@ from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from google_crc32c import value as crc32c
+from fastcrc.crc32 import iscsi as crc32c
 
 from raydata_stats import limits
 from raydata_stats.engine.blocks import Records
-from raydata_stats.engine.values import read_only
 from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from raydata_stats.formats.byte_stream import appending_reader
 from raydata_stats.formats.compression import (
@@ -187,7 +186,7 @@ def _all_sound(data: np.ndarray, bounds: np.ndarray) -> bool:
     stored = words[places]
     rotated = stored - np.uint32(_MASK_DELTA)
     words[places] = (rotated << 15 | rotated >> 17) ^ np.uint32(_ZERO_CRC)
-    sound = crc32c(read_only(data[: bounds[-1]])) == 0  # for a read-only buffer, it releases the GIL
+    sound = crc32c(data[: bounds[-1]].data) == 0
     words[places] = stored
     return sound and (bounds[1:] - bounds[:-1]).max() - _FRAMING <= limits.MAX_RECORD_BYTES
 
