@@ -32,6 +32,7 @@ class ChunkSize:
         self._large_bytes = _SENT_BYTES if is_sent else _KEPT_BYTES
         self._batch_size = batch_size
         self._chunks = 0
+        self._element_seconds = 0.0  # a moving mean, since results come a task at a time
 
     def follow(self, element_bytes: float, element_seconds: float, boxed: bool, made: int) -> None:
         """After a chunk of such elements. If `made` is a multiple of the batch size, a batch has just ended.
@@ -40,13 +41,14 @@ class ChunkSize:
         together only once, however many processes it passes.
         """
         self._chunks += 1
+        self._element_seconds += (element_seconds - self._element_seconds) / min(self._chunks, 3)
         size, ceiling = self._batch_size, self._ceiling(self._chunks, boxed)
         self.ends_with_batch = (
             boxed and 1 < size <= ceiling and LARGE_BYTES <= element_bytes <= _KEPT_BYTES / size
         )
         if self.ends_with_batch:
             in_bytes = self._bytes_for(size * element_bytes) / element_bytes
-            in_time = _BATCH_SECONDS / 2 / max(element_seconds, 1e-9)
+            in_time = 0.6 * _BATCH_SECONDS / max(self._element_seconds, 1e-9)
             batches = max(int(min(in_bytes, in_time, made, ceiling) / size), 1)
             self.elements, self.nbytes, self.seconds = (
                 batches * size - made % size,
@@ -68,7 +70,8 @@ class ChunkSize:
         if stage.workers == "actors" and workers > 2:
             self._usual_bytes = CHUNK_BYTES // 2  # they all keep slabs for what is sent on
         grown = self._grown(elements, max(given, made / share), True, CHUNK_BYTES)
-        return max(1, min(grown, _TASK_GROWTH * elements, int(CHUNK_SECONDS / max(seconds, 1e-9))))
+        longest = _BATCH_SECONDS / 2 if self.ends_with_batch else CHUNK_SECONDS
+        return max(1, min(grown, _TASK_GROWTH * elements, int(longest / max(seconds, 1e-9))))
 
     def _grown(self, elements: int, element_bytes: float, boxed: bool, nbytes: int) -> int:
         fitting = int(nbytes / max(element_bytes, 1))

@@ -15,8 +15,12 @@ from raydata_stats.engine.frames import stacks
 from raydata_stats.engine.thread_state import ThreadStates
 from raydata_stats.stats.telemetry import LineTime
 
-_SHORT_PERIOD, _LONG_PERIOD = 0.025, 0.2
-_EARLY_SAMPLES = 100  # so many come at the short period, so that a brief run has enough
+_SHORT_PERIOD, _LONG_PERIOD = 1 / 30, 0.2
+_ENOUGH_SAMPLES = 50
+"""Between those two, the period is the time so far divided by this.
+
+A sample weighs as much as the time before it. After a sudden change of period, a few would outweigh the rest.
+"""
 _OWN_CODE_PERIOD = 0.5
 _UNSAMPLED_SECONDS = 0.5
 _IDLE_AFTER = 8  # samples in a row that find no work
@@ -30,7 +34,7 @@ _sampled: "weakref.WeakSet[Profile]" = weakref.WeakSet()
 _with_users_code: "weakref.WeakSet[Profile]" = weakref.WeakSet()  # of those
 _lock = threading.RLock()
 _pause: "threading.Lock | None" = None  # while the thread runs; releasing it wakes the thread
-_samples = 0  # that found work, since the latest start
+_worked = 0.0  # seconds for which samples found work, since the latest start
 _processes = 1
 
 
@@ -48,13 +52,13 @@ class Profile:
         self._lines: dict[Line, tuple[float, float, float]] = {}
 
     def start(self) -> None:
-        global _pause, _samples
+        global _pause, _worked
         with _lock:
             self.is_on = True
             if self._unsampled > 0:
                 return
             if self.users_code:
-                _samples = 0
+                _worked = 0.0
                 _with_users_code.add(self)
             self.is_sampled = True
             _sampled.add(self)
@@ -118,13 +122,13 @@ def _serve(pause: threading.Lock) -> None:
     After each sleep the processor's caches are cold, and Python runs several times slower than usual. So this
     loop does as little as it can.
     """
-    global _pause, _samples
+    global _pause, _worked
     jitter, states, last, idle, threads = random.Random(), ThreadStates(), time.perf_counter(), 0, 1
     while True:
         if not _with_users_code:
             period = _OWN_CODE_PERIOD
-        elif _samples * _processes < _EARLY_SAMPLES and idle < _IDLE_AFTER:
-            period = min(_SHORT_PERIOD * _processes * threads, _LONG_PERIOD)
+        elif idle < _IDLE_AFTER:
+            period = min(max(_SHORT_PERIOD, _worked / _ENOUGH_SAMPLES) * _processes * threads, _LONG_PERIOD)
         else:
             period = _LONG_PERIOD
         due = last + (0.5 + jitter.random()) * period
@@ -138,7 +142,7 @@ def _serve(pause: threading.Lock) -> None:
             now, found = _sample(due, last, states)
             # Parallel calls each give their stage a sample.
             threads = min([found.count(profile) for profile in found if profile.users_code], default=1)
-            last, idle, _samples = now, 0 if found else idle + 1, _samples + threads * bool(found)
+            last, idle, _worked = now, 0 if found else idle + 1, _worked + (now - last) * bool(found)
             del found
 
 
