@@ -15,9 +15,9 @@ GROWTH = 16
 _TASK_GROWTH = 4  # slower, since what a worker gives back has to be sent again
 _LARGE_ELEMENTS = 4
 """A chunk may outgrow `CHUNK_BYTES` to hold so many large elements, such as batches of images..."""
-_SENT_BYTES, _KEPT_BYTES = 12 << 20, 20 << 20
+_SENT_BYTES, _KEPT_BYTES = 16 << 20, 20 << 20
 """...but not these, which are for one that goes to another process and for one that stays."""
-_BATCH_SECONDS = 0.2  # for a chunk that is to end with a batch, since the next stage can do nothing with less
+_BATCH_SECONDS = 0.3  # for a chunk that is to end with a batch, since the next stage can do nothing with less
 
 
 class ChunkSize:
@@ -70,7 +70,7 @@ class ChunkSize:
         if stage.workers == "actors" and workers > 2:
             self._usual_bytes = CHUNK_BYTES // 2  # they all keep slabs for what is sent on
         grown = self._grown(elements, max(given, made / share), True, CHUNK_BYTES)
-        longest = _BATCH_SECONDS / 2 if self.ends_with_batch else CHUNK_SECONDS
+        longest = _BATCH_SECONDS / 3 if self.ends_with_batch else CHUNK_SECONDS
         return max(1, min(grown, _TASK_GROWTH * elements, int(longest / max(seconds, 1e-9))))
 
     def _grown(self, elements: int, element_bytes: float, boxed: bool, nbytes: int) -> int:
