@@ -69,6 +69,8 @@ class Task(NamedTuple):
     """If set, a worker actor seeds its global generators by this and each call's position."""
     sampled: bool = False
     """Whether an aggregator wants to know where the time goes."""
+    scale: int = 1
+    """See `ChunkSize.task_scale`."""
 
 
 class Outcome(NamedTuple):
@@ -155,7 +157,7 @@ class Caller:
         began = Usage.now()
         working[threading.get_ident()] = profile
         try:
-            results = self.call(task, began.wall + 4 * CHUNK_SECONDS, CHUNK_BYTES)
+            results = self.call(task, began.wall + 4 * task.scale * CHUNK_SECONDS, task.scale * CHUNK_BYTES)
         finally:
             working.pop(threading.get_ident(), None)
         usage, warming, self._warming = Usage().plus(began, Usage.now()), self._warming, False

@@ -27,6 +27,8 @@ class ChunkSize:
         """The chunk is due once it has reached any of these."""
         self.ends_with_batch = False
         """Whether it should have no more than `elements`, either."""
+        self.task_scale = 1
+        """How many times a chunk's bytes and time a task of its workers may take."""
         self._usual_bytes = CHUNK_BYTES
         self._ceiling = ceiling
         self._large_bytes = _SENT_BYTES if is_sent else _KEPT_BYTES
@@ -62,15 +64,17 @@ class ChunkSize:
     def next_task(self, stage: StageStats, elements: int, given: float, made: float, seconds: float) -> int:
         """The size to follow a task of so many elements. The other figures are bytes and time for each.
 
-        Its results should nearly fill a chunk, as `Caller.work` stops at a whole one. Beyond two, more
-        workers get smaller tasks, so that together they hold no more memory.
+        Its results should nearly fill its room, as `Caller.work` stops when that is full. Beyond two, more
+        workers get smaller tasks, so that together they hold no more memory. Threads before a batch get
+        longer ones, since the stage keeps the GIL from all of them while it collects one.
         """
         workers = stage.parallelism
         share = 0.95 if workers <= 2 else max(1 / workers, 0.125)
         if stage.workers == "actors" and workers > 2:
             self._usual_bytes = CHUNK_BYTES // 2  # they all keep slabs for what is sent on
-        grown = self._grown(elements, max(given, made / share), True, CHUNK_BYTES)
-        longest = _BATCH_SECONDS / 3 if self.ends_with_batch else CHUNK_SECONDS
+        self.task_scale = scale = 2 if self.ends_with_batch and stage.workers == "threads" else 1
+        grown = self._grown(elements, max(given, made / share), True, scale * CHUNK_BYTES)
+        longest = scale * CHUNK_SECONDS * (2 if self.ends_with_batch else 1)
         return max(1, min(grown, _TASK_GROWTH * elements, int(longest / max(seconds, 1e-9))))
 
     def _grown(self, elements: int, element_bytes: float, boxed: bool, nbytes: int) -> int:

@@ -97,6 +97,7 @@ class Mapper:
             replay_plan,
             self._blank.global_key,
             self._state.meter.profile.is_on,
+            self._state.chunk_size.task_scale,
         )
 
     def _paired(self, given: Block, results: Chunk) -> Iterator[Mapped]:

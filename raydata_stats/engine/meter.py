@@ -40,8 +40,13 @@ class Usage:
         wall, last = time.perf_counter(), getattr(_thread, "usage", None)
         if last is not None and wall - last.wall < _TOO_SHORT_TO_READ:
             return cls(wall, last.cpu + wall - last.wall, last.runnable)
-        runnable = runnable_seconds()
-        usage = _thread.usage = cls(time.perf_counter(), time.thread_time(), runnable)
+        cpu = time.thread_time()
+        if last is not None and wall - last.wall - (cpu - last.cpu) < _TOO_SHORT_TO_READ:
+            usage = cls(wall, cpu, last.runnable)  # it has hardly been off its core
+        else:
+            runnable = runnable_seconds()
+            usage = cls(time.perf_counter(), time.thread_time(), runnable)
+        _thread.usage = usage
         return usage
 
     def plus(self, start: "Usage", stop: "Usage") -> "Usage":
