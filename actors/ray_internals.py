@@ -15,7 +15,17 @@ import ray
 
 _CLUSTERS_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _HIDE_GPUS_VARIABLE = "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"
+_QUIET_WHEN_IDLE = {
+    # Ray starts a worker for each core. One that gets no actor would wake 100 times a second for ever.
+    "RAY_num_workers_soft_limit": "0",
+    "RAY_idle_worker_killing_time_threshold_ms": "10000",
+    # Or it would look for new workers' logs ten times a second.
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "0.3",
+}
+"""For a Ray that is started here, unless the user has set them."""
 _TOUCHED_VARIABLES = (
+    *_QUIET_WHEN_IDLE,
     "PYTHONBREAKPOINT",
     "RAY_ADDRESS",
     "RAY_USAGE_STATS_ENABLED",
@@ -99,6 +109,7 @@ def quiet_init(address: str, *, loopback: bool, upload: bool, **options: Any) ->
         if handler is not None and threading.current_thread() is threading.main_thread():
             undo.callback(signal.signal, signal.SIGTERM, handler)
         if loopback:
+            os.environ.update({name: os.getenv(name, value) for name, value in _QUIET_WHEN_IDLE.items()})
             _set_variable(_CLUSTERS_VARIABLE, "0")
             replace(ray_constants, "ENABLE_RAY_CLUSTER", False)
         if not upload:

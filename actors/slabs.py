@@ -138,11 +138,14 @@ class Lender:
 
     def _slab(self, nbytes: int) -> _Slab | None:
         """At most three times as large as needed. The last used is likeliest to be in the cache."""
-        for slab in reversed(self._idle):
-            if nbytes <= slab.nbytes <= 3 * nbytes:
-                self._idle.remove(slab)
-                return slab
-        if spare := _spare_slabs.take(lambda slab: nbytes <= slab.nbytes <= 3 * nbytes):
+
+        def fits(slab: _Slab) -> bool:
+            return nbytes <= slab.nbytes <= 3 * nbytes
+
+        if idle := next(filter(fits, reversed(self._idle)), None):
+            self._idle.remove(idle)
+            return idle
+        if spare := _spare_slabs.take(fits):
             return spare
         with suppress(OSError, AttributeError):  # no descriptor or memory is left, or there is no memfd
             return _Slab(nbytes + nbytes // 8)  # the next message may be a little larger

@@ -178,8 +178,7 @@ class Caller:
                 return made
             task = task._replace(block=task.block.slice(0, self._bulk.singly(len(task.block))))
         results, breaks, total = list[Any](), list[int](), len(task.block)
-        outputs, extend = self._outputs(task), results.extend
-        clock, check = time.perf_counter, self._token.check
+        outputs, clock, check = self._outputs(task), time.perf_counter, self._token.check
         after_call = self._call.after_call
         length, done = 1 if after_call else self.run_length, 0
         ends, times = list[int](), list[float]()
@@ -187,15 +186,20 @@ class Caller:
         with Recorder(results) as recorder:
             while done < total:
                 try:
-                    extend(islice(outputs, length))  # keeps the results that came before an error
-                    if len(results) < done + length and len(results) < total:
-                        raise StopIteration  # the function's own, which `extend` took for the end
+                    if length == 1:  # a slow call leaves the caches cold, and every step here then counts
+                        results.append(next(outputs))
+                    else:
+                        results.extend(islice(outputs, length))  # keeps the results that came before an error
+                        if len(results) < done + length and len(results) < total:
+                            raise StopIteration  # the function's own, which `extend` took for the end
                 except Exception as error:
                     breaks.append(len(results))
                     results.append(Failure(error, self._call.label))
                 now = clock()
-                took, calls = now - then, len(results) - done
-                each, done, then = took / calls, len(results), now
+                each = took = now - then
+                if length > 1:
+                    each /= len(results) - done
+                done, then = len(results), now
                 ends.append(done)
                 times.append(each)
                 if each < QUICK_CALL or took < _SHORT_RUN:

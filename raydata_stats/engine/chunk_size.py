@@ -15,13 +15,13 @@ GROWTH = 16
 _TASK_GROWTH = 4  # slower, since what a worker gives back has to be sent again
 _LARGE_ELEMENTS = 4
 """A chunk may outgrow `CHUNK_BYTES` to hold so many large elements, such as batches of images..."""
-_SENT_BYTES, _KEPT_BYTES = 16 << 20, 20 << 20
-"""...but not these, which are for one that goes to another process and for one that stays."""
+_MOST_BYTES = 20 << 20
+"""...but not this."""
 _BATCH_SECONDS = 0.3  # for a chunk that is to end with a batch, since the next stage can do nothing with less
 
 
 class ChunkSize:
-    def __init__(self, ceiling: Callable[[int, bool], int], is_sent: bool, batch_size: int) -> None:
+    def __init__(self, ceiling: Callable[[int, bool], int], batch_size: int) -> None:
         """`ceiling(chunks so far, boxed)` bounds the elements. `batch_size` is the next stage's, or 1."""
         self.elements, self.nbytes, self.seconds = 1, CHUNK_BYTES, CHUNK_SECONDS
         """The chunk is due once it has reached any of these."""
@@ -31,7 +31,6 @@ class ChunkSize:
         """How many times a chunk's bytes and time a task of its workers may take."""
         self._usual_bytes = CHUNK_BYTES
         self._ceiling = ceiling
-        self._large_bytes = _SENT_BYTES if is_sent else _KEPT_BYTES
         self._batch_size = batch_size
         self._chunks = 0
         self._element_seconds = 0.0  # a moving mean, since results come a task at a time
@@ -46,17 +45,14 @@ class ChunkSize:
         self._element_seconds += (element_seconds - self._element_seconds) / min(self._chunks, 3)
         size, ceiling = self._batch_size, self._ceiling(self._chunks, boxed)
         self.ends_with_batch = (
-            boxed and 1 < size <= ceiling and LARGE_BYTES <= element_bytes <= _KEPT_BYTES / size
+            boxed and 1 < size <= ceiling and LARGE_BYTES <= element_bytes <= _MOST_BYTES / size
         )
         if self.ends_with_batch:
             in_bytes = self._bytes_for(size * element_bytes) / element_bytes
-            in_time = 0.6 * _BATCH_SECONDS / max(self._element_seconds, 1e-9)
+            in_time = 0.7 * _BATCH_SECONDS / max(self._element_seconds, 1e-9)
             batches = max(int(min(in_bytes, in_time, made, ceiling) / size), 1)
-            self.elements, self.nbytes, self.seconds = (
-                batches * size - made % size,
-                _KEPT_BYTES,
-                _BATCH_SECONDS,
-            )
+            self.elements = batches * size - made % size
+            self.nbytes, self.seconds = _MOST_BYTES, _BATCH_SECONDS
         else:
             self.nbytes, self.seconds = self._bytes_for(element_bytes), CHUNK_SECONDS
             self.elements = self._grown(self.elements, element_bytes, boxed, self.nbytes)
@@ -82,4 +78,4 @@ class ChunkSize:
         return max(1, min(elements * GROWTH, self._ceiling(self._chunks, boxed), fitting))
 
     def _bytes_for(self, element_bytes: float) -> int:
-        return max(self._usual_bytes, min(self._large_bytes, math.ceil(_LARGE_ELEMENTS * element_bytes)))
+        return max(self._usual_bytes, min(_MOST_BYTES, math.ceil(_LARGE_ELEMENTS * element_bytes)))

@@ -125,7 +125,7 @@ class Executor:
         """Like a meter, it lasts for all of the step's passes."""
         if (name := step.qualified_name) not in self._chunk_sizes:
             ceiling = functools.partial(self._chunk_ceiling, name)
-            self._chunk_sizes.setdefault(name, ChunkSize(ceiling, name == self._sender, step.batched_by))
+            self._chunk_sizes.setdefault(name, ChunkSize(ceiling, step.batched_by))
         return self._chunk_sizes[name]
 
     def sample(self, wanted: bool) -> None:

@@ -162,7 +162,7 @@ def read_only(array: np.ndarray) -> np.ndarray:
 def is_own(array: np.ndarray) -> bool:
     """Whether a user may have it uncopied: it is writable, and keeps little more memory alive than its own.
 
-    That is less than twice as much, or four times for the large elements that share a chunk.
+    That is less than twice as much, or five times for the large elements, four of which share a chunk.
     """
     owner: Any = array
     kept = array.nbytes
@@ -170,7 +170,7 @@ def is_own(array: np.ndarray) -> bool:
         owner := owner.obj if type(owner) is memoryview else owner.base, np.ndarray | memoryview
     ):
         kept = max(kept, owner.nbytes)
-    most = array.nbytes * (4 if array.nbytes >= _LARGE_ELEMENT_BYTES else 2)
+    most = array.nbytes * (5 if array.nbytes >= _LARGE_ELEMENT_BYTES else 2)
     return array.flags.writeable and array.flags.c_contiguous and kept < most
 
 
