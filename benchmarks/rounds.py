@@ -8,9 +8,6 @@ from benchmarks.usage import cpu_seconds
 from benchmarks.workloads import Pipeline
 
 ROUNDS = 7
-LEAD_IN = 0.3
-"""An untimed pass over this share of the input wakes whatever timed out, and takes again the buffers that
-were given back, while a system was frozen."""
 
 _Key = TypeVar("_Key")
 _Result = TypeVar("_Result")

@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks import delivery, ours, peers, sketches, yardsticks
 from benchmarks.figures import machine, spread, table, target
 from benchmarks.isolation import Isolated
-from benchmarks.rounds import LEAD_IN, ROUNDS, Pass, drain, heading, in_turns, mean_pass, ratios
+from benchmarks.rounds import ROUNDS, Pass, drain, heading, in_turns, mean_pass, ratios
 from benchmarks.workloads import WORKLOADS, Pipeline, Workload
 
 SYSTEMS = (*peers.PEERS, "plain", *ours.PLACEMENTS)
@@ -69,8 +69,8 @@ def _delivered(system: str, workload: Workload) -> np.ndarray:
 
 
 def _timed(system: str, workload: Workload) -> Pass:
-    if system not in SKETCHES:  # another size would start more actors
-        drain(_pipeline(system, workload.scaled(LEAD_IN))())
+    """An untimed pass first wakes whatever timed out during the freeze, and takes its buffers again."""
+    drain(_pipeline(system, workload)())
     return mean_pass(_pipeline(system, workload))
 
 

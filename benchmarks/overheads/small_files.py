@@ -12,7 +12,7 @@ from benchmarks import ours
 from benchmarks.figures import spread, target
 from benchmarks.isolation import Isolated
 from benchmarks.overheads.settings import Settings
-from benchmarks.rounds import LEAD_IN, drain, in_turns, mean_pass, ratios
+from benchmarks.rounds import drain, in_turns, mean_pass, ratios
 
 _FILES, _LINES = 3000, 10
 _NARROW, _WIDE = 8, 1000
@@ -29,7 +29,7 @@ def _lines(folder: str, placement: str) -> int:
 
 
 def _microseconds_a_file(folder: str, count: int, cycle: int, placement: str) -> float:
-    drain(_dataset(folder, _NARROW, placement).take(round(LEAD_IN * count * _LINES)))
+    drain(_dataset(folder, _NARROW, placement).take(count * _LINES // 3))  # it has been frozen
     dataset = _dataset(folder, cycle, placement)
     return 1e6 * mean_pass(lambda: dataset).cpu / count
 

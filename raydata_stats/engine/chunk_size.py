@@ -33,23 +33,24 @@ class ChunkSize:
         self._ceiling = ceiling
         self._batch_size = batch_size
         self._chunks = 0
-        self._element_seconds = 0.0  # a moving mean, since results come a task at a time
+        self._recent = 0.0, 0.0  # elements and seconds of several chunks, since results come a task at a time
 
-    def follow(self, element_bytes: float, element_seconds: float, boxed: bool, made: int) -> None:
-        """After a chunk of such elements. If `made` is a multiple of the batch size, a batch has just ended.
+    def follow(self, elements: int, nbytes: int, seconds: float, boxed: bool, made: int) -> None:
+        """After such a chunk. If `made` is a multiple of the batch size, a batch has just ended.
 
         Large arrays from a function are cut where a batch ends. One that lies in a single chunk is copied
         together only once, however many processes it passes.
         """
         self._chunks += 1
-        self._element_seconds += (element_seconds - self._element_seconds) / min(self._chunks, 3)
+        self._recent = self._recent[0] / 2 + elements, self._recent[1] / 2 + seconds
+        element_bytes = nbytes / elements
         size, ceiling = self._batch_size, self._ceiling(self._chunks, boxed)
         self.ends_with_batch = (
             boxed and 1 < size <= ceiling and LARGE_BYTES <= element_bytes <= _MOST_BYTES / size
         )
         if self.ends_with_batch:
             in_bytes = self._bytes_for(size * element_bytes) / element_bytes
-            in_time = 0.7 * _BATCH_SECONDS / max(self._element_seconds, 1e-9)
+            in_time = 0.7 * _BATCH_SECONDS * self._recent[0] / max(self._recent[1], 1e-9)
             batches = max(int(min(in_bytes, in_time, made, ceiling) / size), 1)
             self.elements = batches * size - made % size
             self.nbytes, self.seconds = _MOST_BYTES, _BATCH_SECONDS

@@ -132,7 +132,7 @@ class Stage:
             self._made = self._made + len(part) if isinstance(part, Block) else 0
         count, seconds = max(elements, 1), state.stopwatch.since - self._began
         boxed = any([block.boxed for block in blocks])
-        state.chunk_size.follow(size / count, seconds / count, boxed, self._made)
+        state.chunk_size.follow(count, size, seconds, boxed, self._made)
 
     def _record(self, chunk: Chunk) -> None:
         """Adds the entries that the engine makes for every stage that asks for them."""
