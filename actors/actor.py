@@ -1,6 +1,7 @@
 """The one kind of actor that pipelines run on. A lease gives it a job, and afterwards it is reused."""
 
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Collection
@@ -11,7 +12,7 @@ import ray
 
 from raydata_stats.actors.array_files import release_mappings
 from raydata_stats.actors.edge import PullReply
-from raydata_stats.actors.jobs import ActorTelemetry, Replies
+from raydata_stats.actors.jobs import Replies
 from raydata_stats.actors.leased_handle import LeasedHandle
 from raydata_stats.actors.memory_maps import keep_freed_memory
 from raydata_stats.actors.plan_serialization import DriverEnvironment
@@ -156,8 +157,12 @@ class PipelineActor:
                 stream.token.cancel()
 
     @ray.method(concurrency_group="control")
-    def read(self, lease: int) -> ActorTelemetry | None:
-        return self._job.read() if self._holds(lease) else None
+    def read(self, lease: int) -> bytes | None:
+        return self._telemetry(lease)
+
+    def _telemetry(self, lease: int) -> bytes | None:
+        """A pickled `ActorTelemetry`. Ray would take a millisecond longer over the object."""
+        return pickle.dumps(self._job.read()) if self._holds(lease) else None
 
     @ray.method(concurrency_group="control")
     def tune(self, lease: int, *changes: Any) -> None:
@@ -170,10 +175,10 @@ class PipelineActor:
             self._job.sample()
 
     @ray.method(concurrency_group="control")
-    def stop(self, lease: int, read: bool) -> ActorTelemetry | None:
+    def stop(self, lease: int, read: bool) -> bytes | None:
         """Ends a lease, and can give its last telemetry."""
         with self._changed:
-            telemetry = self._job.read() if read and self._holds(lease) else None
+            telemetry = self._telemetry(lease) if read else None
             if self._holds(lease):
                 self._job.token.cancel()
             self._stopped = max(self._stopped, lease)

@@ -1,5 +1,6 @@
 """The actors of one attempt at a run: starting, resizing, reading and stopping them."""
 
+import pickle
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -232,9 +233,7 @@ class Deployment:
                 asked.append(assignment.telemetry)
         futures.wait(asked, _READ_SECONDS)
         for assignment in assignments:
-            assignment.last_telemetry = (
-                assignment.telemetry and _answer(assignment.telemetry, None)
-            ) or assignment.last_telemetry
+            assignment.last_telemetry = _telemetry(assignment.telemetry) or assignment.last_telemetry
         return [assignment.last_telemetry for assignment in assignments if assignment.last_telemetry]
 
     def sample(self) -> None:
@@ -249,7 +248,7 @@ class Deployment:
             serving = self._workers[name].serving if name in self._workers and not self._stopped else []
             asked = [assignment.actor.handle.call("read") for assignment in serving]
         futures.wait(asked, _READ_SECONDS)
-        return next((list(told.stack) for call in asked if (told := _answer(call, None)) and told.stack), [])
+        return next((list(told.stack) for call in asked if (told := _telemetry(call)) and told.stack), [])
 
     def silences(self) -> dict[str, float]:
         """For each stage whose actor is frozen, how long `read` has gone unanswered."""
@@ -290,8 +289,9 @@ class Deployment:
         return str(errors[0]).splitlines()[-1].partition(" Some common causes")[0] if errors else ""
 
 
-def _answer(call: futures.Future[Any], default: Any) -> Any:
-    return call.result() if call.done() and call.exception() is None else default
+def _telemetry(call: futures.Future[bytes | None] | None) -> ActorTelemetry | None:
+    answer = call.result() if call and call.done() and call.exception() is None else None
+    return pickle.loads(answer) if answer else None
 
 
 def _check_loaded(assignment: Assignment) -> None:
