@@ -10,7 +10,9 @@ from helpers import eventually, placed
 
 import raydata_stats as rs
 from raydata_stats.engine import recycling
+from raydata_stats.engine.chunk import CHUNK_BYTES
 from raydata_stats.engine.chunk_size import ChunkSize
+from raydata_stats.stats.telemetry import StageStats
 
 COUNT, SIZE = 400, 16
 
@@ -63,13 +65,22 @@ def test_a_failure_and_a_checkpoint_among_large_batches(placement):
 
 @pytest.mark.parametrize("made", [1, 17, 32, 100, 1000])
 def test_a_chunk_of_large_arrays_ends_with_a_batch(made):
-    size = ChunkSize(lambda *_: 8192, True, 32)
-    size.follow(150_000, 1e-3, True, made)
-    assert (made + size.elements) % 32 == 0 and 0 < size.elements <= 64
-    size.follow(150_000, 0.1, True, made)
+    size = ChunkSize(lambda *_: 8192, 32)
+    size.follow(32, 32 * 150_000, 0.032, True, made)
+    assert (made + size.elements) % 32 == 0 and 0 < size.elements <= 128
+    size.follow(32, 32 * 150_000, 3.2, True, made)
     assert 0 < size.elements <= 32
-    size.follow(100, 1e-3, True, made)
+    size.follow(32, 32 * 100, 0.032, True, made)
     assert not size.ends_with_batch
+
+
+@pytest.mark.parametrize(("workers", "count"), [("threads", 2), ("actors", 2), ("threads", 8)])
+def test_a_tasks_results_fit_its_room(workers, count):
+    size, stage = ChunkSize(lambda *_: 8192, 32), StageStats("Map", workers=workers, parallelism=count)
+    size.follow(32, 32 * 150_000, 0.032, True, 32)
+    elements = size.next_task(stage, 1000, 100, 150_000, 1e-5)
+    assert size.task_scale == (2 if workers == "threads" else 1)
+    assert 0 < elements * 150_000 < size.task_scale * CHUNK_BYTES * 2 / count
 
 
 def test_work_that_threads_give_back_at_the_end_is_done_once():
