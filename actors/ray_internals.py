@@ -19,7 +19,7 @@ _QUIET_WHEN_IDLE = {
     # Ray starts a worker for each core. One that gets no actor would wake 100 times a second for ever.
     "RAY_num_workers_soft_limit": "0",
     "RAY_idle_worker_killing_time_threshold_ms": "10000",
-    # Or it would look for new workers' logs ten times a second.
+    # Ray's log monitor would look for the files of new workers ten times a second.
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
     "LOG_NAME_UPDATE_INTERVAL_S": "0.3",
 }
@@ -108,8 +108,9 @@ def quiet_init(address: str, *, loopback: bool, upload: bool, **options: Any) ->
         handler = signal.getsignal(signal.SIGTERM)
         if handler is not None and threading.current_thread() is threading.main_thread():
             undo.callback(signal.signal, signal.SIGTERM, handler)
-        if loopback:
+        if address == "local":
             os.environ.update({name: os.getenv(name, value) for name, value in _QUIET_WHEN_IDLE.items()})
+        if loopback:
             _set_variable(_CLUSTERS_VARIABLE, "0")
             replace(ray_constants, "ENABLE_RAY_CLUSTER", False)
         if not upload:

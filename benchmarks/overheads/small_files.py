@@ -29,7 +29,7 @@ def _lines(folder: str, placement: str) -> int:
 
 
 def _microseconds_a_file(folder: str, count: int, cycle: int, placement: str) -> float:
-    drain(_dataset(folder, _NARROW, placement).take(count * _LINES // 3))  # it has been frozen
+    drain(_dataset(folder, _NARROW, placement).take(count * _LINES // 3))  # untimed, to wake it
     dataset = _dataset(folder, cycle, placement)
     return 1e6 * mean_pass(lambda: dataset).cpu / count
 

@@ -24,8 +24,8 @@ from benchmarks.isolation import Isolated
 from benchmarks.rounds import drain, in_turns
 from benchmarks.truth.lines import Work
 
-_PROCESSES = 7  # the same work is a few percent quicker in one process than in another
-_ROUNDS = {1600: 2, 12000: 1}
+_PROCESSES = 4  # the same work is a few percent quicker in one process than in another
+_ROUNDS = {1600: 3, 12000: 1}
 """In each process, by the elements of a pass. A pass is sampled most often in its first seconds."""
 _START = """
 import json, time, psutil, torch

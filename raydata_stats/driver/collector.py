@@ -161,10 +161,11 @@ class StatsCollector:
             self.clock.fold()
             for reporter in self.collect(True):
                 reporter.send()
-        elif self.watched and self._timeline.is_due(self.clock.age):
+        elif self.watched and self._timeline.wants_extra_point(self.clock.age):
+            stages = self._buffers() if self._timeline.has_begun else self._stages(False)
             self._settle()
             with self._lock:
-                self._timeline.add(self.clock.read(), self._buffers())
+                self._timeline.add(self.clock.read(), stages)
 
     def finish(self) -> None:
         self._description.finished = True
@@ -186,20 +187,31 @@ class _Timeline:
         self._spacing = 0.2
         self._filled: dict[str, tuple[float, int]] = {}
         self._memory: dict[str, int] = {}
+        self._reported_at = 0.0  # the last point that had all stages
 
-    def is_due(self, wall: float) -> bool:
-        """Only a young run has more points than reports."""
-        spacing = max(self._spacing, min(wall / 8, 0.9 * REPORT_SECONDS))
-        return wall - (self._points[-1].wall if self._points else 0.0) >= spacing
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._points)
+
+    def wants_extra_point(self, wall: float) -> bool:
+        """Only a young run has points between its reports."""
+        spacing = max(self._spacing, wall / 8)
+        return (
+            spacing < REPORT_SECONDS / 2 and wall - (self._points[-1].wall if self._points else 0) >= spacing
+        )
 
     def extended(self, run: RunStats) -> list[TimelinePoint]:
-        self._memory = {stage.memory_owner: stage.memory for stage in run.stages if stage.memory}
-        if run.finished or self.is_due(run.consumer.wall):
+        wall = run.consumer.wall
+        if run.finished or wall - self._reported_at >= max(
+            self._spacing, min(wall / 8, 0.9 * REPORT_SECONDS)
+        ):
+            self._reported_at = wall
             self.add(run.consumer, run.stages)
         return self._points.copy()
 
     def add(self, loop: ConsumerStats, stages: list[StageStats]) -> None:
-        """Its memory is that of the latest report."""
+        """Where the stages tell no memory, it is that of the point before."""
+        self._memory = {stage.memory_owner: stage.memory for stage in stages if stage.memory} or self._memory
         point = TimelinePoint(loop.wall, loop.delivered, loop.waiting, loop.stepping, memory=self._memory)
         point.open_wait = max(loop.waiting - loop.waits.sum, 0.0)
         for stage in stages:

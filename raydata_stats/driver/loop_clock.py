@@ -195,10 +195,11 @@ class LoopClock:
             stats.paused += whole
             return
         # The spans are the start, the wait for the first element, and then a step and a wait in turn.
-        early = max(2 - first, 0)
+        early = max(2 - first, 0)  # how many of the first two may be among these
         startup, warmup, *_ = [0.0] * min(first, 2) + list(map(float, spans[:early])) + [0.0]
         stats.startup, stats.warmup = stats.startup + startup, stats.warmup + warmup
-        waits, steps = (slice(early + (first + early + parity) % 2, None, 2) for parity in (1, 0))
+        odd = (first + early) % 2  # 1 if the rest begin with a wait
+        waits, steps = slice(early + 1 - odd, None, 2), slice(early + odd, None, 2)
         if self._tracked:
             waited = np.zeros(len(times))
             waited[1:][waits] = spans[waits]

@@ -28,7 +28,7 @@ class ChunkSize:
         self.ends_with_batch = False
         """Whether it should have no more than `elements`, either."""
         self.task_scale = 1
-        """How many times a chunk's bytes and time a task of its workers may take."""
+        """A task of its workers may take so many times the usual bytes and time."""
         self._usual_bytes = CHUNK_BYTES
         self._ceiling = ceiling
         self._batch_size = batch_size
@@ -62,8 +62,10 @@ class ChunkSize:
         """The size to follow a task of so many elements. The other figures are bytes and time for each.
 
         Its results should nearly fill its room, as `Caller.work` stops when that is full. Beyond two, more
-        workers get smaller tasks, so that together they hold no more memory. Threads before a batch get
-        longer ones, since the stage keeps the GIL from all of them while it collects one.
+        workers get smaller tasks, so that together they hold no more memory.
+
+        Before a batch, which could not be made sooner anyway, tasks take twice as long. Threads get twice
+        that again, since the stage keeps the GIL from all of them whenever it collects one.
         """
         workers = stage.parallelism
         share = 0.95 if workers <= 2 else max(1 / workers, 0.125)

@@ -40,12 +40,12 @@ class Usage:
         wall, last = time.perf_counter(), getattr(_thread, "usage", None)
         if last is not None and wall - last.wall < _TOO_SHORT_TO_READ:
             return cls(wall, last.cpu + wall - last.wall, last.runnable)
-        cpu = time.thread_time()
-        if last is not None and wall - last.wall - (cpu - last.cpu) < _TOO_SHORT_TO_READ:
-            usage = cls(wall, cpu, last.runnable)  # it has hardly been off its core
+        cpu, read = time.thread_time(), getattr(_thread, "read", None)
+        if read is not None and wall - read.wall - (cpu - read.cpu) < _TOO_SHORT_TO_READ:
+            usage = cls(wall, cpu, read.runnable)  # it has hardly left its core since that was read
         else:
             runnable = runnable_seconds()
-            usage = cls(time.perf_counter(), time.thread_time(), runnable)
+            usage = _thread.read = cls(time.perf_counter(), time.thread_time(), runnable)
         _thread.usage = usage
         return usage
 

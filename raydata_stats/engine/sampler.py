@@ -17,7 +17,7 @@ from raydata_stats.stats.telemetry import LineTime
 
 _SHORT_PERIOD, _LONG_PERIOD = 1 / 30, 0.2
 _ENOUGH_SAMPLES = 50
-"""Between those two, the period is the time so far divided by this.
+"""Between those two, the period is the time so far divided by this, for each thread that shares the work.
 
 A sample weighs as much as the time before it. After a sudden change of period, a few would outweigh the rest.
 """
@@ -31,7 +31,7 @@ working: dict[int, "Profile"] = {}
 """By thread, whose work it is doing. Each thread sets and removes its own entry."""
 
 _sampled: "weakref.WeakSet[Profile]" = weakref.WeakSet()
-_with_users_code: "weakref.WeakSet[Profile]" = weakref.WeakSet()  # of those
+_with_users_code: "weakref.WeakSet[Profile]" = weakref.WeakSet()  # a part of `_sampled`
 _lock = threading.RLock()
 _pause: "threading.Lock | None" = None  # while the thread runs; releasing it wakes the thread
 _worked = 0.0  # seconds for which samples found work, since the latest start

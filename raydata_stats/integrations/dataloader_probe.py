@@ -33,7 +33,7 @@ def probed(loader: Any, start: Callable[[], Iterator[Any]], passes: list[Pass]) 
     with suppress(AttributeError):  # a subclass may have iterators of its own
         probe.attach(iterator)
         for each in passes:
-            each.stages = functools.partial(probe.since, before)
+            each.stages, each.receive = functools.partial(probe.since, before), probe.receive
             each.description.placement = DATALOADER
             each.description.persistent_workers = bool(loader.persistent_workers)
             each.description.iterable_dataset = loader._dataset_kind == 1
@@ -53,7 +53,7 @@ class _Probe:
         self._details = dataset_name(loader), function_name(unmarked(loader.collate_fn)[0])
         self._workers = loader.num_workers
         self._meter: FetchMeter | None = None
-        self._latest: dict[int, list[StageStats]] = {}
+        self._latest: dict[bytes, bytes] = {}  # message of each worker
         self.reported: list[StageStats] = []
         """The totals that the latest pass has reported. What came in later counts for the next."""
         self._lock = threading.Lock()
@@ -72,15 +72,21 @@ class _Probe:
             weakref.finalize(iterator, self._meter.stop)
             self._meter.measure(fetcher)
 
+    def receive(self) -> None:
+        with self._lock, suppress(OSError):
+            while self.channel is not None:
+                worker, _, message = self._receiver.recv(MOST_BYTES).partition(b" ")
+                self._latest[worker] = message
+
     def read(self) -> list[StageStats]:
         if self._meter is not None:
             return self._meter.read()
-        with self._lock:
-            with suppress(OSError, ValueError):
-                while self.channel is not None:
-                    worker, stages = received(self._receiver.recv(MOST_BYTES))
-                    self._latest[worker] = stages
-            return list(map(_of_all_workers, zip(*self._latest.values(), strict=True)))
+        self.receive()
+        each_worker = []
+        for message in self._latest.copy().values():
+            with suppress(ValueError):  # it was too long, and has been cut
+                each_worker.append(received(message))
+        return list(map(_of_all_workers, zip(*each_worker, strict=True)))
 
     def since(self, before: list[StageStats]) -> list[StageStats]:
         self.reported = stages = self.read()

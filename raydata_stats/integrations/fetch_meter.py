@@ -130,7 +130,7 @@ class InWorker:
             stages = meter.read()
             stages[-1].process_cpu = time.process_time() - cpu
             with suppress(OSError):  # the loop is not reading, or has gone
-                self._channel.send(to_text([os.getpid(), [each.to_plain() for each in stages]]).encode())
+                self._channel.send(f"{os.getpid()} {to_text([each.to_plain() for each in stages])}".encode())
 
         def keep_sending() -> None:
             while True:
@@ -144,7 +144,6 @@ class InWorker:
         threading.Thread(target=keep_sending, name="raydata_stats-report", daemon=True).start()
 
 
-def received(message: bytes) -> tuple[int, list[StageStats]]:
-    """The worker's process id, and its stages."""
-    worker, stages = json.loads(message)
-    return worker, list(map(StageStats.from_plain, stages))
+def received(message: bytes) -> list[StageStats]:
+    """Takes what follows the worker's process id."""
+    return list(map(StageStats.from_plain, json.loads(message)))

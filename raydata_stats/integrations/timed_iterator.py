@@ -113,6 +113,8 @@ class Pass:
         self.taken = self._collected = 0
         self.stages: Callable[[], list[StageStats]] | None = None
         """A DataLoader's, once it is known."""
+        self.receive: Callable[[], None] = lambda: None
+        """Takes in its workers' messages, for which their socket has only so much room."""
         data, cores = sys.modules.get("torch.utils.data"), usable_cores()
         self.is_dataloader = data is not None and isinstance(loader, data.DataLoader)
         self.description = RunStats(
@@ -126,7 +128,7 @@ class Pass:
             self.description, self._collect_count, lambda _: self.stages() if self.stages else []
         )
         watch.connect(self.collector)
-        self.monitor = Monitor(self.collector.tick, self._finish)
+        self.monitor = Monitor(self._tick, self._finish)
         self.monitor.start()
 
     @contextmanager
@@ -143,10 +145,14 @@ class Pass:
             self.collector.add(Ledger.blank(0), taken - self._collected)
             self._collected = taken
 
+    def _tick(self) -> None:
+        self.receive()
+        self.collector.tick()
+
     def _finish(self) -> None:
         self.collector.clock.stop()
         self.collector.finish()
-        self.stages = None
+        self.stages, self.receive = None, lambda: None
 
 
 def _has_stock_sampler(loader: Any) -> bool:

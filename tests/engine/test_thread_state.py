@@ -2,11 +2,13 @@
 
 import sys
 import threading
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from helpers import eventually
 
+from raydata_stats.engine import meter
 from raydata_stats.engine.thread_state import ThreadStates
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
@@ -26,3 +28,17 @@ def test_threads_that_come_and_go_are_told_apart_and_leave_few_files_open():
             thread.join()
     assert psutil.Process().num_fds() < before + 50
     eventually(lambda: states.is_running(threads[-1].ident) is None)
+
+
+def test_many_brief_waits_for_a_core_are_not_charged_to_a_later_sleep(monkeypatch):
+    now = meter.Usage()
+    monkeypatch.setattr(meter, "_thread", threading.local())
+    monkeypatch.setattr(
+        meter, "time", SimpleNamespace(perf_counter=lambda: now.wall, thread_time=lambda: now.cpu)
+    )
+    monkeypatch.setattr(meter, "runnable_seconds", lambda: now.runnable)
+    for step in range(500):
+        now = meter.Usage(0.0012 * step, 0.001 * step, 0.0002 * step)
+        before = meter.Usage.now()
+    now.wall += 0.1
+    assert before.runnable > 0.099 and meter.Usage.now().runnable - before.runnable < 0.001
