@@ -19,7 +19,8 @@ def _requests(scale: float) -> None:
 
 
 def _computing(scale: float) -> None:
-    for _ in range(round(20 * scale)):
+    """Its runs take seconds, since in any one second a shared machine may be 15% slower than in the next."""
+    for _ in range(round(80 * scale)):
         python_loop("")
 
 

@@ -77,7 +77,7 @@ def _charge(whole: list[Frame]) -> _Charge:
         return _Charge(None)
     elif (
         not foreign
-        or own[-1].code.co_name == "_generator_at"
+        or own[-1].code.co_name == "_rng_for_random_map"
         or not _module(own[-1]).removeprefix(_PACKAGE).startswith(_CALLERS)
     ):
         return _Charge(Line(_function(own[-1].code), _location(own[-1], own[-1].code.co_firstlineno)))

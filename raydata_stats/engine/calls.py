@@ -287,8 +287,8 @@ def _as_before(function: Any, task: Task, replay_plan: ReplayPlan) -> Callable[.
 
 def _with_generators(function: Any, entropy: tuple[int, ...], first: int) -> Callable[..., Any]:
     positions = count(first)
-    return lambda *parts: function(*parts, _generator_at(entropy, next(positions)))
+    return lambda *parts: function(*parts, _rng_for_random_map(entropy, next(positions)))
 
 
-def _generator_at(entropy: tuple[int, ...], position: int) -> np.random.Generator:
+def _rng_for_random_map(entropy: tuple[int, ...], position: int) -> np.random.Generator:
     return np.random.default_rng([*entropy, position])
