@@ -29,12 +29,13 @@ from raydata_stats.engine.stream import CancelToken
 from raydata_stats.engine.values import are_ints, detached, estimated_size, writable
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.stats.ledger import Ledger, Scope
-from raydata_stats.stats.run_length import RunLength, as_array
+from raydata_stats.stats.run_length import Numbers, RunLength, as_array
 from raydata_stats.stats.telemetry import LineTime
 
 QUICK_CALL = 2e-6
 """Calls quicker than this are timed in runs, since reading the clock would cost more than they do."""
 LONGEST_RUN = 64
+_WORTH_MERGING, _ABOUT_AS_LONG = 32, 1.5  # runs, and the ratio of their times
 _SHORT_RUN = 12e-6  # on a slow machine, timing one call alone takes longer than a quick call does
 _WORTH_CHECKING = 1e-4
 _SLOW_CALL = 4e-6  # a quicker one cannot have made anything large
@@ -216,8 +217,7 @@ class Caller:
                 if now > deadline or self.hurried:
                     break
         self.run_length, self.hurried = length, False
-        cost = RunLength(times, ends)
-        ledger = Ledger(cost if len(ends) == 1 or done >= 8 * len(ends) else as_array(cost))
+        ledger = Ledger(_cost(times, ends))
         recorder.write(ledger, self._call.scope)
         self._make_writable(results, breaks, then - began > _WORTH_CHECKING * done and not after_call)
         return Chunk(as_parts(results, breaks), ledger)
@@ -260,6 +260,24 @@ class Caller:
         return map(
             lambda element: function(*element) if type(element) is tuple else function(element), elements
         )
+
+
+def _cost(times: list[float], ends: list[int]) -> Numbers:
+    """The time of each call, from the mean time of each run of calls and where the run ends.
+
+    Every later stage has work for each run. So neighbouring runs of quick calls that took about as long
+    share their mean.
+    """
+    if len(ends) > 1 and ends[-1] < 8 * len(ends):
+        return as_array(RunLength(times, ends))
+    if len(ends) < _WORTH_MERGING:
+        return RunLength(times, ends)
+    means, bounds = np.array(times), np.array([0, *ends])
+    faster, slower = np.minimum(means[:-1], means[1:]), np.maximum(means[:-1], means[1:])
+    apart = slower > np.minimum(_ABOUT_AS_LONG * faster, QUICK_CALL)
+    (kept,) = np.concatenate([[True], apart, [True]]).nonzero()
+    seconds = np.add.reduceat(means * np.diff(bounds), kept[:-1])
+    return RunLength((seconds / np.diff(bounds[kept])).tolist(), bounds[kept[1:]].tolist())
 
 
 def _as_before(function: Any, task: Task, replay_plan: ReplayPlan) -> Callable[..., Any]:

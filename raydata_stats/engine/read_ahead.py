@@ -144,18 +144,22 @@ class PrefetchBuffer(ReadAhead):
         super().__init__(open_stream, token)
         self._step = step
         self._stats = stats
+        self._is_awaited = False
 
     def _is_full(self) -> bool:
         """Whether the buffer will still be full when the last element of the first chunk is taken."""
         return bool(self._chunks) and self._held - len(self._chunks[0]) + 1 >= self._stats.capacity
 
     def _prepare(self, chunk: Chunk) -> None:
-        if self._step.feeds_loop:
+        """A loop that is waiting has time to make the elements itself, while this thread goes on."""
+        if self._step.feeds_loop and not self._is_awaited:
             chunk.parts = as_parts(*as_items(chunk.parts))
 
     def pull(self, wait: bool) -> Chunk:
         began, ready = time.perf_counter(), self._held
+        self._is_awaited = wait
         chunk = super().pull(wait)
+        self._is_awaited = False
         waited = time.perf_counter() - began
         if not chunk:
             return chunk

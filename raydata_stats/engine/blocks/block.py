@@ -1,7 +1,7 @@
 """What every block can do, and the plainest kind: a list."""
 
 from collections.abc import Hashable, Sequence
-from itertools import chain, compress
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -95,7 +95,10 @@ class Listed(Block):
 
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Self:
-        return cls(list(chain.from_iterable([block.items for block in blocks])))
+        items: list[Any] = []
+        for block in blocks:
+            items += block.items
+        return cls(items)
 
     @property
     def nbytes(self) -> int:

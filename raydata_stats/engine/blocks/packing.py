@@ -40,7 +40,8 @@ def copied(elements: Sequence[Any]) -> Block:
 
 
 def _packed(elements: Sequence[Any], depth: int) -> Block:
-    alike = len(set(map(type, elements))) == 1 and depth < MAX_NESTING
+    kinds = list(map(type, elements))  # counting in a list is quicker than making a set
+    alike = kinds and kinds.count(kinds[0]) == len(kinds) and depth < MAX_NESTING
     block = _column(elements, depth) if alike else None
     return Sealed.of(list(elements)) if block is None else block
 
