@@ -215,7 +215,7 @@ class Supervisor:
         opener = functools.partial(executor.open, step, epoch_context(), position)
         if self._plan.options.timeout and isinstance(step, Step) and not step.node.read_ahead:
             ahead = ReadAhead(opener, self._attempt.token)  # the loop could not leave a call that it made
-            executor.start(ahead.thread)
+            executor.start(ahead.fill)
             return ahead
         return opener(self._attempt.token)
 

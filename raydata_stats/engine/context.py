@@ -102,7 +102,7 @@ class Context(Emitter):
                 stream = opener(state.token)
             else:
                 stream = ahead = read_ahead(opener)
-                state.executor.start(ahead.thread)
+                state.executor.start(ahead.fill)
         name = step.qualified_name if isinstance(step, Step) else step.name
         return state.add_input(name, stream, epoch_context, position, record_fact)
 

@@ -15,7 +15,7 @@ from raydata_stats.engine.meter import Meter
 from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.stage import Stage
 from raydata_stats.engine.stream import CancelToken, EpochContext, Stream
-from raydata_stats.engine.thread_workers import ThreadWorkerPool
+from raydata_stats.engine.thread_workers import Join, Start, ThreadWorkerPool
 from raydata_stats.engine.workers import WorkerPool
 from raydata_stats.options import AUTOTUNE
 from raydata_stats.stats.telemetry import StageStats
@@ -65,8 +65,21 @@ class Settings:
         return self.tuned.get(step.qualified_name, FIRST_CAPACITY) if capacity == AUTOTUNE else capacity
 
 
+def _on_new_thread(function: Callable[[], None]) -> Join:
+    thread = threading.Thread(target=function, name="raydata_stats-stage", daemon=True)
+    thread.start()
+
+    def join(seconds: float) -> bool:
+        thread.join(seconds)
+        return not thread.is_alive()
+
+    return join
+
+
 class Executor:
-    def __init__(self, settings: Settings, machine: str, sender: str = "") -> None:
+    def __init__(
+        self, settings: Settings, machine: str, sender: str = "", worker_thread: Start = _on_new_thread
+    ) -> None:
         """`sender` is the step whose chunks go to another process. The consumer's process has none."""
         self.compile_inner = settings.compile_inner
         self.strict_replay = settings.strict_replay
@@ -81,7 +94,8 @@ class Executor:
         self._machine = machine
         self._meters: dict[str, Meter] = {}
         self._chunk_sizes: dict[str, ChunkSize] = {}
-        self._threads: list[threading.Thread] = []
+        self._start_worker = functools.partial(self.start, on_thread=worker_thread)
+        self._joins: list[Join] = []
         self._prune_at = _FEW_THREADS
         self._lock = threading.Lock()
         self._throttled_until = time.monotonic() + _THROTTLED_SECONDS * settings.throttled
@@ -105,7 +119,7 @@ class Executor:
 
     def worker_pool(self, step: Step, call: CallSpec, token: CancelToken) -> WorkerPool:
         return self.worker_pools.get(step.qualified_name) or ThreadWorkerPool(
-            call, token, self.meter(step), self.start
+            call, token, self.meter(step), self._start_worker
         )
 
     def meter(self, step: Step) -> Meter:
@@ -168,13 +182,14 @@ class Executor:
             else:
                 stats.parallelism = values[name]
 
-    def start(self, thread: threading.Thread) -> None:
+    def start(self, function: Callable[[], None], on_thread: Start = _on_new_thread) -> Join:
+        """Runs a function on another thread, which `close` waits for."""
         with self._lock:
-            thread.start()
-            self._threads.append(thread)
-            if len(self._threads) > self._prune_at:
-                self._threads = [running for running in self._threads if running.is_alive()]
-                self._prune_at = _FEW_THREADS + 2 * len(self._threads)
+            self._joins.append(join := on_thread(function))
+            if len(self._joins) > self._prune_at:
+                self._joins = [each for each in self._joins if not each(0)]
+                self._prune_at = _FEW_THREADS + 2 * len(self._joins)
+        return join
 
     def close(self, seconds: float) -> bool:
         """After cancelling, closes the edges and waits for the threads. Returns whether they all ended."""
@@ -183,8 +198,8 @@ class Executor:
         for edge in self.edges.values():
             edge.close()
         deadline = time.monotonic() + seconds
-        while running := [thread for thread in self._threads if thread.is_alive()]:
+        while running := [join for join in self._joins if not join(0)]:
             if time.monotonic() >= deadline:
                 return False
-            running[0].join(deadline - time.monotonic())
+            running[0](deadline - time.monotonic())
         return True

@@ -69,12 +69,12 @@ class ReadAhead:
         self._error: BaseException | None = None
         self._lock = threading.RLock()
         self._added, self._taken = Wakeup(), Wakeup()
-        self.thread = threading.Thread(target=self._fill, name="raydata_stats-ahead", daemon=True)
 
     def _is_full(self) -> bool:
         return len(self._chunks) >= 2
 
-    def _fill(self) -> None:
+    def fill(self) -> None:
+        """To be run on that thread."""
         try:
             stream = self._open_stream(self._token)
             try:

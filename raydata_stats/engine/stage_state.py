@@ -1,6 +1,5 @@
 """What the engine holds for one pass of a stage. Operators reach it only through their `Context`."""
 
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -40,7 +39,7 @@ class Runtime(Protocol):
 
     def chunk_size(self, step: Step) -> ChunkSize: ...
 
-    def start(self, thread: threading.Thread) -> None: ...
+    def start(self, function: Callable[[], None]) -> object: ...
 
 
 class StageState:

@@ -1,6 +1,5 @@
 """The workers of a parallel stage, where they are threads of its process."""
 
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -14,14 +13,18 @@ from raydata_stats.engine.workers import Worker
 
 _HAND_BACK_SECONDS = 5.0
 
+Join = Callable[[float], bool]
+"""Waits at most so many seconds for a function that runs on a thread. Returns whether it has ended."""
+Start = Callable[[Callable[[], None]], Join]
+
 
 class ThreadWorker:
     """In a `ThreadPoolExecutor`, a call that is stuck would keep the interpreter from exiting."""
 
-    def __init__(self, caller: Caller, profile: Profile) -> None:
+    def __init__(self, caller: Caller, profile: Profile, start: Start) -> None:
         self._caller, self._profile = caller, profile
         self._tasks: SimpleQueue[tuple[Task, Future[Any]] | None] = SimpleQueue()
-        self.thread = threading.Thread(target=self._serve, name="raydata_stats-worker", daemon=True)
+        self.join = start(self._serve)
 
     def _serve(self) -> None:
         for task, future in iter(self._tasks.get, None):
@@ -48,9 +51,7 @@ class ThreadWorker:
 
 
 class ThreadWorkerPool:
-    def __init__(
-        self, call: CallSpec, token: CancelToken, meter: Meter, start: Callable[[threading.Thread], None]
-    ) -> None:
+    def __init__(self, call: CallSpec, token: CancelToken, meter: Meter, start: Start) -> None:
         self._call = call
         self._token = CancelToken(token)
         self._stats, self._profile, self._draws = meter.stats, meter.profile, meter.draws
@@ -59,8 +60,8 @@ class ThreadWorkerPool:
 
     def workers(self) -> Sequence[Worker]:
         while len(self._workers) < self._stats.parallelism:
-            self._workers.append(ThreadWorker(Caller(self._call, self._token, self._draws), self._profile))
-            self._start(self._workers[-1].thread)
+            caller = Caller(self._call, self._token, self._draws)
+            self._workers.append(ThreadWorker(caller, self._profile, self._start))
         return self._workers[: self._stats.parallelism]
 
     def end_pass(self) -> None:
@@ -69,4 +70,4 @@ class ThreadWorkerPool:
             worker.close()
         if self._call.storage is not None:  # the next pass takes over their instances
             for worker in self._workers:
-                worker.thread.join(_HAND_BACK_SECONDS)
+                worker.join(_HAND_BACK_SECONDS)
