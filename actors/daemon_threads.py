@@ -21,7 +21,7 @@ def run_in_thread(function: Callable[[], None]) -> threading.Event:
         calls = _idle.pop()
     except IndexError:
         calls = SimpleQueue()
-        threading.Thread(target=_serve, args=(calls,), name="raydata_stats-socket", daemon=True).start()
+        threading.Thread(target=_serve, args=(calls,), name="raydata_stats-reused", daemon=True).start()
     calls.put((function, ended := threading.Event()))
     return ended
 

@@ -22,7 +22,7 @@ def test_each_run_uses_the_transport_that_is_set_when_it_starts(ray_running, mon
     for transport in ("ray", "shared_memory", "socket", "ray", ""):
         monkeypatch.setenv("RAYDATA_STATS_TRANSPORT", transport)
         arrays, threads, pids = zip(*dataset, strict=True)
-        assert (threads[0] == "raydata_stats-socket") == (transport != "ray")
+        assert (threads[0] == "raydata_stats-reused") == (transport != "ray")
         assert (slab_of(arrays[0]) is not None) == (transport in ("shared_memory", ""))
         wait_until(lambda pid=pids[0]: not slabs(pid))
         assert [set(np.unique(array)) for array in arrays] == [{0}, {1}, {2}, {3}]

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 import time
 
 import psutil
@@ -147,3 +148,10 @@ def test_gpus_are_hidden_only_when_asked(ray_running):
     dataset = rs.Dataset.range(1).map(visible, num_parallel_calls=1).map(lambda seen: [seen, visible(0)])
     assert list(placed(dataset, "fused", hide_gpus=True)) == [["", ""]]
     assert list(placed(dataset, "fused")) == [[visible(0)] * 2]
+
+
+def test_later_passes_in_an_actor_start_no_new_threads(ray_running):
+    """Each new thread would leave memory behind in a heap of its own."""
+    dataset = rs.Dataset.range(50).map(lambda _: threading.get_native_id(), 2, workers="threads")
+    dataset = placed(dataset, "fused")
+    assert len({thread for _ in range(20) for thread in dataset}) < 16
