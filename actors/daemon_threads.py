@@ -1,5 +1,6 @@
 """Daemon threads that are used again. A `ThreadPoolExecutor` would keep the interpreter from exiting."""
 
+import contextvars
 import os
 import threading
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from queue import SimpleQueue
 
 _Calls = SimpleQueue[tuple[Callable[[], None], threading.Event]]
 _idle: list[_Calls] = []
+_MOST_IDLE = 32
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
@@ -27,9 +29,11 @@ def run_in_thread(function: Callable[[], None]) -> threading.Event:
 
 
 def _serve(calls: _Calls) -> None:
-    while True:
+    stays = True
+    while stays:
         function, ended = calls.get()
-        function()
+        contextvars.Context().run(function)  # as on a new thread, with no settings left by the last function
         del function
-        _idle.append(calls)
+        if stays := len(_idle) < _MOST_IDLE:
+            _idle.append(calls)
         ended.set()

@@ -70,7 +70,8 @@ def _on_new_thread(function: Callable[[], None]) -> Join:
     thread.start()
 
     def join(seconds: float) -> bool:
-        thread.join(seconds)
+        if seconds > 0:  # a thread may ask about itself, but cannot join itself
+            thread.join(seconds)
         return not thread.is_alive()
 
     return join
@@ -80,7 +81,10 @@ class Executor:
     def __init__(
         self, settings: Settings, machine: str, sender: str = "", worker_thread: Start = _on_new_thread
     ) -> None:
-        """`sender` is the step whose chunks go to another process. The consumer's process has none."""
+        """`sender` is the step whose chunks go to another process. The consumer's process has none.
+
+        `worker_thread` gives each worker of a parallel step its thread.
+        """
         self.compile_inner = settings.compile_inner
         self.strict_replay = settings.strict_replay
         self.token = CancelToken()

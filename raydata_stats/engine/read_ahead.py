@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from raydata_stats.engine.blocks import Objects
 from raydata_stats.engine.chunk import Chunk, as_items, as_parts
 from raydata_stats.engine.interrupts import Wakeup
 from raydata_stats.engine.node import Step
@@ -53,7 +54,7 @@ class ConcurrencyLimit:
 
 
 class ReadAhead:
-    """A stream whose chunks are made on a thread of its own, before they are asked for."""
+    """A stream whose chunks are made before they are asked for, by a thread that runs `fill`."""
 
     def __init__(
         self,
@@ -74,7 +75,6 @@ class ReadAhead:
         return len(self._chunks) >= 2
 
     def fill(self) -> None:
-        """To be run on that thread."""
         try:
             stream = self._open_stream(self._token)
             try:
@@ -151,15 +151,21 @@ class PrefetchBuffer(ReadAhead):
         return bool(self._chunks) and self._held - len(self._chunks[0]) + 1 >= self._stats.capacity
 
     def _prepare(self, chunk: Chunk) -> None:
-        """A loop that is waiting has time to make the elements itself, while this thread goes on."""
-        if self._step.feeds_loop and not self._is_awaited:
+        """A loop that is waiting has time to do this itself, while the buffer's thread goes on."""
+        if not self._is_awaited:
+            self._make_rows(chunk)
+
+    def _make_rows(self, chunk: Chunk) -> None:
+        if self._step.feeds_loop and not all([type(part) is Objects for part in chunk.parts]):
             chunk.parts = as_parts(*as_items(chunk.parts))
 
     def pull(self, wait: bool) -> Chunk:
         began, ready = time.perf_counter(), self._held
-        self._is_awaited = wait
+        # The first rows may need a slow import, which an interrupt of the loop would leave half done.
+        self._is_awaited = wait and self._stats.chunks > 0
         chunk = super().pull(wait)
         self._is_awaited = False
+        self._make_rows(chunk)
         waited = time.perf_counter() - began
         if not chunk:
             return chunk

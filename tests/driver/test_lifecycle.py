@@ -56,6 +56,13 @@ def test_where_stages_run(ray_running, placement, processes):
     assert pids[-2:] == [os.getpid()] * 2
 
 
+def test_a_thread_that_reads_ahead_may_start_many_others():
+    wide = rs.Dataset.range(50).map(abs, 20, workers="threads").repeat(3)
+    nested = rs.Dataset.range(40).interleave(rs.Dataset.from_tensors, 4, num_parallel_calls=2)
+    assert list(placed(wide.prefetch(2))) == list(range(50)) * 3
+    assert list(placed(nested.prefetch(2))) == list(range(40))
+
+
 def test_leaving_early_twenty_times_leaves_no_more_than_once(stats):
     dataset = (
         rs.Dataset.range(9)

@@ -49,6 +49,17 @@ def test_only_the_stage_that_makes_tensors_loads_pytorch():
     subprocess.run([sys.executable, "-c", TENSORS_PASSING], check=True, timeout=180)
 
 
+@pytest.mark.parametrize("transport", ["shared_memory", "socket", "ray"])
+def test_tensors_arrive_the_same_by_every_transport(ray_running, monkeypatch, transport):
+    import torch
+
+    monkeypatch.setenv("RAYDATA_STATS_TRANSPORT", transport)
+    source = {"x": torch.arange(64 * 9000.0).reshape(64, -1), "y": torch.arange(64).to(torch.bfloat16)}
+    batches = list(placed(rs.Dataset.from_tensor_slices(source).batch(8).prefetch(2), "actors"))
+    for name, whole in source.items():
+        torch.testing.assert_close(torch.cat([batch[name] for batch in batches]), whole, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("batch", [1, 16, 700])
 def test_a_loop_may_keep_and_overwrite_every_batch(placement, batch):
     source = np.arange(1400 * 700, dtype=np.float64).reshape(1400, 700)
