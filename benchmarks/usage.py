@@ -11,14 +11,15 @@ import psutil
 
 from benchmarks.isolation import Isolated, family
 
+_cpu_seconds: dict[psutil.Process, float] = {}  # also of those that have ended
+
 
 def cpu_seconds() -> float:
-    """Of this process and all that it started."""
-    total = 0.0
+    """Of this process and all that it started, as far as it has seen them. It never falls."""
     for process in family():
         with suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:4])  # with that of its children that have ended
-    return total
+            _cpu_seconds[process] = sum(process.cpu_times()[:2])
+    return sum(_cpu_seconds.values())
 
 
 def peak_memory(

@@ -49,7 +49,7 @@ PARTS = {
 @click.option(
     "--baseline",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="For files: a checkout of release 0.1 to compare with.",
+    help="For files: a checkout of release 0.1 to compare with. Install its google-crc32c first.",
 )
 def main(
     parts: tuple[str, ...],
