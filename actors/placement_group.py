@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any, Protocol
 import ray
 
 _ROUNDING = 1e-6
+_LISTING_SECONDS = 2.0
 
 
 class Occupant(Protocol):
@@ -32,7 +34,7 @@ class CallersGroup:
             total.update(bundle)
         total.subtract(ray.get_runtime_context().get_assigned_resources())
         self._beside_caller = dict(total)
-        free, identity = ray.available_resources(), group.id.hex()
+        free, identity = self._free_once_listed(), group.id.hex()
         self._spare_by_bundle = [
             {name: free.get(f"{name}_group_{index}_{identity}", 0) for name in bundle}
             for index, bundle in enumerate(self._bundles)
@@ -41,6 +43,25 @@ class CallersGroup:
         self._occupants: weakref.WeakKeyDictionary[Occupant, Mapping[str, float]]
         self._occupants = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
+
+    def _free_once_listed(self) -> dict[str, float]:
+        """Ray's free resources, once they show all of the group and the caller's part of it.
+
+        Each node reports about ten times a second, so a caller can start before its new group is listed.
+        """
+        identity, deadline = self.group.id.hex(), time.monotonic() + _LISTING_SECONDS
+        bundles = {
+            f"{name}_group_{index}_{identity}": amount
+            for index, bundle in enumerate(self._bundles)
+            for name, amount in bundle.items()
+        }
+        while True:
+            listed = _fits(bundles, ray.cluster_resources())
+            free: dict[str, float] = ray.available_resources()
+            in_group = {name: free.get(f"{name}_group_{identity}", 0) for name in self._beside_caller}
+            if (listed and _fits(in_group, self._beside_caller)) or time.monotonic() > deadline:
+                return free
+            time.sleep(0.02)
 
     def admits(self, actor: Occupant, resources: Mapping[str, float]) -> bool:
         """Whether a new actor should go into the group. If so, it is counted in."""

@@ -142,7 +142,10 @@ def missing_resources():
 
 
 def in_the_callers_placement_group():
-    """The group takes every CPU of the cluster, and the caller one of them."""
+    """The group takes every CPU of the cluster, and the caller one of them.
+
+    A later trial finds a warm worker, and so starts before Ray lists its group's resources.
+    """
 
     @ray.remote(num_cpus=1)
     def trial():
@@ -151,7 +154,7 @@ def in_the_callers_placement_group():
 
         return set(patient(rs.Dataset.range(9).map(group, 3, num_cpus=1), 60, "fused"))
 
-    for captures in True, False:
+    for captures in True, False, False:
         group = ray.util.placement_group([{"CPU": 2}] * 2)
         strategy = PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=captures)
         assert ray.get(trial.options(scheduling_strategy=strategy).remote()) == {group.id.hex()}
