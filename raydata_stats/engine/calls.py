@@ -39,6 +39,8 @@ _WORTH_MERGING, _ABOUT_AS_LONG = 32, 1.5  # runs, and the ratio of their times
 _SHORT_RUN = 12e-6  # on a slow machine, timing one call alone takes longer than a quick call does
 _WORTH_CHECKING = 1e-4
 _SLOW_CALL = 4e-6  # a quicker one cannot have made anything large
+_COLD_CALL = 3e-4  # one so long leaves the caches cold, and each step after it then takes microseconds
+_UNCHECKED_CALLS, _UNCHECKED_SECONDS = 8, 0.01  # so such calls are timed singly, but checked together
 
 
 def unwrapped(function: Any) -> Any:
@@ -183,11 +185,12 @@ class Caller:
         after_call = self._call.after_call
         length, done = 1 if after_call else self.run_length, 0
         ends, times = list[int](), list[float]()
+        checked, check_at, check_by = 0, 0, 0.0  # calls at the last check; calls and time at the next
         began = then = clock()
         with Recorder(results) as recorder:
             while done < total:
                 try:
-                    if length == 1:  # a slow call leaves the caches cold, and every step here then counts
+                    if length == 1:
                         results.append(next(outputs))
                     else:
                         results.extend(islice(outputs, length))  # keeps the results that came before an error
@@ -203,6 +206,8 @@ class Caller:
                 done, then = len(results), now
                 ends.append(done)
                 times.append(each)
+                if done < check_at and now < check_by and not self.hurried:
+                    continue
                 if each < QUICK_CALL or took < _SHORT_RUN:
                     length = min(2 * length, LONGEST_RUN)
                 else:
@@ -212,8 +217,14 @@ class Caller:
                     if not after_call(results[-1]):
                         break
                     length, then = 1, clock()
-                elif each > _SLOW_CALL and (room := room - estimated_size(results[-1])) <= 0:
-                    break
+                elif each > _SLOW_CALL or checked < check_at:
+                    sizes = list(map(estimated_size, results[checked if checked < check_at else -1 :]))
+                    if (room := room - sum(sizes)) <= 0:
+                        break
+                    has_slack = each > _COLD_CALL and room > _UNCHECKED_CALLS * max(sizes)
+                    check_at = done + _UNCHECKED_CALLS if has_slack else 0
+                    check_by = min(now + _UNCHECKED_SECONDS, deadline)
+                checked = done
                 if now > deadline or self.hurried:
                     break
         self.run_length, self.hurried = length, False
