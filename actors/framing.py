@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.actors.daemon_threads import run_in_thread
 from raydata_stats.actors.memory_maps import Descriptor
 from raydata_stats.actors.slabs import MAX_LOANS, Borrower, Lender
+from raydata_stats.engine.daemon_threads import run_in_thread
 from raydata_stats.engine.gathered import Gathered, left_out, pickled
 
 _HEADER = struct.Struct("<QQQ")  # the message's number, and the lengths of the table and the pickle

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, cast
 
 from raydata_stats.actors.actor_workers import ActorWorkerPool
 from raydata_stats.actors.cluster import machine_name
-from raydata_stats.actors.daemon_threads import run_in_thread
 from raydata_stats.actors.edge import ActorEdge, PullReply, Upstream
 from raydata_stats.actors.leased_handle import LeasedHandle
 from raydata_stats.actors.plan_serialization import SerializedValue
@@ -80,9 +79,7 @@ class StageJob:
         self._step: Step = serialized.open()
         self.label = self._step.label
         self.storages = [step.node.storage for step in self._step.walk()]
-        self._executor = executor = Executor(
-            settings, machine_name(), self._step.name, lambda work: run_in_thread(work).wait
-        )
+        self._executor = executor = Executor(settings, machine_name(), self._step.name)
         self.token = executor.token
         self._handoffs = connect(executor, upstreams)
         self._worker_pools = {

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
-from raydata_stats.actors.daemon_threads import run_in_thread
+from raydata_stats.engine.daemon_threads import run_in_thread
 
 SPARE_SECONDS = 2.0
 

@@ -18,8 +18,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from raydata_stats.actors.daemon_threads import run_in_thread
 from raydata_stats.actors.framing import Connection, Message, close_after_fork
+from raydata_stats.engine.daemon_threads import run_in_thread
 
 HANDSHAKE_SECONDS = 10.0
 MAX_UNVERIFIED = 64

@@ -11,11 +11,12 @@ from raydata_stats.engine import recycling
 from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, INNER_CHUNK_ELEMENTS, Position
 from raydata_stats.engine.chunk_size import ChunkSize
+from raydata_stats.engine.daemon_threads import run_in_thread
 from raydata_stats.engine.meter import Meter
 from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.stage import Stage
 from raydata_stats.engine.stream import CancelToken, EpochContext, Stream
-from raydata_stats.engine.thread_workers import Join, Start, ThreadWorkerPool
+from raydata_stats.engine.thread_workers import Join, ThreadWorkerPool
 from raydata_stats.engine.workers import WorkerPool
 from raydata_stats.options import AUTOTUNE
 from raydata_stats.stats.telemetry import StageStats
@@ -65,26 +66,9 @@ class Settings:
         return self.tuned.get(step.qualified_name, FIRST_CAPACITY) if capacity == AUTOTUNE else capacity
 
 
-def _on_new_thread(function: Callable[[], None]) -> Join:
-    thread = threading.Thread(target=function, name="raydata_stats-stage", daemon=True)
-    thread.start()
-
-    def join(seconds: float) -> bool:
-        if seconds > 0:  # a thread may ask about itself, but cannot join itself
-            thread.join(seconds)
-        return not thread.is_alive()
-
-    return join
-
-
 class Executor:
-    def __init__(
-        self, settings: Settings, machine: str, sender: str = "", worker_thread: Start = _on_new_thread
-    ) -> None:
-        """`sender` is the step whose chunks go to another process. The consumer's process has none.
-
-        `worker_thread` gives each worker of a parallel step its thread.
-        """
+    def __init__(self, settings: Settings, machine: str, sender: str = "") -> None:
+        """`sender` is the step whose chunks go to another process. The consumer's process has none."""
         self.compile_inner = settings.compile_inner
         self.strict_replay = settings.strict_replay
         self.token = CancelToken()
@@ -98,7 +82,6 @@ class Executor:
         self._machine = machine
         self._meters: dict[str, Meter] = {}
         self._chunk_sizes: dict[str, ChunkSize] = {}
-        self._start_worker = functools.partial(self.start, on_thread=worker_thread)
         self._joins: list[Join] = []
         self._prune_at = _FEW_THREADS
         self._lock = threading.Lock()
@@ -123,7 +106,7 @@ class Executor:
 
     def worker_pool(self, step: Step, call: CallSpec, token: CancelToken) -> WorkerPool:
         return self.worker_pools.get(step.qualified_name) or ThreadWorkerPool(
-            call, token, self.meter(step), self._start_worker
+            call, token, self.meter(step), self.start
         )
 
     def meter(self, step: Step) -> Meter:
@@ -186,10 +169,14 @@ class Executor:
             else:
                 stats.parallelism = values[name]
 
-    def start(self, function: Callable[[], None], on_thread: Start = _on_new_thread) -> Join:
-        """Runs a function on another thread, which `close` waits for."""
+    def start(self, function: Callable[[], None]) -> Join:
+        """Runs a function on another thread, which `close` waits for.
+
+        The loop's process is the user's, so threads are left in it only where they save much memory.
+        """
+        join = run_in_thread(function, lambda: bool(self._sender) or recycling.is_in_use()).wait
         with self._lock:
-            self._joins.append(join := on_thread(function))
+            self._joins.append(join)
             if len(self._joins) > self._prune_at:
                 self._joins = [each for each in self._joins if not each(0)]
                 self._prune_at = _FEW_THREADS + 2 * len(self._joins)

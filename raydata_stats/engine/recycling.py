@@ -1,7 +1,7 @@
 """Large buffers that are used again once nothing views them.
 
 The allocator gives such memory back to the system, and taking it anew costs several times as much as filling
-it. An actor tells its allocator not to, but the loop's process is the user's.
+it. An actor tells its allocator not to. The loop's process is the user's, so its settings are left alone.
 """
 
 import threading
@@ -35,8 +35,17 @@ def empty(nbytes: int) -> np.ndarray:
     global _taken_at
     if nbytes not in _SIZES:
         return np.empty(nbytes, np.uint8)
+    if not _taken_at:
+        # After freeing a block of up to 32 MB, glibc keeps twice as much for reuse. That covers the arrays
+        # which a function makes for a chunk. The block is never touched, and so costs nothing.
+        np.empty(31 << 20, np.uint8)
     _taken_at = time.monotonic()
     return np.asarray(_Loan(_take(nbytes), nbytes))
+
+
+def is_in_use() -> bool:
+    """Whether a run has asked for a large buffer, and that run is going on or has just ended."""
+    return bool(_taken_at)
 
 
 def _take(nbytes: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import threading
 import time
 
 import numpy as np
@@ -117,3 +118,15 @@ def test_writing_to_a_batch_of_one_does_not_reach_what_the_function_returned():
     for batch in placed(rs.Dataset.range(3).map(lambda index: data[index]).batch(1).take(2)):
         batch[...] = 7
     assert not data.any()
+
+
+def test_epochs_of_large_batches_run_on_the_same_threads():
+    def noted(number):
+        threads.add(threading.current_thread())
+        return np.full((100, 300), number, np.int32)
+
+    threads = set()
+    dataset = placed(rs.Dataset.range(COUNT).map(noted, 2, workers="threads").batch(SIZE).prefetch(2))
+    for _ in range(8):
+        assert [number for batch in dataset for number in numbers_in(batch)] == list(range(COUNT))
+    assert len(threads) <= 3
