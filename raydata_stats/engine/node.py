@@ -222,6 +222,8 @@ class Step:
     taken_names: Collection[str] = ()
     """Those of its plan, which an inner dataset's steps must avoid."""
     feeds_loop: bool = False
+    becomes_rows: bool = False
+    """Whether its elements go to a `map` or to the loop as Python objects, without leaving their process."""
     batched_by: int = 1
     """The size of the batches that the next step makes of its elements."""
     shards: tuple[int, ...] = ()

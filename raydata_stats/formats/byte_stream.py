@@ -13,7 +13,7 @@ from raydata_stats.formats.compression import compression_of, decompressed
 from raydata_stats.formats.file import File
 
 READ_BYTES = 1 << 19
-_PLAIN_READ_BYTES = 7 << 20  # from a local file: most batches lie in one buffer, and it still fits a chunk
+PLAIN_READ_BYTES = 7 << 20  # from a local file: most batches lie in one buffer, and it still fits a chunk
 
 
 def read_bytes(file: File, compression_type: str | None, offset: int = 0) -> Generator[bytes, None, None]:
@@ -29,6 +29,10 @@ def read_bytes(file: File, compression_type: str | None, offset: int = 0) -> Gen
         yield from skip_bytes(buffers, offset)
 
 
+def is_plain_and_local(file: File, compression_type: str | None) -> bool:
+    return file.is_local and not compression_of(file, compression_type)
+
+
 @contextmanager
 def appending_reader(
     file: File, compression_type: str | None, offset: int
@@ -38,7 +42,7 @@ def appending_reader(
     It returns a new, writable buffer: `rest`, followed by at least `missing` more bytes if there are as many.
     Memory is taken for the bytes that are there, however large `missing` is.
     """
-    if file.is_local and not compression_of(file, compression_type):
+    if is_plain_and_local(file, compression_type):
         with file.open() as stream:
             stream.seek(offset)
             yield partial(_append_from_stream, stream, iter([READ_BYTES] if file.is_first else []))
@@ -55,7 +59,7 @@ def _append_from_stream(
     The first read of the first file is small, so that the first records come soon.
     """
     left = max(os.fstat(stream.fileno()).st_size - stream.tell(), READ_BYTES)  # a size may be out of date
-    data = recycling.empty(len(rest) + min(max(missing, next(first_sizes, _PLAIN_READ_BYTES)), left))
+    data = recycling.empty(len(rest) + min(max(missing, next(first_sizes, PLAIN_READ_BYTES)), left))
     data[: len(rest)] = rest
     size = len(rest) + stream.readinto(data[len(rest) :])
     return data[:size] if 2 * size > len(data) else data[:size].copy()

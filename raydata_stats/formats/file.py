@@ -21,6 +21,8 @@ class File:
     """The columns that the names of its folders give."""
     is_first: bool = True
     """False if its reader has given records of another file before."""
+    becomes_rows: bool = False
+    """Whether its records are wanted as Python objects in this process."""
     warnings: list[str] = field(default_factory=list)
     retries: int = 0
     """Whoever runs the format passes on these two, and clears them."""

@@ -53,7 +53,21 @@ def place(step: Step, placement: str) -> ProcessLayout:
     placer = _Placer(placement)
     edges: list[EdgeSpec] = []
     root = placer.in_consumer(step, edges, None)
+    if isinstance(root, Step):
+        root = with_rows_marked(root, True, has_worker_actors=placement != "local")
     return ProcessLayout(ProcessSteps(root, tuple(edges)), placer.actors)
+
+
+def with_rows_marked(step: Step, becomes_rows: bool, has_worker_actors: bool) -> Step:
+    """Sets `becomes_rows` on the last step of a process as given, and on the earlier ones as follows."""
+    node, earlier = step.node, becomes_rows and step.node.items_per_output <= 1
+    if Trait.PARALLEL_CALLS in node.traits:
+        earlier = node.runs_users_code and not (has_worker_actors and node.workers.kind == "actors")
+    inputs = tuple(
+        with_rows_marked(source, earlier, has_worker_actors) if isinstance(source, Step) else source
+        for source in step.inputs
+    )
+    return replace(step, inputs=inputs, becomes_rows=becomes_rows)
 
 
 def _runs_downstream(step: Step) -> bool:
@@ -87,6 +101,7 @@ class _Placer:
         edges: list[EdgeSpec] = []
         if self._placement == "actors":
             step = self._with_remote_inputs(step, edges, None)
+        step = with_rows_marked(step, False, has_worker_actors=True)
         self.actors[step.name] = ProcessSteps(step, tuple(edges))
         downstream_edges.append(EdgeSpec(step.name, relay))
         return Remote(step.name)

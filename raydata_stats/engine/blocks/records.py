@@ -74,11 +74,11 @@ class Records(Block):
     def lazy_rows(self) -> Iterable[Any]:
         """Large records are copied out as they are used, which leaves each in the processor's cache."""
         large = not self.text and self.nbytes >= _LARGE_RECORD * len(self)
-        return map(bytes, self._views()) if large else self.rows()
+        return map(memoryview.tobytes, self._views()) if large else self.rows()
 
     def rows(self) -> list[Any]:
         if self.nbytes >= _LARGE_RECORD * len(self):
-            records = list(map(bytes, self._views()))
+            records = list(map(memoryview.tobytes, self._views()))
         else:
             own = self.trimmed()
             data: Any = own.data.tobytes()
