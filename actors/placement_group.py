@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import ray
 
-_ROUNDING = 1e-6
+_ROUNDING = 0.99e-4  # Ray keeps four decimals of an amount
 _LISTING_SECONDS = 2.0
 
 
