@@ -1,7 +1,7 @@
 """Large buffers that are used again once nothing views them.
 
 The allocator gives such memory back to the system, and taking it anew costs several times as much as filling
-it. An actor tells its allocator not to. The loop's process is the user's, so its settings are left alone.
+it. An actor tells its allocator not to. The loop's process is the user's, so no such option is set there.
 """
 
 import threading
@@ -15,7 +15,7 @@ _SIZES = range(1 << 20, 32 << 20)
 _KEPT_SECONDS = 2.0  # after a run, in case another follows
 
 _unused: deque[np.ndarray] = deque(maxlen=12)  # it needs no lock, so a finalizer may add to it
-_taken_at = 0.0  # when a buffer was last asked for; 0 while none is to be kept
+_taken_at = 0.0  # the time of the last large chunk; 0 while no buffer is to be kept
 
 
 class _Loan:
@@ -32,19 +32,24 @@ class _Loan:
 
 def empty(nbytes: int) -> np.ndarray:
     """Like `np.empty(nbytes, np.uint8)`."""
-    global _taken_at
     if nbytes not in _SIZES:
         return np.empty(nbytes, np.uint8)
-    if not _taken_at:
-        # After freeing a block of up to 32 MB, glibc keeps twice as much for reuse. That covers the arrays
-        # which a function makes for a chunk. The block is never touched, and so costs nothing.
-        np.empty(31 << 20, np.uint8)
-    _taken_at = time.monotonic()
+    note_large_chunk()
     return np.asarray(_Loan(_take(nbytes), nbytes))
 
 
+def note_large_chunk() -> None:
+    """Says that a run takes and frees megabytes at a time, so that memory is worth keeping."""
+    global _taken_at
+    if not _taken_at:
+        # Freeing this array is the point: from then on glibc keeps up to twice its size for reuse, which
+        # covers what a function makes for a chunk. The array is never touched, and so costs nothing.
+        np.empty(31 << 20, np.uint8)
+    _taken_at = time.monotonic()
+
+
 def is_in_use() -> bool:
-    """Whether a run has asked for a large buffer, and that run is going on or has just ended."""
+    """Whether a run has had a large chunk, and that run is going on or has just ended."""
     return bool(_taken_at)
 
 

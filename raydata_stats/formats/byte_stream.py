@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,10 @@ from raydata_stats.formats.file import File
 
 READ_BYTES = 1 << 19
 PLAIN_READ_BYTES = 7 << 20  # from a local file: most batches lie in one buffer, and it still fits a chunk
+
+Append = Callable[[np.ndarray, int], np.ndarray]
+"""`append(rest, missing)` returns a new, writable buffer: `rest`, followed by at least `missing` more bytes
+if there are as many. Memory is taken for the bytes that are there, however large `missing` is."""
 
 
 def read_bytes(file: File, compression_type: str | None, offset: int = 0) -> Generator[bytes, None, None]:
@@ -29,26 +32,13 @@ def read_bytes(file: File, compression_type: str | None, offset: int = 0) -> Gen
         yield from skip_bytes(buffers, offset)
 
 
-def is_plain_and_local(file: File, compression_type: str | None) -> bool:
-    return file.is_local and not compression_of(file, compression_type)
+def stream_appender(stream: Any, is_first: bool) -> Append:
+    """For a plain, local file, from where `stream` stands."""
+    return partial(_append_from_stream, stream, iter([READ_BYTES] if is_first else []))
 
 
-@contextmanager
-def appending_reader(
-    file: File, compression_type: str | None, offset: int
-) -> Iterator[Callable[[np.ndarray, int], np.ndarray]]:
-    """Gives `read(rest, missing)`, for the decompressed content from `offset` on.
-
-    It returns a new, writable buffer: `rest`, followed by at least `missing` more bytes if there are as many.
-    Memory is taken for the bytes that are there, however large `missing` is.
-    """
-    if is_plain_and_local(file, compression_type):
-        with file.open() as stream:
-            stream.seek(offset)
-            yield partial(_append_from_stream, stream, iter([READ_BYTES] if file.is_first else []))
-    else:
-        with closing(read_bytes(file, compression_type, offset)) as buffers:
-            yield partial(_append_buffers, buffers)
+def buffer_appender(buffers: Iterator[bytes]) -> Append:
+    return partial(_append_buffers, buffers)
 
 
 def _append_from_stream(

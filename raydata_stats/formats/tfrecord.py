@@ -4,9 +4,8 @@ import os
 import struct
 import zlib
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
@@ -14,14 +13,17 @@ import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
 from raydata_stats import limits
+from raydata_stats.engine import recycling
 from raydata_stats.engine.blocks import Objects, Records
 from raydata_stats.engine.blocks.pieces import LARGE_BYTES
 from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from raydata_stats.formats.byte_stream import (
     PLAIN_READ_BYTES,
     READ_BYTES,
-    appending_reader,
-    is_plain_and_local,
+    Append,
+    buffer_appender,
+    read_bytes,
+    stream_appender,
 )
 from raydata_stats.formats.compression import (
     WINDOW_BITS,
@@ -63,18 +65,15 @@ class TFRecordFormat:
 
     def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
         offset = cursor or 0
-        if file.becomes_rows and is_plain_and_local(file, self.compression_type):
-            offset = yield from _large_records(file, offset)
-        rest, needed = np.empty(0, np.uint8), _HEADER
-        with appending_reader(file, self.compression_type, offset) as read:
-            while len(data := read(rest, needed - len(rest))) >= needed:
-                bounds, damaged = _checked(data, _bounds(data))
-                yield from _pieces(data, bounds, damaged, file, offset)
-                used = int(bounds[-1])
-                offset, rest = offset + used, data[used:]
-                needed = _next_size(rest[:_HEADER].tobytes(), file, offset)
-        if len(data):
-            raise DataLossError(f"{file}, offset {offset}: the file ends inside a record")
+        if file.is_local and not compression_of(file, self.compression_type):
+            with file.open() as stream:
+                if file.becomes_rows:
+                    offset = yield from _large_records(stream.raw, offset, file.is_first)
+                stream.seek(offset)
+                yield from _buffered_records(stream_appender(stream, file.is_first), file, offset)
+        else:
+            with closing(read_bytes(file, self.compression_type, offset)) as buffers:
+                yield from _buffered_records(buffer_appender(buffers), file, offset)
 
 
 class TFRecordWriter:
@@ -157,38 +156,54 @@ def _too_long(length: int) -> str:
     return f"a record of {length:,} bytes is past the limit of {limits.MAX_RECORD_BYTES:,}"
 
 
-def _large_records(file: File, offset: int) -> Generator[Piece, None, int]:
+def _large_records(stream: Any, offset: int, is_first: bool) -> Generator[Piece, None, int]:
     """Reads each record into bytes of its own, which saves copying it out of a buffer later.
 
-    Returns the offset at which the records turn out small on average, or one is not whole and sound.
+    Returns the offset at which that stops paying, or a record is not whole and sound.
     """
-    with file.open(partial(open, buffering=0)) as stream:
-        records = _sound_records(stream, offset)
-        most = READ_BYTES if file.is_first else PLAIN_READ_BYTES
-        while True:
-            held, size = list[bytes](), 0
-            while size < most and (record := next(records, None)) is not None:
-                held.append(record)
-                size += len(record) + _FRAMING
-            if not held:
-                return offset
-            offset, most = offset + size, PLAIN_READ_BYTES
-            yield Piece(Objects(held), np.array(list(map(len, held))) + _FRAMING, offset)
+    records, most = _sound_records(stream, offset), READ_BYTES if is_first else PLAIN_READ_BYTES
+    while True:
+        held, size = list[bytes](), 0
+        while size < most and (record := next(records, None)) is not None:
+            held.append(record)
+            size += len(record) + _FRAMING
+        if not held:
+            return offset
+        if size >= PLAIN_READ_BYTES:
+            recycling.note_large_chunk()
+        offset, most = offset + size, PLAIN_READ_BYTES
+        yield Piece(Objects(held), np.array(list(map(len, held))) + _FRAMING, offset)
 
 
 def _sound_records(stream: Any, offset: int) -> Iterator[bytes]:
-    longest, surplus = min(os.fstat(stream.fileno()).st_size, limits.MAX_RECORD_BYTES), 0
+    """Goes on through a few small records among large ones.
+
+    A record adds to `credit` the bytes that it has over `LARGE_BYTES`, or takes off those that it lacks.
+    """
+    longest, credit = min(os.fstat(stream.fileno()).st_size, limits.MAX_RECORD_BYTES), 0
     stream.seek(offset)
     header = stream.read(_HEADER)
     while len(header) == _HEADER and _is_sound(header):
         (length,) = _LENGTH.unpack_from(header)
-        if (surplus := min(surplus + length - LARGE_BYTES, PLAIN_READ_BYTES)) < 0 or length > longest:
+        if (credit := min(credit + length - LARGE_BYTES, PLAIN_READ_BYTES)) < 0 or length > longest:
             return
         record, following = stream.read(length), stream.read(_FRAMING)
         if len(record) < length or following[:4] != _checksum(record):
             return
         yield record
         header = following[4:]
+
+
+def _buffered_records(append: Append, file: File, offset: int) -> Iterator[Piece]:
+    rest, needed = np.empty(0, np.uint8), _HEADER
+    while len(data := append(rest, needed - len(rest))) >= needed:
+        bounds, damaged = _checked(data, _bounds(data))
+        yield from _pieces(data, bounds, damaged, file, offset)
+        used = int(bounds[-1])
+        offset, rest = offset + used, data[used:]
+        needed = _next_size(rest[:_HEADER].tobytes(), file, offset)
+    if len(data):
+        raise DataLossError(f"{file}, offset {offset}: the file ends inside a record")
 
 
 def _bounds(data: np.ndarray) -> np.ndarray:

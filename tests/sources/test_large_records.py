@@ -1,6 +1,7 @@
 """Large TFRecords are read one by one where that saves a copy. Nothing but the speed may show it."""
 
 import json
+import os
 import random
 
 import pytest
@@ -47,6 +48,25 @@ def test_every_cursor_resumes_either_way_and_small_records_go_back_to_buffers(wr
         for becomes_rows in True, False:
             assert [record for record, _ in read(path, becomes_rows, cursor)] == written[done:]
     assert done == len(written) and kinds[:3] == [True, True, False]
+
+
+@pytest.mark.parametrize("tail", [[], [b"small"] * 100])
+@pytest.mark.parametrize("change", ["deleted", "replaced"])
+def test_a_file_that_loses_its_name_is_read_to_its_end(write, change, tail):
+    path = write(b"".join([*FRAMES, *map(frame, tail)]))
+    pieces = TFRecordFormat().read(File(path, becomes_rows=True))
+    records = next(pieces).records.rows()
+    os.remove(path)
+    if change == "replaced":
+        with open(path, "wb") as other:
+            other.write(b"".join(FRAMES * 2))
+    assert records + [record for piece in pieces for record in piece.records.rows()] == LARGE + tail
+
+
+def test_records_of_uneven_size_are_counted_exactly(write):
+    written = [bytes(400_000), *LARGE[:2], bytes(3_000_000), *LARGE]
+    pieces = TFRecordFormat().read(File(write(b"".join(map(frame, written))), becomes_rows=True))
+    assert sum(piece.records.nbytes for piece in pieces) == sum(map(len, written))
 
 
 def test_the_limit_holds(write, monkeypatch):

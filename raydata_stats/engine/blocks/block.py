@@ -102,7 +102,10 @@ class Listed(Block):
 
     @property
     def nbytes(self) -> int:
-        return values.estimated_size(self.items, -1)
+        items = self.items
+        if items and type(items[0]) is bytes and set(map(type, items)) == {bytes}:
+            return sum(map(len, items))  # records differ too much in size for a sample
+        return values.estimated_size(items, -1)
 
 
 class Objects(Listed):
