@@ -177,7 +177,7 @@ class Client:
         self._numbers = itertools.count()
         self._closed = False
         self._lock = threading.Lock()
-        self._ended = run_in_thread(self._run)
+        self._join = run_in_thread(self._run)
 
     def call(self, *arguments: Any) -> Future[Any]:
         """The future fails with `CallError`, or with `ConnectionResetError` if the connection ends first."""
@@ -259,7 +259,7 @@ class Client:
                 self._connection.send_last()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-            self._ended.wait(_CLOSE_SECONDS)
+            self._join(_CLOSE_SECONDS)
 
 
 def _copy_outcome(source: Future[Any], target: Future[Any]) -> None:

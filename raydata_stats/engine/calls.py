@@ -39,7 +39,7 @@ _WORTH_MERGING, _ABOUT_AS_LONG = 32, 1.5  # runs, and the ratio of their times
 _SHORT_RUN = 12e-6  # on a slow machine, timing one call alone takes longer than a quick call does
 _WORTH_CHECKING = 1e-4
 _SLOW_CALL = 4e-6  # a quicker one cannot have made anything large
-_COLD_CALL = 3e-4  # one so long leaves the caches cold, and each step after it then takes microseconds
+_COLD_CALL = 3e-4  # one so long leaves the caches cold, which makes even a small check take microseconds
 _UNCHECKED_CALLS, _UNCHECKED_SECONDS = 8, 0.01  # so such calls are timed singly, but checked together
 
 
@@ -217,8 +217,8 @@ class Caller:
                     if not after_call(results[-1]):
                         break
                     length, then = 1, clock()
-                elif each > _SLOW_CALL or checked < check_at:
-                    sizes = list(map(estimated_size, results[checked if checked < check_at else -1 :]))
+                elif (was_put_off := checked < check_at) or each > _SLOW_CALL:
+                    sizes = list(map(estimated_size, results[checked if was_put_off else -1 :]))
                     if (room := room - sum(sizes)) <= 0:
                         break
                     has_slack = each > _COLD_CALL and room > _UNCHECKED_CALLS * max(sizes)

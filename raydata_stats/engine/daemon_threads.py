@@ -4,39 +4,76 @@ import contextvars
 import os
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
-_Calls = SimpleQueue[tuple[Callable[[], None], Callable[[], bool], threading.Event]]
-_idle: list[_Calls] = []
-_MOST_IDLE = 32
+Join = Callable[[float], bool]
+"""Waits at most so many seconds for a function that runs on a thread. Returns whether it has ended."""
+
+_MOST_IDLE, _IDLE_SECONDS = 32, 60.0
+
+
+class _Ending:
+    """Unlike `threading.Event`, it still works after an interrupt has landed in `wait`."""
+
+    def __init__(self) -> None:
+        self._has_ended, self._process = False, os.getpid()
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def set(self) -> None:
+        self._has_ended = True
+        self._running.release()
+
+    def wait(self, seconds: float) -> bool:
+        if self._has_ended or os.getpid() != self._process:  # a forked child has none of the threads
+            return True
+        if seconds > 0 and self._running.acquire(timeout=seconds):
+            self._running.release()
+        return self._has_ended
+
+
+_Call = tuple[Callable[[], None], Callable[[], bool], _Ending]
+_idle: list[SimpleQueue[_Call]] = []
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
-def run_in_thread(function: Callable[[], None], keep: Callable[[], bool] = lambda: True) -> threading.Event:
-    """Runs `function` on an idle thread if there is one. Returns an event that is set at its end.
+def run_in_thread(function: Callable[[], None], keep: Callable[[], bool] = lambda: True) -> Join:
+    """Runs `function` on an idle thread if there is one.
 
-    The thread then waits for another, if `keep()` says so. Each new thread would get a malloc arena of its
-    own, and leave some chunks' worth of memory in it.
+    The thread then waits a while for another, if `keep()` says so. Each new thread would get a malloc arena
+    of its own, and leave some chunks' worth of memory in it.
     """
+    call = function, keep, (ending := _Ending())
     try:
-        calls = _idle.pop()
+        _idle.pop().put(call)
     except IndexError:
-        calls = SimpleQueue()
+        calls = SimpleQueue[_Call]()
+        calls.put(call)
         threading.Thread(target=_serve, args=(calls,), name="raydata_stats-reused", daemon=True).start()
-    calls.put((function, keep, ended := threading.Event()))
-    return ended
+    return ending.wait
 
 
-def _serve(calls: _Calls) -> None:
+def _serve(calls: SimpleQueue[_Call]) -> None:
     stays = True
-    while stays:
-        function, keep, ended = calls.get()
+    while stays and (call := _next_call(calls)):
+        function, keep, ending = call
         try:
             contextvars.Context().run(function)  # as on a new thread, with no settings left by the last one
-            del function
-            if stays := keep() and len(_idle) < _MOST_IDLE:
+            stays = keep() and len(_idle) < _MOST_IDLE
+            del call, function, keep  # an idle thread must not keep their run alive
+            if stays:
                 _idle.append(calls)
         finally:
-            ended.set()
+            ending.set()
+
+
+def _next_call(calls: SimpleQueue[_Call]) -> _Call | None:
+    while True:
+        with suppress(Empty):
+            return calls.get(timeout=_IDLE_SECONDS)
+        with suppress(ValueError):  # it was taken just now, and its call is on the way
+            _idle.remove(calls)
+            return None

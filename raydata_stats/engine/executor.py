@@ -11,12 +11,12 @@ from raydata_stats.engine import recycling
 from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, INNER_CHUNK_ELEMENTS, Position
 from raydata_stats.engine.chunk_size import ChunkSize
-from raydata_stats.engine.daemon_threads import run_in_thread
+from raydata_stats.engine.daemon_threads import Join, run_in_thread
 from raydata_stats.engine.meter import Meter
 from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.stage import Stage
 from raydata_stats.engine.stream import CancelToken, EpochContext, Stream
-from raydata_stats.engine.thread_workers import Join, ThreadWorkerPool
+from raydata_stats.engine.thread_workers import ThreadWorkerPool
 from raydata_stats.engine.workers import WorkerPool
 from raydata_stats.options import AUTOTUNE
 from raydata_stats.stats.telemetry import StageStats
@@ -174,7 +174,7 @@ class Executor:
 
         The loop's process is the user's, so threads are left in it only where they save much memory.
         """
-        join = run_in_thread(function, lambda: bool(self._sender) or recycling.is_in_use()).wait
+        join = run_in_thread(function, lambda: bool(self._sender) or recycling.is_in_use())
         with self._lock:
             self._joins.append(join)
             if len(self._joins) > self._prune_at:

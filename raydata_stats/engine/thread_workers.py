@@ -6,6 +6,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from raydata_stats.engine.calls import Caller, CallSpec, Outcome, Task
+from raydata_stats.engine.daemon_threads import Join
 from raydata_stats.engine.meter import Meter
 from raydata_stats.engine.sampler import Profile
 from raydata_stats.engine.stream import CancelToken
@@ -13,8 +14,6 @@ from raydata_stats.engine.workers import Worker
 
 _HAND_BACK_SECONDS = 5.0
 
-Join = Callable[[float], bool]
-"""Waits at most so many seconds for a function that runs on a thread. Returns whether it has ended."""
 Start = Callable[[Callable[[], None]], Join]
 
 
