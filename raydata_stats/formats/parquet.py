@@ -30,7 +30,7 @@ from raydata_stats.formats.tables import arrow, checked_names, require_columns
 
 # A piece is a whole number of steps, and damage loses the rest of its row group from the step that holds it.
 _STEP_ROWS = 1024  # fewer where rows are large
-_PIECE_BYTES, _MOST_STEPS = 3 << 20, 64
+_PIECE_BYTES, _MOST_STEPS = 6 << 20, 64
 _BOXING = 8  # about how many times larger values are as Python objects
 _TAIL_BYTES = 64 << 10  # what pyarrow reads first, in the hope that it holds the footer
 _LOCAL_READ_BYTES = 64 << 10  # a page that is larger is read without a copy through this buffer

@@ -92,10 +92,10 @@ assert "pandas" not in sys.modules
 
 def test_pieces_grow_to_megabytes_by_the_size_of_decoded_rows(tmp_path):
     path = str(tmp_path / "repeats")
-    pq.write_table(pa.table({"v": ["x" * 300] * 30_000}), path)  # a few bytes in the file
+    pq.write_table(pa.table({"v": ["x" * 300] * 60_000}), path)  # a few bytes in the file
     first, *middle, _ = (piece.records for piece in ParquetFormat().read(File(path)))
     assert len(first) == 1024 and middle
-    assert all(len(block) % 1024 == 0 and 2 << 20 < block.nbytes < 4 << 20 for block in middle)
+    assert all(len(block) % 1024 == 0 and 5 << 20 < block.nbytes < 7 << 20 for block in middle)
 
 
 @pytest.mark.parametrize("damage", ["page", "text"])
