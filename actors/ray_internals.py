@@ -8,11 +8,14 @@ import logging
 import os
 import signal
 import threading
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import ray
 
+_NODE_WAIT_SECONDS = 5.0
 _CLUSTERS_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _HIDE_GPUS_VARIABLE = "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"
 _QUIET_WHEN_IDLE = {
@@ -121,7 +124,22 @@ def quiet_init(address: str, *, loopback: bool, upload: bool, **options: Any) ->
         replace(node.Node, "start_monitor", lambda *_, **__: None)
         # This thread prints a paragraph for each dead actor, which we recover from or report ourselves.
         replace(worker, "listen_error_messages", lambda *_: None)
+        if start := getattr(node.Node, "start_ray_processes", None):
+            replace(node.Node, "start_ray_processes", _until_listed(start))
         ray.init(address, logging_level=logging.ERROR, **options)
+
+
+def _until_listed(start: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Makes starting a node also wait until it is up. Ray would look for that only once a second."""
+
+    def start_and_wait(node: Any) -> None:
+        start(node)
+        deadline = time.monotonic() + _NODE_WAIT_SECONDS
+        with suppress(AttributeError, ray.exceptions.RayError):  # Ray's own wait follows in any case
+            while time.monotonic() < deadline and not node.get_gcs_client().get_all_node_info(timeout=1):
+                time.sleep(0.02)
+
+    return start_and_wait
 
 
 def _set_variable(name: str, value: str | None) -> None:
