@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import ray
 
-_ROUNDING = 0.99e-4  # Ray keeps four decimals of an amount
+_ROUNDING = 1e-6
 _LISTING_SECONDS = 2.0
 
 
@@ -28,7 +28,7 @@ class CallersGroup:
     def __init__(self, group: Any, captures: bool) -> None:
         """`captures` says that the caller was scheduled to have its children in the group, as Tune's are."""
         self.group, self._captures = group, captures
-        self._bundles: list[dict[str, float]] = group.bundle_specs
+        self._bundles = list(map(_as_ray_counts, group.bundle_specs))
         total: Counter[str] = Counter()
         for bundle in self._bundles:
             total.update(bundle)
@@ -65,6 +65,7 @@ class CallersGroup:
 
     def admits(self, actor: Occupant, resources: Mapping[str, float]) -> bool:
         """Whether a new actor should go into the group. If so, it is counted in."""
+        resources = _as_ray_counts(resources)
         with self._lock:
             if self._has_room(resources):
                 # Without capture, the room may be meant for something else, so it is the last choice.
@@ -114,6 +115,11 @@ def _outside_groups() -> dict[str, float]:
         if "_" not in group:  # CPU_group_<bundle>_<id> repeats a part of the same
             outside[name] = outside.get(name, 0) + (-amount if in_group else amount)
     return outside
+
+
+def _as_ray_counts(resources: Mapping[str, float]) -> dict[str, float]:
+    """Ray cuts amounts off after four decimals, so three thirds come to 0.9999."""
+    return {name: int(amount * 10_000) / 10_000 for name, amount in resources.items()}
 
 
 def _fits(resources: Mapping[str, float], room: Mapping[str, float]) -> bool:
