@@ -130,7 +130,7 @@ def quiet_init(address: str, *, loopback: bool, upload: bool, **options: Any) ->
 
 
 def _until_listed(start: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Makes starting a node also wait until it is up. Ray would look for that only once a second."""
+    """Makes starting a node also wait until it is up. Ray's native `get_node` looks only once a second."""
 
     def start_and_wait(node: Any) -> None:
         start(node)

@@ -185,9 +185,14 @@ class Executor:
     def close(self, seconds: float) -> bool:
         """After cancelling, closes the edges and waits for the threads. Returns whether they all ended."""
         self.sample(False)
-        recycling.forget_soon()
-        for edge in self.edges.values():
-            edge.close()
+        try:
+            for edge in self.edges.values():
+                edge.close()
+            return self._join_all(seconds)
+        finally:
+            recycling.forget_soon()  # last, since a thread that is still working would call it off
+
+    def _join_all(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while running := [join for join in self._joins if not join(0)]:
             if time.monotonic() >= deadline:

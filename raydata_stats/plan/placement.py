@@ -61,7 +61,7 @@ def place(step: Step, placement: str) -> ProcessLayout:
 def with_rows_marked(step: Step, becomes_rows: bool, has_worker_actors: bool) -> Step:
     """Sets `becomes_rows` on `step` as given, and on the earlier steps of its process.
 
-    An input's elements become rows if a user's function is called on them in this process, or if they are
+    An input's elements become rows if a map calls a user's function on them in this process, or if they are
     passed on singly by a step whose own elements become rows.
     """
     node, earlier = step.node, becomes_rows and step.node.items_per_output <= 1

@@ -1,9 +1,11 @@
 """Threads that are used again, and waiting for them."""
 
+import itertools
 import os
-import signal
+import sys
 import threading
 import weakref
+from contextlib import suppress
 
 import pytest
 from helpers import eventually
@@ -46,14 +48,22 @@ def test_an_idle_thread_keeps_nothing_of_its_last_call():
     assert alive() is None
 
 
-def test_a_wait_can_be_interrupted_and_taken_up_again(release):
-    join = run_in_thread(release.wait)
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
-        join(30)
-    assert not join(0) and not join(0.01)
+@pytest.mark.parametrize("ends_meanwhile", [False, True])
+@pytest.mark.parametrize("moment", range(12))
+def test_an_interrupt_anywhere_in_a_wait_leaves_it_usable(release, moment, ends_meanwhile):
+    def interrupt(frame, event, _):
+        if event in ("call", "c_return") and next(moments) == moment:
+            raise KeyboardInterrupt
+
+    join, moments = run_in_thread(release.wait), itertools.count()
+    if ends_meanwhile:
+        threading.Timer(0.01, release.set).start()
+    with suppress(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        join(10 if ends_meanwhile else 0.001)
+        sys.setprofile(None)
     release.set()
-    assert join(10) and join(0)
+    assert run_in_thread(lambda: join(10))(10) and join(0)  # on another thread, in case it hangs
 
 
 def test_a_forked_child_does_not_wait_for_its_parents_threads(release):
