@@ -283,12 +283,16 @@ def _cost(times: list[float], ends: list[int]) -> Numbers:
         return as_array(RunLength(times, ends))
     if len(ends) < _WORTH_MERGING:
         return RunLength(times, ends)
-    means, bounds = np.array(times), np.array([0, *ends])
-    faster, slower = np.minimum(means[:-1], means[1:]), np.maximum(means[:-1], means[1:])
-    apart = slower > np.minimum(_ABOUT_AS_LONG * faster, QUICK_CALL)
-    (kept,) = np.concatenate([[True], apart, [True]]).nonzero()
-    seconds = np.add.reduceat(means * np.diff(bounds), kept[:-1])
-    return RunLength((seconds / np.diff(bounds[kept])).tolist(), bounds[kept[1:]].tolist())
+    means, bounds, seconds, done, last = list[float](), [0], 0.0, 0, times[0]
+    for each, end in zip(times, ends, strict=True):
+        is_alike = each <= _ABOUT_AS_LONG * last and last <= _ABOUT_AS_LONG * each
+        if done and (not is_alike or each > QUICK_CALL or last > QUICK_CALL):
+            means.append(seconds / (done - bounds[-1]))
+            bounds.append(done)
+            seconds = 0.0
+        seconds += each * (end - done)
+        done, last = end, each
+    return RunLength([*means, seconds / (done - bounds[-1])], [*bounds[1:], done])
 
 
 def _as_before(function: Any, task: Task, replay_plan: ReplayPlan) -> Callable[..., Any]:

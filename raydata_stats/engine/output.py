@@ -11,7 +11,7 @@ from raydata_stats.engine.chunk import END, Chunk, Part
 from raydata_stats.stats.ledger import Ledger
 from raydata_stats.stats.run_length import Numbers, as_array, constant, counting
 
-_SMALL_BYTES = 16 << 10  # smaller blocks cost more to handle apart than to copy together
+_SMALL_BYTES = 64 << 10  # up to here, blocks cost more to handle apart than to copy together
 
 
 class Output:
@@ -84,6 +84,6 @@ def merged(parts: list[Part]) -> list[Part]:
 
 
 def _layout_if_cheap(part: Part) -> Any:
-    if isinstance(part, Objects | Sealed) or (isinstance(part, Block) and part.nbytes < _SMALL_BYTES):
+    if isinstance(part, Objects | Sealed) or (isinstance(part, Block) and part.nbytes <= _SMALL_BYTES):
         return part.layout
     return None

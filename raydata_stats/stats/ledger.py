@@ -194,13 +194,15 @@ def _joined_offsets(pieces: list[tuple[int, Series]], items: int) -> np.ndarray 
         entries += len(values)
     else:
         return None
-    counts = np.zeros(items, np.int64)
+    joined, done, entries = np.empty(items + 1, np.int64), 0, 0
     for start, (values, offsets) in pieces:
-        if offsets is None:
-            counts[start : start + len(values)] = 1
-        else:
-            np.subtract(offsets[1:], offsets[:-1], out=counts[start : start + len(offsets) - 1])
-    return running_total(counts)
+        firsts = np.arange(len(values)) if offsets is None else offsets[:-1]
+        joined[done:start] = entries
+        done = start + len(firsts)
+        np.add(firsts, entries, out=joined[start:done])
+        entries += len(values)
+    joined[done:] = entries
+    return joined
 
 
 def _folded(key: Key, values: Numbers) -> tuple[Key, Numbers]:

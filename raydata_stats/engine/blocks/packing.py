@@ -52,7 +52,7 @@ def _column(elements: Sequence[Any], depth: int) -> Block | None:
     kind = type(first)
     if kind in _CODES:
         try:
-            values = struct.pack(f"{len(elements)}{_CODES[kind]}", *elements)
+            values = struct.Struct(f"{len(elements)}{_CODES[kind]}").pack(*elements)
         except struct.error:  # an integer beyond 64 bits
             return None
         return Array(np.frombuffer(values, kind), PYTHON)
