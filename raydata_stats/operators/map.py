@@ -27,7 +27,9 @@ class Calling(Operator):
         return True
 
     def call(self, step: Step) -> CallSpec:
-        return CallSpec(self.function, step.label, step.scope, storage=self.storage)
+        return CallSpec(
+            self.function, step.label, step.scope, storage=self.storage, users_code=self.runs_users_code
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -59,7 +59,7 @@ class ParseExample(Map):
         return False
 
     def call(self, step: Step) -> CallSpec:
-        return replace(super().call(step), reads_records=True, users_code=False)
+        return replace(super().call(step), reads_records=True)
 
     def spec(self) -> Any:
         return example_spec(self.features, batched=True)
