@@ -34,31 +34,36 @@ class CallersGroup:
             total.update(bundle)
         total.subtract(ray.get_runtime_context().get_assigned_resources())
         self._beside_caller = dict(total)
-        free, identity = self._free_once_listed(), group.id.hex()
+        free = self._free_once_listed()
         self._spare_by_bundle = [
-            {name: free.get(f"{name}_group_{index}_{identity}", 0) for name in bundle}
+            {name: free.get(self._listed_as(name, index), 0) for name in bundle}
             for index, bundle in enumerate(self._bundles)
         ]
-        self._spare = {name: min(total[name], free.get(f"{name}_group_{identity}", 0)) for name in total}
+        self._spare = {name: min(total[name], free.get(self._listed_as(name), 0)) for name in total}
         self._occupants: weakref.WeakKeyDictionary[Occupant, Mapping[str, float]]
         self._occupants = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
+
+    def _listed_as(self, resource: str, bundle: int | None = None) -> str:
+        """Ray's name for a resource of one bundle, or of the whole group."""
+        identity = self.group.id.hex()
+        return f"{resource}_group_{identity}" if bundle is None else f"{resource}_group_{bundle}_{identity}"
 
     def _free_once_listed(self) -> dict[str, float]:
         """Ray's free resources, once they show all of the group and the caller's part of it.
 
         Each node reports about ten times a second, so a caller can start before its new group is listed.
         """
-        identity, deadline = self.group.id.hex(), time.monotonic() + _LISTING_SECONDS
+        deadline = time.monotonic() + _LISTING_SECONDS
         bundles = {
-            f"{name}_group_{index}_{identity}": amount
+            self._listed_as(name, index): amount
             for index, bundle in enumerate(self._bundles)
             for name, amount in bundle.items()
         }
         while True:
             listed = _fits(bundles, ray.cluster_resources())
             free: dict[str, float] = ray.available_resources()
-            in_group = {name: free.get(f"{name}_group_{identity}", 0) for name in self._beside_caller}
+            in_group = {name: free.get(self._listed_as(name), 0) for name in self._beside_caller}
             if (listed and _fits(in_group, self._beside_caller)) or time.monotonic() > deadline:
                 return free
             time.sleep(0.02)
