@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Array, Block, RecordBatches, Records
+from raydata_stats.engine.blocks import Array, Block, RecordBatches
 from raydata_stats.engine.bulk import BulkCalls
 from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, as_parts
 from raydata_stats.engine.dataset_storage import DatasetStorage
@@ -35,12 +35,9 @@ from raydata_stats.stats.telemetry import LineTime
 QUICK_CALL = 2e-6
 """Calls quicker than this are timed in runs, since reading the clock would cost more than they do."""
 LONGEST_RUN = 64
-_WORTH_MERGING, _ABOUT_AS_LONG = 32, 1.5  # runs, and the ratio of their times
 _SHORT_RUN = 12e-6  # on a slow machine, timing one call alone takes longer than a quick call does
 _WORTH_CHECKING = 1e-4
 _SLOW_CALL = 4e-6  # a quicker one cannot have made anything large
-_COLD_CALL = 3e-4  # one so long leaves the caches cold, which makes even a small check take microseconds
-_UNCHECKED_CALLS, _UNCHECKED_SECONDS = 8, 0.01  # so such calls are timed singly, but checked together
 
 
 def unwrapped(function: Any) -> Any:
@@ -72,8 +69,6 @@ class Task(NamedTuple):
     """If set, a worker actor seeds its global generators by this and each call's position."""
     sampled: bool = False
     """Whether an aggregator wants to know where the time goes."""
-    scale: int = 1
-    """See `ChunkSize.task_scale`."""
 
 
 class Outcome(NamedTuple):
@@ -125,8 +120,6 @@ class Caller:
         """Only a caller that has its process to itself may seed the global generators. Others watch them."""
         seeder = draws if isinstance(draws, CallSeeder) else None
         self.run_length = run_length
-        self.hurried = False
-        """Set by another thread, to end the present run of calls."""
         self._seeder = seeder
         self._call = call
         self._token = token
@@ -160,7 +153,7 @@ class Caller:
         began = Usage.now()
         working[threading.get_ident()] = profile
         try:
-            results = self.call(task, began.wall + 4 * task.scale * CHUNK_SECONDS, task.scale * CHUNK_BYTES)
+            results = self.call(task, began.wall + 4 * CHUNK_SECONDS, CHUNK_BYTES)
         finally:
             working.pop(threading.get_ident(), None)
         usage, warming, self._warming = Usage().plus(began, Usage.now()), self._warming, False
@@ -185,7 +178,6 @@ class Caller:
         after_call = self._call.after_call
         length, done = 1 if after_call else self.run_length, 0
         ends, times = list[int](), list[float]()
-        checked, check_at, check_by = 0, 0, 0.0  # calls at the last check; calls and time at the next
         began = then = clock()
         with Recorder(results) as recorder:
             while done < total:
@@ -206,8 +198,6 @@ class Caller:
                 done, then = len(results), now
                 ends.append(done)
                 times.append(each)
-                if done < check_at and now < check_by and not self.hurried:
-                    continue
                 if each < QUICK_CALL or took < _SHORT_RUN:
                     length = min(2 * length, LONGEST_RUN)
                 else:
@@ -217,17 +207,11 @@ class Caller:
                     if not after_call(results[-1]):
                         break
                     length, then = 1, clock()
-                elif (was_put_off := checked < check_at) or each > _SLOW_CALL:
-                    sizes = list(map(estimated_size, results[checked if was_put_off else -1 :]))
-                    if (room := room - sum(sizes)) <= 0:
-                        break
-                    has_slack = each > _COLD_CALL and room > _UNCHECKED_CALLS * max(sizes)
-                    check_at = done + _UNCHECKED_CALLS if has_slack else 0
-                    check_by = min(now + _UNCHECKED_SECONDS, deadline)
-                checked = done
-                if now > deadline or self.hurried:
+                elif each > _SLOW_CALL and (room := room - estimated_size(results[-1])) <= 0:
                     break
-        self.run_length, self.hurried = length, False
+                if now > deadline:
+                    break
+        self.run_length = length
         ledger = Ledger(_cost(times, ends))
         recorder.write(ledger, self._call.scope)
         self._make_writable(results, breaks, then - began > _WORTH_CHECKING * done and not after_call)
@@ -256,8 +240,6 @@ class Caller:
             function = _with_generators(function, task.entropy, task.first)
         if self._seeder and task.global_key:
             function = self._seeder.seeded(function, task.first)
-        if isinstance(task.block, Records):
-            return map(function, task.block.lazy_rows())
         elements = self._call.arguments(task.block)
         if (
             isinstance(task.block, Array)
@@ -274,25 +256,9 @@ class Caller:
 
 
 def _cost(times: list[float], ends: list[int]) -> Numbers:
-    """The time of each call, from the mean time of each run of calls and where the run ends.
-
-    Every later stage has work for each run. So neighbouring runs of quick calls that took about as long
-    share their mean.
-    """
-    if len(ends) > 1 and ends[-1] < 8 * len(ends):
-        return as_array(RunLength(times, ends))
-    if len(ends) < _WORTH_MERGING:
-        return RunLength(times, ends)
-    means, bounds, seconds, done, last = list[float](), [0], 0.0, 0, times[0]
-    for each, end in zip(times, ends, strict=True):
-        is_alike = each <= _ABOUT_AS_LONG * last and last <= _ABOUT_AS_LONG * each
-        if done and (not is_alike or each > QUICK_CALL or last > QUICK_CALL):
-            means.append(seconds / (done - bounds[-1]))
-            bounds.append(done)
-            seconds = 0.0
-        seconds += each * (end - done)
-        done, last = end, each
-    return RunLength([*means, seconds / (done - bounds[-1])], [*bounds[1:], done])
+    """The time of each call, from the mean time of each run of calls and where the run ends."""
+    runs = RunLength(times, ends)
+    return as_array(runs) if len(ends) > 1 and ends[-1] < 8 * len(ends) else runs
 
 
 def _as_before(function: Any, task: Task, replay_plan: ReplayPlan) -> Callable[..., Any]:

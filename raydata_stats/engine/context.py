@@ -9,7 +9,7 @@ from typing import Any
 
 from raydata_stats.engine.blocks import EMPTY, Block
 from raydata_stats.engine.calls import CallSpec, Task
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, START, End, Part, Position
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, START, End, Position
 from raydata_stats.engine.emitter import Emitter, Results
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.history import BY_RANK, UNSEEDED, PastFailure, Progress, ReplayPlan, failures_in
@@ -174,14 +174,6 @@ class Context(Emitter):
     def chunk_is_due(self) -> bool:
         """Whether the chunk will go out at the next yield."""
         return self._state.chunk_is_due
-
-    def fitted(self, made: Part) -> Iterator[Part]:
-        """`made`, in slices if the chunk should end inside it. Output each, and yield."""
-        exact = self._state.chunk_size.ends_with_batch
-        while exact and isinstance(made, Block) and len(made) > (room := self.room):
-            yield made.slice(0, room)
-            made = made.slice(room, len(made))
-        yield made
 
     def cut(self) -> None:
         """Ends the chunk at the next yield."""

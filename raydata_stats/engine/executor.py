@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from raydata_stats.engine import recycling
 from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, INNER_CHUNK_ELEMENTS, Position
 from raydata_stats.engine.chunk_size import ChunkSize
@@ -126,7 +125,7 @@ class Executor:
         """Like a meter, it lasts for all of the step's passes."""
         if (name := step.qualified_name) not in self._chunk_sizes:
             ceiling = functools.partial(self._chunk_ceiling, name)
-            self._chunk_sizes.setdefault(name, ChunkSize(ceiling, step.batched_by))
+            self._chunk_sizes.setdefault(name, ChunkSize(ceiling))
         return self._chunk_sizes[name]
 
     def sample(self, wanted: bool) -> None:
@@ -172,9 +171,9 @@ class Executor:
     def start(self, function: Callable[[], None]) -> Join:
         """Runs a function on another thread, which `close` waits for.
 
-        The loop's process is the user's, so threads are left in it only where they save much memory.
+        The loop's process is the user's, so no idle thread is left in it.
         """
-        join = run_in_thread(function, lambda: bool(self._sender) or recycling.is_in_use())
+        join = run_in_thread(function, lambda: bool(self._sender))
         with self._lock:
             self._joins.append(join)
             if len(self._joins) > self._prune_at:
@@ -185,14 +184,8 @@ class Executor:
     def close(self, seconds: float) -> bool:
         """After cancelling, closes the edges and waits for the threads. Returns whether they all ended."""
         self.sample(False)
-        try:
-            for edge in self.edges.values():
-                edge.close()
-            return self._join_all(seconds)
-        finally:
-            recycling.forget_soon()  # last, since a thread that is still working would call it off
-
-    def _join_all(self, seconds: float) -> bool:
+        for edge in self.edges.values():
+            edge.close()
         deadline = time.monotonic() + seconds
         while running := [join for join in self._joins if not join(0)]:
             if time.monotonic() >= deadline:

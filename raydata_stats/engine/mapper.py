@@ -35,7 +35,6 @@ TASKS_HELD = 4
 _INPUT_POLL_SECONDS = 0.004
 _REPLACEMENT_SECONDS = 30.0
 _SPLIT = 8
-_WORTH_SHARING = 0.005  # seconds
 
 
 class Mapped(NamedTuple):
@@ -76,7 +75,6 @@ class Mapper:
         self._queue: deque[_Submission] = deque()
         self._task_finished = Wakeup()
         self._task_size = 1
-        self._call_seconds = 1e-9
         self._memory: dict[Worker, int] = {}
         self._input_is_slow = False
         self._last_result = time.perf_counter()
@@ -97,7 +95,6 @@ class Mapper:
             replay_plan,
             self._blank.global_key,
             self._state.meter.profile.is_on,
-            self._state.chunk_size.task_scale,
         )
 
     def _paired(self, given: Block, results: Chunk) -> Iterator[Mapped]:
@@ -203,16 +200,12 @@ class Mapper:
             began = time.perf_counter()
             coming = self._source.peek(wait=False)
             self._input_is_slow = time.perf_counter() - began > CHUNK_SECONDS
-            if isinstance(coming, End) and not load[worker]:
-                self._share_out(len(workers))
             if isinstance(coming, End) or not coming:
                 return not coming
             held = self._source.available + sum(
                 len(submission.task.block) for submission in self._queue if submission.future
             )
             size = min(self._task_size, math.ceil(held / len(workers)) or 1)
-            if 2 * self._source.available <= 3 * size:  # so few would be left that they are not worth a task
-                size = max(size, min(self._source.available, self._most or CHUNK_ELEMENTS))
             got = self._source.read(size)
             if isinstance(got, Block):
                 self._queue.append(submission := _Submission(self._task(got)))
@@ -221,16 +214,6 @@ class Mapper:
             elif isinstance(got, Failure):
                 self._queue.append(_Submission(Task(EMPTY), results=_failed(got)))
         return False
-
-    def _share_out(self, workers: int) -> None:
-        """A worker is idle at the input's end. Those with much left to do give it back, to be divided."""
-        running = {each.worker: each for each in reversed(self._queue) if not each.done}
-        for submission in running.values():
-            if submission.worker and not submission.hurried:
-                count, spent = len(submission.task.block), time.perf_counter() - submission.started
-                if (left := count - spent / self._call_seconds) * self._call_seconds > _WORTH_SHARING:
-                    submission.hurried, submission.most = True, math.ceil(left / workers)
-                    submission.worker.hurry()
 
     def _restart(self, workers: list[Worker], load: Counter[Worker | None]) -> bool:
         """Gives out the items that were taken back, a task at a time. Returns whether none is left."""
@@ -268,6 +251,7 @@ class Mapper:
                 self._redo(submission)
                 continue
             submission.future, submission.results = None, outcome.results
+            stopped_early = len(outcome.results) < len(submission.task.block)
             self._split(submission, len(outcome.results))
             for later in self._queue:
                 if later.worker is submission.worker:
@@ -281,10 +265,9 @@ class Mapper:
             self._memory[submission.worker] = outcome.memory
             count = len(submission.task.block)
             made = [part for part in outcome.results.parts if isinstance(part, Block)]
-            self._call_seconds = max(outcome.usage.wall / count, 1e-9)
             fitting = self._state.chunk_size.next_task(
                 meter.stats,
-                self._task_size,
+                count if stopped_early else self._task_size,
                 submission.task.block.nbytes / count,
                 sum([block.nbytes for block in made]) / count,
                 (outcome.usage.wall - outcome.usage.runnable) / count,
@@ -317,7 +300,6 @@ class _Submission:
     most: int = CHUNK_ELEMENTS
     """Items to a task, if it has to be given out again."""
     deaths: int = 0
-    hurried: bool = False
     started: float = 0.0
     _finished: list[float] = field(default_factory=list)
 

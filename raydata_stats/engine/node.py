@@ -224,8 +224,6 @@ class Step:
     feeds_loop: bool = False
     becomes_rows: bool = False
     """Whether its elements go to a `map` or to the loop as Python objects, without leaving their process."""
-    batched_by: int = 1
-    """The size of the batches that the next step makes of its elements."""
     shards: tuple[int, ...] = ()
     """The count and the index of each shard that its elements come from. They tell ranks apart."""
     rank: Shard | None = (1, 0)

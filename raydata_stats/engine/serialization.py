@@ -4,10 +4,8 @@ import pickle
 from typing import Any, NamedTuple
 
 from raydata_stats.engine.blocks import Block, Sealed, packed
-from raydata_stats.engine.blocks.pieces import Pieces
 from raydata_stats.engine.chunk import Chunk, Part
 from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.gathered import Gathered, pickled
 from raydata_stats.engine.output import merged
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.stats import ledger_bytes
@@ -22,7 +20,7 @@ class SerializedChunk(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SerializedChunk, (
-            [part if type(part) in (bytes, Gathered) else pickle.PickleBuffer(part) for part in self.buffers],
+            [part if type(part) is bytes else pickle.PickleBuffer(part) for part in self.buffers],
         )
 
 
@@ -31,15 +29,22 @@ def serialize(chunk: Chunk, stage: str) -> SerializedChunk:
     parts = [each for part in chunk.parts for each in _packed(part, stage)]
     # The ledger is held for longer than the elements, and must not keep the memory that they came in alive.
     sent = parts, ledger_bytes.to_bytes(chunk.ledger), chunk.before, chunk.skipped, chunk.after, chunk.ends
-    data, buffers = pickled(sent, {Pieces: Pieces.reduced_for_sending}, _SEPARATE_BYTES)
+    buffers: list[memoryview] = []
+
+    def stays_in(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes < _SEPARATE_BYTES:
+            return True
+        buffers.append(raw)
+        return False
+
+    data = pickle.dumps(sent, 5, buffer_callback=stays_in)
     return SerializedChunk(
         [data if len(data) < 16 * _SEPARATE_BYTES else pickle.PickleBuffer(data), *buffers]
     )
 
 
 def deserialize(serialized: SerializedChunk) -> Chunk:
-    data, *rest = serialized.buffers
-    buffers = [part.joined() if type(part) is Gathered else part for part in rest]
+    data, *buffers = serialized.buffers
     parts, ledger, *others = pickle.loads(data, buffers=buffers)
     return Chunk(parts, ledger_bytes.from_bytes(ledger), *others)
 

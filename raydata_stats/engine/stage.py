@@ -4,6 +4,7 @@ import numpy as np
 
 from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.chunk import (
+    CHUNK_SECONDS,
     END,
     Chunk,
     Position,
@@ -42,8 +43,6 @@ class Stage:
         self._operator = step.node.run(Context(state, epoch_context), saved)
         self._aborted: StreamAborted | None = None
         self._ended = False
-        self._began = 0.0  # the present pull
-        self._made = -self._skip  # elements passed on since the start, or since the last failure
         self._unspent = 0.0  # own time that has not led to an output yet
 
     def pull(self, wait: bool) -> Chunk:
@@ -54,8 +53,7 @@ class Stage:
         state = self._state
         state.token.check()
         state.may_wait, state.chunk_is_cut = wait, False
-        self._began = state.stopwatch.switch(WORKING)
-        state.deadline = self._began + state.chunk_size.seconds
+        state.deadline = state.stopwatch.switch(WORKING) + CHUNK_SECONDS
         try:
             self._run()
         except Cancelled:
@@ -128,11 +126,7 @@ class Stage:
             meter.count_times(constant(share, elements))
         errors = len(chunk) - elements - chunk.ends
         meter.count_blocks(blocks, errors, size)
-        for part in chunk.parts:  # a failure takes the place of the batch begun
-            self._made = self._made + len(part) if isinstance(part, Block) else 0
-        count, seconds = max(elements, 1), state.stopwatch.since - self._began
-        boxed = any([block.boxed for block in blocks])
-        state.chunk_size.follow(count, size, seconds, boxed, self._made)
+        state.chunk_size.follow(max(elements, 1), size, any([block.boxed for block in blocks]))
 
     def _record(self, chunk: Chunk) -> None:
         """Adds the entries that the engine makes for every stage that asks for them."""

@@ -39,9 +39,6 @@ class ThreadWorker:
         self._tasks.put((task, future))
         return future
 
-    def hurry(self) -> None:
-        self._caller.hurried = True
-
     def collect(self, finished: Future[Any]) -> Outcome:
         return finished.result()
 

@@ -16,9 +16,6 @@ class Worker(Protocol):
 
     def submit(self, task: Task) -> Future[Any]: ...
 
-    def hurry(self) -> None:
-        """Asks for the present task's results so far, if it can be asked."""
-
     def collect(self, finished: Future[Any]) -> Outcome:
         """Raises `WorkerLost`, after which the pool no longer offers this worker."""
 

@@ -78,9 +78,8 @@ class Map(Calling):
         context.saves(source.position)
         with closing(self.results(context, source)) as results:
             for _, made in results:
-                for part in context.fitted(made):
-                    context.one_each(source, part)
-                    yield
+                context.one_each(source, made)
+                yield
         context.finish(source)
 
 

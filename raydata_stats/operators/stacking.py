@@ -17,7 +17,6 @@ from raydata_stats.engine.blocks import (
     RecordBatches,
     Records,
 )
-from raydata_stats.engine.blocks.pieces import LARGE_BYTES, end_to_end
 from raydata_stats.engine.mappings import rebuilt
 from raydata_stats.engine.values import are_ints, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
@@ -94,23 +93,12 @@ def warn_of_tensor_lists(value: Any, warn: Warn) -> None:
 
 def stack_block(block: Block, size: int, warn: Warn) -> Block | None:
     """What `stack` makes of each `size` elements, without making rows. None if that cannot be done."""
-    if isinstance(block, Objects) and _are_large_arrays(block.rows()):
-        rows = block.rows()  # the copy is put off, since sending them to another process makes it anyway
-        block = end_to_end(rows, (len(rows), *rows[0].shape), NUMPY)
     if not isinstance(block, Columns | Array | Records):
         return None
     try:
         return _stacked(block, size, warn)
     except Exception:  # stacking the rows then finds the batch that is at fault
         return None
-
-
-def _are_large_arrays(elements: list[Any]) -> bool:
-    """Whether there are several, all plain arrays of numbers with one shape and dtype."""
-    if len(elements) < 2 or type(first := elements[0]) is not np.ndarray or first.nbytes < LARGE_BYTES:
-        return False
-    forms = {(each.shape, each.dtype) if type(each) is np.ndarray else None for each in elements}
-    return len(forms) == 1 and first.dtype.kind in "biufc"
 
 
 def _stacked(block: Block, size: int, warn: Warn) -> Block:

@@ -66,8 +66,6 @@ class _Compiler:
             measure = "latency" if isinstance(node, LatencyStats) else "bytes"
             return replace(step, probes=(*step.probes, Probe(measure, Key(HISTOGRAM, node.tag, "", scope))))
         inputs = tuple(self.step(source, scope) for source in node.inputs)
-        if node.items_per_output > 1:
-            inputs = tuple(replace(step, batched_by=node.items_per_output) for step in inputs)
         number, self._steps = self._steps, self._steps + 1
         earlier = inputs or ([self._parent] if self._parent else [])
         shards = tuple(part for step in earlier for part in step.shards)

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import weakref
-from contextlib import suppress
 
 import pytest
 from helpers import eventually
@@ -48,22 +47,32 @@ def test_an_idle_thread_keeps_nothing_of_its_last_call():
     assert alive() is None
 
 
-@pytest.mark.parametrize("ends_meanwhile", [False, True])
-@pytest.mark.parametrize("moment", range(12))
-def test_an_interrupt_anywhere_in_a_wait_leaves_it_usable(release, moment, ends_meanwhile):
-    def interrupt(frame, event, _):
+def interrupted_at(moment, ends_meanwhile):
+    """Whether a wait had so many moments, at the last of which it was interrupted."""
+
+    def interrupt(frame, event, function):
         if event in ("call", "c_return") and next(moments) == moment:
             raise KeyboardInterrupt
+        if ends_meanwhile and event == "c_call" and function.__name__ == "acquire":
+            release.set()
 
-    join, moments = run_in_thread(release.wait), itertools.count()
-    if ends_meanwhile:
-        threading.Timer(0.01, release.set).start()
-    with suppress(KeyboardInterrupt):
+    release, moments, was_interrupted = threading.Event(), itertools.count(), False
+    join = run_in_thread(release.wait)
+    try:
         sys.setprofile(interrupt)
         join(10 if ends_meanwhile else 0.001)
         sys.setprofile(None)
+    except KeyboardInterrupt:
+        was_interrupted = True
     release.set()
     assert run_in_thread(lambda: join(10))(10) and join(0)  # on another thread, in case it hangs
+    return was_interrupted
+
+
+@pytest.mark.parametrize(("ends_meanwhile", "fewest"), [(False, 3), (True, 4)])
+def test_an_interrupt_anywhere_in_a_wait_leaves_it_usable(ends_meanwhile, fewest):
+    moments = next(moment for moment in itertools.count() if not interrupted_at(moment, ends_meanwhile))
+    assert moments >= fewest
 
 
 def test_a_forked_child_does_not_wait_for_its_parents_threads(release):

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from raydata_stats.engine.blocks.array import Array
 from raydata_stats.engine.blocks.block import EMPTY, Block, Objects
 from raydata_stats.engine.blocks.columns import Columns
-from raydata_stats.engine.blocks.pieces import LARGE_BYTES, joined_lazily
 from raydata_stats.engine.blocks.sealed import Sealed
 
 
@@ -14,15 +12,8 @@ def concatenate(blocks: Sequence[Block]) -> Block:
     filled = [block for block in blocks if len(block)]
     if len(filled) < 2:
         return filled[0] if filled else EMPTY
-    return _joined(alike(filled))
-
-
-def _joined(blocks: Sequence[Any]) -> Block:
-    first = blocks[0]
-    if isinstance(first, Columns):
-        return first.with_columns(list(map(_joined, zip(*[block.columns for block in blocks], strict=True))))
-    large_rows = isinstance(first, Array) and first.nbytes >= LARGE_BYTES * len(first)
-    return joined_lazily(blocks) if large_rows else first.joined(blocks)
+    filled = alike(filled)
+    return filled[0].joined(filled)
 
 
 def alike(blocks: Sequence[Block]) -> list[Block]:

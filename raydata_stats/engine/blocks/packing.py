@@ -9,7 +9,6 @@ import numpy as np
 from raydata_stats.engine.blocks.array import NUMPY, PYTHON, Array, tensor_values
 from raydata_stats.engine.blocks.block import Block, Objects
 from raydata_stats.engine.blocks.columns import Columns, is_plain_tuple
-from raydata_stats.engine.blocks.pieces import LARGE_BYTES, end_to_end
 from raydata_stats.engine.blocks.records import Records
 from raydata_stats.engine.blocks.sealed import Sealed
 from raydata_stats.engine.values import detached, is_tensor
@@ -75,9 +74,7 @@ def _stacked(arrays: Sequence[np.ndarray], row_type: str) -> Array | None:
     dtype = arrays[0].dtype
     if dtype.kind not in "biufc" or len({(array.shape, array.dtype) for array in arrays}) > 1:
         return None
-    if len(arrays) == 1 or arrays[0].nbytes >= LARGE_BYTES:
-        return end_to_end(arrays, (len(arrays), *arrays[0].shape), row_type)
-    return Array(np.array(arrays, dtype), row_type)
+    return Array(arrays[0][np.newaxis] if len(arrays) == 1 else np.array(arrays, dtype), row_type)
 
 
 def _columns(elements: Sequence[Any], as_block: Callable[[Sequence[Any]], Block]) -> Columns | None:

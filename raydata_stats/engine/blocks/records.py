@@ -1,6 +1,6 @@
 """Bytes or text, held as one buffer and the place of each element in it."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -70,11 +70,6 @@ class Records(Block):
         starts = np.concatenate([block.starts for block in blocks]) + shifts
         stops = np.concatenate([block.stops for block in blocks]) + shifts
         return cls(np.concatenate([block.data for block in blocks]), starts, stops, blocks[0].text)
-
-    def lazy_rows(self) -> Iterable[Any]:
-        """Large records are copied out as they are used, which leaves each in the processor's cache."""
-        large = not self.text and self.nbytes >= _LARGE_RECORD * len(self)
-        return map(memoryview.tobytes, self._views()) if large else self.rows()
 
     def rows(self) -> list[Any]:
         if self.nbytes >= _LARGE_RECORD * len(self):

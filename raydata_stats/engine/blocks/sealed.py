@@ -12,7 +12,8 @@ from raydata_stats.engine.blocks.block import Listed
 from raydata_stats.engine.pickling import Deferred, Pickler, known_class
 from raydata_stats.engine.values import is_own, is_tensor, read_only
 
-_BESIDE_BYTES = 32 << 10  # larger arrays lie beside the pickle, uncopied
+LARGE_BYTES = 32 << 10
+"""An array of this size lies beside its element's pickle, uncopied."""
 
 REDUCERS: dict[type, Callable[[Any], tuple[Any, ...]]] = {}
 """For types whose own pickle is of no use in another process."""
@@ -31,7 +32,7 @@ class Sealed(Listed):
             view = buffer.raw()
             if type(view.obj) is bytes and len(view.obj) == len(view):
                 buffers.append(view.obj)  # such as a class, which is thus held once for all its instances
-            elif len(view) >= _BESIDE_BYTES:
+            elif len(view) >= LARGE_BYTES:
                 buffers.append(np.frombuffer(view, np.uint8))
             else:
                 return True
