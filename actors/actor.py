@@ -15,13 +15,14 @@ from raydata_stats.actors.edge import PullReply
 from raydata_stats.actors.jobs import Replies
 from raydata_stats.actors.leased_handle import LeasedHandle
 from raydata_stats.actors.memory_maps import keep_freed_memory
-from raydata_stats.actors.plan_serialization import DriverEnvironment
+from raydata_stats.actors.plan_serialization import DriverEnvironment, forget_script_values
 from raydata_stats.actors.slabs import wait_for_forwarded
 from raydata_stats.actors.transport import Transport, socket_scope
 from raydata_stats.actors.unix_rpc import Endpoint, Server
 from raydata_stats.engine.chunk import Position
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.global_rng import begin_job, hold_built
 from raydata_stats.engine.stream import Cancelled, CancelToken, EpochContext, StreamAborted
 
 _OPTIONS: dict[str, Any] = {"concurrency_groups": {"control": 1, "hold": 1}, "enable_task_events": False}
@@ -48,7 +49,9 @@ class _Stream:
 class PipelineActor:
     """`load`, `pull` and `work` run one at a time. The other calls are answered even while that is stuck."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str]) -> None:
+        """`variables` hold for every job, whatever the script's are."""
+        self._variables = variables
         self._job: Any = None
         self._lease = self._stopped = self._cancelled = 0
         self._stream = _Stream(0, CancelToken())
@@ -85,10 +88,14 @@ class PipelineActor:
         with self._busy:
             try:
                 environment.adopt()
+                os.environ.update(self._variables)
+                begin_job()
                 job = make(*arguments)
             except Exception as error:
                 return Failure(error, "")
-            self._storages.update({storage.id: storage for storage in job.storages if storage})
+            for storage in filter(None, job.storages):
+                self._storages[storage.id] = storage
+                hold_built(storage)
             with self._changed:
                 if self._stopped < lease:
                     self._job, self._lease, self._cancelled = job, lease, 0
@@ -212,5 +219,6 @@ class PipelineActor:
             sys.stdout.flush()
             fit = job is None or bool(job.close())
             del job
+            forget_script_values()
             release_mappings()
             return fit

@@ -33,9 +33,6 @@ class ActorWorker:
         self._handoff += time.thread_time() - began
         return future
 
-    def hurry(self) -> None:
-        """An actor reads no call while it works."""
-
     def collect(self, finished: Future[Any]) -> Outcome:
         began = time.thread_time()
         if isinstance(error := finished.exception(), CallError):  # the worker itself is alive

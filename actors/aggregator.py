@@ -8,7 +8,7 @@ import ray
 
 from raydata_stats.actors import ray_internals
 from raydata_stats.actors.aggregator_server import Server
-from raydata_stats.actors.credentials import Credentials
+from raydata_stats.actors.variables import Variables
 
 NAMESPACE = "raydata_stats"
 _OPTIONS: dict[str, Any] = {
@@ -52,8 +52,8 @@ class AggregatorServer(Server):
 
     _where = ", on the head node,"
 
-    def __init__(self, path: str | None, credentials: Credentials) -> None:
-        credentials.adopt()
+    def __init__(self, path: str | None, variables: Variables) -> None:
+        variables.adopt()
         context = ray.get_runtime_context()
         self._key = f"events/{context.get_actor_id()}"
         super().__init__(path)

@@ -13,7 +13,6 @@ import ray
 from raydata_stats import errors
 from raydata_stats.actors.aggregator import NAMESPACE, Aggregator
 from raydata_stats.actors.client import AggregatorClient, Answer, PendingAnswer, client_at
-from raydata_stats.actors.credentials import Credentials
 from raydata_stats.actors.ray_internals import actor_id
 from raydata_stats.actors.start import (
     START_COMMAND,
@@ -23,6 +22,7 @@ from raydata_stats.actors.start import (
     ray_session,
     workers_are_like_this_process,
 )
+from raydata_stats.actors.variables import Variables
 from raydata_stats.aggregation.protocol import PROTOCOL_VERSION, Reply, Report
 from raydata_stats.locations import shown
 
@@ -174,7 +174,7 @@ def find_or_create(name: str | None, path: str | None) -> AggregatorClient:
     while True:
         try:
             create = Aggregator.options(get_if_exists=name is not None, **options).remote  # type: ignore[attr-defined]
-            actor = create(path, Credentials.here())
+            actor = create(path, Variables.here())
             client = _client_of(actor, options["name"], options["namespace"])
             if surely_usable:
                 client.make_first_call()

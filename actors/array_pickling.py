@@ -21,38 +21,45 @@ class _StandIn(bytearray):
     array: np.ndarray
 
 
-class ArrayPickler(cloudpickle.Pickler):
-    def __init__(self, file: IO[bytes], take: Callable[[np.ndarray], None] | None) -> None:
-        """`take` is given each array that is left out. Their bytes are the `buffers` of `pickle.loads`."""
+class _Sorter:
+    """Tells large buffers from small. A method of the pickler would keep its memo alive in a cycle."""
+
+    def __init__(self, take: Callable[[np.ndarray], None] | None) -> None:
         self._take = take
-        self._bytes_seen = 0
-        super().__init__(file, protocol=5, buffer_callback=self._keeps_in_line)
+        self.bytes_seen = 0
 
-    def _is_large(self, size: int) -> bool:
-        return self._take is not None and size >= max(_SMALLEST_BYTES, _IN_LINE_BYTES - self._bytes_seen)
+    def is_large(self, size: int) -> bool:
+        return self._take is not None and size >= max(_SMALLEST_BYTES, _IN_LINE_BYTES - self.bytes_seen)
 
-    def _keeps_in_line(self, buffer: pickle.PickleBuffer) -> bool:
+    def keeps_in_line(self, buffer: pickle.PickleBuffer) -> bool:
         """Buffers of other libraries, such as Arrow's, come here too."""
         owner = memoryview(buffer).obj
         array = owner.array if isinstance(owner, _StandIn) else np.frombuffer(buffer.raw(), np.uint8)
-        large = self._is_large(array.nbytes)
-        self._bytes_seen += array.nbytes
+        large = self.is_large(array.nbytes)
+        self.bytes_seen += array.nbytes
         if large and self._take is not None:
             self._take(array)
         return not large
 
+
+class ArrayPickler(cloudpickle.Pickler):
+    def __init__(self, file: IO[bytes], take: Callable[[np.ndarray], None] | None) -> None:
+        """`take` is given each array that is left out. Their bytes are the `buffers` of `pickle.loads`."""
+        self._sorter = _Sorter(take)
+        super().__init__(file, protocol=5, buffer_callback=self._sorter.keeps_in_line)
+
     def reducer_override(self, value: Any) -> Any:
-        if _is_plain_array(value) and self._is_large(value.nbytes):
+        if is_plain_array(value) and self._sorter.is_large(value.nbytes):
             return _reduce_array(value)
         if is_tensor(value) and type(value).__module__ == "torch" and not vars(value):
             with suppress(Exception):  # sparse, quantized and GPU tensors are pickled PyTorch's way
-                if self._is_large(value.nbytes):
+                if self._sorter.is_large(value.nbytes):
                     return _reduce_tensor(value)
-                self._bytes_seen += value.nbytes
+                self._sorter.bytes_seen += value.nbytes
         return super().reducer_override(value)
 
 
-def _is_plain_array(value: Any) -> bool:
+def is_plain_array(value: Any) -> bool:
     """Whether its bytes, type and shape are all that NumPy would pickle."""
     return (
         isinstance(value, np.ndarray)

@@ -10,7 +10,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from raydata_stats.actors.placement_group import CallersGroup, Occupant, callers_group
 from raydata_stats.actors.start import ray_session
 
-_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+# Without the last, JAX takes a TPU, or raises because its CUDA plugin finds no device.
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+# By default JAX and TensorFlow reserve most of a GPU's memory as soon as they first use it.
+_NO_RESERVING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
 
 def node_id() -> str:
@@ -32,6 +35,11 @@ class ResourceSpec(NamedTuple):
     """Preferred, if there are resources."""
     hide_gpus: bool = False
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment variables that keep the actor off the trainer's GPU memory."""
+        return _NO_RESERVING | (_NO_GPUS if self.hide_gpus else {})
+
     def grants_the_same(self, other: "ResourceSpec") -> bool:
         """Whether a function has the same at its disposal under both, wherever it runs."""
         return (self.resources, self.hide_gpus) == (other.resources, other.hide_gpus)
@@ -39,7 +47,7 @@ class ResourceSpec(NamedTuple):
     def ray_options(self, actor: Occupant) -> dict[str, Any]:
         """For creating `actor`, which from now on counts against the group if it goes there."""
         resources = dict(self.resources)
-        options: dict[str, Any] = {"runtime_env": {"env_vars": _NO_GPUS}} if self.hide_gpus else {}
+        options: dict[str, Any] = {}
         if self.group and self.group.admits(actor, dict(resources)):
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(
                 self.group.group, placement_group_capture_child_tasks=True

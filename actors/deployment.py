@@ -10,6 +10,7 @@ from typing import Any
 from raydata_stats.actors.array_delivery import ArrayDelivery
 from raydata_stats.actors.cluster import Cluster, shortage
 from raydata_stats.actors.edge import Upstream
+from raydata_stats.actors.held_generators import HeldGenerators
 from raydata_stats.actors.jobs import ActorTelemetry, RelayJob, StageJob, WorkerJob
 from raydata_stats.actors.leased_handle import SHUT_DOWN
 from raydata_stats.actors.plan_serialization import (
@@ -33,10 +34,10 @@ _RESERVED = "Another Dataset in this process keeps actors with resources, until 
 class SerializedPlan:
     """A layout's functions, pickled once so that every attempt runs the same ones."""
 
-    def __init__(self, layout: ProcessLayout) -> None:
+    def __init__(self, layout: ProcessLayout, generators: HeldGenerators) -> None:
         self.layout = layout
         processes = layout.actors.values()
-        self.serializer = serializer = PlanSerializer(POOL.wait_until_idle)
+        self.serializer = serializer = PlanSerializer(POOL.wait_until_idle, generators)
         self.processes = {
             name: serializer.serialize(without_workers_functions(process.steps[-1]), process.steps)
             for name, process in layout.actors.items()
@@ -46,7 +47,7 @@ class SerializedPlan:
             name: serializer.serialize(step.node.call(step), [step])  # type: ignore[attr-defined]
             for name, step in self.delegating.items()
         }
-        serializer.finish()
+        serializer.finish([self.processes, self.calls])
 
 
 class Deployment:
@@ -62,7 +63,7 @@ class Deployment:
         """`wake` is called, on any thread, when `reconcile` has something to do."""
         self._serialized, self._settings, self._cluster, self._wake = plan, settings, cluster, wake
         self._startup_timeout = startup_timeout
-        self._environment = DriverEnvironment.here()
+        self._environment = DriverEnvironment.here(plan.serializer.words)
         self._delivery = ArrayDelivery(plan.serializer)
         self._session = ray_session()
         self._stages: dict[str, Assignment] = {}
@@ -297,7 +298,11 @@ def _telemetry(call: futures.Future[bytes | None] | None) -> ActorTelemetry | No
 def _check_loaded(assignment: Assignment) -> None:
     if failure := assignment.loading.result():
         failure.stage = assignment.step.label
+        advice = (
+            " Every node must be able to import what its function refers to: install it there, or ship it "
+            "in a working_dir."
+        )
         raise FailedPreconditionError(
-            f"{assignment.step.label} could not be loaded in its actor: {failure.error!r}. Every node must "
-            "be able to import what its function refers to: install it there, or ship it in a working_dir."
+            f"{assignment.step.label} could not be loaded in its actor: {failure.error!r}."
+            + advice * isinstance(failure.error, ImportError | AttributeError)
         ) from failure.exception()

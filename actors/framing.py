@@ -22,7 +22,6 @@ import numpy as np
 from raydata_stats.actors.memory_maps import Descriptor
 from raydata_stats.actors.slabs import MAX_LOANS, Borrower, Lender
 from raydata_stats.engine.daemon_threads import run_in_thread
-from raydata_stats.engine.gathered import Gathered, left_out, pickled
 
 _HEADER = struct.Struct("<QQQ")  # the message's number, and the lengths of the table and the pickle
 _MOST_PARTS = 1024  # in one system call
@@ -59,7 +58,8 @@ class Message(NamedTuple):
 
     @classmethod
     def of(cls, value: Any) -> "Message":
-        return cls(*pickled(value, {Gathered: left_out}))
+        buffers: list[Any] = []
+        return cls(pickle.dumps(value, 5, buffer_callback=lambda each: buffers.append(each.raw())), buffers)
 
     def load(self) -> Any:
         return pickle.loads(self.pickled, buffers=self.buffers)
@@ -111,7 +111,6 @@ class Connection:
         if buffers or releases:
             table = pickle.dumps((releases, offers, locations, list(map(len, buffers))))
         inline = [buffer for index, buffer in enumerate(buffers) if index not in locations]
-        inline = [buffer.joined().data if type(buffer) is Gathered else buffer for buffer in inline]
         return [_HEADER.pack(number, len(table), len(body)) + table, body, *inline], descriptors
 
     def _send_some(self, parts: list[Any], descriptors: list[Descriptor]) -> None:

@@ -9,18 +9,19 @@ from raydata_stats.actors.cluster import machine_name
 from raydata_stats.actors.edge import ActorEdge, PullReply, Upstream
 from raydata_stats.actors.leased_handle import LeasedHandle
 from raydata_stats.actors.plan_serialization import SerializedValue
-from raydata_stats.engine import recycling
 from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.calls import Caller, CallSpec, Outcome, Task
 from raydata_stats.engine.chunk import Chunk, Position
 from raydata_stats.engine.executor import Executor, Settings
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.global_rng import CallSeeder, seed_process
+from raydata_stats.engine.meter import Usage
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.sampler import Profile
 from raydata_stats.engine.serialization import SerializedChunk, deserialize, serialize
 from raydata_stats.engine.sizes import process_memory
-from raydata_stats.engine.stream import CancelToken, EpochContext, StreamAborted
+from raydata_stats.engine.stream import CancelToken, EpochContext
+from raydata_stats.stats.ledger import Ledger
 from raydata_stats.stats.telemetry import StageStats
 
 _JOIN_SECONDS = 60.0
@@ -68,6 +69,11 @@ def _first_to_draw(last: Step) -> Step:
     return next((step for step in calling if step.node.workers.kind != "actors"), last)
 
 
+def _only_sources_draw(last: Step) -> bool:
+    """A generator resumes by running again from its start, so it needs its first numbers again."""
+    return not any(step.inputs for step in last.walk() if step.node.calls_function)
+
+
 class StageJob:
     def __init__(
         self,
@@ -94,7 +100,7 @@ class StageJob:
 
     def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Replies:
         if key := epoch_context.global_key(_first_to_draw(self._step)):
-            seed_process((key, position.used))  # a stage that goes on must not draw its first numbers again
+            seed_process(key, 0 if _only_sources_draw(self._step) else position.used)
         stream = self._executor.open(self._step, epoch_context, position, token)
         made_at: float | None = None
 
@@ -175,9 +181,8 @@ class WorkerJob:
 
     def work(self, serialized: SerializedChunk, *rest_of_task: Any) -> tuple[SerializedChunk, Outcome]:
         parts = deserialize(serialized).parts
-        for part in parts:
-            if isinstance(part, Failure):  # an element that could not be pickled
-                raise StreamAborted(failure=part)
+        if isinstance(parts[0], Failure):  # it could not be pickled. The stage gives the rest out again
+            return serialize(Chunk(parts[:1], Ledger.blank(1)), self.label), Outcome(Chunk(), Usage())
         task, self._since = Task(cast(Block, parts[0]), *rest_of_task), time.monotonic()
         if task.sampled and not self._profile.is_on:
             self._profile.start()
@@ -201,5 +206,4 @@ class WorkerJob:
     def close(self) -> bool:
         self._profile.stop()
         self._caller.close()
-        recycling.forget_soon()
         return True

@@ -50,7 +50,7 @@ class PooledActor:
             if not self.session:
                 raise FailedPreconditionError(SHUT_DOWN)
             actor = PipelineActor.options(**spec.ray_options(self))  # type: ignore[attr-defined]
-            self.handle = LeasedHandle(actor.remote(), 0, Endpoint())
+            self.handle = LeasedHandle(actor.remote(spec.variables), 0, Endpoint())
 
     @property
     def gone(self) -> bool:
@@ -104,13 +104,14 @@ class ActorPool:
         """An actor for each request. New ones are still starting."""
         transport_kind = chosen_transport_kind()
         found: dict[int, PooledActor] = {}
-        if self._find(requests, found):
-            # Iterators and datasets that are garbage may hold the resources. Collecting an iterator waits for
-            # its actors to come back, so the lock must be free. Only after that is its dataset garbage.
+        unmet = self._find(requests, found)
+        if any(request.spec.resources for request in unmet) or (unmet and self._has_reserved()):
+            # Iterators and datasets in garbage cycles may hold actors. Collecting an iterator waits for its
+            # actors to come back, so the lock must be free. Only after that is its dataset garbage.
             gc.collect()
             if self.reserves_resources():
                 gc.collect()
-            if self._find(requests, found):
+            if any(request.spec.resources for request in self._find(requests, found)):
                 with self._lock:
                     self._drop([idle for idle in self._actors if idle.spec.resources and not idle.storages])
         return [
@@ -118,8 +119,8 @@ class ActorPool:
             for i, request in enumerate(requests)
         ]
 
-    def _find(self, requests: Sequence[ActorRequest], found: dict[int, PooledActor]) -> bool:
-        """Moves idle actors to `found`, by request. Returns whether a request for resources is left."""
+    def _find(self, requests: Sequence[ActorRequest], found: dict[int, PooledActor]) -> list[ActorRequest]:
+        """Moves idle actors to `found`, by request. Returns the requests that are left."""
         with self._lock:
             self._drop([actor for actor in self._actors if actor.dead or actor.session != ray_session()])
             for fit in (3, 2, 1):
@@ -128,7 +129,7 @@ class ActorPool:
                     if index not in found and (actor := next(fitting, None)):
                         self._actors.remove(actor)
                         found[index] = actor
-        return any(request.spec.resources for index, request in enumerate(requests) if index not in found)
+        return [request for index, request in enumerate(requests) if index not in found]
 
     def release(self, actors: Sequence[PooledActor]) -> None:
         """Takes back actors that have been told to stop."""
@@ -148,6 +149,10 @@ class ActorPool:
                 actor for actor in self._actors if time.monotonic() - actor.released_at < _DRAIN_SECONDS
             ]
         futures.wait([actor.hold for actor in recent], _DRAIN_SECONDS)
+
+    def _has_reserved(self) -> bool:
+        with self._lock:
+            return any(actor.storages for actor in self._actors)
 
     def reserves_resources(self) -> bool:
         with self._lock:

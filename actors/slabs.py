@@ -23,7 +23,6 @@ import numpy as np
 
 from raydata_stats.actors.memory_maps import Descriptor, MemoryMap, address_of, is_unwritten
 from raydata_stats.actors.spares import Spares
-from raydata_stats.engine.gathered import Gathered
 
 MAX_LOANS = 32
 """On a connection, each way. While the receiver keeps as many, buffers go through the socket."""
@@ -125,10 +124,7 @@ class Lender:
             descriptors.append(slab.descriptor)
             offset = 0
             for (index, buffer), size in zip(large.items(), sizes, strict=True):
-                if isinstance(buffer, Gathered):
-                    buffer.joined(slab.memory[offset : offset + len(buffer)])
-                else:
-                    slab.memory[offset : offset + len(buffer)] = buffer  # NumPy lets go of the GIL to copy
+                slab.memory[offset : offset + len(buffer)] = buffer  # NumPy lets go of the GIL to copy
                 locations[index] = Location(number, offset)
                 offset += size
         return locations, offers, descriptors
@@ -185,8 +181,6 @@ def _in_borrowed_slabs(buffers: dict[int, Any]) -> list[tuple[_Borrowed, np.ndar
     starts = sorted(slabs)
     found: dict[int, dict[int, int]] = {}
     for index, buffer in buffers.items():
-        if isinstance(buffer, Gathered):
-            continue
         address = address_of(buffer)
         start = starts[bisect_right(starts, address) - 1]
         if 0 <= address - start <= slabs[start].map.nbytes - len(buffer):

@@ -67,7 +67,7 @@ class Options(_Group):
     placement: str = "actors"
     deterministic: bool | None = None  # for code from tf.data; order is always kept
     startup_timeout: float | int = 60.0
-    hide_gpus: bool = False  # from the actors that ask for none
+    hide_gpus: bool = True  # from the actors that ask for none
     timeout: float | int | None = None
     experimental_latency_all_edges: bool = False
     experimental_stats: StatsOptions

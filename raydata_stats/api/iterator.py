@@ -63,8 +63,10 @@ class Iterator:
         self._dataset._next_epoch = start.epoch + 1
         self.close()
         self._plan, (epoch_context, position, _) = plan, start
-        if self._plan.options.placement != "local" and not epoch_context.legacy_random:
-            epoch_context = epoch_context._replace(script_seed=next_script_seed())
+        if self._plan.options.placement != "local":
+            epoch_context = epoch_context._replace(
+                script_seed=next_script_seed(self._dataset._node, start.epoch)
+            )
         self._run = run = Run(
             self._plan, epoch_context, position, self._dataset._tuned, self._dataset._warned, self._convert
         )

@@ -59,6 +59,7 @@ class Monitor:
         try:
             finish()
         finally:
+            self._stopping = lambda: None  # it refers to the run, which must be freed with its iterator
             _live.discard(self)
 
     def _goes_on(self) -> bool:

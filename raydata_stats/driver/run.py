@@ -1,5 +1,6 @@
 """Handing a pipeline's elements over one by one, and committing their entries."""
 
+import functools
 import math
 import os
 import threading
@@ -54,7 +55,7 @@ class Run:
         self._epoch_context = epoch_context
         self._plan = plan
         self._failures = FailureLog(plan.step, epoch_context.history.listed())
-        self._warned = warned
+        self._warn = functools.partial(_warn_once, warned)  # a method would keep the run in a cycle
         self._convert = convert
         self._chunk = Chunk()
         self._items: list[Any] = []
@@ -68,7 +69,9 @@ class Run:
         self._taking = threading.RLock()
         self._settling = threading.RLock()
         self._monitor = Monitor(self._tick, self._finish, self._stopping)
-        self._supervisor = supervisor = Supervisor(plan, tuned, self._monitor.wake, self._warn)
+        self._supervisor = supervisor = Supervisor(
+            plan, epoch_context.path[0], tuned, self._monitor.wake, self._warn
+        )
         self._stall = StallWatch(supervisor.stages, lambda: supervisor.rebuilding, plan.options.timeout)
         supervisor.description.run, supervisor.description.rank = os.urandom(8).hex(), default_rank()
         supervisor.description.length = plan.step.cardinality
@@ -179,11 +182,6 @@ class Run:
             state = chunk, items, breaks, position, 0, 0, list[Any]()
             self._chunk, self._items, self._breaks, self._before, self._used, self._plain, chunk.parts = state
 
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn_explicit(message, UserWarning, "raydata_stats", 0)  # no line is to blame
-
     def _settle(self) -> None:
         with self._settling:
             chunk, stop, settled = self._chunk, self._used, self.collector.items
@@ -269,6 +267,12 @@ class Run:
             self._supervisor.stop(self.collector.watched)
         finally:
             self.collector.finish()
+
+
+def _warn_once(warned: set[str], message: str) -> None:
+    if message not in warned:
+        warned.add(message)
+        warnings.warn_explicit(message, UserWarning, "raydata_stats", 0)  # no line is to blame
 
 
 def _after_fork() -> None:

@@ -1,51 +1,54 @@
 """The seed that a run's actors get from the global generators of the user's script.
 
-A DataLoader draws one, which shifts every number that the script draws later. Here a generator's state is
-hashed instead. The next run must get another seed even if the script draws nothing in between, unless it
-seeds again. So the hash is left in the state, in bits that no number depends on: all three generators are
-Mersenne Twisters, which never again read the low 31 bits of their first word.
+A DataLoader draws one, which shifts every number that the script draws later. Here the generators are only
+read, and their state is hashed. The epochs of one `Dataset` differ by their numbers. But a script that builds
+its pipeline anew for each epoch begins epoch 0 every time, perhaps without a draw in between, so such runs
+are counted.
 """
 
 import hashlib
 import random
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from raydata_stats.actors.rebuilds import Rebuilds
 from raydata_stats.engine.global_rng import imported_torch
+from raydata_stats.engine.node import Node
 
-_UNREAD_BITS = 2**31 - 1
-_LARGEST_CHOSEN_SEED = 2**40  # unseeded, PyTorch takes 64 random bits
-_TORCH_STATE_BYTES, _TORCH_FIRST_WORD = 5056, 6  # after a header of 24 bytes
+_LARGEST_USUAL_SEED = 2**40  # unseeded, PyTorch takes 64 random bits
 
-
-def next_script_seed() -> int:
-    """From whichever of PyTorch and NumPy the script has seeded. Else from `random`, which does not tell."""
-    torch, numpy_state = imported_torch(), _seeded_numpy_state()
-    numpy_bytes = b"" if numpy_state is None else numpy_state[1].tobytes() + b"%d" % numpy_state[2]
-    if torch and torch.initial_seed() <= _LARGEST_CHOSEN_SEED:
-        state = torch.get_rng_state()
-        if len(state) == _TORCH_STATE_BYTES:
-            seed = _hashed(state.numpy().tobytes() + numpy_bytes)
-            state.numpy().view(np.uint32)[_TORCH_FIRST_WORD] ^= seed & _UNREAD_BITS
-            torch.set_rng_state(state)
-            return seed
-    if numpy_state is not None:
-        seed = _hashed(numpy_bytes)
-        numpy_state[1][0] ^= seed & _UNREAD_BITS
-        np.random.set_state(numpy_state)
-        return seed
-    version, words, gaussian = random.getstate()
-    seed = _hashed(repr(words).encode())
-    random.setstate((version, (words[0] ^ (seed & _UNREAD_BITS), *words[1:]), gaussian))
-    return seed
+_rebuilds: dict[bytes, Rebuilds] = {}
+"""Under the state that the script's generators had at the last run, and no other."""
 
 
-def _seeded_numpy_state() -> Any:
-    """None unless `np.random.seed` has been called, which drops the seed sequence."""
+def next_script_seed(dataset: Node, epoch: int) -> int:
+    """Runs are counted by the lines that made their sources, so that validation shifts no other seed."""
+    global _rebuilds
+    state, sources = _seeded_state(), tuple(node.location for node in dataset.walk() if not node.inputs)
+    _rebuilds = {state: (rebuilds := _rebuilds.get(state) or Rebuilds())}
+    return int.from_bytes(hashlib.sha256(state).digest()[:8]) + rebuilds.count((sources, epoch), dataset)
+
+
+def _seeded_state() -> bytes:
+    """Of whichever of PyTorch and NumPy the script has seeded. Else of `random`, which does not tell."""
+    state, torch = b"", imported_torch()
+    if torch and _is_seeded(torch):
+        state += torch.get_rng_state().numpy().tobytes()
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    return np.random.get_state() if type(bits) is np.random.MT19937 and bits.seed_seq is None else None
+    if type(bits) is np.random.MT19937 and bits.seed_seq is None:  # `np.random.seed` drops the seed sequence
+        state += bits.state["state"]["key"].tobytes() + b"%d" % bits.state["state"]["pos"]
+    return state or repr(random.getstate()[1]).encode()
 
 
-def _hashed(state: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(state).digest()[:8])
+def _is_seeded(torch: Any) -> bool:
+    """`torch.manual_seed` also seeds CUDA, or notes that it will. That tells a large seed from none."""
+    seed = torch.initial_seed()
+    if min(seed, 2**64 - seed) <= _LARGEST_USUAL_SEED:
+        return True
+    if torch.cuda.is_initialized():
+        return bool(torch.cuda.default_generators[0].initial_seed() == seed)
+    with suppress(AttributeError):
+        return any(torch.cuda._lazy_seed_tracker.get_calls())
+    return False

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from raydata_stats.actors import cluster
 from raydata_stats.actors.client import client_at
 from raydata_stats.actors.deployment import Deployment, SerializedPlan
+from raydata_stats.actors.held_generators import HeldGenerators
 from raydata_stats.actors.jobs import ActorTelemetry, connect
 from raydata_stats.actors.leased_handle import SHUT_DOWN
 from raydata_stats.actors.plan_serialization import compile_inner
@@ -36,6 +37,13 @@ _MOST_STARTS = 100  # in a row, in each of which some actor died
 
 _inherited: list[object] = []
 """In a forked child, the parent's stages. Using or closing them would disturb files that both have open."""
+
+
+def _warn_aside(warn: Callable[[str], None], message: str) -> None:
+    try:
+        warn(message)
+    except Warning as error:  # a filter has made the warning an error, which must not cut the caller short
+        show(error)
 
 
 class _Attempt:
@@ -84,13 +92,19 @@ class Supervisor:
     """One thread at a time starts it and pulls from it. Any thread may read, tune and stop it."""
 
     def __init__(
-        self, plan: Plan, tuned: dict[str, int], wake: Callable[[], None], warn: Callable[[str], None]
+        self,
+        plan: Plan,
+        epoch: int,
+        tuned: dict[str, int],
+        wake: Callable[[], None],
+        warn: Callable[[str], None],
     ) -> None:
         """`wake` asks for a call of `reconcile`, on another thread."""
         self.token = CancelToken()
         self._plan, self._tuned, self._wake, self._warn = plan, tuned, wake, warn
         self._layout = place(plan.step, plan.options.placement)
-        self._serialized = SerializedPlan(self._layout) if self._layout.actors else None
+        generators = HeldGenerators(plan.node, epoch)
+        self._serialized = SerializedPlan(self._layout, generators) if self._layout.actors else None
         self._attempt: _Attempt | None = None
         self._stream: Stream | None = None
         self._pulling = threading.Lock()
@@ -155,18 +169,13 @@ class Supervisor:
             room = {name: nodes.room_for(resources) for name, resources in asking.items() if resources}
             settings = replace(settings, cores=self.description.cores, most_workers=room)
             timeout = self._plan.options.startup_timeout
-            deployment = Deployment(self._serialized, settings, nodes, timeout, self._wake, self._warn_aside)
+            warn = functools.partial(_warn_aside, self._warn)
+            deployment = Deployment(self._serialized, settings, nodes, timeout, self._wake, warn)
         self._attempt = attempt = _Attempt(settings, deployment, self.token)
         for step in self._layout.consumer.steps:
             attempt.executor.meter(step)
         if deployment is not None:
             attempt.handoffs = connect(attempt.executor, deployment.start(attempt.token))
-
-    def _warn_aside(self, message: str) -> None:
-        try:
-            self._warn(message)
-        except Warning as error:  # a filter has made it an error, which must not cut the caller short
-            show(error)
 
     def pull(
         self, epoch_context: Callable[[], EpochContext], position: Position, wait: LoopWait

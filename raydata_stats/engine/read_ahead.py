@@ -84,6 +84,9 @@ class ReadAhead:
                         self._taken.wait(POLL_SECONDS)
             finally:
                 stream.close()
+        except Cancelled:  # its traceback would keep the stages, and their cache, in a cycle
+            self._error = Cancelled()
+            self._added.set()
         except BaseException as error:  # raised again in the thread that takes, after what came before it
             self._error = error
             self._added.set()

@@ -135,7 +135,7 @@ def test_every_kind_of_array_arrives_as_it_was(pack, tmp_path):
         values.astype("datetime64[s]"),
         values[0].astype("U9"),
         np.rec.fromarrays([values, values > 9], names="value,large"),
-        np.load(tmp_path / "values.npy", mmap_mode="r"),
+        np.load(tmp_path / "values.npy", mmap_mode="c"),
     ]
     others = [np.ma.masked_less(values, 5), values[:2].astype(object), np.arange(3), np.empty((0, 4))]
     serialized = pack([*arrays, *others])

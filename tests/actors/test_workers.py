@@ -141,13 +141,23 @@ def test_an_object_ref_made_in_a_stage_is_refused_with_the_reason(ray_running):
         list(rs.Dataset.range(3).map(lambda x: ray.put(x)))
 
 
-def test_gpus_are_hidden_only_when_asked(ray_running):
+def test_an_actor_that_asks_for_no_gpu_cannot_reserve_the_trainers(ray_running, monkeypatch):
+    names = [
+        "CUDA_VISIBLE_DEVICES",
+        "JAX_PLATFORMS",
+        "XLA_PYTHON_CLIENT_PREALLOCATE",
+        "TF_FORCE_GPU_ALLOW_GROWTH",
+    ]
+    own = os.environ.get(names[0])
+    for name, value in zip(names, ["3", "cuda", "true", "false"], strict=True):
+        monkeypatch.setenv(name, value)
+
     def visible(_):
-        return os.environ.get("CUDA_VISIBLE_DEVICES")
+        return list(map(os.environ.get, names))
 
     dataset = rs.Dataset.range(1).map(visible, num_parallel_calls=1).map(lambda seen: [seen, visible(0)])
-    assert list(placed(dataset, "fused", hide_gpus=True)) == [["", ""]]
-    assert list(placed(dataset, "fused")) == [[visible(0)] * 2]
+    assert list(placed(dataset, "fused")) == [[["", "cpu", "false", "true"]] * 2]
+    assert list(placed(dataset, "fused", hide_gpus=False)) == [[[own, "cuda", "false", "true"]] * 2]
 
 
 def test_later_passes_in_an_actor_start_no_new_threads(ray_running):

@@ -1,6 +1,7 @@
 """Ranks, workers and epochs draw different numbers, and a seeded script draws the same ones again."""
 
 import json
+import pickle
 import random
 import warnings
 
@@ -10,7 +11,7 @@ import torch
 from helpers import placed
 
 import raydata_stats as rs
-from raydata_stats.driver.script_seed import next_script_seed
+from raydata_stats.driver import script_seed
 from raydata_stats.engine.global_rng import CallSeeder
 
 
@@ -83,7 +84,12 @@ def unseeded():
     """As in a new process."""
     random.seed()
     np.random.set_bit_generator(np.random.MT19937())
-    torch.manual_seed(2**63 + random.getrandbits(32))
+    torch.default_generator.manual_seed(2**63 + random.getrandbits(32))
+    torch.cuda._lazy_seed_tracker.__init__()
+
+
+def as_a_new_process():
+    script_seed._rebuilds.clear()
 
 
 def seeds_when_loaded():
@@ -106,6 +112,7 @@ def seeds_when_loaded():
 @pytest.mark.parametrize("calls", [None, 2])
 def test_workers_epochs_and_ranks_differ_and_a_seeded_script_repeats(ray_running, calls):
     def script(seed, rank=0):
+        as_a_new_process()
         np.random.seed(seed)
         numbers = rs.Dataset.from_source(range(1400), shard=(2, rank))
         dataset = placed(numbers.map(seeds_when_loaded(), calls), "fused")
@@ -119,6 +126,7 @@ def test_workers_epochs_and_ranks_differ_and_a_seeded_script_repeats(ray_running
 
 def test_a_generator_that_is_fused_with_a_shard_draws_alike_on_every_rank(ray_running):
     def share(rank):
+        as_a_new_process()
         random.seed(0)
         numbers = rs.Dataset.from_generator(lambda: random.sample(range(50), 50))
         return list(placed(numbers.shard(2, rank), "fused"))
@@ -130,7 +138,7 @@ def test_a_workers_numbers_do_not_depend_on_how_tasks_are_cut():
     def work(sizes, function):
         seeder, found = CallSeeder(), []
         for size in sizes:
-            seeder.begin("key", len(found))
+            seeder.begin(("key",), len(found))
             found += map(seeder.seeded(function, len(found)), range(len(found), len(found) + size))
         return found
 
@@ -146,38 +154,102 @@ def test_a_workers_numbers_do_not_depend_on_how_tasks_are_cut():
 
 def test_a_function_that_draws_nothing_is_soon_called_as_it_is():
     seeder = CallSeeder()
-    seeder.begin("key", 0)
+    seeder.begin(("key",), 0)
     list(map(seeder.seeded(abs, 0), range(300)))
-    seeder.begin("key", 300)
+    seeder.begin(("key",), 300)
     assert seeder.seeded(abs, 300) is abs
 
 
-@pytest.mark.parametrize("library", SEEDS)
-def test_seeding_any_one_library_fixes_the_seed_of_each_run(library):
+@pytest.mark.parametrize(
+    ("library", "seed"),
+    [("random", 0), ("numpy", 0), ("torch", 0), ("torch", -7), ("torch", 2**41), ("torch", 2**63 + 5)],
+)
+def test_seeding_any_one_library_fixes_the_seed_of_each_pipeline_that_is_built_anew(library, seed):
     def seeds(seed):
+        as_a_new_process()
         random.seed()
         SEEDS[library](seed)
-        return [next_script_seed() for _ in range(3)]
+        return [script_seed.next_script_seed(rs.Dataset.range(1)._node, 0) for _ in range(3)]
 
-    assert seeds(0) == seeds(0)
-    assert len({*seeds(0), *seeds(1)}) == 6
+    assert seeds(seed) == seeds(seed)
+    assert len({*seeds(seed), *seeds(seed + 1)}) == 6
 
 
-@pytest.mark.parametrize("drawn", [0, 1, 311, 312, 313])
-@pytest.mark.parametrize(
-    ("library", "draw"),
-    [
-        ("random", lambda: random.gauss(0, 1)),
-        ("numpy", np.random.normal),
-        ("torch", lambda: torch.randn(1, dtype=torch.float64).item()),
-    ],
-)
-def test_the_scripts_own_numbers_stay_the_same(library, draw, drawn):
-    def numbers(between):
-        SEEDS[library](7)
-        return [(number >= drawn and number % 156 < 2 and between(), draw())[1] for number in range(1000)]
+@pytest.mark.parametrize("library", SEEDS)
+def test_an_epoch_only_reads_the_scripts_generators(ray_running, library):
+    def states():
+        return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()))
 
-    assert numbers(next_script_seed) == numbers(lambda: None)
+    SEEDS[library](7)
+    before = states()
+    assert list(placed(rs.Dataset.range(1), "fused")) == [0]
+    assert states() == before
+
+
+def holder():
+    """A function that holds a seeded generator of each kind."""
+    new, old, plain = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+    parent, tensors = np.random.Generator(np.random.Philox(0)), torch.Generator().manual_seed(0)
+    return lambda _=None: [
+        new.random(),
+        old.normal(),
+        plain.random(),
+        parent.spawn(1)[0].random(),
+        torch.rand(1, dtype=torch.float64, generator=tensors).item(),
+    ]
+
+
+@pytest.mark.parametrize("calls", [None, 2])
+def test_generators_that_a_function_holds_give_new_numbers_and_the_same_for_the_same_seeds(
+    ray_running, calls
+):
+    def script(rank=0):
+        def build():
+            return placed(rs.Dataset.range(600).shard(2, rank).map(function, calls), "fused")
+
+        function = holder()
+        dataset = build()
+        return [*dataset, *dataset, *build()]
+
+    first = script()
+    random.seed()
+    assert script() == first
+    every = np.ravel([first, script(rank=1)])
+    assert len(set(every)) == len(every) == 2 * 3 * 300 * 5
+
+
+def test_a_generator_function_that_holds_a_random_generator_resumes(ray_running):
+    def build():
+        rng = np.random.default_rng(0)
+        return placed(rs.Dataset.from_generator(lambda: rng.permutation(50).tolist()), "fused")
+
+    dataset = build()
+    first, iterator = list(dataset), iter(dataset)
+    taken = [next(iterator) for _ in range(10)]
+    state, rest = iterator.state_dict(), list(iterator)
+    assert taken + rest != first
+    for resumed in iter(dataset), iter(build()):
+        resumed.load_state_dict(state)
+        assert list(resumed) == rest
+
+
+MODULES_GENERATOR = np.random.default_rng(0)
+
+
+class Source:
+    def __init__(self):
+        self.rng, self.draw = random.Random(0), random.random
+
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, _):
+        return [self.rng.random(), self.draw(), MODULES_GENERATOR.random()]
+
+
+def test_generators_of_a_source_and_of_its_module(ray_running):
+    dataset = placed(rs.Dataset.from_source(Source(), num_parallel_calls=2), "fused")
+    assert len(set(np.ravel([*dataset, *dataset]))) == 2 * 50 * 3
 
 
 def test_stages_in_the_scripts_process_draw_from_its_generators():

@@ -13,7 +13,7 @@ from servers import s3_server, sftp_server
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 import raydata_stats as rs
-from raydata_stats.actors import credentials
+from raydata_stats.actors import variables
 from raydata_stats.aggregation.state import AggregatorState
 from raydata_stats.aggregation.state_file import StateFile
 from raydata_stats.formats import parquet, remote_reader
@@ -96,21 +96,22 @@ def test_credentials_leave_the_nodes_own_variables_alone(monkeypatch):
         "HF_TOKEN": "shell",
         "A_KEY": "shell",
     }
-    monkeypatch.setattr(credentials, "_variables_at_start", lambda: start)
-    monkeypatch.setattr(credentials, "_changed_by_script", set())
-    monkeypatch.setattr(credentials, "_adopted", credentials._Adopted())
+    monkeypatch.setattr(variables, "_variables_at_start", lambda: start)
+    monkeypatch.setattr(variables, "_changed_by_script", set())
+    monkeypatch.setattr(variables, "_adopted", variables._Adopted())
     actor = dict(node)
 
-    def adopted(**script):
+    def adopted(named=(), **script):
         with monkeypatch.context() as patch:
             patch.setattr(os, "environ", start | script)
-            carried = credentials.Credentials.here()
+            carried = variables.Variables.here(named)._replace(host="another")
             patch.setattr(os, "environ", actor)
             carried.adopt()
         return actor
 
     theirs = {"RAY_AUTH_TOKEN": "script", "PATH": "script", "CUDA_VISIBLE_DEVICES": "0"}
-    assert adopted(**theirs, MY_API_KEY="script") == node | {"HF_TOKEN": "shell", "MY_API_KEY": "script"}
+    assert adopted(**theirs, SIZE="script") == node | {"HF_TOKEN": "shell", "SIZE": "script"}
+    assert adopted(["A_KEY", "PATH"]) == node | {"HF_TOKEN": "shell", "A_KEY": "shell"}
     assert adopted() == node | {"HF_TOKEN": "shell"}
     keys = {"AWS_ACCESS_KEY_ID": "script", "AWS_SESSION_TOKEN": "shell", "HF_TOKEN": "shell"}
     assert adopted(AWS_ACCESS_KEY_ID="script") == node | keys

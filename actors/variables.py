@@ -1,22 +1,23 @@
-"""Carrying a script's credentials to its actors: environment variables, and fsspec's configuration."""
+"""Carrying a script's environment variables, and its configuration of fsspec, to its actors."""
 
 import copy
 import functools
 import os
 import pickle
 import re
+import socket
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-# Variables that travel if the script itself has set or removed them.
-_CREDENTIAL = re.compile(
-    r"(?!RAY_|FSSPEC_)((AWS|S3|S3FS|GOOGLE|GCS|GCSFS|GCLOUD|AZURE|HF|STORAGE)_.*"
-    r"|(.*_)?(TOKEN|SECRET|PASSWORD|CREDENTIALS?|KEY|USERNAME|ENDPOINT)(_.*)?)"
-)
-# Variables that make sense only together. They also travel if the script inherited them.
+# These never travel: Ray and the actor's resources decide them, and fsspec's travel as its configuration.
+_ACTORS_OWN = re.compile(r"(RAY|FSSPEC|SPT)_.*|.*_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)|OMP_NUM_THREADS|")
+# These travel only to actors on the script's machine.
+_MACHINES_OWN = re.compile(r"(.*_|PYTHON)?(PATH|HOME)|LD_.*|TMPDIR|TE?MP|PWD|HOSTNAME|USER|VIRTUAL_ENV")
+# Credentials that make sense only together. They also travel if the script inherited them.
 _GROUPS = (
     ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
     ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
@@ -29,19 +30,24 @@ _GROUPS = (
 _changed_by_script: set[str] = set()  # at any time, since a Ray that was started then has inherited them
 
 
-class Credentials(NamedTuple):
+class Variables(NamedTuple):
     changed: dict[str, str | None]
     """These replace the node's own. None removes one."""
     inherited: list[dict[str, str | None]]
     """Each group is used only where the node has no variable of it."""
     configuration: dict[str, bytes]
     """fsspec's, pickled, by protocol."""
+    host: str
 
     @classmethod
-    def here(cls) -> "Credentials":
+    def here(cls, named: Collection[str] = ()) -> "Variables":
+        """Those that the script has set or removed, and those that it inherited and that are `named`.
+
+        The rest stay here, since a shell holds secrets that a shared cluster has no use for.
+        """
         now, at_start = dict(os.environ), _variables_at_start()
         differing = {name for name, _ in now.items() ^ at_start.items()}
-        _changed_by_script.update(filter(_CREDENTIAL.fullmatch, differing))
+        _changed_by_script.update(differing)
         inherited = []
         for group in _GROUPS:
             if not _changed_by_script.isdisjoint(group):
@@ -49,33 +55,35 @@ class Credentials(NamedTuple):
             elif any(map(now.get, group)):
                 inherited.append({name: now.get(name) for name in group})
         configured = "fsspec" in sys.modules or any(name.startswith("FSSPEC_") for name in now)
-        changed = {name: now.get(name) for name in tuple(_changed_by_script)}
-        return cls(changed, inherited, _pickled_configuration() if configured else {})
+        names = _changed_by_script | (now.keys() & named)
+        changed = {name: now.get(name) for name in names if not _ACTORS_OWN.fullmatch(name)}
+        return cls(changed, inherited, _pickled_configuration() if configured else {}, socket.gethostname())
 
     def adopt(self) -> None:
-        """Undoes the credentials that this process adopted before, and takes these."""
-        if self == _adopted.credentials:
+        """Undoes the variables that this process adopted before, and takes these."""
+        if self == _adopted.variables:
             return
         _set_variables(_adopted.replaced)
         variables: dict[str, str | None] = {}
         for group in self.inherited:
             if not any(map(os.environ.get, group)):
                 variables |= group
+        is_near = self.host == socket.gethostname()
         for name, value in self.changed.items():
-            if not (value and name.endswith(("_FILE", "_CREDENTIALS")) and _is_absent_file(value)):
+            if is_near or not (_MACHINES_OWN.fullmatch(name) or _names_absent_file(name, value)):
                 variables[name] = value
         _adopted.replaced = {name: os.environ.get(name) for name in variables}
         _set_variables(variables)
         if self.configuration or "fsspec" in sys.modules:
             _configure(self.configuration)
-        _adopted.credentials = self
+        _adopted.variables = self
 
 
 class _Adopted:
     """What this process has taken from a script, and what it had before."""
 
     def __init__(self) -> None:
-        self.credentials = Credentials({}, [], {})
+        self.variables = Variables({}, [], {}, "")
         self.replaced: dict[str, str | None] = {}
         self.own_configuration: dict[str, Any] | None = None
 
@@ -90,8 +98,10 @@ def _variables_at_start() -> dict[str, str]:
     return psutil.Process().environ()
 
 
-def _is_absent_file(value: str) -> bool:
-    return os.path.isabs(value) and not os.path.exists(value)
+def _names_absent_file(name: str, value: str | None) -> bool:
+    """Whether the variable points at credentials in a file that this machine lacks."""
+    path = value if value and name.endswith(("_FILE", "_CREDENTIALS")) else ""
+    return os.path.isabs(path) and not os.path.exists(path)
 
 
 def _set_variables(variables: dict[str, str | None]) -> None:
