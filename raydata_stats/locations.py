@@ -14,10 +14,17 @@ from raydata_stats.errors import InvalidArgumentError
 _HTTP_QUERY, _QUERY = re.compile(r"\?"), re.compile(r"\?[\w.~%-]+=")
 _LOGIN = re.compile(r"(?<=://)[^/:@]*:(?!\d*/)[^@]*@([^/]*@)?|(?<=http://)[^/]*@|(?<=https://)[^/]*@")
 _URL_IN_TEXT = re.compile(r"""\w+://[^\s'"]+""")
+# What a terminal acts on, what reorders the text around it, and bytes of a name that are not UTF-8.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def is_url(path: str) -> bool:
-    return "://" in path
+    return "://" in path and path[1] != ":"  # `C://data` is on a drive
+
+
+def is_hub(url: str) -> bool:
+    """Whether it is on the Hugging Face Hub."""
+    return url.startswith("hf://")
 
 
 def is_http(url: str) -> bool:
@@ -45,32 +52,44 @@ def appended(path: str, text: str) -> str:
     return before + link + text + after
 
 
+def escaped(text: str) -> str:
+    """The text with each control character spelled as in a Python string."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def shown(path: str) -> str:
-    """The path without any login or query, for all that is displayed or stored."""
+    """The path as messages, labels and saved statistics have it."""
+    return escaped(without_secrets(path))
+
+
+def without_secrets(path: str) -> str:
+    """The path without any login or query."""
     if not is_url(path):
         return path
     before, link, after = split_url(path)
     outer = after.partition("::")[2]
-    return (
-        before + _LOGIN.sub("", link, 1) + (f"::{shown(outer)}" if is_url(outer) or after[:2] == "::" else "")
-    )
+    chained = f"::{without_secrets(outer)}" if is_url(outer) or after[:2] == "::" else ""
+    return before + _LOGIN.sub("", link, 1) + chained
 
 
 def scrubbed(message: str, path: str = "") -> str:
     """A library's message about `path`, without the login or query of that or any other URL."""
     if query := split_url(path)[2].partition("::")[0]:
         message = message.replace(query, "")
-    return _URL_IN_TEXT.sub(lambda url: shown(url[0]), message.replace(path, shown(path)))
+    return escaped(_URL_IN_TEXT.sub(lambda url: shown(url[0]), message.replace(path, shown(path))))
 
 
-def locate(path: str, storage_options: Mapping[str, Any] | None = None) -> tuple[Any, str]:
-    """The fsspec file system of a path or URL, and the name that it has there."""
+def locate(
+    path: str, storage_options: Mapping[str, Any] | None = None, keep_listings: bool = False
+) -> tuple[Any, str]:
+    """The fsspec file system of a path or URL, and the name that the file has there."""
     import fsspec
 
     if not is_url(path):
         return fsspec.filesystem("file"), path
     files, name = fsspec.url_to_fs(path, **(storage_options or {}))
-    files.invalidate_cache()  # An old listing would hide new files, and cut short those that grew.
+    if not keep_listings:  # An old listing would hide new files, and cut short those that grew.
+        files.invalidate_cache()
     return files, name
 
 
@@ -87,7 +106,8 @@ def absolute(path: Any, keep_slash: bool = False) -> str:
         if name.startswith("file://") and not name.startswith("file:///"):
             return "file://" + absolute(name.removeprefix("file://") or ".", keep_slash)
         return name
-    return os.path.abspath(os.path.expanduser(name)) + ("/" if keep_slash and name.endswith("/") else "")
+    slash = "/" if keep_slash and name.endswith(("/", os.path.sep)) else ""
+    return os.path.abspath(os.path.expanduser(name)) + slash
 
 
 @contextmanager

@@ -79,6 +79,8 @@ def _share(filenames: Any, reads: int, fields: dict[str, Any], sharding: Shardin
         names = filenames.shard(count, index) if count > 1 else filenames
         names = filenames.shard("auto") if sharding.auto else names
         fields["pattern"] = ""
+        if isinstance(format, CsvFormat) and (listed := _listed_paths(filenames._node)):
+            fields["format"] = format.typed_by(listed, options)
     else:
         is_parquet = isinstance(format, ParquetFormat)
         own, known = Finder(options, keep_empty_markers=not is_parquet).share(filenames, count, index)
@@ -86,6 +88,10 @@ def _share(filenames: Any, reads: int, fields: dict[str, Any], sharding: Shardin
         fields |= {"pattern": _shown(filenames, files), "stride": stride}
         if isinstance(format, CsvFormat | JsonLinesFormat | ParquetFormat):
             fields["partitions"] = partitions_of(known)
+        if isinstance(format, CsvFormat):  # Every shard looks at the same files, to find the same types.
+            given = map(absolute, filenames) if isinstance(filenames, list | tuple | np.ndarray) else ()
+            if len(every := sorted({*(found.path for found in known), *filter(is_url, given)})) > 1:
+                fields["format"] = format.typed_by(every, options)
         if is_parquet:  # files that are read at once each have the stride to themselves
             of_each, of_all = ((1, 0), stride) if reads == 1 else (stride, (1, 0))
             length = LazyLength(files, functools.partial(_rows_in, format, options, of_each), of_all)
@@ -98,6 +104,16 @@ def _share(filenames: Any, reads: int, fields: dict[str, Any], sharding: Shardin
     cycle = DEFAULT_CYCLE_LENGTH if reads == AUTOTUNE else reads
     node = names.interleave(read, cycle, num_parallel_calls=reads, output_signature=format.spec)._node
     return replace(node, lazy_length=length)
+
+
+def _listed_paths(node: Node) -> list[str]:
+    """The paths of a dataset such as `list_files` makes, if they can be known without running it."""
+    while len(node.inputs) == 1 and not node.runs_users_code:
+        (node,) = node.inputs
+    paths = getattr(node, "tensors", None)
+    if not isinstance(paths, np.ndarray) or paths.ndim != 1:
+        return []
+    return sorted(absolute(path) for path in paths.tolist() if path and isinstance(path, str | bytes))
 
 
 def _rows_in(format: Any, storage_options: StorageOptions, stride: tuple[int, int], path: str) -> int:
@@ -113,7 +129,9 @@ def _shown(filenames: Any, files: Sequence[str]) -> str:
     if not isinstance(filenames, str | bytes | os.PathLike):
         return os.path.basename(shown(files[0])) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
     pattern = os.fsdecode(filenames)
-    return "/".join(shown(pattern).rstrip("/").split("/")[-1 if is_url(pattern) else -2 :])
+    return "/".join(
+        shown(pattern).replace(os.sep, "/").rstrip("/").split("/")[-1 if is_url(pattern) else -2 :]
+    )
 
 
 class TFRecordDataset(Dataset):

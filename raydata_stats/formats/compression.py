@@ -4,10 +4,10 @@ import importlib
 import re
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
-from raydata_stats.errors import DataLossError, Error, InvalidArgumentError
+from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.formats.file import File
 
 WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
@@ -38,58 +38,51 @@ def compression_shown_by(start: bytes) -> str | None:
     return found.lastgroup if (found := _MAGIC.match(start)) else None
 
 
-def through_codec(stream: IO[bytes], compression: str, mode: str) -> Any:
-    """Wraps `stream` in a file that undoes or applies the compression. Closing it leaves `stream` open."""
-    return importlib.import_module(_CODEC_MODULES[compression]).open(stream, mode)
+def compressor(compression: str) -> Any:
+    """An object with `compress` and `flush`."""
+    if compression in WINDOW_BITS:
+        return zlib.compressobj(wbits=WINDOW_BITS[compression])
+    name = {"ZSTD": "ZstdCompressor", "BZ2": "BZ2Compressor", "XZ": "LZMACompressor"}[compression]
+    return getattr(importlib.import_module(_CODEC_MODULES[compression]), name)()
+
+
+def _decompressor(compression: str) -> Any:
+    if compression in WINDOW_BITS:
+        return zlib.decompressobj(WINDOW_BITS[compression])
+    module = importlib.import_module(_CODEC_MODULES[compression])
+    if compression == "ZSTD":  # By default it refuses the large windows of `zstd --long`.
+        window = module.DecompressionParameter.window_log_max
+        return module.ZstdDecompressor(options={window: window.bounds()[1]})
+    return module.BZ2Decompressor() if compression == "BZ2" else module.LZMADecompressor()
 
 
 def decompressed(stream: IO[bytes], file: File, compression: str, size: int) -> Iterator[bytes]:
-    """Yields the content, at most `size` bytes at a time. All that precedes a cut is handed over."""
-    if compression in WINDOW_BITS:
-        return _inflated(iter(lambda: stream.read(size), b""), file, compression, size)
-    return _decoded(through_codec(stream, compression, "rb"), file, compression, size)
+    """Yields the content, at most `size` bytes at a time. All that precedes a cut is handed over.
 
-
-def _decoded(codec: Any, file: File, compression: str, size: int) -> Iterator[bytes]:
-    offset, content = 0, bytearray()
-    with codec:
-        try:
-            while part := codec.read1(size - len(content)):
-                content += part
-                offset += len(part)
-                if len(content) == size:
-                    yield bytes(content)
-                    content.clear()
-        except Exception as error:
-            failed_read = isinstance(error, OSError) and (type(error) is not OSError or error.errno)
-            if failed_read or isinstance(error, Error | ValueError):
-                raise
-            yield bytes(content)
-            raise _damaged(
-                file, offset, compression, None if isinstance(error, EOFError) else error
-            ) from None
-        yield bytes(content)
-
-
-def _inflated(buffers: Iterable[bytes], file: File, compression: str, size: int) -> Iterator[bytes]:
-    """Unlike `gzip.open`, reads ZLIB too."""
-    inflater, offset = None, 0
-    for data in buffers:
+    A file may hold several compressed streams, with zeros between them. `lzma.open` and `bz2.open` would
+    take those zeros, or a damaged stream, for the end of the file.
+    """
+    decoder, offset, is_empty = _decompressor(compression), 0, True
+    while data := stream.read(size):
+        is_empty = False
         while True:
-            if inflater is None or inflater.eof:
-                if not (data := data.lstrip(b"\0")):  # Streams may follow each other, or be padded.
+            if decoder.eof:
+                if not (data := data.lstrip(b"\0")):
                     break
-                inflater = zlib.decompressobj(WINDOW_BITS[compression])
+                decoder = _decompressor(compression)
             try:
-                content = inflater.decompress(data, size)
-            except zlib.error as error:
+                content = decoder.decompress(data, size)
+            except MemoryError:
+                raise
+            except Exception as error:  # Each codec has a class of its own.
                 raise _damaged(file, offset, compression, error) from None
             offset += len(content)
             yield content
-            data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            # Only zlib hands back the input that it has not used yet. The other codecs keep it.
+            data = decoder.unused_data if decoder.eof else getattr(decoder, "unconsumed_tail", b"")
             if not data and not content:
                 break
-    if inflater is not None and not inflater.eof:
+    if not decoder.eof and not (is_empty and compression in WINDOW_BITS):  # TensorFlow reads an empty one too
         raise _damaged(file, offset, compression, None)
 
 

@@ -18,6 +18,7 @@ from raydata_stats.formats.compression import check_compression
 from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece
 from raydata_stats.formats.forward_reader import opened
+from raydata_stats.locations import without_secrets
 
 _MOST_RECORDS = 1024
 
@@ -56,7 +57,7 @@ class CustomFormat:
     def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
         done = cursor or 0
         with opened(file, self.compression_type) as raw:
-            stream = _CountedReader(raw, str(file))
+            stream = _CountedReader(raw, without_secrets(file.path))
             items = iter(self.function(stream))
             if sum(1 for _ in islice(items, done)) < done:
                 raise DataLossError(f"{file} has fewer records than the {done:,} that were read before")

@@ -1,5 +1,6 @@
-"""One file that is being read or written, wherever it lies."""
+"""One file that is being read, wherever it lies."""
 
+import errno
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 from raydata_stats.errors import NotFoundError
 from raydata_stats.formats.remote_reader import RemoteReader
 from raydata_stats.formats.store import Store
-from raydata_stats.locations import is_url, shown, split_url
+from raydata_stats.locations import escaped, is_url, shown, split_url
 
 
 @dataclass(repr=False, slots=True)
@@ -39,23 +40,18 @@ class File:
     def extensions(self) -> list[str]:
         """The parts of its name after each dot, in lower case."""
         path = self.path if self.is_local else split_url(self.path)[1]
-        return path.rpartition(os.sep)[2].lower().split(".")[1:]
+        return os.path.basename(path).lower().split(".")[1:]
 
     def open(self, open_local: Callable[[str, str], Any] = open) -> Any:
         if not self.is_local:
             return RemoteReader(Store(self.path, self.storage_options, self._count_retry))
         try:
             return open_local(self.path, "rb")
-        except FileNotFoundError as error:
-            raise NotFoundError(f"{self} does not exist") from error
-
-    def create(self) -> Any:
-        try:
-            if self.is_local:
-                return open(self.path, "wb")
-            return Store(self.path, self.storage_options).ask(lambda files, name: files.open(name, "wb"))
-        except FileNotFoundError as error:
-            raise NotFoundError(f"the directory of {self} does not exist") from error
+        except FileNotFoundError:
+            raise NotFoundError(f"{self} does not exist") from None
+        except OSError as error:  # pyarrow's message would show the path with its control characters
+            cause = os.strerror(error.errno) if error.errno else escaped(str(error))
+            raise OSError(error.errno or errno.EIO, cause, self.path) from None
 
     def _count_retry(self) -> None:
         self.retries += 1

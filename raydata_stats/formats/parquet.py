@@ -9,9 +9,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from raydata_stats import limits
 from raydata_stats.engine.blocks import Block, Columns, Objects
-from raydata_stats.errors import DataLossError
+from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.formats.arrow_columns import column_block, number_type, typed_block, with_shape
 from raydata_stats.formats.byte_stream import READ_BYTES
 from raydata_stats.formats.file import File
@@ -25,8 +24,10 @@ from raydata_stats.formats.nulls import (
     misfit,
     named_columns,
 )
+from raydata_stats.formats.parquet_sizes import check_row_bytes, safe_rows
 from raydata_stats.formats.partitions import with_partition
-from raydata_stats.formats.tables import arrow, checked_names, require_columns
+from raydata_stats.formats.tables import arrow, checked_names, repeated, require_columns
+from raydata_stats.locations import escaped
 
 # A piece is a whole number of steps, and damage loses the rest of its row group from the step that holds it.
 _STEP_ROWS = 1024  # fewer where rows are large
@@ -71,6 +72,7 @@ class ParquetFormat:
         with _Reader(file) as reader:
             named = [*(self.columns or ()), *named_columns(self.fill_nulls)]
             require_columns(file, named, reader.names)
+            _refuse_repeated(file, [f for f in reader.parquet.schema_arrow if self._reads(f.name)])
             for group in range(first_group, reader.parquet.num_row_groups):
                 yield from self._read_group(reader, group, done)
                 done = 0
@@ -79,20 +81,19 @@ class ParquetFormat:
         metadata = reader.parquet.metadata.row_group(group)
         if skip >= (rows := metadata.num_rows):
             return
-        chunks = [
-            c for c in map(metadata.column, range(metadata.num_columns)) if self._reads(c.path_in_schema)
-        ]
+        every_chunk = enumerate(map(metadata.column, range(metadata.num_columns)))
+        by_leaf = {leaf: chunk for leaf, chunk in every_chunk if self._reads(chunk.path_in_schema)}
+        chunks = list(by_leaf.values())
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         row_bytes = sum(chunk.total_uncompressed_size for chunk in chunks) // rows
         step = max(1, min(_STEP_ROWS, READ_BYTES // (row_bytes + 1)))
         done = skip
         try:
-            if row_bytes > limits.MAX_RECORD_BYTES:
-                raise DataLossError(
-                    f"rows of {row_bytes:,} bytes are past the limit of {limits.MAX_RECORD_BYTES:,}"
-                )
+            check_row_bytes(row_bytes)
             reader.fetch(chunks)
-            for block in self._blocks(reader, group, skip, step, _MOST_STEPS):
+            most_rows = safe_rows(reader.stream, reader.parquet.metadata, group, by_leaf, step)
+            step = min(step, most_rows)
+            for block in self._blocks(reader, group, skip, step, min(_MOST_STEPS, most_rows // step)):
                 shares = np.arange(done, done + len(block) + 1) * stored // rows  # even, for each row
                 done += len(block)
                 yield Piece(block, shares[1:] - shares[:-1], [group, done])
@@ -103,7 +104,7 @@ class ParquetFormat:
                 raise
             offset = min(map(_offset, chunks), default=0)
             place = f"{reader.file}, row group {group} (offset {offset})"
-            message = f"{place}: {rows - done} rows cannot be read: {error}"
+            message = f"{place}: {rows - done} rows cannot be read: {escaped(str(error))}"
             yield Piece.failed(DataLossError(message), stored - done * stored // rows, [group + 1, 0])
 
     def _blocks(
@@ -166,30 +167,32 @@ class _Reader:
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self._stream = file.open(_native_file)
+        self.stream = file.open(_native_file)
         try:
             if not file.is_local:
-                size = self._stream.seek(0, io.SEEK_END)
+                size = self.stream.seek(0, io.SEEK_END)
                 self._tail = max(size - _TAIL_BYTES, 0)
-                self._stream.hold([(self._tail, size)], size)
+                self.stream.hold([(self._tail, size)], size)
             self.parquet = arrow("pyarrow.parquet").ParquetFile(
-                self._stream,
+                self.stream,
                 buffer_size=_LOCAL_READ_BYTES if file.is_local else _REMOTE_READ_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
             self.names = self.parquet.schema_arrow.names
         except Exception as error:
-            self._stream.close()
+            self.stream.close()
             if not _is_damage(error):
                 raise
-            raise DataLossError(f"{file} is not a Parquet file, or is damaged: {error}") from None
+            raise DataLossError(
+                f"{file} is not a Parquet file, or is damaged: {escaped(str(error))}"
+            ) from None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stream.close()
+        self.stream.close()
 
     def fetch(self, chunks: list[Any]) -> None:
         """Gets neighbouring column chunks in one request. Large ones are left to be read as they are used."""
@@ -200,7 +203,18 @@ class _Reader:
             if size <= _REMOTE_READ_BYTES:
                 near = ranges and start - ranges[-1][1] <= size // 10
                 ranges.append((ranges.pop()[0] if near else start, min(start + size, self._tail)))
-        self._stream.hold(ranges, self._tail)
+        self.stream.hold(ranges, self._tail)
+
+
+def _refuse_repeated(file: File, fields: list[Any], parent: str = "") -> None:
+    """A dict would keep only one of two columns, or of two fields of a struct, that share a name."""
+    if twice := repeated(field.name for field in fields):
+        raise InvalidArgumentError(
+            f"{file} has two columns named {parent + twice[0]!r}; rename one, or leave both out of columns"
+        )
+    for field in fields:
+        if count := field.type.num_fields:
+            _refuse_repeated(file, list(map(field.type.field, range(count))), f"{parent}{field.name}.")
 
 
 def _native_file(path: str, mode: str) -> Any:

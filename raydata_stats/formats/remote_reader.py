@@ -1,25 +1,31 @@
 """A remote file, open for reading, that goes on from the same byte after a failure."""
 
+import importlib
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from raydata_stats.errors import FailedPreconditionError
 from raydata_stats.formats.store import Store
-from raydata_stats.locations import is_http, shown
+from raydata_stats.locations import is_http, is_hub, shown
 
-_FIRST_REQUEST_BYTES, _MOST_REQUEST_BYTES = 8 << 20, 32 << 20
+_FIRST_REQUEST_BYTES, _MOST_REQUEST_BYTES = 2 << 20, 32 << 20
+# The keys of fsspec's `info` that change with a file's content, the surest first.
+_VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "last_modified", "mtime", "modify")
 
 
 class RemoteReader(io.RawIOBase):
-    """It reads ahead, until `hold` has told it which bytes will be wanted."""
+    """Reads ahead, until `hold` says which bytes will be wanted. Refuses a file that changes meanwhile."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._stream: Any = None
         self._size: int | None = None
-        self._etag: str | None = None
+        self._version: object = None
+        self._is_chained = "::" in store.url  # such as a cache on disk, or an archive
+        self._is_http = is_http(store.url) and not self._is_chained
+        self._fetches = 0
         self._by_ranges = True
         self._position = 0
         self._ahead = _FIRST_REQUEST_BYTES
@@ -59,7 +65,9 @@ class RemoteReader(io.RawIOBase):
         """Fetches each range in one request, and drops what it held before the offset `keep_from`."""
         self._ahead = 0
         self._held = {start: data for start, data in self._held.items() if start >= keep_from}
-        self._held |= {start: self._fetch(start, stop - start) for start, stop in ranges if start < stop}
+        if fetched := {start: self._fetch(start, stop - start) for start, stop in ranges if start < stop}:
+            self._check_unchanged()
+            self._held |= fetched
 
     def close(self) -> None:
         self._drop_stream()
@@ -71,11 +79,15 @@ class RemoteReader(io.RawIOBase):
         for start, data in self._held.items():
             if start <= position < start + len(data):
                 return data[position - start : position - start + size]
-        if not self._ahead:
-            return self._fetch(position, min([size, *(at - position for at in self._held if at > position)]))
-        self._held = {position: self._fetch(position, max(size, self._ahead))}
-        self._ahead = min(2 * self._ahead, _MOST_REQUEST_BYTES)
-        return self._held[position][:size]
+        if self._ahead:
+            data = self._fetch(position, max(size, self._ahead))
+        else:
+            data = self._fetch(position, min([size, *(at - position for at in self._held if at > position)]))
+        if data:
+            self._check_unchanged()
+        if self._ahead:
+            self._held, self._ahead = {position: data}, min(4 * self._ahead, _MOST_REQUEST_BYTES)
+        return data[:size]
 
     def _fetch(self, start: int, size: int) -> bytes:
         """`size` bytes, or fewer only where the file ends."""
@@ -113,24 +125,60 @@ class RemoteReader(io.RawIOBase):
 
     def _open(self, files: Any, name: str) -> None:
         self._drop_stream()
-        chained = "::" in self._store.url  # such as a cache on disk, which has its own way to read ahead
-        options: dict[str, Any] = {} if chained else {"cache_type": "none"}
-        stream = files.open(name, "rb", **(options if self._by_ranges else {"block_size": 0}))
-        if (size := getattr(stream, "size", None)) is None:
+        options: dict[str, Any] = {} if self._is_chained else {"cache_type": "none"}
+        if not self._by_ranges:
+            options = {"block_size": 0}
+        if self._is_http:
+            options["raise_for_status"] = self._check_answer
+        elif is_hub(self._store.url):
+            self._note(_fresh_info(files, name))
+            options["size"] = self._size
+        self._stream = stream = files.open(name, "rb", **options)
+        if (size := getattr(stream, "size", None)) is None and not self._is_http:
             size = files.size(name)
-        details = getattr(stream, "details", {})
-        etag = details.get("ETag") or details.get("etag")
-        if _differ(size, self._size) or _differ(etag, self._etag):
-            stream.close()
+        if is_hub(self._store.url) or self._is_http or self._is_chained:
+            self._note({"size": size})
+        else:
+            self._note({**(getattr(stream, "details", None) or files.info(name)), "size": size})
+
+    async def _check_answer(self, answer: Any) -> None:
+        """aiohttp calls this with each answer, whose headers fsspec would not show."""
+        headers = answer.headers
+        if answer.status in (200, 206, 416) and headers.get("Content-Encoding", "identity") == "identity":
+            size = headers.get("Content-Range", "").partition("/")[2]
+            if not size and answer.status == 200 and "Range" not in answer.request_info.headers:
+                size = headers.get("Content-Length", "")
+            etag = headers.get("ETag", "").removeprefix("W/")
+            size = int(size) if size.isdecimal() else None
+            self._note({"size": size, "ETag": etag, "Last-Modified": headers.get("Last-Modified")})
+
+    def _check_unchanged(self) -> None:
+        """Asks about the file again, before bytes from a later request are joined to the earlier ones."""
+        self._fetches += 1
+        is_checked = self._is_http or hasattr(self._stream, "req_kw")  # s3fs sends If-Match itself
+        if self._fetches > 1 and not is_checked and not self._is_chained:
+            self._note(self._store.ask(_fresh_info))
+
+    def _note(self, info: Mapping[str, Any]) -> None:
+        size, version = info.get("size"), next(filter(None, map(info.get, _VERSION_KEYS)), None)
+        if _differ(size, self._size) or _differ(version, self._version):
             raise FailedPreconditionError(f"{shown(self._store.url)} changed while it was being read")
-        self._stream, self._size = stream, self._size if size is None else size
-        self._etag = etag or self._etag
+        self._size, self._version = self._size if size is None else size, version or self._version
 
     def _drop_stream(self) -> None:
         stream, self._stream = self._stream, None
         if stream is not None:
             with suppress(Exception):  # its connection may be gone
                 stream.close()
+
+
+def _fresh_info(files: Any, name: str) -> Mapping[str, Any]:
+    if files.protocol == "hf":  # The headers of a download do not count as one of the Hub's API calls.
+        hub = importlib.import_module("huggingface_hub")
+        found = hub.get_hf_file_metadata(files.url(name), token=files.token)
+        return {"size": found.size, "etag": found.etag}
+    files.invalidate_cache()
+    return files.info(name)
 
 
 def _differ(one: object, other: object) -> bool:

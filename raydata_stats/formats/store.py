@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from zipfile import BadZipFile
 
 from raydata_stats.errors import Error, NotFoundError
-from raydata_stats.locations import is_http, locate, scrubbed, shown
+from raydata_stats.locations import is_http, is_hub, locate, scrubbed, shown
 
 PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0, 8.0)
 """The most seconds before each retry."""
@@ -26,6 +26,8 @@ Answer = TypeVar("Answer")
 
 
 class Store:
+    """The Hub allows few API calls, so its listings are kept until something fails or a folder is listed."""
+
     def __init__(
         self, url: str, options: Mapping[str, Any] | None, on_retry: Callable[[], None] = lambda: None
     ) -> None:
@@ -39,19 +41,23 @@ class Store:
         pauses = iter(PAUSES)
         while True:
             try:
-                self._located = self._located or locate(self.url, self._options)
+                self._located = self._located or locate(self.url, self._options, is_hub(self.url))
                 return request(*self._located)
             except Exception as caught:
                 error = caught
-            if is_http(self.url) and isinstance(error, FileNotFoundError):
-                error = error.__cause__ or error  # type: ignore[assignment]  # fsspec calls any failure that
+            if self._located and is_hub(self.url):
+                self._located[0].invalidate_cache()
+            # Over HTTP any failure comes as a missing file, and from the Hub a refusal does.
+            is_masked = is_http(self.url) or _status(error.__cause__) in (401, 403)
+            if is_masked and isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
+                error = error.__cause__
             if lasting := self._lasting(error):
                 raise lasting
             if (pause := next(pauses, None)) is None:
                 raise ConnectionError(
                     f"{shown(self.url)} could not be reached in {len(PAUSES) + 1} tries: {self._told(error)}"
                 )
-            if self._located and not self._located[0].async_impl:  # it has one connection, which may be dead
+            if self._located and not self._located[0].async_impl:  # Its one connection may be dead.
                 self._located[0].clear_instance_cache()
             self._located = None
             self._on_retry()
@@ -59,7 +65,7 @@ class Store:
 
     def _lasting(self, error: Exception) -> Exception | None:
         """What to raise for an error that would only come again."""
-        status, url = getattr(error, "status", None), shown(self.url)
+        status, url = _status(error), shown(self.url)
         if isinstance(error, FileNotFoundError) or status in (404, 410):
             return NotFoundError(f"{url} does not exist")
         if (
@@ -68,7 +74,7 @@ class Store:
             or _REFUSED_LOGIN.search(type(error).__name__)
         ):
             return PermissionError(f"access to {url} was refused: {self._told(error)}")
-        refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
+        refused = 400 <= status < 500 and status not in (408, 429)
         if not refused and not isinstance(error, _LASTING + _BAD_ARCHIVE + _MISUSE):
             return None
         if refused or (url != self.url and not isinstance(error, Error | ImportError)):
@@ -77,3 +83,14 @@ class Store:
 
     def _told(self, error: Exception) -> str:
         return f"{type(error).__name__}: {scrubbed(str(error), self.url)}"
+
+
+def _status(error: BaseException | None) -> int:
+    """The HTTP status behind an error of aiohttp, the Hub, Azure or gcsfs, or 0."""
+    if type(error) is OSError and str(error).startswith("Forbidden: "):  # gcsfs
+        return 403
+    for holder in error, getattr(error, "response", None):
+        for name in "status", "status_code", "code":
+            if isinstance(status := getattr(holder, name, None), int):
+                return status
+    return 0

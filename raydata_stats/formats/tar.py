@@ -1,9 +1,10 @@
 """WebDataset shards: tar files in which neighbouring members with one name before the dot are a sample."""
 
 import tarfile
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,12 +21,22 @@ from raydata_stats.formats.forward_reader import ForwardReader
 
 _PIECE_BYTES = 1 << 20
 _KEY = "__key__"
+_PADDING = bytes(tarfile.BLOCKSIZE)
+MAX_HEADER_BYTES = 1 << 20  # of one member, with its long name, PAX records and sparse map
 
 
 class _Sample(NamedTuple):
     content: dict[str, Any] | Exception
     stop: int
-    """The offset after its last member."""
+    """The offset after the sample's last member."""
+    size: int
+    """Of the content, which for a sparse member is more than the archive holds."""
+
+
+class _Member(NamedTuple):
+    header: tarfile.TarInfo
+    stop: int
+    read: Callable[[], bytes]
 
 
 @dataclass(frozen=True)
@@ -45,17 +56,17 @@ class TarFormat:
         return f"TarFormat(compression_type={self.compression_type!r})"
 
     def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
-        samples, offsets = list[Any](), [cursor or 0]
+        samples, offsets, held = list[Any](), [cursor or 0], 0
 
         def gathered() -> Iterator[Piece]:
-            nonlocal samples, offsets
+            nonlocal samples, offsets, held
             if samples:
                 yield Piece(Objects(samples), np.diff(offsets), offsets[-1])
-            samples, offsets = [], offsets[-1:]
+            samples, offsets, held = [], offsets[-1:], 0
 
         with closing(read_bytes(file, self.compression_type, offsets[0])) as buffers:
             try:
-                for content, stop in _samples(buffers, offsets[0], file):
+                for content, stop, size in _samples(buffers, offsets[0], file):
                     if isinstance(content, Exception):
                         yield from gathered()
                         yield Piece.failed(content, stop - offsets[0], stop)
@@ -63,7 +74,8 @@ class TarFormat:
                         continue
                     samples.append(content)
                     offsets.append(stop)
-                    if stop - offsets[0] >= _PIECE_BYTES:
+                    held += size
+                    if max(held, stop - offsets[0]) >= _PIECE_BYTES:
                         yield from gathered()
             except Exception:
                 yield from gathered()
@@ -74,33 +86,36 @@ class TarFormat:
 def _samples(buffers: Iterator[bytes], offset: int, file: File) -> Iterator[_Sample]:
     """A sample is known to be whole only once the next has begun, or the archive has ended."""
     sample: dict[str, Any] = {}
-    fault, stop, keys = "", offset, set[str]()
-    for member, content, end in chain(_members(buffers, offset, file), [(None, b"", 0)]):
-        key, extension = _split(member.name) if member else ("", "")
+    fault, stop, size = "", offset, 0
+    seen: dict[int, set[int]] = {}  # hashes of the extensions so far, by the hash of their key
+    for member in chain(_members(buffers, offset, file), [None]):
+        key, extension = _split(member.header.name) if member else ("", "")
         if member and not extension:
             continue
         if sample and key != sample[_KEY]:
+            extensions = set(map(hash, sample.keys() - {_KEY}))
+            if extensions and seen.setdefault(hash(sample[_KEY]), extensions).isdisjoint(extensions):
+                fault = "has files that do not lie together; write the shards with tar --sort=name"
             error = fault and DataLossError(f"{file}, offset {stop}: the sample {sample[_KEY]!r} {fault}")
-            yield _Sample(error or sample, stop)
-            sample, fault = {}, ""
+            yield _Sample(error or sample, stop, size)
+            sample, fault, size = {}, "", 0
         if member is None:
             return
-        if not sample and key in keys:
-            file.warnings.append(
-                f"In {file}, the files of one sample do not lie together, so each part is a sample of its "
-                "own. Write the shards with tar --sort=name."
+        if size + member.header.size > limits.MAX_RECORD_BYTES:
+            raise DataLossError(
+                f"{file}, offset {member.header.offset}: with {member.header.name!r}, a sample is past the "
+                f"limit of {limits.MAX_RECORD_BYTES:,} bytes"
             )
-        if not member.isreg():
-            fault = f"has a link in place of {member.name!r}; use tar -h --hard-dereference"
+        if not member.header.isreg():
+            fault = f"has a link in place of {member.header.name!r}; use tar -h --hard-dereference"
         elif extension in sample:
             fault = f"has {extension!r} twice"
-        keys.add(key)
-        sample |= {_KEY: key, extension: content}
-        stop = end
+        sample |= {_KEY: key, extension: member.read()}
+        stop, size = member.stop, size + member.header.size + len(extension)
 
 
 def _split(name: str) -> tuple[str, str]:
-    """The key and the extension. That is empty for what is in no sample, such as macOS's `._` files."""
+    """The key and the extension. A file that is in no sample, such as macOS's `._a.jpg`, has no extension."""
     folder, slash, base = name.rpartition("/")
     stem, _, extension = base.partition(".")
     top = name.partition("/")[0]
@@ -108,30 +123,50 @@ def _split(name: str) -> tuple[str, str]:
     return folder + slash + stem, extension.lower() if stem and not is_metadata else ""
 
 
-def _members(buffers: Iterator[bytes], offset: int, file: File) -> Iterator[tuple[Any, bytes, int]]:
-    """Each file or link, its content and the offset after it. Archives that were joined are read as one."""
+def _members(buffers: Iterator[bytes], offset: int, file: File) -> Iterator[_Member]:
+    """Each file or link. Archives that were joined are read as one."""
     first = next(filter(None, buffers), b"")
     if not offset and (compression := compression_shown_by(first)):
         raise DataLossError(
             f"{file}, offset 0: the file is compressed; pass compression_type={compression!r}"
         )
-    stream = ForwardReader(chain([first], buffers), offset)
+    stream = _HeaderLimit(chain([first], buffers), offset)
+
+    def content(header: tarfile.TarInfo) -> bytes:
+        if not header.isreg():
+            return b""
+        stream.allowed = header.size
+        with suppress(tarfile.TarError):
+            part = archive.extractfile(header) if header.issparse() else stream
+            if part and len(data := part.read(header.size)) == header.size:
+                return data
+        raise DataLossError(f"{file}, offset {stream.tell()}: the file ends inside {header.name!r}")
+
     try:
         with tarfile.TarFile(fileobj=stream, tarinfo=_strict_headers(), ignore_zeros=True) as archive:
-            while member := archive.next():
+            while header := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
-                if member.size > limits.MAX_RECORD_BYTES:
-                    raise tarfile.ReadError(
-                        f"{member.name!r} is past the limit of {limits.MAX_RECORD_BYTES:,} bytes"
-                    )
-                if member.isreg() or member.islnk() or member.issym():
-                    part = archive.extractfile(member) if member.issparse() else stream
-                    content = part.read(member.size) if part and member.isreg() else b""
-                    if member.isreg() and len(content) < member.size:
-                        raise tarfile.ReadError(f"the file ends inside {member.name!r}")
-                    yield member, content, archive.offset
-    except tarfile.TarError as error:
-        raise DataLossError(f"{file}, offset {stream.tell()}: {error}") from None
+                archive.pax_headers = {}  # Global records would pile up.
+                if header.isreg() or header.islnk() or header.issym():
+                    yield _Member(header, archive.offset, partial(content, header))
+                stream.allowed = MAX_HEADER_BYTES
+    except (tarfile.TarError, RecursionError) as error:  # `tarfile` recurses for each extended header.
+        cause = error if isinstance(error, tarfile.TarError) else "a member has too many extended headers"
+        raise DataLossError(f"{file}, offset {stream.tell()}: {cause}") from None
+
+
+class _HeaderLimit(ForwardReader):
+    """`tarfile` would read an extended header whole, whatever size that header claims."""
+
+    allowed = MAX_HEADER_BYTES
+
+    def read(self, size: int = -1) -> bytes:
+        if not 0 <= size <= self.allowed:
+            raise tarfile.ReadError(f"a member's headers are past the limit of {MAX_HEADER_BYTES:,} bytes")
+        data = super().read(size)
+        if data != _PADDING:
+            self.allowed -= size
+        return data
 
 
 def _strict_headers() -> type[tarfile.TarInfo]:

@@ -4,7 +4,7 @@ import os
 import struct
 import zlib
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar, Self
@@ -30,10 +30,11 @@ from raydata_stats.formats.compression import (
     check_compression,
     compression_of,
     compression_shown_by,
-    through_codec,
+    compressor,
 )
 from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece
+from raydata_stats.formats.output_file import OutputFile
 from raydata_stats.locations import absolute
 from raydata_stats.tensors import TensorSpec
 
@@ -77,7 +78,10 @@ class TFRecordFormat:
 
 
 class TFRecordWriter:
-    """Writes records to a path or URL. Without `compression_type`, the name says which, as with `.gz`."""
+    """Writes records to a path or URL. Without `compression_type`, the name says which, as with `.gz`.
+
+    If its `with` block raises, the records so far are kept under the name with `.partial` added.
+    """
 
     def __init__(
         self,
@@ -88,45 +92,40 @@ class TFRecordWriter:
     ) -> None:
         check_compression(compression_type)
         self._target = File(absolute(path), storage_options)
-        compression = compression_of(self._target, compression_type)
-        self._deflater = (
-            zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression in WINDOW_BITS else None
-        )
-        with ExitStack() as opened:
-            self._file = opened.enter_context(self._target.create())
-            if compression and not self._deflater:
-                self._file = opened.enter_context(through_codec(self._file, compression, "wb"))
-            self._opened = opened.pop_all()
+        self._compression = compression_of(self._target, compression_type)
+        self._compressor = compressor(self._compression) if self._compression else None
+        self._output = OutputFile(self._target)
         self._closed = False
 
     def write(self, record: bytes) -> None:
         self._check_open()
         framed = frame(record)
-        self._file.write(self._deflater.compress(framed) if self._deflater else framed)
+        self._output.stream.write(self._compressor.compress(framed) if self._compressor else framed)
 
     def flush(self) -> None:
         """Makes the records so far readable in a local plain, GZIP or ZLIB file. Others wait for `close`."""
         self._check_open()
-        if self._deflater:
-            self._file.write(self._deflater.flush(zlib.Z_SYNC_FLUSH))
-        self._file.flush()
+        if self._compressor and self._compression in WINDOW_BITS:
+            self._output.stream.write(self._compressor.flush(zlib.Z_SYNC_FLUSH))
+        self._output.flush()
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            with self._opened:
-                if self._deflater:
-                    self._file.write(self._deflater.flush())
+        self._finish(is_whole=True)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._finish(is_whole=error is None)
 
     def __del__(self) -> None:
         if hasattr(self, "_closed"):
             self.close()
+
+    def _finish(self, is_whole: bool) -> None:
+        if not self._closed:
+            self._closed = True
+            self._output.close(self._compressor.flush() if self._compressor else b"", is_whole)
 
     def _check_open(self) -> None:
         if self._closed:

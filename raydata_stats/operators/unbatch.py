@@ -1,6 +1,7 @@
 """`unbatch`."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,9 @@ def slices(batch: Any) -> Block:
 
 def _leaf_slices(leaf: Any) -> Block:
     if isinstance(leaf, SparseTensor) and len(leaf.dense_shape):
-        row_of = leaf.indices[:, 0]
-        picks = (row_of == row for row in range(leaf.dense_shape[0]))
+        order = leaf.indices[:, 0].argsort(kind="stable")
+        bounds = leaf.indices[order, 0].searchsorted(np.arange(leaf.dense_shape[0] + 1))
+        picks = (order[start:stop] for start, stop in pairwise(bounds.tolist()))
         shape = leaf.dense_shape[1:]
         return Objects([SparseTensor(leaf.indices[pick, 1:], leaf.values[pick], shape) for pick in picks])
     if isinstance(leaf, list):

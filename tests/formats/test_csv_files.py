@@ -142,7 +142,6 @@ def test_resuming_keeps_types_and_line_numbers(write, short_sample, any_read_siz
         ("a;b\n1;x,x\n2;y,y\n", "pass delimiter=';'", {"delimiter": ";"}),
         ('"a";"b"\n1;"x"\n2;"y"\n', "pass delimiter=';'", {"delimiter": ";"}),
         ("a\tb\n1\tx\n2\ty\n", r"pass delimiter='\\t'", {"delimiter": "\t"}),
-        ("Sales\n\na,b\n1,x\n2,y\n", "pass skip_rows=2", {"skip_rows": 2}),
         ("Sales,\na,b\n1,x\n2,y\n", "pass skip_rows=1", {"skip_rows": 1}),
         ("Sales, by day, 2024\na,b\n1,x\n2,y\n", "pass skip_rows=1", {"skip_rows": 1}),
         ("Sales\na;b\n1;x\n2;y\n", "pass delimiter=';'", {"delimiter": ";", "skip_rows": 1}),
@@ -202,3 +201,87 @@ def test_a_header_alone(write):
 def test_wrong_arguments(options):
     with pytest.raises((InvalidArgumentError, TypeError), match=next(iter(options))):
         CsvFormat(**options)
+
+
+CLEAN = [{"id": 1, "city": "Oslo", "share": 0.5}, {"id": 2, "city": "Bergen, Vest", "share": 1200.25}]
+TABLE = 'id,city,share\n1,Oslo,0.5\n2,"Bergen, Vest",1200.25\n'
+NORDIC = "id;city;share\n1;Oslo;0,5\n2;Bergen, Vest;1.200,25\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"Sales\n\n{TABLE}",
+        f"Sales, 2024\r\n\r\n{TABLE}",
+        f"Sales,,\nBy city,,\n,,\n{TABLE}",
+        f'"Sales,\nby city"\n\nIn millions\n\n{TABLE}',
+        f"sep=,\n{TABLE}",
+        TABLE.replace("\n", ",,\n"),
+        NORDIC,
+        NORDIC.replace("1.200", "1\xa0200"),
+        f"\ufeffsep=;\r\n{NORDIC}",
+        f'"sep=;"\nSales;;\n;;\n{NORDIC}',
+        f"Sales\n\n{NORDIC}",
+        'id, city, share\n1, Oslo, 0.5\n2, "Bergen, Vest", 1200.25\n',
+        'id,city,share\n1, "Oslo", 0.5\n2, "Bergen, Vest", 1200.25\n',
+        "id | city         | share\n1  | Oslo         | 0.5\n2  | Bergen, Vest | 1200.25\n",
+        "id; city; share\n1; Oslo; 0,5\n2; Bergen, Vest; 1200,25\n",
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(content, write, monkeypatch):
+    monkeypatch.setattr(byte_stream, "READ_BYTES", 7)
+    assert repr(records(CsvFormat(), write(content))) == repr(CLEAN)
+    assert_resumes(CsvFormat(), write(content))
+
+
+def test_spaces_that_not_every_row_has_are_kept(write):
+    assert records(CsvFormat(), write("a,b,c\n1, x, y\n2,x, y\n"))[0] == {"a": 1, "b": " x", "c": " y"}
+    assert records(CsvFormat(), write("prompt,next\nhello, world\n")) == [
+        {"prompt": "hello", "next": " world"}
+    ]
+
+
+def test_a_comma_that_may_not_be_decimal_needs_an_argument(write):
+    for content, value in ("id;v\n1;1,200\n", 1.2), ("id\tv\n1\t3,7\n", 3.7):
+        with pytest.raises(DataLossError, match="decimal=','"):
+            records(CsvFormat(), write(content))
+        assert records(CsvFormat(decimal=","), write(content)) == [{"id": 1, "v": value}]
+    row = {"a": 0.5, "b": 1.2, "version": 1.5, "date": "01.02.2024"}
+    assert records(CsvFormat(), write("a;b;version;date\n0,5;1,200;1.5;01.02.2024\n")) == [row]
+    with pytest.raises(DataLossError, match=r"holds '1\.200'"):
+        records(CsvFormat(), write("a;b\n0,5;1.200\n"))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a.jpg,3\n",
+        "a.jpg,0\nb.jpg,1\n",
+        "a.jpg,cat\nb.jpg,dog\n",
+        "good,true\nbad,false\n",
+        "2024-01-02,up\n2024-01-03,down\n",
+        "fine,pos\nnice,pos\ngreat,pos\n",
+        "0,1\n1,2\n",
+        "NA,3\n1,4\n",
+    ],
+)
+def test_a_first_row_that_looks_like_values_is_not_lost(content, write):
+    with pytest.raises(InvalidArgumentError, match=r"line 1 .*pass column_names.*pass header=True"):
+        records(CsvFormat(), path := write(content))
+    assert len(records(CsvFormat(header=True), path)) == content.count("\n") - 1
+    assert len(records(CsvFormat(header=True, column_names=["a", "b"]), path)) == content.count("\n") - 1
+    assert [list(row) for row in records(CsvFormat(header=False), path)] == [
+        ["column_1", "column_2"]
+    ] * content.count("\n")
+
+
+@pytest.mark.parametrize("content", ["id,2024\n1,5\n", "0,1,2\n3,4,5\n", ",0\n0,7\n", "word,n\nword,1\n"])
+def test_a_header_that_shows_itself_needs_no_argument(content, write):
+    assert len(records(CsvFormat(), write(content))) == 1
+
+
+def test_a_late_value_after_the_last_named_column_is_not_lost(write, short_sample):
+    path = write("a,b,\n1,x,\n2,y,\n3,z,late\n")
+    *_, error = items(CsvFormat(), path)
+    assert "'late' lies beyond" in str(error) and "column_types={'column_3': str}" in str(error)
+    assert records(CsvFormat(column_types={"column_3": str}), path)[2]["column_3"] == "late"

@@ -1,13 +1,11 @@
 """Delimiters, quotes, line ends and compression that the reader finds out or is told."""
 
-import io
-
 import pytest
 from format_reading import assert_resumes, items, placed, records
 
 import raydata_stats as rs
 from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.formats.compression import through_codec
+from raydata_stats.formats.compression import compressor
 from raydata_stats.formats.csv.reader import CsvFormat
 from raydata_stats.formats.text import TextLineFormat
 from raydata_stats.formats.tfrecord import TFRecordFormat
@@ -21,9 +19,16 @@ def test_quotes_as_plain_text(write, any_read_size):
     assert [row["text"] for row in records(CsvFormat(quotechar=None), write(TSV))] == TEXTS
 
 
-def test_a_quoted_cell_of_whole_rows_gets_a_warning(write):
-    with pytest.warns(UserWarning, match=r"line 4 .* runs on to line 9.*quotechar=None"):
-        assert len(list(placed(rs.CsvDataset(write(TSV))))) == 7
+@pytest.mark.parametrize("content", [TSV, TSV.replace("\t", "x\t")], ids=["numbers", "texts"])
+def test_a_quoted_cell_of_whole_rows_is_an_error(content, write):
+    with pytest.raises(DataLossError, match=r"line 4 .* runs on to line 9.*quotechar=None"):
+        records(CsvFormat(), write(content))
+    assert len(records(CsvFormat(quotechar='"'), write(content))) == 7
+
+
+@pytest.mark.parametrize("first", ["1", "pos"])
+def test_prose_with_a_comma_on_its_second_line_is_one_cell(first, write):
+    assert records(CsvFormat(), write(f'a,b\n{first},"Hi\nyes, you"\n'))[0]["b"] == "Hi\nyes, you"
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -60,9 +65,32 @@ def test_newline(newline, content, write, any_read_size):
 
 
 def compressed(content, compression):
-    with through_codec(sink := io.BytesIO(), compression, "wb") as file:
-        file.write(content)
-    return sink.getvalue()
+    codec = compressor(compression)
+    return codec.compress(content) + codec.flush()
+
+
+CODECS = {"GZIP": "a.gz", "ZSTD": "a.zst", "BZ2": "a.bz2", "XZ": "a.xz"}
+
+
+@pytest.mark.parametrize("compression", CODECS)
+def test_streams_with_padding_between_them_are_all_read(compression, write, any_read_size):
+    data = b"".join(compressed(b"%d\n" % n, compression) + bytes(4 * n) for n in (1, 0, 300))
+    assert records(TextLineFormat(), write(data, CODECS[compression])) == [b"1", b"0", b"300"]
+
+
+@pytest.mark.parametrize("compression", CODECS)
+@pytest.mark.parametrize("at", [0, 1, -6])
+def test_a_damaged_later_stream_is_an_error(compression, at, write, any_read_size):
+    first, second = compressed(b"one\n", compression), bytearray(compressed(b"two" * 50, compression))
+    second[at] ^= 0x55
+    one, *_, error = items(TextLineFormat(), write(first + second + first, CODECS[compression]))
+    assert one == b"one" and isinstance(error, DataLossError)
+
+
+def test_zstd_with_a_long_window(write):
+    header = b"\x28\xb5\x2f\xfd\x00" + bytes([(31 - 10) << 3])  # as `zstd --long=31` writes from a pipe
+    last_raw_block = (4 << 3 | 1).to_bytes(3, "little") + b"one\n"
+    assert records(TextLineFormat(), write(header + last_raw_block, "a.zst")) == [b"one"]
 
 
 @pytest.mark.parametrize(("compression", "name"), [("ZSTD", "a.zst"), ("BZ2", "a.bz2"), ("XZ", "a.XZ")])

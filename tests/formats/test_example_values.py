@@ -101,3 +101,19 @@ def test_values_that_cannot_be_stored(value):
 def test_wrong_features(arguments, message):
     with pytest.raises(InvalidArgumentError, match=message):
         FixedLenFeature(*arguments)
+
+
+@pytest.mark.parametrize(
+    "value", [1e300, [1, -1e39], np.array([np.nan, 1e300]), [0.5, 10**400], np.ma.array([1, 2], mask=[0, 1])]
+)
+def test_a_value_that_an_example_would_lose_is_refused(value):
+    with pytest.raises(InvalidArgumentError, match="feature 'v' cannot be stored"):
+        encode_example({"v": value})
+
+
+def test_infinity_is_kept_but_never_made():
+    record = encode_example({"v": [np.inf, np.nan, 1e38]})
+    parsed = parse_single_example(record, {"v": FixedLenFeature([3], np.float32)})["v"]
+    np.testing.assert_array_equal(parsed, np.array([np.inf, np.nan, 1e38], np.float32))
+    with pytest.raises(InvalidArgumentError, match="which is no float16"):
+        parse_single_example(record, {"v": FixedLenFeature([3], np.float16)})

@@ -1,18 +1,25 @@
 """From paths, globs and lists to files."""
 
+import glob
+import ntpath
+import os
 import re
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from raydata_stats import locations
 from raydata_stats.errors import InvalidArgumentError, NotFoundError
+from raydata_stats.formats import paths
 from raydata_stats.formats.file import File
-from raydata_stats.formats.paths import Finder
+from raydata_stats.formats.partitions import partitions_of
+from raydata_stats.formats.paths import Finder, with_ranges_expanded
 
 
 def expand(patterns):
@@ -104,3 +111,108 @@ def test_messages(tmp_path):
         expand([])
     with pytest.raises(TypeError, match="expected a path"):
         expand(3)
+
+
+def fill(root, names):
+    for name in names:
+        with fsspec.open(f"{root}/{name}", "wb") as file:
+            file.write(b"1")
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+def test_a_data_file_may_start_with_an_underscore(scheme, tmp_path):
+    root, data = f"{scheme}{tmp_path}", ["_a1/b.txt", "_x9YzQ.txt", "c.txt"]
+    fill(root, [*data, "_SUCCESS", "_stats.json", "_metadata.txt", "_tmp/d.txt", "e.txt.partial"])
+    assert expand(root) == [f"{root}/{name}" for name in data]
+    assert expand(f"{root}/*.partial") == [f"{root}/e.txt.partial"]
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.txt", "**/**/*.txt"])
+def test_links_to_folders_give_each_file_once(pattern, write, tmp_path):
+    found = [write("", name) for name in ("t/a.txt", "t/v2/b.txt", "outside/c.txt", "beside.txt")]
+    links = {"self": ".", "again": ".", "latest": "v2", "v2/up": "..", "top": "..", "x": "../outside"}
+    for name, target in (links | {"y": "../outside"}).items():
+        (tmp_path / "t" / name).symlink_to(target)
+    assert expand(tmp_path / "t" / pattern) == [*found[:2], f"{tmp_path}/t/x/c.txt"]
+
+
+def test_links_to_files(write, tmp_path):
+    write("", "t/a"), write("", "blob")
+    for name, target in {"latest": "a", "b": "../blob", "c": "../blob"}.items():
+        (tmp_path / "t" / name).symlink_to(target)
+    assert expand(tmp_path / "t") == [f"{tmp_path}/t/{name}" for name in "abc"]
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+@pytest.mark.parametrize(
+    ("kind", "log", "data"),
+    [
+        ("Delta", "_delta_log/0.json", "k=1"),
+        ("Hudi", ".hoodie/hoodie.properties", "2024/01"),
+        ("Iceberg", "metadata/v1.metadata.json", "data/k=1"),
+    ],
+)
+def test_a_table_is_refused_unless_its_files_are_listed(scheme, kind, log, data, tmp_path):
+    lake = f"{scheme}{tmp_path}"
+    table = f"{lake}/t"
+    fill(lake, [f"t/{log}", f"t/{data}/a.parquet", "plain/data/b.parquet"])
+    for pattern in lake, table, f"{table}/**/*.parquet", f"{table}/{data}", f"{table}/{data}/*.parquet":
+        with pytest.raises(InvalidArgumentError, match=rf"/t is an? {kind} table.*list of its live files"):
+            expand(pattern)
+    for pattern in f"{table}/{data}/a.parquet", f"{lake}/plain", f"{table}/{log[:-1]}*":
+        assert len(expand([pattern])) == 1
+
+
+def test_control_characters_in_a_name_reach_no_message(write):
+    path = write("", "a\x1b[2J\n\u202e\udcffb")
+    assert str(File(path)).endswith(r"/a\x1b[2J\n\u202e\udcffb")
+    with pytest.raises(NotFoundError) as raised:
+        expand(path + "c")
+    assert str(raised.value).isprintable()
+
+
+def test_brace_ranges():
+    assert with_ranges_expanded([r"C:\d\{08..10}.tar", "{a,b}{0..1}", "{x}"]) == [
+        *(rf"C:\d\{number}.tar" for number in ("08", "09", "10")),
+        *("a0", "a1", "b0", "b1", "{x}"),
+    ]
+    for pattern in "{0..99999999999}", "{0..9999}{0..9999}":
+        with pytest.raises(InvalidArgumentError, match="more than 1,000,000 files"):
+            with_ranges_expanded(pattern)
+
+
+@pytest.fixture
+def windows(tmp_path, monkeypatch):
+    """Gives the modules that find files Windows' rules for paths, with `tmp_path` as the drive C:."""
+
+    def here(path):
+        drive, rest = ntpath.splitdrive(path)
+        return f"{tmp_path}/{rest}".replace("\\", "/") if drive == "C:" else f"{tmp_path}/no drive"
+
+    def on_disk(function):
+        return lambda path: function(here(path))
+
+    path = SimpleNamespace(**vars(ntpath))
+    path.isdir, path.isfile, path.realpath = on_disk(os.path.isdir), on_disk(os.path.isfile), ntpath.normpath
+    path.getsize = on_disk(os.path.getsize)
+    system = SimpleNamespace(**vars(os) | {"path": path, "scandir": on_disk(os.scandir)})
+    globs = SimpleNamespace(
+        has_magic=glob.has_magic, glob=lambda pattern, root_dir: glob.glob(pattern, root_dir=here(root_dir))
+    )
+    monkeypatch.setattr(paths, "os", system)
+    monkeypatch.setattr(locations, "os", system)
+    monkeypatch.setattr(paths, "glob", globs)
+
+
+def test_windows_paths(windows, write):
+    for name in "data/a.csv", "data/k=1/b.csv", "data/_temporary/c.csv", "d.csv":
+        write("1", name)
+    for pattern in r"C:\data\*.csv", "C:/data/*.csv", "C://data/*.csv":
+        assert expand(pattern) == [r"C:\data\a.csv"]
+    assert expand("file:///C:/data/*.csv") == [r"file://C:/data\a.csv"]
+    for pattern in r"C:\data", r"C:\data\**\*.csv":
+        partitions = partitions_of(Finder().find(pattern))
+        assert partitions == {r"C:\data\a.csv": {"k": None}, r"C:\data\k=1\b.csv": {"k": 1}}
+    for pattern in r"Q:\data\*.csv", r"\\server\share\data":
+        with pytest.raises(NotFoundError, match="does not exist"):
+            expand(pattern)

@@ -10,9 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 from format_reading import assert_resumes, items, pieces, records
 
+from raydata_stats import limits
 from raydata_stats.engine.blocks import Array, Objects, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.formats import parquet
+from raydata_stats.formats import parquet, parquet_sizes
 from raydata_stats.formats.csv.reader import CsvFormat
 from raydata_stats.formats.file import File
 from raydata_stats.formats.jsonl import JsonLinesFormat
@@ -123,7 +124,7 @@ def test_a_table_without_rows(path):
 
 
 def test_rows_past_the_limit_are_refused(path, monkeypatch):
-    monkeypatch.setattr(parquet.limits, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 1000)
     pq.write_table(pa.table({"raw": [bytes(100_000)]}), path, compression="zstd")
     with pytest.raises(DataLossError, match="past the limit"):
         records(ParquetFormat(), path)
@@ -135,3 +136,44 @@ def test_missing_pyarrow_gives_the_install_command(monkeypatch, write):
         with pytest.raises(ImportError, match="pip install pyarrow"):
             format()
     assert records(JsonLinesFormat(), write("{}")) == [{}]
+
+
+def test_two_columns_of_one_name_are_refused(path):
+    pq.write_table(pa.table([[1], [2], [3]], names=["a", "b", "a"]), path)
+    for columns in None, ["a"]:
+        with pytest.raises(InvalidArgumentError, match="two columns named 'a'"):
+            records(ParquetFormat(columns), path)
+    assert records(ParquetFormat(["b"]), path) == [{"b": 2}]
+    pq.write_table(pa.table({"box": pa.StructArray.from_arrays([[1], [2]], ["x", "x"])}), path)
+    with pytest.raises(InvalidArgumentError, match=r"two columns named 'box\.x'"):
+        records(ParquetFormat(keep_dtypes=True), path)
+
+
+NESTINGS = {
+    "plain": lambda values: values,
+    "large": lambda values: values.cast(pa.large_string()),
+    "dictionary": lambda values: values.dictionary_encode(),
+    "list": lambda values: pa.ListArray.from_arrays([0, *range(len(values) + 1)], values),
+    "struct": lambda values: pa.StructArray.from_arrays([pa.nulls(len(values), "int8"), values], ["n", "s"]),
+    "map": lambda values: pa.MapArray.from_arrays(range(len(values) + 1), ["k"] * len(values), values),
+}
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+@pytest.mark.parametrize("small_rows", [0, 1500])
+def test_a_large_value_that_repeats_is_decoded_a_few_rows_at_a_time(nesting, small_rows, path, monkeypatch):
+    monkeypatch.setattr(parquet_sizes, "MAX_DECODED_BYTES", 1_000_000)
+    table = pa.table({"v": NESTINGS[nesting](pa.array(["a"] * small_rows + ["x" * 10_000] * 500))})
+    pq.write_table(table, path)
+    blocks = [piece.records for piece in ParquetFormat().read(File(path))]
+    assert 50 <= max(map(len, blocks)) <= 100
+    assert [row for block in blocks for row in block.rows()] == table.to_pylist()
+
+
+def test_a_row_that_repeats_a_value_past_the_limit_is_refused(path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 100_000)
+    pq.write_table(pa.table({"v": [["x" * 1000] + ["y"] * 200]}), path)
+    assert len(records(ParquetFormat(), path)) == 1
+    pq.write_table(pa.table({"v": [["x" * 1000] * 200]}), path)
+    with pytest.raises(DataLossError, match="rows of 200,000 bytes are past the limit"):
+        records(ParquetFormat(), path)

@@ -7,6 +7,7 @@ import tarfile
 import zipfile
 
 import pytest
+from format_reading import allocating_at_most, records
 from helpers import items, placed
 
 import raydata_stats as rs
@@ -64,7 +65,7 @@ def test_ranges_shards_compression_and_joined_archives(write, tmp_path):
 
 @pytest.mark.parametrize("size", [0, 100, 4096, 4096 + 100, 4096 + 512, 4096 + 600, 5120, 6144])
 def test_a_cut_anywhere_is_an_error_and_no_part_of_a_sample_arrives(write, size):
-    whole = [0, 1] if size >= 5120 else [0] if size >= 4096 else []
+    whole = [0, 1] if size >= 4608 else [0] if size >= 4096 else []
     assert labels(rs.TarDataset(write(shard(range(3))[:size]))) == [*whole, DAMAGE]
 
 
@@ -74,8 +75,9 @@ def test_damage_links_and_repeats_are_errors(write):
     assert labels(rs.TarDataset(write(bytes(content)))) == [0, DAMAGE]
     members = [("a.cls", b"1"), ("b.cls", "a.cls"), ("c.cls", b"2"), ("c.cls", b"2"), ("d.cls", b"3")]
     assert labels(rs.TarDataset(write(archive(*members)))) == [1, DAMAGE, DAMAGE, 3]
-    with pytest.warns(UserWarning, match="do not lie together"):
+    with pytest.raises(rs.errors.DataLossError, match="do not lie together"):
         list(placed(rs.TarDataset(write(archive(("a.x", b""), ("b.x", b""), ("a.y", b""))))))
+    assert labels(rs.TarDataset(write(shard([0, 1]) + shard([0, 1])))) == [0, 1, 0, 1]
 
 
 def numbers_in(file):
@@ -139,3 +141,30 @@ def test_an_own_format_may_seek_and_is_sharded(tmp_path):
 
     assert labels(rs.FileDataset(tmp_path, members, shard=(2, 1))) == [1, 3]
     assert next(iter(placed(rs.FileDataset(tmp_path, members))))["file"] == str(tmp_path / "a.zip")
+
+
+def header(name, size, kind=tarfile.REGTYPE):
+    info = tarfile.TarInfo(name)
+    info.size, info.type = size, kind
+    return info.tobuf(tarfile.GNU_FORMAT)
+
+
+@pytest.mark.parametrize("kind", [b"L", b"K", b"x", b"g"])
+def test_a_huge_extended_header_is_refused_unread(kind, write):
+    path = write(gzip.compress(header("a", 1 << 29, kind)) + gzip.compress(b"a" * (1 << 22)) * 128, "a.tgz")
+    with allocating_at_most(8 << 20), pytest.raises(rs.errors.DataLossError, match="headers are past"):
+        records(tar.TarFormat(), path)
+
+
+def test_an_endless_chain_of_extended_headers_is_refused(write):
+    with pytest.raises(rs.errors.DataLossError, match="headers"):
+        records(tar.TarFormat(), write((header("a", 1, b"L") + b"a".ljust(512, b"\0")) * 5000))
+
+
+def test_the_limit_is_on_a_whole_sample(write, monkeypatch):
+    monkeypatch.setattr(tar.limits, "MAX_RECORD_BYTES", 1000)
+    members = [("a.cls", b"1"), ("README", bytes(2000)), *((f"b.{n}", bytes(400)) for n in range(3))]
+    with iter(placed(rs.TarDataset(write(archive(*members))))) as iterator:
+        assert next(iterator)["cls"] == b"1"
+        with pytest.raises(rs.errors.DataLossError, match=r"with 'b\.2', a sample is past the limit"):
+            next(iterator)

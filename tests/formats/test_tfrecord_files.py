@@ -13,6 +13,7 @@ from raydata_stats import errors
 from raydata_stats.engine.blocks import Records
 from raydata_stats.formats import tfrecord
 from raydata_stats.formats.file import File
+from raydata_stats.formats.paths import Finder
 from raydata_stats.formats.tfrecord import TFRecordFormat, TFRecordWriter, _checksum, frame
 
 REFERENCE = Path(__file__).parents[1] / "reference/tfrecord"
@@ -185,3 +186,28 @@ def test_memory_does_not_follow_file_size(write):
     path = write(gzip.compress(frame(bytes(10_000)) * 100) * 60, "large.gz")
     with allocating_at_most(8 << 20):
         assert sum(len(piece.records) for piece in TFRecordFormat().read(File(path))) == 6000
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+@pytest.mark.parametrize(("name", "compression"), [("a", ""), ("a.gz", "GZIP"), ("a.xz", "XZ")])
+@pytest.mark.parametrize("flush", [False, True])
+def test_a_writer_that_raises_leaves_a_partial_file(scheme, name, compression, flush, tmp_path):
+    folder = f"{scheme}{tmp_path}"
+    with TFRecordWriter(f"{folder}/whole") as writer:
+        writer.write(b"whole")
+    with pytest.raises(KeyError), TFRecordWriter(f"{folder}/{name}") as writer:
+        writer.write(b"one")
+        if flush:
+            writer.flush()
+        raise KeyError
+    assert records(TFRecordFormat(compression), f"{folder}/{name}.partial") == [b"one"]
+    for pattern in folder, f"{folder}/*":
+        assert [found.path for found in Finder().find(pattern)] == [f"{folder}/whole"]
+
+
+def test_a_file_is_replaced_only_once_the_new_one_is_whole(write):
+    path = write(frame(b"old"))
+    with TFRecordWriter(path) as writer:
+        writer.write(bytes(100_000))
+        assert records(TFRecordFormat(), path) == [b"old"]
+    assert records(TFRecordFormat(), path) == [bytes(100_000)]

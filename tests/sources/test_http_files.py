@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import os
 import traceback
 
 import pyarrow as pa
@@ -152,3 +153,35 @@ def test_storage_options_go_with_every_request(server):
     names = rs.Dataset.list_files(f"{server.url}/a", storage_options=options)
     assert read(rs.TextLineDataset(names, storage_options=options)) == LINES
     assert {headers["Authorization"] for headers in server.headers} == {"dummy"}
+
+
+@pytest.mark.parametrize("sign", ["ETag", "Last-Modified", "longer", "shorter"])
+def test_a_file_that_is_replaced_between_two_requests_is_refused(server, sign):
+    server.sent = {sign: "old"}
+    reader = remote_reader.RemoteReader(store.Store(f"{server.url}/a", None))
+    assert reader.read(500) == TEXT[:500]
+    server.files["/a"] = {"longer": TEXT * 2, "shorter": TEXT[:-1]}.get(sign, TEXT[::-1])
+    server.sent = {sign: "new"}
+    with pytest.raises(rs.errors.FailedPreconditionError, match="changed while"):
+        reader.read(1)
+
+
+def test_a_file_that_is_replaced_in_another_store_is_refused(server, write):
+    reader = remote_reader.RemoteReader(store.Store(f"file://{write(TEXT)}", None))
+    assert reader.read(500) == TEXT[:500]
+    os.utime(write(TEXT[::-1]), (1, 1))
+    with pytest.raises(rs.errors.FailedPreconditionError, match="changed while"):
+        reader.read(1)
+
+
+class CodedError(Exception):
+    code = 401
+
+
+@pytest.mark.parametrize("error", [OSError("Forbidden: b/bucket/o\nno access"), CodedError()])
+def test_a_refusal_in_the_manner_of_gcsfs_is_not_retried(error):
+    def refuse(files, name):
+        raise error
+
+    with pytest.raises(PermissionError):
+        store.Store("memory://a", None, on_retry=pytest.fail).ask(refuse)

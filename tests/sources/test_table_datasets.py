@@ -185,3 +185,28 @@ def test_a_damaged_file_has_no_length(counted, tmp_path, write):
     dataset = rs.ParquetDataset(tmp_path)
     assert dataset.cardinality() == rs.UNKNOWN_CARDINALITY
     assert len(list(placed(dataset.ignore_errors()))) == 13
+
+
+@pytest.mark.parametrize("reads", [None, 2])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_csv_column_has_one_type_in_all_files(write, reads, order):
+    paths = [write("code,x,y\n1000,1,NA\n", "a"), write("code,x,y\nBR7,0.5,2\n1000,2,3\n", "b")][::order]
+    rows = [("1000", 1.0, 0), ("1000", 2.0, 3), ("BR7", 0.5, 2)]
+
+    def values(filenames, **options):
+        dataset = rs.CsvDataset(filenames, num_parallel_reads=reads, fill_nulls=0, **options)
+        return [tuple(row.values()) for row in placed(dataset)]
+
+    for found in (
+        values(paths),
+        values(rs.Dataset.list_files(paths)),
+        values(paths, shard=(2, 0)) + values(paths, shard=(2, 1)),
+    ):
+        assert repr(sorted(found)) == repr(rows)
+
+
+def test_a_csv_file_that_was_not_sampled_keeps_the_datasets_types(write):
+    paths = [write("code\nBR7\nBR8\n" if n == 1 else "code\n1000\n", f"{n:02}") for n in range(20)]
+    for filenames in paths, rs.Dataset.from_tensor_slices(paths).map(str):
+        with pytest.raises(rs.errors.DataLossError, match=r"'BR7'.*column_types=\{'code': str\}"):
+            list(placed(rs.CsvDataset(filenames)))

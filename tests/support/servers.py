@@ -25,9 +25,10 @@ def _running(server):
 def http_server():
     """Serves `files`. Each request takes the next of `faults`: None, a status, or "cut" to stop half-way.
 
-    It ignores ranges if `ranges` is False, and if it is None does not even say so.
+    It ignores ranges if `ranges` is False, and if it is None does not even say so. `sent` are more headers
+    for each answer.
     """
-    served = SimpleNamespace(files={}, faults=[], requests=[], headers=[], ranges=True)
+    served = SimpleNamespace(files={}, faults=[], requests=[], headers=[], ranges=True, sent={})
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -38,9 +39,14 @@ def http_server():
             if body is None or isinstance(fault, int):
                 return self.send_error(fault if isinstance(fault, int) else 404)
             wanted = served.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            size = len(body)
             body = body[int(wanted[1]) : int(wanted[2]) + 1] if wanted else body
             self.send_response(206 if wanted else 200)
             self.send_header("Content-Length", str(len(body)))
+            if wanted:
+                self.send_header("Content-Range", f"bytes {wanted[1]}-{wanted[2]}/{size}")
+            for name, value in served.sent.items():
+                self.send_header(name, value)
             if served.ranges is not None:
                 self.send_header("Accept-Ranges", "bytes" if served.ranges else "none")
             self.end_headers()

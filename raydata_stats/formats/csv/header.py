@@ -1,22 +1,68 @@
-"""Finds a CSV file's delimiter and header, or says which argument is missing."""
+"""Finds a CSV file's delimiter, title and header, or says which argument is missing."""
 
 import re
 from collections import Counter
+from itertools import chain
 
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.formats.csv.column_types import MISSING, is_number
 from raydata_stats.formats.csv.rows import Dialect
 from raydata_stats.formats.file import File
 from raydata_stats.formats.tables import repeated
 
 _DELIMITERS = ",;\t|"
-_DECIMAL = re.compile(r"[+-]?\d*\.\d+")
-_INTEGER = re.compile(r"[+-]?\d+")
+_STATED_DELIMITER = re.compile(rb'("?)sep=([^"\r\n])\1[,;\t]*\s*', re.IGNORECASE)  # Excel's first line
+_DIGITS = re.compile(r"\d+")
+_EXTENSION = re.compile(r".+(\.[A-Za-z][A-Za-z0-9]{1,4})")
+_MOST_TITLE_ROWS = 20
+
+
+def stated_delimiter(row: bytes) -> str | None:
+    """The delimiter in a line such as `sep=;`."""
+    found = _STATED_DELIMITER.fullmatch(row)
+    return found[2].decode() if found and found[2].isascii() else None
+
+
+def title_ends(lines: list[int], last_lines: list[int]) -> list[int]:
+    """The indices of the first few rows that follow an empty row, given where each row begins and ends."""
+    return [
+        index
+        for index in range(1, min(len(lines), _MOST_TITLE_ROWS))
+        if lines[index] > last_lines[index - 1] + 1
+    ]
+
+
+def is_title_block(dialect: Dialect, above: list[bytes], rows: list[bytes]) -> bool:
+    """Whether the rows `above` an empty row are a title, and the first of `rows` is the header."""
+    usual, names = _usual_width(dialect, rows), dialect.cells(rows[0])
+    if usual < 2 or len(names) != usual or _is_title(names):
+        return False
+    titles = list(map(dialect.cells, above))
+    if any(len(cells) == usual and not _is_title(cells) for cells in titles):
+        return False
+    filled = [sum(map(bool, cells)) for cells in titles]
+    # With more cells, the rows above could be a table of their own, or a header that lacks a name.
+    is_one_text = filled[0] <= 1 or len(above) == 1
+    return max(filled) <= 1 or (is_one_text and _names_numbers(names, _columns_below(dialect, names, rows)))
+
+
+def with_padding(dialect: Dialect, rows: list[bytes], has_header: bool) -> Dialect:
+    """The padded form of the dialect, if every delimiter below the header has a space after it."""
+    if dialect.delimiter == " " or f"{dialect.delimiter} ".encode() not in b"".join(rows):
+        return dialect
+    padded = Dialect(dialect.delimiter, dialect.quotechar, padded=True)
+    later_cells = [[cell for cell in padded.written_cells(row)[1:] if cell] for row in rows]
+    is_spaced = [all(cell.startswith(b" ") for cell in cells) for cells in later_cells]
+    if not any(later_cells[has_header:]) or not all(is_spaced[has_header:]):
+        return dialect
+    # Below a header without spaces, one column's texts may really begin with one, as a model's tokens do.
+    return padded if is_spaced[0] or max(map(len, later_cells)) > 1 else dialect
 
 
 def choose_dialect(file: File, comma: Dialect, rows: list[bytes], width: int | None) -> Dialect:
     """For a file whose delimiter was not given. `width` is the number of `column_names`, if there are any.
 
-    It stays `comma`, unless the file's name says tabs or another delimiter is the only one that fits.
+    The dialect stays `comma`, unless the file's name says tabs or only one other delimiter fits.
     """
     lines, tab = b"".join(rows), Dialect("\t", comma.quotechar)
     fitting = []
@@ -54,16 +100,21 @@ def _others(dialect: Dialect) -> list[Dialect]:
     return [Dialect(delimiter, dialect.quotechar) for delimiter in _DELIMITERS if delimiter not in taken]
 
 
-def header_names(file: File, dialect: Dialect, rows: list[bytes], lines: list[int]) -> list[str]:
-    """The column names in the first of `rows`, which begin on these `lines`."""
+def header_names(
+    file: File, dialect: Dialect, rows: list[bytes], lines: list[int], is_stated: bool
+) -> list[str]:
+    """The column names in the first of `rows`, which begin on these `lines`.
+
+    `is_stated` tells that the user has said that there is a header.
+    """
     place = f"{file}, line {lines[0]}"
     width, usual = dialect.width(rows[0]), _usual_width(dialect, rows)
-    names = _cells(dialect, rows[0])
+    names = dialect.cells(rows[0])
     if (usual and width != usual) or _is_title(names):
         headers = (
             line
             for row, line in zip(rows[1:], lines[1:], strict=True)
-            if dialect.width(row) == usual and not _is_title(_cells(dialect, row))
+            if dialect.width(row) == usual and not _is_title(dialect.cells(row))
         )
         if line := next(headers, None):
             raise InvalidArgumentError(
@@ -72,10 +123,10 @@ def header_names(file: File, dialect: Dialect, rows: list[bytes], lines: list[in
             )
     if not names:
         raise InvalidArgumentError(f"{place}: a quote in the header is not closed where its cell ends")
-    numbered = names == [str(index) for index in range(len(names))]
-    if not numbered and (all(map(_INTEGER.fullmatch, names)) or any(map(_DECIMAL.fullmatch, names))):
+    if not is_stated and (value := _value_among(names, _columns_below(dialect, names, rows))):
         raise InvalidArgumentError(
-            f"{place} holds numbers, not column names; pass column_names, and skip_rows too if it is a header"
+            f"{place} holds {value[:60]!r}, which looks like a value and not a column's name. "
+            "If the file has no header, pass column_names; if this is its header, pass header=True"
         )
     names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
     if twice := repeated(names):
@@ -85,10 +136,42 @@ def header_names(file: File, dialect: Dialect, rows: list[bytes], lines: list[in
     return names
 
 
-def _cells(dialect: Dialect, row: bytes) -> list[str]:
-    width = dialect.width(row)
-    valid = row.decode(errors="replace").encode()
-    return [column[0].as_py().strip() for column in dialect.columns([valid], width)] if width else []
+def _columns_below(dialect: Dialect, names: list[str], rows: list[bytes]) -> list[list[str]]:
+    """For each name, the values in the rows after the first. A repeat of the header does not count."""
+    below = [cells for cells in map(dialect.cells, rows[1:]) if len(cells) == len(names) and cells != names]
+    return [[cells[index] for cells in below if cells[index] not in MISSING] for index in range(len(names))]
+
+
+def _names_numbers(names: list[str], columns: list[list[str]]) -> bool:
+    """Whether a word stands above a column of numbers, which shows that the word is a name."""
+    return any(
+        column and all(map(is_number, column))
+        for name, column in zip(names, columns, strict=True)
+        if any(map(str.isalpha, name)) and not (name in MISSING or is_number(name) or _DIGITS.search(name))
+    )
+
+
+def _value_among(names: list[str], columns: list[list[str]]) -> str | None:
+    """A cell of the first row that suggests that the file has no header."""
+    numbers = names[1:] if names[0] == "" else names  # pandas numbers its columns, after that of the index
+    if numbers == list(map(str, range(len(numbers)))):
+        could_be_row = len(names) <= 2 and names[0] and all(map(str.isdecimal, chain(*columns)))
+        return names[0] if could_be_row else None
+    if _names_numbers(names, columns):
+        return None
+    for name, column in zip(names, columns, strict=True):
+        if (
+            is_number(name)
+            or column.count(name) > 1
+            or (column and {_shape(name)} == set(map(_shape, column)))
+        ):
+            return name
+    return None
+
+
+def _shape(cell: str) -> str:
+    """What the values of a column of file names, dates or numbered ids have in common."""
+    return extension[1].lower() if (extension := _EXTENSION.fullmatch(cell)) else _DIGITS.sub("0", cell)
 
 
 def _is_title(cells: list[str]) -> bool:

@@ -2,16 +2,24 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import NoneType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from raydata_stats.engine.blocks import Block, Columns, Objects, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.formats.csv.column_types import convert, first_filled, infer_type, type_name
-from raydata_stats.formats.csv.header import check_delimiter, choose_dialect, header_names
+from raydata_stats.formats.csv import header, stray_quotes
+from raydata_stats.formats.csv.column_types import (
+    common_type,
+    convert,
+    decimal_comma_columns,
+    first_filled,
+    infer_type,
+    type_name,
+    with_decimal_point,
+)
 from raydata_stats.formats.csv.rows import Dialect
 from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece
@@ -29,14 +37,34 @@ from raydata_stats.formats.tables import arrow, checked_names, require_columns
 
 # Types are inferred from this much of a file, and its layout is checked on fewer rows.
 _SAMPLE_ROWS, _SAMPLE_BYTES, _LAYOUT_ROWS = 10_000, 4 << 20, 100
+_SAMPLE_FILES = 8
 _NUMBERS: dict[str | None, type] = {"bool": bool, "int": int, "float": float, None: NoneType}
+
+
+class _Unstated(str):
+    """The default of an argument, as opposed to the same text from the user."""
+
+
+class _Start(NamedTuple):
+    """What the first rows of a file tell."""
+
+    skip_rows: int
+    dialect: Dialect
+    names: list[str]
+    decimal_commas: list[str]
+    """The columns whose numbers have a decimal comma."""
+    is_quoted: bool
+    """Whether some row shows that quotes are not plain text."""
+    cells: dict[str, Any]
+    """The first cells of each wanted column, with decimal points."""
 
 
 @dataclass(frozen=True)
 class CsvFormat(LineFormat):
     """Yields a dict for each row.
 
-    The cursor holds the place, the columns' names and types, and the delimiter if one had to be found.
+    The cursor is the place, the columns' names and their types, and then what was found in the first rows:
+    the delimiter, `padded`, `decimal_commas` and `is_quoted`. A released cursor may lack any of those four.
     """
 
     kind: ClassVar[str] = "Csv"
@@ -45,14 +73,22 @@ class CsvFormat(LineFormat):
     columns: Sequence[str] | None = None
     column_names: Sequence[str] | None = None
     column_types: Mapping[str, Any] | None = None
-    quotechar: str | None = '"'
+    quotechar: str | None = _Unstated('"')
     fill_nulls: Any = None
+    header: bool | None = None
+    decimal: str | None = None
+    _inferred: dict[str, str] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
+    """The types of the undeclared columns. A type that is set holds for all of the dataset's files."""
 
     def __post_init__(self) -> None:
         arrow()
         super().__post_init__()
         _check_character("delimiter", self.delimiter, '"', "a quote")
         _check_character("quotechar", self.quotechar, self.delimiter or ",", "the delimiter")
+        if not (self.header is None or isinstance(self.header, bool)):
+            raise TypeError(f"header must be True, False or None, not {self.header!r}; skip_rows drops lines")
+        if self.decimal not in (None, ".", ","):
+            raise InvalidArgumentError(f"decimal must be '.', ',' or None, not {self.decimal!r}")
         object.__setattr__(self, "fill_nulls", checked_fill(self.fill_nulls))
         for argument in "columns", "column_names":
             object.__setattr__(self, argument, checked_names(argument, getattr(self, argument)))
@@ -65,60 +101,121 @@ class CsvFormat(LineFormat):
     @property
     def identity(self) -> str:
         quotechar = "" if self.quotechar == '"' else f", quotechar={self.quotechar!r}"
+        stated = {"header": self.header, "decimal": self.decimal}
+        options = "".join(f", {name}={value!r}" for name, value in stated.items() if value is not None)
         return (
             f"CsvFormat({self._line_identity}, delimiter={self.delimiter or ','!r}, "
             f"columns={self.columns!r}, column_names={self.column_names!r}, "
-            f"column_types={self.column_types!r}{quotechar}{fill_identity(self.fill_nulls)})"
+            f"column_types={self.column_types!r}{quotechar}{fill_identity(self.fill_nulls)}{options})"
         )
 
     @property
     def spec(self) -> None:
         return None
 
+    @property
+    def _has_header(self) -> bool:
+        return self.column_names is None if self.header is None else self.header
+
+    def typed_by(self, paths: Sequence[str], storage_options: Mapping[str, Any] | None) -> "CsvFormat":
+        """A copy whose types hold the first rows of some of these files, spread evenly."""
+        columns: dict[str, list[Any]] = {}
+        picks = np.unique(np.linspace(0, len(paths) - 1, _SAMPLE_FILES).round().astype(int))
+        # A file's own columns may lack those that these arguments name, which its folders can give.
+        every_column = replace(self, columns=None, column_types=None, fill_nulls=None)
+        for index in picks.tolist():
+            with suppress(InvalidArgumentError, OSError):  # It comes again when that file is read.
+                for name, cells in every_column._start(File(paths[index], storage_options)).cells.items():
+                    columns.setdefault(name, []).append(cells)
+        types = {name: common_type(columns[name]) for name in self.columns or columns if name in columns}
+        return replace(self, _inferred={name: kind for name, kind in types.items() if kind})
+
     def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
-        place, names, types, *found = cursor or self._start(file)
-        dialect = Dialect(found[0] if found else self.delimiter or ",", self.quotechar)
-        header, warned = place is None and self.column_names is None, False
+        if cursor:
+            place, names, types, *found = cursor
+            defaults: list[Any] = [self.delimiter or ",", False, [], False]
+            delimiter, padded, commas, is_quoted = [*found, *defaults[len(found) :]]
+            dialect, lines = Dialect(delimiter, self.quotechar, padded), self
+        else:
+            skip_rows, dialect, names, commas, is_quoted, cells = self._start(file)
+            place, lines = None, replace(self, skip_rows=skip_rows)
+            types = {name: self._type(name, cells[name]) for name in cells}
+            found = [dialect.delimiter, dialect.padded, commas, is_quoted]
         partition = filled_partition(self.fill_nulls, file)
-        for rows in self._rows(file, place, dialect.blank, dialect.join, header):
+        for rows in lines._rows(file, place, dialect.blank, dialect.join, not place and self._has_header):
             types = dict(types)  # Earlier cursors keep theirs.
             texts = rows.texts.rows()
-            warned = warned or _warn_of_joined_rows(rows, texts, dialect, len(names))
-            columns, faults = self._columns(texts, dialect, names, types)
+            columns, faults = self._columns(texts, dialect, names, types, commas)
+            if isinstance(self.quotechar, _Unstated):
+                numeric = [at for at, name in enumerate(names) if types.get(name) not in (None, "str")]
+                faults |= stray_quotes.swallowed_rows(rows, texts, dialect, len(names), numeric, is_quoted)
             columns = {name: self._filled(file, name, types[name], columns[name], faults) for name in columns}
             if partition:
                 columns = with_partition(columns, partition, self.columns, len(texts))
             for piece in rows.pieces(Columns.named(columns), faults):
                 yield piece._replace(cursor=[piece.cursor, names, types, *found])
 
-    def _start(self, file: File) -> list[Any]:
-        """The cursor at the start of a file, found from its first rows."""
-        dialect = given = Dialect(self.delimiter or ",", self.quotechar)
-        sample, texts = self._sample(file, dialect)
-        if texts and (self.column_names is None or len(self.column_names) > 1):
-            if self.delimiter is None:
-                width = len(self.column_names) if self.column_names else None
-                dialect = choose_dialect(file, given, texts[:_LAYOUT_ROWS], width)
-            if dialect is given:
-                check_delimiter(file, dialect, texts[:_LAYOUT_ROWS])
-            else:
-                sample, texts = self._sample(file, dialect)
-        found = [] if dialect is given else [dialect.delimiter]
+    def _type(self, name: str, cells: Any) -> str | None:
+        """The column's declared type, or its type in the dataset's other files, or that of these cells."""
+        known = (self.column_types or {}).get(name) or self._inferred.get(name)
+        return known or ((kind := infer_type(cells)) and self._inferred.setdefault(name, kind))
+
+    def _start(self, file: File) -> _Start:
+        given = Dialect(self.delimiter or ",", self.quotechar)
+        sample, texts = self._sample(file, given)
         if not texts:
-            return [None, [], {}, *found]
-        if self.column_names is None:
-            lines = [rows.line(index) for rows in sample for index in range(len(rows.texts))[:_LAYOUT_ROWS]]
-            if self._decoded(Records.of(texts[:1]))[1]:
-                raise InvalidArgumentError(f"{sample[0].place(0)}: {self._undecodable()}")
-            names = header_names(file, dialect, texts[:_LAYOUT_ROWS], lines[:_LAYOUT_ROWS])
-            del texts[0]
-        else:
-            names = list(self.column_names)
-        declared = self.column_types or {}
-        require_columns(file, [*(self.columns or ()), *declared, *named_columns(self.fill_nulls)], names)
-        cells, _ = self._cells(texts[:_SAMPLE_ROWS], dialect, names)
-        wanted = [name for name in self.columns or names if name in cells]
-        return [None, names, {name: declared.get(name) or infer_type(cells[name]) for name in wanted}, *found]
+            return _Start(self.skip_rows, given, [], [], False, {})
+        lines = [rows.line(index) for rows in sample for index in range(len(rows.texts))[:_LAYOUT_ROWS]]
+        first_rows = texts[:_LAYOUT_ROWS]
+        if stated := header.stated_delimiter(texts[0]):
+            return replace(self, skip_rows=lines[0], delimiter=self.delimiter or stated)._start(file)
+        if self._has_header:
+            last_lines = [line for rows in sample for line in rows.last_lines[:_LAYOUT_ROWS].tolist()]
+            for end in header.title_ends(lines, last_lines):
+                below = first_rows[end:]
+                if header.is_title_block(self._dialect(file, given, below), texts[:end], below):
+                    return replace(self, skip_rows=lines[end] - 1)._start(file)
+        dialect = self._dialect(file, given, first_rows)
+        if dialect is given and (self.column_names is None or len(self.column_names) > 1):
+            header.check_delimiter(file, dialect, first_rows)
+        dialect = header.with_padding(
+            dialect, dialect.split(b"".join(first_rows)) or first_rows, self._has_header
+        )
+        if dialect is not given:
+            sample, texts = self._sample(file, dialect)
+        names = self._names(file, dialect, sample, texts)
+        named = [*(self.columns or ()), *(self.column_types or ()), *named_columns(self.fill_nulls)]
+        require_columns(file, named, names)
+        cells, _ = self._cells(texts[self._has_header :][:_SAMPLE_ROWS], dialect, names)
+        commas = names if self.decimal == "," else []
+        if self.decimal is None and dialect.delimiter == ";":  # Elsewhere `3,7` may be a list.
+            commas = decimal_comma_columns(cells)
+        cells |= {name: with_decimal_point(cells[name]) for name in commas}
+        wanted = {name: cells[name] for name in self.columns or names if name in cells}
+        if self._has_header and not self.columns:  # A delimiter at the end of every row makes no column.
+            for number in range(len(names), 1, -1):
+                name = f"column_{number}"
+                if names[number - 1] != name or name in named or first_filled(cells[name]) is not None:
+                    break
+                del wanted[name]
+        is_quoted = stray_quotes.shows_quoting(dialect, texts[:_SAMPLE_ROWS], len(names))
+        return _Start(self.skip_rows, dialect, names, commas, is_quoted, wanted)
+
+    def _dialect(self, file: File, given: Dialect, rows: list[bytes]) -> Dialect:
+        width = len(self.column_names) if self.column_names else None
+        return given if self.delimiter or width == 1 else header.choose_dialect(file, given, rows, width)
+
+    def _names(self, file: File, dialect: Dialect, sample: list[Rows], texts: list[bytes]) -> list[str]:
+        if self.column_names or not texts:
+            return list(self.column_names or ())
+        if not self._has_header:
+            return [f"column_{index + 1}" for index in range(dialect.width(texts[0]) or 1)]
+        if self._decoded(Records.of(texts[:1]))[1]:
+            raise InvalidArgumentError(f"{sample[0].place(0)}: {self._undecodable()}")
+        lines = [rows.line(index) for rows in sample for index in range(len(rows.texts))[:_LAYOUT_ROWS]]
+        return header.header_names(
+            file, dialect, texts[:_LAYOUT_ROWS], lines[:_LAYOUT_ROWS], bool(self.header)
+        )
 
     def _sample(self, file: File, dialect: Dialect) -> tuple[list[Rows], list[bytes]]:
         sample: list[Rows] = []
@@ -145,27 +242,45 @@ class CsvFormat(LineFormat):
         return dict(zip(names, dialect.columns(sound, len(names)), strict=True)), faults
 
     def _columns(
-        self, texts: list[bytes], dialect: Dialect, names: list[str], types: dict[str, str | None]
+        self,
+        texts: list[bytes],
+        dialect: Dialect,
+        names: list[str],
+        types: dict[str, str | None],
+        commas: list[str],
     ) -> tuple[dict[str, Block], dict[int, str]]:
         """Converts rows. A column that has been empty so far gets the type of its first value, in `types`."""
         cells, faults = self._cells(texts, dialect, names)
+        for name in () if self.columns else names[len(types) :]:
+            for index, cell in enumerate(cells[name].to_pylist()):
+                if cell.strip():
+                    advice = f"pass column_types={{{name!r}: str}} to keep that column"
+                    faults.setdefault(index, f"{cell[:60]!r} lies beyond the last named column; {advice}")
         columns = {}
         for name in types:
             column, declared = cells[name], name in (self.column_types or ())
+            numbers = with_decimal_point(column) if name in commas and types[name] != "str" else column
             if types[name] is None and (first := first_filled(column)) is not None:
-                types[name] = infer_type(column[first : first + 1])
-            columns[name], misfits = convert(column, types[name], declared)
+                types[name] = self._type(name, numbers[first : first + 1])
+            columns[name], misfits = convert(
+                column if types[name] == "str" else numbers, types[name], declared
+            )
             for index in misfits:
-                cell = column[index].as_py()
+                cell, alone = column[index].as_py(), numbers[index : index + 1]
                 fault = f"column {name!r} holds {cell[:60]!r}, which cannot be read as {types[name]}"
                 if not declared:
-                    fraction = (
-                        types[name] == "int" and not convert(column[index : index + 1], "float", False)[1]
+                    wider = (
+                        "float" if types[name] == "int" and not convert(alone, "float", False)[1] else "str"
                     )
-                    wider = "float" if fraction else "str"
                     fault += (
                         f", the type that its first rows suggest; pass column_types={{{name!r}: {wider}}}"
                     )
+                if (
+                    "," in cell
+                    and not convert(with_decimal_point(alone), "float", False)[1]
+                    and name not in commas
+                ):
+                    fault += "; if that is a decimal comma, pass decimal=','"
                 faults.setdefault(index, fault)
         return columns, faults
 
@@ -188,16 +303,3 @@ def _check_character(argument: str, value: Any, other: str, called: str) -> None
         raise InvalidArgumentError(
             f"{argument} must be one ASCII character, not {called} or a line end: {value!r}"
         )
-
-
-def _warn_of_joined_rows(rows: Rows, texts: list[bytes], dialect: Dialect, width: int) -> bool:
-    """In a file that is not quoted, a cell that starts with a quote swallows rows up to one that ends so."""
-    for index in np.flatnonzero(rows.last_lines - rows.lines_before > 1).tolist():
-        if dialect.is_several_rows(texts[index], width):
-            rows.file.warnings.append(
-                f"{rows.place(index)}: a quoted cell runs on to line {rows.last_lines[index]}, so these "
-                "lines are read as one row, though each looks like a whole row. If quotes are plain text in "
-                "this file, pass quotechar=None."
-            )
-            return True
-    return False

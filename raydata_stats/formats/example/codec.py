@@ -1,5 +1,6 @@
 """Examples through protobuf, one at a time: the encoder, and the decoder that defines what a record means."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -82,7 +83,7 @@ def _encoded(example: Any, field: str, features: Mapping[str, Any], encode: Call
             raise TypeError(f"a feature's name must be a string, not {name!r}")
         try:
             feature = encode(value)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise InvalidArgumentError(f"feature {name!r} cannot be stored in an Example: {error}") from None
         getattr(example, field).entry.add(key=name.encode(), value=feature.SerializeToString())
     return example.SerializeToString()
@@ -143,6 +144,10 @@ def _feature(value: Any) -> Any:
     if kind:
         getattr(feature, kind).value.extend(items)
         getattr(feature, kind).SetInParent()
+    if kind == "float_list" and not math.isfinite(sum(stored := feature.float_list.value[:])):
+        for item, narrowed in zip(items, stored, strict=True):
+            if math.isinf(narrowed) and item != narrowed:
+                raise ValueError(f"{item!s} is too large for a float32")
     return feature
 
 
@@ -157,6 +162,8 @@ def _typed_items(value: Any) -> tuple[str | None, list[Any]]:
         return _SCALARS[type(value)], [value]
     if isinstance(value, bytearray | memoryview):
         value = bytes(value)
+    if getattr(value, "mask", None) is not None and np.ma.is_masked(value):
+        raise ValueError("it has masked values, and an Example has no mask; call filled() first")
     array = np.asarray(value) if hasattr(value, "__array__") else np.array(value, object)
     items = [] if value is None else array.ravel().tolist()
     kind = array.dtype.kind

@@ -137,8 +137,10 @@ def _joined(lists: list[Any], kind: str) -> np.ndarray:
 def _cast(name: str, feature: Feature, values: np.ndarray) -> np.ndarray:
     if feature.dtype is bytes or feature.dtype == values.dtype:
         return values
-    cast = values.astype(feature.dtype)
-    if values.dtype.kind == "i" and (changed := cast != values).any():
+    with np.errstate(over="ignore"):
+        cast = values.astype(feature.dtype)
+    changed = cast != values if values.dtype.kind == "i" else np.isinf(cast) != np.isinf(values)
+    if changed.any():
         raise InvalidArgumentError(
             f"feature {name!r} holds {values[changed][0]}, which is no {feature.dtype}"
         )
