@@ -10,6 +10,7 @@ import numpy as np
 import raydata_stats as rs
 
 SAMPLES = Path(__file__).parent.parent / "samples" / "release_0_1"
+LATER_SAMPLES = SAMPLES.with_name("release_db7d873")
 _PLAIN = {type(None), bool, int, float, str, bytes}
 _SHOWN, _SHOWN_CHARACTERS = 1, 60
 
@@ -30,6 +31,8 @@ def described(value):
         parts = map(repr, value) if _PLAIN.issuperset(map(type, value)) else map(described, value)
     elif kind is rs.SparseTensor:
         parts = map(described, (value.indices, value.values, value.dense_shape))
+    elif kind.__name__ == "Tensor":
+        parts = [described(value.numpy())]
     elif isinstance(value, Exception):
         parts = []
     else:
@@ -72,5 +75,5 @@ def resumed(dataset, state):
     return iterator
 
 
-def sample_lines(name):
-    return [json.loads(line) for line in (SAMPLES / name).read_text().splitlines()]
+def sample_lines(name, folder=SAMPLES):
+    return [json.loads(line) for line in (folder / name).read_text().splitlines()]
