@@ -10,7 +10,7 @@ import os as _os
 import sys as _sys
 import typing as _typing
 
-from raydata_stats import errors, released_names
+from raydata_stats import errors
 
 if _typing.TYPE_CHECKING:
     from raydata_stats.api.aggregator import StatsAggregator, list_aggregators
@@ -149,8 +149,6 @@ def _before_fork() -> None:
     if "ray" in _sys.modules:
         _importlib.import_module(f"{__name__}.actors.start")
 
-
-released_names.install()
 
 if hasattr(_os, "register_at_fork"):
     _os.register_at_fork(before=_before_fork)

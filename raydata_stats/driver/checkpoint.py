@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any, NamedTuple
 
+from raydata_stats.driver.old_checkpoints import upgraded
 from raydata_stats.driver.other_ranks import on_this_rank
 from raydata_stats.driver.run import Run
 from raydata_stats.engine.chunk import START, Position
@@ -18,8 +19,7 @@ from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.plan.shards import shards_of, with_shards
 from raydata_stats.plan.steps import Plan, compile_plan
 
-VERSION = 2
-"""Format 1 has only the first six keys, and its positions and savepoints lack their last fields."""
+VERSION = 3
 _MARK = "raydata_stats_checkpoint"
 
 
@@ -83,7 +83,7 @@ def saved(plan: Plan, checkpoint: Checkpoint) -> dict[str, Any]:
         "facts": dict(epoch_context.facts),
         "position": _plain(checkpoint.position),
         "failures": _plain(epoch_context.history.listed()),
-        "legacy_random": epoch_context.legacy_random,
+        "quirks": list(epoch_context.quirks),
         "errors": checkpoint.errors,
         "shards": shards_of(plan.node),
         "rank": plan.step.rank,
@@ -105,16 +105,17 @@ def loaded(plan: Plan, state: Any) -> Checkpoint:
             f"{VERSION}; upgrade it"
         )
     try:
+        state = state if state[_MARK] == VERSION else upgraded(state, state[_MARK])
         theirs = list(map(str, state["pipeline"]))
         used, savepoint, skip, ended, marks = Position(*copy.deepcopy(state["position"]))
         position = Position(int(used), savepoint, int(skip), bool(ended), dict(marks))
-        history = History.of(state.get("failures", []), position.marks)
-        legacy = state[_MARK] == 1 or bool(state["legacy_random"])
+        history = History.of(state["failures"], position.marks)
+        quirks = tuple(state["quirks"])
         epoch_context = EpochContext(
-            int(state["seed"]), (int(state["epoch"]),), dict(state["facts"]), history, legacy_random=legacy
+            int(state["seed"]), (int(state["epoch"]),), dict(state["facts"]), history, quirks=quirks
         )
-        errors, shards = int(state.get("errors", 0)), list(map(_shard, state.get("shards", ())))
-        rank = _shard(state.get("rank") or (1, 0))
+        errors, shards = int(state["errors"]), list(map(_shard, state["shards"]))
+        rank = _shard(state["rank"] or (1, 0))
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidArgumentError(f"this state is damaged: {error!r}") from None
     own, as_saved = shards_of(plan.node), plan

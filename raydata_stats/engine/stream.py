@@ -11,6 +11,11 @@ from raydata_stats.engine.node import Step
 POLL_SECONDS = 0.1
 """The longest that any wait goes without looking whether it was cancelled."""
 
+# The quirks: how operators behaved in earlier releases.
+ERRORS_LOSE_BATCH = "errors lose their batch"
+SEEDS_IGNORE_SHARDS = "seeds ignore shards"
+SEEDS_IGNORE_INNER_SHARDS = "seeds ignore inner shards"
+
 
 class StreamAborted(Exception):
     """The stream cannot go on: the process named `lost` died, or `failure` broke a stage for good."""
@@ -52,8 +57,8 @@ class EpochContext(NamedTuple):
     history: History = History()
     script_seed: int | None = None
     """For the global generators of actors. With None they are left as they are."""
-    legacy_random: bool = False
-    """Set for a run that began under checkpoint format 1: no actor is seeded, and shards draw alike."""
+    quirks: tuple[str, ...] = ()
+    """Set where the run began under an earlier release, whose elements it must give until it ends."""
 
     def global_key(self, step: Step) -> tuple[Any, ...] | None:
         """What the global generators are seeded with, where an actor does this pass of `step`."""

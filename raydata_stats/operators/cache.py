@@ -83,6 +83,10 @@ class Cache(Operator):
     ) -> StageLoop:
         """`passed_on` and `ignored` count the errors of this pass, and `failures` says where they were."""
         this_pass = json.dumps([context.epoch_context.seed, context.epoch_context.path])
+        path, history = context.epoch_context.path, context.epoch_context.history
+        # A replay does not record again the failures that it repeats.
+        repeated = {each for each in history.listed() if each.path[: len(path)] == path}
+        failures = sorted(repeated.union(PastFailure(s, tuple(p), *rest) for s, p, *rest in failures))
         source = context.open(position)
         context.saves(lambda: (None, source.position(), passed_on, ignored, failures))
 
@@ -113,22 +117,23 @@ class Cache(Operator):
                 f"{context.step.label} kept a pass in which ignore_errors() dropped {_errors(ignored)}. "
                 "Every later pass lacks the same elements."
             )
-        repeating = failures, source.position().marks, context.epoch_context.legacy_random
+        repeating = failures, source.position().marks, context.epoch_context.quirks
         context.announce(json.dumps([*json.loads(this_pass), *repeating]))
 
     def _refilled(self, context: Context, fact: str, skip: int) -> Iterator[Block]:
         """If some have been served already, the rest must be the very same, and so that is checked."""
         seed, path, *rest = json.loads(fact)
-        # A file's own header, and a checkpoint of format 1, have no more than that.
-        failures, marks, legacy = rest or ([], {}, context.epoch_context.legacy_random or not self.filename)
+        failures, marks, quirks = rest or ([], {}, context.epoch_context.quirks)
         epoch_context = context.epoch_context._replace(
-            seed=seed, path=tuple(path), history=History.of(failures, marks), legacy_random=legacy
+            seed=seed, path=tuple(path), history=History.of(failures or [], marks), quirks=tuple(quirks)
         )
         source = context.open(None, 0, epoch_context)
         end = Position(sys.maxsize, None, 0, True, marks if skip else {})
         with closing(self._store().writer(_pass_in(fact), wanted=True)) as writer:
             for got in context.replay(source, end):
-                if isinstance(got, Failure) and (rest or self.filename):  # the pass that was kept had none
+                if isinstance(got, Failure) and (
+                    failures is not None or self.filename
+                ):  # the pass that was kept had none
                     raise got.exception()
                 block = EMPTY if isinstance(got, Failure) else got
                 writer.write(block)

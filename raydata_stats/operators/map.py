@@ -11,6 +11,7 @@ from raydata_stats.engine.input import Input
 from raydata_stats.engine.mapper import Mapped
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.engine.stream import SEEDS_IGNORE_SHARDS
 from raydata_stats.stats.traits import Trait
 
 
@@ -99,5 +100,5 @@ class RandomMap(Map):
 
     def entropy(self, context: Context) -> tuple[int, ...]:
         """Each rank counts its positions from 0, so its shard is needed to tell them apart."""
-        shards = () if context.epoch_context.legacy_random else context.step.shards
+        shards = () if SEEDS_IGNORE_SHARDS in context.epoch_context.quirks else context.step.shards
         return (*context.entropy(self.seed), *shards)

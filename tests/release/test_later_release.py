@@ -29,7 +29,7 @@ def test_checkpoints_resume_and_can_be_saved_again(cases, name):
 
     for each in CHECKPOINTS[name]["saved"]:
         state, taken = CHECKPOINTS[name]["shared"] | each["state"], []
-        for count in 2, 5, None:
+        for count in 2, 5, 10_000:
             with load(state) as iterator:
                 taken += items(iterator, count)
                 state = json.loads(json.dumps(iterator.state_dict()))

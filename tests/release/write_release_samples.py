@@ -5,16 +5,13 @@
 Those in tests/samples/release_0_1 come from commit 2fa4e19, and must never be written by a later one.
 """
 
-import inspect
 import json
-import pickle
 import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import cloudpickle
 import release_surface as surface
 from release_elements import SAMPLES, fingerprint, items, placed, resumed
 from release_inputs import write_inputs
@@ -91,34 +88,6 @@ def public_surface(folder):
     }
 
 
-def pickles(folder):
-    """What refers to the release's modules by name: public objects, and the class of the aggregator actor."""
-    from raydata_stats.actors import aggregator
-
-    stats = rs.StatsAggregator(path=surface.saved_state(folder))
-    options = rs.Options()
-    options.placement = "fused"
-    objects = {
-        "public": {name: getattr(rs, name) for name in rs.__all__ if name != "errors"},
-        "features": {"fixed": rs.FixedLenFeature([2], int, [0, 0]), "any": rs.VarLenFeature(bytes)},
-        "options": options,
-        "spec": rs.TensorSpec([None, 3], int),
-        "snapshot": stats.snapshot(),
-        "diagnosis": stats.diagnose(),
-        "text": str(stats.diagnose()),
-    }
-    (SAMPLES / "objects.pickle").write_bytes(pickle.dumps(objects))
-    # Without Ray's decorator, the sample holds nothing that depends on the version of Ray.
-    source, module = (
-        inspect.getsource(aggregator).replace("@ray.remote(**_OPTIONS)", ""),
-        {"__name__": "actor"},
-    )
-    exec(compile(source, "aggregator.py", "exec"), module)
-    actor = {"python": sys.version_info[:2], "options": module["_OPTIONS"]}
-    actor["class"] = cloudpickle.dumps(module["Aggregator"])
-    (SAMPLES / "aggregator_class.pickle").write_bytes(pickle.dumps(actor))
-
-
 def write_lines(name, rows):
     (SAMPLES / name).write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
 
@@ -131,7 +100,6 @@ def main(folder):
     write_lines("caches.jsonl", [cache(*each, folder) for each in cached().items()])
     parts = public_surface(folder).items()
     write_lines("surface.jsonl", [[part, *each] for part, found in parts for each in found.items()])
-    pickles(folder)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,48 @@
+"""Upgrading checkpoints of formats 1 and 2. No other module knows what they looked like.
+
+Format 1 has only the keys "pipeline", "seed", "epoch", "facts" and "position", and does not say which calls
+failed. Neither format describes the data, so that goes unchecked.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from raydata_stats.engine.stream import ERRORS_LOSE_BATCH, SEEDS_IGNORE_INNER_SHARDS, SEEDS_IGNORE_SHARDS
+
+_CACHE_FACT = re.compile(r"\[\d+, \[\d+(, \d+)*\][,\]]")
+
+
+def upgraded(state: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """The state in the present format."""
+    quirks = _quirks(version == 1 or state["legacy_random"])
+    return {
+        "failures": [],
+        "errors": 0,
+        "shards": [],
+        "rank": None,
+        **state,
+        "data": [],
+        "quirks": quirks,
+        "facts": _upgraded_part(state["facts"], quirks),
+        "position": _upgraded_part(state["position"], quirks),
+    }
+
+
+def _quirks(began_in_format_1: bool) -> list[str]:
+    return [ERRORS_LOSE_BATCH, SEEDS_IGNORE_INNER_SHARDS, *[SEEDS_IGNORE_SHARDS] * began_in_format_1]
+
+
+def _upgraded_part(part: Any, quirks: list[str]) -> Any:
+    """A savepoint does not name its operator, so each is known by its shape."""
+    if isinstance(part, list | tuple):
+        part = [_upgraded_part(each, quirks) for each in part]
+    match part:
+        case str() if _CACHE_FACT.match(part):
+            seed, path, *history = json.loads(part)
+            failures, marks, legacy = history or (None, {}, SEEDS_IGNORE_SHARDS in quirks)
+            return json.dumps([seed, path, failures, _upgraded_part(marks, quirks), _quirks(legacy)])
+        case {**entries}:
+            return {key: _upgraded_part(value, quirks) for key, value in entries.items()}
+    return part
