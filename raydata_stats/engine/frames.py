@@ -59,6 +59,8 @@ def stacks(threads: Iterable[int]) -> list[Stack]:
 
 
 def frozen(innermost: FrameType | None) -> Stack:
+    if innermost is None:
+        return Stack([], ())
     outwards = takewhile(bool, accumulate(repeat("f_back"), getattr, initial=innermost))
     frames = _uncollected(partial(list, outwards))
     return Stack(frames, tuple(map(_OFFSET, frames)))

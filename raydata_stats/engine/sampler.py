@@ -1,4 +1,4 @@
-"""One thread in each process, which looks now and then at the threads that are working for a stage."""
+"""One thread in each process, which looks now and then at the threads that work for a stage or run a loop."""
 
 import os
 import random
@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from raydata_stats.engine import attribution, switch_interval
@@ -25,16 +25,22 @@ _OWN_CODE_PERIOD = 0.5
 _UNSAMPLED_SECONDS = 0.5
 _IDLE_AFTER = 8  # samples in a row that find no work
 _MOST_LINES = 512
+_MOST_SITES = 1024
 _SWITCH_INTERVAL = 1e-4
 
 working: dict[int, "Profile"] = {}
 """By thread, whose work it is doing. Each thread sets and removes its own entry."""
 
+Sink = Callable[[float, Line, float, bool | None], None]
+"""Takes a sample's `perf_counter` time, its line, its weight in seconds, and whether the thread ran."""
+
+_followed: dict[int, Sink] = {}
+_sites: set[int] = set()  # hashes of the user's stacks from which sampling has been started
 _sampled: "weakref.WeakSet[Profile]" = weakref.WeakSet()
 _with_users_code: "weakref.WeakSet[Profile]" = weakref.WeakSet()  # a part of `_sampled`
 _lock = threading.RLock()
 _pause: "threading.Lock | None" = None  # while the thread runs; releasing it wakes the thread
-_worked = 0.0  # seconds for which samples found work, since the latest start
+_worked = 0.0  # seconds for which samples found work, since the period was last at its shortest
 _processes = 1
 
 
@@ -52,22 +58,16 @@ class Profile:
         self._lines: dict[Line, tuple[float, float, float]] = {}
 
     def start(self) -> None:
-        global _pause, _worked
         with _lock:
             self.is_on = True
             if self._unsampled > 0:
                 return
             if self.users_code:
-                _worked = 0.0
+                _shorten_period(again=not _followed)
                 _with_users_code.add(self)
             self.is_sampled = True
             _sampled.add(self)
-            if _pause is None:
-                _pause = pause = threading.Lock()
-                pause.acquire()
-                threading.Thread(
-                    target=_serve, args=(pause,), name="raydata_stats-sampler", daemon=True
-                ).start()
+            _start_thread()
 
     def count_work(self, seconds: float) -> None:
         if self._unsampled > 0:
@@ -81,7 +81,7 @@ class Profile:
             self.is_on = self.is_sampled = False
             _sampled.discard(self)
             _with_users_code.discard(self)
-            if _pause is not None and not _sampled:
+            if _pause is not None and not _sampled and not _followed:
                 with suppress(RuntimeError):  # it has been woken already
                     _pause.release()
 
@@ -110,6 +110,38 @@ class Profile:
         return next((attribution.described(stack) for stack in stacks(threads) if stack.live), [])
 
 
+def follow(thread: int, sink: Sink) -> None:
+    """Gives `sink`, on the sampler's thread, each sample that finds `thread` working for no stage."""
+    with _lock:
+        _shorten_period(again=False)
+        _followed[thread] = sink
+        _start_thread()
+
+
+def unfollow(thread: int) -> None:
+    """The sampler's thread stays for a moment, so that passes shorter than its period get their samples."""
+    _followed.pop(thread, None)
+
+
+def _shorten_period(again: bool) -> None:
+    """New work needs samples soon. A loop's next pass, which starts from the same lines, is not new work."""
+    global _worked
+    site = hash(attribution.users_stack())
+    if site not in _sites and len(_sites) < _MOST_SITES:
+        _sites.add(site)
+    elif not again:
+        return
+    _worked = 0.0
+
+
+def _start_thread() -> None:
+    global _pause
+    if _pause is None:
+        _pause = pause = threading.Lock()
+        pause.acquire()
+        threading.Thread(target=_serve, args=(pause,), name="raydata_stats-sampler", daemon=True).start()
+
+
 def share_samples(processes: int) -> None:
     """So many processes do the same work as this one, so each needs fewer samples."""
     global _processes
@@ -125,7 +157,7 @@ def _serve(pause: threading.Lock) -> None:
     global _pause, _worked
     jitter, states, last, idle, threads = random.Random(), ThreadStates(), time.perf_counter(), 0, 1
     while True:
-        if not _with_users_code:
+        if _sampled and not _with_users_code and not _followed:
             period = _OWN_CODE_PERIOD
         elif idle < _IDLE_AFTER:
             period = min(max(_SHORT_PERIOD, _worked / _ENOUGH_SAMPLES) * _processes * threads, _LONG_PERIOD)
@@ -135,14 +167,15 @@ def _serve(pause: threading.Lock) -> None:
         is_woken = pause.acquire(True, max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0.001))
         if is_woken or idle:
             with _lock:
-                if not _sampled:
+                if not _sampled and not _followed:
                     _pause = None
                     return
         if not is_woken:
             now, found = _sample(due, last, states)
             # Parallel calls each give their stage a sample.
             threads = min([found.count(profile) for profile in found if profile.users_code], default=1)
-            last, idle, _worked = now, 0 if found else idle + 1, _worked + (now - last) * bool(found)
+            is_busy = bool(found or _followed)
+            last, idle, _worked = now, 0 if is_busy else idle + 1, _worked + (now - last) * is_busy
             del found
 
 
@@ -156,22 +189,27 @@ def _sample(due: float, last: float, states: ThreadStates) -> tuple[float, list[
         if (early := due - time.perf_counter()) > 0:
             time.sleep(early)
         now = time.perf_counter()
-        found = {thread: profile for thread, profile in working.copy().items() if profile.is_sampled}
-        seen = stacks(found) if found else []
+        at_work = working.copy()
+        found = {thread: profile for thread, profile in at_work.items() if profile.is_sampled}
+        loops = {thread: sink for thread, sink in _followed.copy().items() if thread not in at_work}
+        threads = [*found, *loops]
+        seen = stacks(threads) if threads else []
     finally:
         switch_interval.restore(_SWITCH_INTERVAL)
     running = [
         not attribution.is_in_call(stack) or states.is_running(thread)
-        for thread, stack in zip(found, seen, strict=True)
+        for thread, stack in zip(threads, seen, strict=True)
     ]
     seconds = now - last
-    for profile, stack, runs in zip(found.values(), seen, running, strict=True):
-        try:
-            line = attribution.charged_line(stack)
-        except Exception:  # measuring must not fail, whatever code is on the stack
-            continue
-        if line:
-            profile.charge(line, seconds, seconds * (runs is True), seconds * (runs is False))
+    for thread, stack, runs in zip(threads, seen, running, strict=True):
+        with suppress(Exception):  # measuring must not fail, whatever code is on the stack
+            if thread in found:
+                if line := attribution.charged_line(stack):
+                    found[thread].charge(line, seconds, seconds * (runs is True), seconds * (runs is False))
+            elif not stack.live:  # the thread has ended
+                unfollow(thread)
+            elif line := attribution.loop_line(stack):
+                loops[thread](now, line, seconds, runs)
     return now, list(found.values())
 
 
@@ -183,6 +221,8 @@ def _after_fork() -> None:
     _sampled.clear()
     _with_users_code.clear()
     working.clear()
+    _followed.clear()
+    _sites.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 
 _SCHEDULER_FILE = "/proc/thread-self/schedstat"
-_HAS_SCHEDULER_FILE = os.path.exists(_SCHEDULER_FILE)
+_HAS_SCHEDULER_FILE = hasattr(os, "pread") and os.path.exists(_SCHEDULER_FILE)
 _MOST_FILES = 32
 
 _thread = threading.local()
@@ -43,6 +43,8 @@ class ThreadStates:
 
     def is_running(self, thread: int) -> bool | None:
         """None if the system does not tell. Reading lets go of the GIL, so one that only lacked it runs."""
+        if not hasattr(os, "pread"):  # Windows
+            return None
         try:
             return self._read(thread)
         except (KeyError, OSError):  # it is new, and may have the id of one that has ended
