@@ -8,10 +8,12 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
+from raydata_stats.engine.pickling import is_byte_swapped, reduced_in_byte_order, reduced_tensor
 from raydata_stats.engine.values import is_tensor
 
 _SMALLEST_BYTES = 1 << 10
 _IN_LINE_BYTES = 1 << 20  # arrays stay in the pickle until together they come to this
+_NEWER_DTYPES = ("torch.float8", "torch.uint16", "torch.uint32", "torch.uint64")  # their own pickles fail
 _PICKLE_METHODS = ("__reduce_ex__", "__reduce__", "__setstate__")
 
 
@@ -51,10 +53,14 @@ class ArrayPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if is_plain_array(value) and self._sorter.is_large(value.nbytes):
             return _reduce_array(value)
+        if is_byte_swapped(value):
+            return reduced_in_byte_order(value)
         if is_tensor(value) and type(value).__module__ == "torch" and not vars(value):
             with suppress(Exception):  # sparse, quantized and GPU tensors are pickled PyTorch's way
                 if self._sorter.is_large(value.nbytes):
                     return _reduce_tensor(value)
+                if str(value.dtype).startswith(_NEWER_DTYPES):
+                    return reduced_tensor(value)
                 self._sorter.bytes_seen += value.nbytes
         return super().reducer_override(value)
 

@@ -16,6 +16,7 @@ from raydata_stats.api.iterator import Iterator, LoaderIterator
 from raydata_stats.api.splits import note_cut
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.node import Node
+from raydata_stats.engine.ownership import Immutable
 from raydata_stats.engine.values import flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError, whole_number
 from raydata_stats.formats.paths import Finder
@@ -50,7 +51,7 @@ from raydata_stats.plan.rewrites import options_of
 from raydata_stats.plan.shards import check_shardable, for_rank
 from raydata_stats.sources.generator import FromGenerator
 from raydata_stats.sources.indexed import Fetch, Indices, Lookup, fetches_many
-from raydata_stats.sources.memory import FromTensors, Range, TensorSlice, sliceable
+from raydata_stats.sources.memory import FromTensors, Range, TensorSlice, as_given, sliceable
 from raydata_stats.tensors import SparseSpec, SparseTensor
 
 Function = Callable[..., Any]
@@ -58,7 +59,7 @@ DEFAULT_CYCLE_LENGTH = 8
 """Not the number of cores, as in tf.data: the order of elements must not depend on the machine."""
 
 
-class Dataset:
+class Dataset(Immutable):
     """A plan. Building one starts nothing; iterating over it does.
 
     Every stage takes `name=`, which replaces its kind in statistics. A function is given a tuple's parts as
@@ -91,7 +92,7 @@ class Dataset:
     def from_tensors(tensors: Any, name: str | None = None) -> "Dataset":
         """One element."""
         flatten(tensors)
-        return Dataset(FromTensors(element=tensors, **common(name)))
+        return Dataset(FromTensors(element=as_given(tensors), **common(name)))
 
     @staticmethod
     def from_tensor_slices(tensors: Any, name: str | None = None) -> "Dataset":

@@ -5,39 +5,34 @@ import inspect
 import math
 import threading
 import time
-from bisect import insort
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count, islice, starmap
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Array, Block, RecordBatches
+from raydata_stats.engine.blocks import Block, RecordBatches
 from raydata_stats.engine.bulk import BulkCalls
 from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, as_parts
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.global_rng import CallSeeder, DrawWatch
+from raydata_stats.engine.global_rng import CallSeeder, DrawWatch, build
 from raydata_stats.engine.history import ReplayPlan
 from raydata_stats.engine.interrupts import pass_on_interrupt
 from raydata_stats.engine.meter import Usage
+from raydata_stats.engine.ownership import SCALARS, detached, taken
 from raydata_stats.engine.recording import Recorder
 from raydata_stats.engine.sampler import Profile, working
 from raydata_stats.engine.stream import CancelToken
-from raydata_stats.engine.values import are_ints, detached, estimated_size, writable
-from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.engine.values import estimated_size
 from raydata_stats.stats.ledger import Ledger, Scope
 from raydata_stats.stats.run_length import Numbers, RunLength, as_array
 from raydata_stats.stats.telemetry import LineTime
 
-QUICK_CALL = 2e-6
-"""Calls quicker than this are timed in runs, since reading the clock would cost more than they do."""
+QUICK_CALL = 5e-6
+"""Calls quicker than this are timed in runs. Timing each would make the `tiny` workload XX times as slow."""
 LONGEST_RUN = 64
-_SHORT_RUN = 12e-6  # on a slow machine, timing one call alone takes longer than a quick call does
-_WORTH_CHECKING = 1e-4
-_SLOW_CALL = 4e-6  # a quicker one cannot have made anything large
 
 
 def unwrapped(function: Any) -> Any:
@@ -98,12 +93,13 @@ class CallSpec:
     reads_records: bool = False
     """Whether `function` takes a batch of records as the `Records` block that holds them."""
     users_code: bool = True
-    """False for a function of this package, which needs no seeding, and few samples."""
+    """False for a function of this package, which keeps no result and needs no seeding and few samples."""
     spreads: bool = True
     """Whether a tuple's parts are separate arguments."""
     in_bulk: bool = False
     """Whether `function.many(elements)` gives a block of the results of many calls, or None if it cannot."""
-
+    for_thread: Callable[[Any], Callable[..., Any]] | None = None
+    """Makes a worker thread's own copy of `function`, if threads cannot share one."""
     after_call: Callable[[Any], bool] | None = None
     """Is given each result before the next call, and returns whether to go on. Its time is no call's."""
 
@@ -136,7 +132,7 @@ class Caller:
         try:
             self._function = self._call.storage.contents.pop()
         except IndexError:
-            self._function = self._call.function()
+            self._function = build(self._call.function, self._call.storage)
         return time.perf_counter() - began
 
     def close(self) -> None:
@@ -173,66 +169,49 @@ class Caller:
             if made := self._bulk.results(task.block, task.first, deadline, room, self._token.check):
                 return made
             task = task._replace(block=task.block.slice(0, self._bulk.singly(len(task.block))))
-        results, breaks, total = list[Any](), list[int](), len(task.block)
-        outputs, clock, check = self._outputs(task), time.perf_counter, self._token.check
-        after_call = self._call.after_call
+        results, breaks = list[Any](), list[int]()
+        function, after_call = self._prepared_for(task), self._call.after_call
+        elements, total = iter(self._call.arguments(task.block)), len(task.block)
+        spread, users_code = tuple if self._call.spreads else None, self._call.users_code
         length, done = 1 if after_call else self.run_length, 0
         ends, times = list[int](), list[float]()
-        began = then = clock()
+        then = time.perf_counter()
         with Recorder(results) as recorder:
             while done < total:
                 try:
-                    if length == 1:
-                        results.append(next(outputs))
-                    else:
-                        results.extend(islice(outputs, length))  # keeps the results that came before an error
-                        if len(results) < done + length and len(results) < total:
-                            raise StopIteration  # the function's own, which `extend` took for the end
+                    for element in islice(elements, length):
+                        result = function(*element) if type(element) is spread else function(element)
+                        if type(result) not in SCALARS and users_code:
+                            holder, result = [result], None
+                            result = taken(holder)
+                        results.append(result)
                 except Exception as error:
                     breaks.append(len(results))
                     results.append(Failure(error, self._call.label))
-                now = clock()
-                each = took = now - then
-                if length > 1:
-                    each /= len(results) - done
+                now = time.perf_counter()
+                each = (now - then) / (len(results) - done)
                 done, then = len(results), now
                 ends.append(done)
                 times.append(each)
-                if each < QUICK_CALL or took < _SHORT_RUN:
-                    length = min(2 * length, LONGEST_RUN)
-                else:
-                    length = 1 if each > _SLOW_CALL else max(length // 2, 1)
-                    check()
                 if after_call is not None:
+                    self._token.check()
                     if not after_call(results[-1]):
                         break
-                    length, then = 1, clock()
-                elif each > _SLOW_CALL and (room := room - estimated_size(results[-1])) <= 0:
-                    break
-                if now > deadline:
+                    then = time.perf_counter()
+                elif each < QUICK_CALL:  # so quick a call cannot have filled much memory
+                    length = min(2 * length, LONGEST_RUN)
+                else:
+                    self._token.check()
+                    length, room = 1, room - estimated_size(results[-1])
+                if now > deadline or room <= 0:
                     break
         self.run_length = length
         ledger = Ledger(_cost(times, ends))
         recorder.write(ledger, self._call.scope)
-        self._make_writable(results, breaks, then - began > _WORTH_CHECKING * done and not after_call)
         return Chunk(as_parts(results, breaks), ledger)
 
-    def _make_writable(self, results: list[Any], breaks: list[int], each: bool) -> None:
-        """Also refuses too deep a nesting. Of quick calls' results only the first and last are looked at."""
-        with suppress(InvalidArgumentError):
-            if not each and all(writable(result) is result for result in (results[0], results[-1])):
-                return
-        for index, result in enumerate(results):
-            if type(result) is np.ndarray and result.flags.writeable:
-                continue
-            try:
-                results[index] = writable(result)
-            except InvalidArgumentError as error:
-                results[index] = Failure(error, self._call.label)
-                insort(breaks, index)
-
-    def _outputs(self, task: Task) -> Iterator[Any]:
-        """The function's results, lazily, and without a Python frame if it can. It goes on after an error."""
+    def _prepared_for(self, task: Task) -> Callable[..., Any]:
+        """The function, with what each of the task's calls needs: random numbers, or a replay's rules."""
         function: Any = self._function
         if task.replay_plan is not None:
             function = _as_before(function, task, task.replay_plan)
@@ -240,19 +219,7 @@ class Caller:
             function = _with_generators(function, task.entropy, task.first)
         if self._seeder and task.global_key:
             function = self._seeder.seeded(function, task.first)
-        elements = self._call.arguments(task.block)
-        if (
-            isinstance(task.block, Array)
-            or not self._call.spreads
-            or are_ints(elements)
-            or tuple not in (kinds := set(map(type, elements)))
-        ):
-            return map(function, elements)
-        if len(kinds) == 1:
-            return starmap(function, elements)
-        return map(
-            lambda element: function(*element) if type(element) is tuple else function(element), elements
-        )
+        return function
 
 
 def _cost(times: list[float], ends: list[int]) -> Numbers:

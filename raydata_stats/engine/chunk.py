@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from raydata_stats.engine.blocks import Block, Objects
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.ownership import Immutable
 from raydata_stats.stats.ledger import Ledger
 
 CHUNK_SECONDS = 0.05
@@ -15,7 +16,7 @@ INNER_CHUNK_ELEMENTS = 8192
 """For Python objects that stay in their process, which are quicker while they fit the processor's cache."""
 
 
-class End:
+class End(Immutable):
     """The last item of a stream."""
 
     def __len__(self) -> int:

@@ -205,7 +205,10 @@ class Context(Emitter):
 
     def caller(self, function: Callable[..., Any]) -> Callable[[Block], Results]:
         """Calls `function` in this thread, on as many of a block's elements as the chunk has time for."""
-        caller = self._state.caller(CallSpec(function, self.step.label, self.step.scope))
+        step = self.step
+        caller = self._state.caller(
+            CallSpec(function, step.label, step.scope, users_code=step.node.runs_users_code)
+        )
         return lambda block: self._state.call(caller, Task(block, sampled=self._state.meter.profile.is_on))
 
     def call_again(self, call: CallSpec, block: Block) -> Results:

@@ -1,11 +1,13 @@
 """An error as an item of a stream, which can cross between processes whatever its class."""
 
+import io
 import pickle
 import traceback
+from contextlib import suppress
 from typing import Any
 
 from raydata_stats.engine.interrupts import pass_on_interrupt
-from raydata_stats.engine.pickling import dumps
+from raydata_stats.engine.pickling import Pickler, dumps
 from raydata_stats.errors import OutOfRangeError
 
 
@@ -35,50 +37,60 @@ class Failure:
             error.add_note(note)
         return error
 
-    def __getstate__(self) -> tuple[list[bytes], str, str, str]:
-        error = self.error
-        forms = []
-        for form in (
-            error,
-            _Rebuilt(type(error), error.args, vars(error)),
-            _Rebuilt(type(error), (str(error),), {}),
-        ):
-            try:
-                pickled = dumps(form)
-                if form is not error or str(pickle.loads(pickled)) == str(error):
-                    forms.append(pickled)
-            except Exception:  # the next form asks less of the error
-                continue
-        trace = self.trace or (
-            "".join(traceback.format_exception(error)).rstrip()
-            if error.__traceback__ or error.__cause__
-            else ""
-        )
-        return forms, repr(error), self.stage, trace
+    def __getstate__(self) -> tuple[bytes, str, str, str]:
+        """The error crosses as a pickle, and its traceback as text."""
+        error, trace = self.error, self.trace
+        if not trace and (error.__traceback__ or error.__cause__):
+            trace = "".join(traceback.format_exception(error)).rstrip()
+        file = io.BytesIO()
+        with suppress(Exception):  # the receiver then makes do with its repr
+            _ErrorPickler(file, 4).dump(error)
+        return file.getvalue(), repr(error), self.stage, trace
 
-    def __setstate__(self, state: tuple[list[bytes], str, str, str]) -> None:
-        forms, text, self.stage, self.trace = state
-        self.error = RuntimeError(text)
-        for form in forms:
-            try:
-                self.error = pickle.loads(form)
-                return
-            except Exception:  # its class may not exist in this process
-                continue
+    def __setstate__(self, state: tuple[bytes, str, str, str]) -> None:
+        pickled, text, self.stage, self.trace = state
+        try:
+            self.error = pickle.loads(pickled)
+        except Exception:  # its class may not exist in this process
+            self.error = RuntimeError(text)
 
 
-class _Rebuilt:
-    """Pickles an exception without calling its constructor, which often takes other arguments than `args`."""
+class _ErrorPickler(Pickler):
+    """An exception's own pickle calls its constructor with `args`, which is often not what that takes.
 
-    def __init__(self, kind: type, args: tuple[Any, ...], attributes: dict[str, Any]) -> None:
-        self.parts = (kind, args, attributes)
+    This one calls the constructor of its built-in base instead, and then sets its attributes.
+    """
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, self.parts
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, BaseException):
+            return super().reducer_override(value)
+        kind = type(value)
+        if any("__reduce__" in vars(each) for each in kind.__mro__ if each.__module__ != "builtins"):
+            return NotImplemented  # it says how it is to be pickled
+        base: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+        _, arguments, *state = base.__reduce__(value)
+        attributes = dict(state[0] or {}) if state else {}
+        for name in (name for each in kind.__mro__ for name in vars(each).get("__slots__", ())):
+            if not name.startswith("__") and hasattr(value, name):
+                attributes[name] = getattr(value, name)
+        attributes = {name: _portable(part) for name, part in attributes.items()}
+        if not isinstance(value, BaseExceptionGroup):
+            arguments = tuple(map(_portable, arguments))
+        return _rebuilt, (kind, base, arguments, attributes)
 
 
-def _rebuild(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
-    error = kind.__new__(kind)
-    error.args = args
-    vars(error).update(attributes)
+def _portable(value: Any) -> Any:
+    """An error's argument or attribute, or its repr if it cannot cross, as an open response cannot."""
+    try:
+        pickle.loads(dumps(value))
+    except Exception:
+        return repr(value)
+    return value
+
+
+def _rebuilt(kind: type, base: Any, arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+    error = base.__new__(kind, *arguments)
+    base.__init__(error, *arguments)
+    for name, value in attributes.items():
+        object.__setattr__(error, name, value)  # its class may be frozen
     return error

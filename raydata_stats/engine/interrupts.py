@@ -4,13 +4,14 @@ Most land while that thread waits for another thread or process. They are held u
 which leaves every stage as it was. Any other unwinds the stages, and they have to be built again.
 """
 
+import functools
 import inspect
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -25,6 +26,7 @@ class LoopWait:
         self.interrupt: BaseException | None = None
         self._deadline = deadline
         self._handled = sys.exception()
+        self._handlers = _handlers()
         self._alarm_is_loops = hasattr(signal, "getitimer") and any(signal.getitimer(signal.ITIMER_REAL))
 
     @property
@@ -46,7 +48,7 @@ class LoopWait:
             return error.args[0]
         if error is self.interrupt or not isinstance(error, Exception):
             return error
-        if arguments := _handler_arguments(error):
+        if arguments := _handler_arguments(error, self._handlers):
             # A function may limit its own time with `signal.alarm`. That error belongs to its element.
             alarm = any(type(each) is int and each == getattr(signal, "SIGALRM", 0) for each in arguments)
             return error if self._alarm_is_loops or not alarm or _thread.wait is not self else None
@@ -63,14 +65,29 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _handler_arguments(error: BaseException) -> list[Any]:
-    """Those of the signal handler that raised `error`. A handler is given the frame that it interrupts."""
+def _handlers() -> list[Any]:
+    return [handler for handler in map(signal.getsignal, signal.Signals) if callable(handler)]
+
+
+def _code_of(handler: Any) -> Any:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+
+
+def _handler_arguments(error: BaseException, earlier_handlers: Sequence[Any] = ()) -> list[Any]:
+    """The arguments of the signal handler that raised `error`, if one did.
+
+    A handler is given the frame that it interrupts, but so may any function be. So it must also be installed,
+    or be among the `earlier_handlers`, since it may have removed itself.
+    """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         names, rest, _, values = inspect.getargvalues(frame)
         arguments = [values.get(name) for name in names]
         if rest and type(values.get(rest)) is tuple:
             arguments += values[rest]
-        if frame.f_back is not None and any(each is frame.f_back for each in arguments):
+        got_frame = frame.f_back is not None and any(each is frame.f_back for each in arguments)
+        if got_frame and any(_code_of(each) is frame.f_code for each in (*earlier_handlers, *_handlers())):
             return arguments
     return []
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from raydata_stats.limits import checked_name
-from raydata_stats.stats.ledger import COUNTER, HISTOGRAM, SCALAR, WARNING, Key, Ledger, Scope, Series
+from raydata_stats.stats.ledger import COUNTER, HISTOGRAM, SCALAR, Key, Ledger, Scope, Series
 from raydata_stats.stats.run_length import Numbers, concatenated, constant
 
 _WORTH_COMPARING = 256  # so many equal values travel as two numbers
@@ -57,10 +57,9 @@ def _record(kind: str, name: str, label: str, values: ArrayLike) -> None:
         recorder.record(kind, name, label, np.array(values, np.float64).ravel())
 
 
-def warn(message: str) -> None:
-    """For this package's own functions that a stage calls. It does what `Context.warn` does."""
-    if (recorder := getattr(_thread, "recorder", None)) is not None:
-        recorder.record(WARNING, "", message, np.ones(1))
+def is_in_call() -> bool:
+    """Whether a stage is calling a function on this thread."""
+    return getattr(_thread, "recorder", None) is not None
 
 
 def add_to_histogram(name: str, values: ArrayLike) -> None:

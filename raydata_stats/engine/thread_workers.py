@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -56,7 +57,9 @@ class ThreadWorkerPool:
 
     def workers(self) -> Sequence[Worker]:
         while len(self._workers) < self._stats.parallelism:
-            caller = Caller(self._call, self._token, self._draws)
+            call = self._call
+            own = replace(call, function=call.for_thread(call.function)) if call.for_thread else call
+            caller = Caller(own, self._token, self._draws)
             self._workers.append(ThreadWorker(caller, self._profile, self._start))
         return self._workers[: self._stats.parallelism]
 

@@ -29,6 +29,16 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_sparse(value: Any) -> bool:
+    """Whether it is a sparse PyTorch tensor, in any of the layouts."""
+    return is_tensor(value) and value.layout is not sys.modules["torch"].strided
+
+
+def is_plain_tuple(kind: type) -> bool:
+    """Whether its parts are all there is to an instance, as for `tuple` and for named tuples."""
+    return kind is tuple or (optree.is_namedtuple_class(kind) and not kind.__dictoffset__)
+
+
 def are_ints(values: Sequence[Any]) -> bool:
     """Whether the first is an int and the rest are ints or bools. Adding is quicker than asking each."""
     try:
@@ -74,11 +84,21 @@ def _is_leaf(part: Any) -> bool:
 
 def flatten(element: Any) -> tuple[list[Any], optree.PyTreeSpec]:
     """The structure keeps any mapping in `element` alive that is not one of Python's dicts."""
-    _rebuilt(element, lambda leaf: leaf, 0)  # refuses too deep a nesting
+    _check_nesting(element, 0)
     leaves, structure = optree.tree_flatten(element, _is_leaf, none_is_leaf=True)
     if not any([type(leaf) not in _COMMON_LEAVES and isinstance(leaf, Mapping) for leaf in leaves]):
         return leaves, structure
     return optree.tree_flatten(_with_stand_ins(element), _is_leaf, none_is_leaf=True, namespace=_NAMESPACE)
+
+
+def _check_nesting(value: Any, depth: int) -> None:
+    """A list that begins with a number or text counts as a leaf."""
+    if isinstance(value, tuple | list | dict | UserDict) and value:
+        parts = value if isinstance(value, tuple | list) else value.values()
+        if not (isinstance(value, list) and isinstance(value[0], int | float | str | bytes)):
+            depth = deeper(depth)
+            for part in parts:
+                _check_nesting(part, depth)
 
 
 def map_leaves(function: Callable[[Any], Any], element: Any, whole: type | tuple[type, ...] = ()) -> Any:
@@ -97,60 +117,12 @@ def map_leaves(function: Callable[[Any], Any], element: Any, whole: type | tuple
     return optree.tree_map(changed, element, is_leaf=is_leaf, none_is_leaf=True)
 
 
-def writable(element: Any) -> Any:
-    """The element itself, unless it holds read-only arrays: those are copied."""
-    return _rebuilt(element, _writable_leaf, 0)
-
-
-def _writable_leaf(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else leaf
-
-
-def detached(element: Any) -> Any:
-    """A copy of the containers and arrays, for an element that its source still holds or will fill again."""
-    return element if type(element) in _FIXED_SIZES else _rebuilt(element, _detached_leaf, 0, always=True)
-
-
-def _detached_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray | list | bytearray):
-        return leaf.copy()
-    return leaf.clone() if is_tensor(leaf) else leaf
-
-
-def _rebuilt(value: Any, change: Callable[[Any], Any], depth: int, always: bool = False) -> Any:
-    """With `change` applied to its leaves. A list that begins with a plain value is a leaf.
-
-    This runs for every element, and is quicker than optree. A mapping that may load its items when asked
-    is looked into only to copy it.
-    """
-    kind = type(value)
-    if kind in _COMMON_LEAVES:
-        return change(value)
-    if kind is list and value and not isinstance(value[0], int | float | str | bytes):
-        parts: Any = value
-    elif kind is dict:
-        parts = value.values()
-    elif kind is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
-        parts = value
-    elif kind is not list and isinstance(value, Mapping if always else (dict, UserDict)):
-        before = dict(value)
-        after = _rebuilt(before, change, depth, always)
-        made = value if after is before else rebuilt(value, after, True)
-        return made if type(made) is kind else value
-    else:
-        return change(value)
-    depth = _deeper(depth)
-    changed = [_rebuilt(part, change, depth, always) for part in parts]
-    if not always and all(map(operator.is_, changed, parts)):
-        return value
-    return dict(zip(value, changed, strict=True)) if kind is dict else getattr(kind, "_make", kind)(changed)
-
-
 def own_rows(array: Any) -> list[Any]:
     """Copies of its rows. Large ones each have their own memory, so that keeping one does not keep all."""
-    if array.ndim > 1 and array.nbytes >= _OWN_ROW_BYTES * len(array):
-        return list(map(np.ndarray.copy if isinstance(array, np.ndarray) else _detached_leaf, array))
-    return list(_detached_leaf(array))
+    copy = type(array).copy if isinstance(array, np.ndarray) else type(array).clone
+    if array.ndim > 1 and (is_sparse(array) or array.nbytes >= _OWN_ROW_BYTES * len(array)):
+        return list(map(copy, array))
+    return list(copy(array))
 
 
 def read_only(array: np.ndarray) -> np.ndarray:
@@ -174,7 +146,7 @@ def is_own(array: np.ndarray) -> bool:
     return array.flags.writeable and array.flags.c_contiguous and kept < most
 
 
-def _deeper(depth: int) -> int:
+def deeper(depth: int) -> int:
     if depth >= MAX_NESTING:
         raise InvalidArgumentError(f"an element is nested deeper than the limit of {MAX_NESTING} levels")
     return depth + 1
@@ -187,6 +159,9 @@ def _parts(value: Any) -> Iterable[Any] | None:
         return value.values()
     if isinstance(value, SparseTensor):
         return value.indices, value.values, value.dense_shape
+    if is_sparse(value):
+        coordinates = value.detach().to_sparse_coo()
+        return coordinates._indices(), coordinates._values()  # those without "_" need it coalesced
     if isinstance(value, np.ndarray) and value.dtype == object:
         return value.ravel()
     return None
@@ -201,7 +176,7 @@ def size(value: Any, depth: int = 0) -> int:
     if isinstance(value, str):
         return len(value) if value.isascii() else len(value.encode(errors="surrogatepass"))
     if (parts := _parts(value)) is not None:
-        depth = _deeper(depth)
+        depth = deeper(depth)
         return sum([size(part, depth) for part in parts])
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
         return int(value.nbytes)
@@ -235,3 +210,9 @@ def _opaque_size(value: Any) -> int:
 
 def _own_size(value: Any) -> int:
     return value.numel() * value.element_size() if is_tensor(value) else sys.getsizeof(value)
+
+
+def detached(value: Any) -> Any:
+    from raydata_stats.engine import ownership
+
+    return ownership.detached(value)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.engine.values import map_leaves
+from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.tensors import SparseTensor
 
 try:
@@ -72,6 +73,11 @@ def _as_tensor(value: Any) -> Any:
         return torch.sparse_coo_tensor(*parts, check_invariants=False)
     if not isinstance(value, np.ndarray | np.number | np.bool_ | int | float | complex):
         return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidArgumentError(
+            "a masked array cannot become a tensor without losing its mask; "
+            "map it to array.filled(value) and np.ma.getmaskarray(array) first"
+        )
     array = np.asarray(value)
     if array.dtype.kind not in "biufc":
         return array.tolist()

@@ -76,7 +76,7 @@ class Batch(Operator):
         collate = context.caller(self.collate)
 
         def batches(block: Block, size: int) -> Iterator[Block | Results]:
-            if self.stacks and (stacked := stack_block(block, size, context.warn)) is not None:
+            if self.stacks and (stacked := stack_block(block, size)) is not None:
                 yield stacked
                 return
             rows = block.rows()

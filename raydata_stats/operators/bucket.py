@@ -101,10 +101,10 @@ class BucketBySequenceLength(Calling):
         return index
 
     def _emit(self, context: Context, index: int, bucket: _Bucket) -> None:
-        elements, padder = list(bucket.elements.values()), Padder(context.warn)
+        elements, padder = list(bucket.elements.values()), Padder()
         try:
             if self.no_padding:
-                batch = stack(elements, context.warn)
+                batch = stack(elements)
             else:
                 open_size = self.boundaries[index] - 1 if self.pad_to_boundary else None
                 shapes = self.input_spec if self.padded_shapes is None else self.padded_shapes

@@ -71,6 +71,6 @@ def _batch(context: Context, parts: list[Part], wanted: bool) -> Part:
         return EMPTY
     block = concatenate(blocks)
     try:
-        return stack_block(block, len(block), context.warn) or Objects([stack(block.rows(), context.warn)])
+        return stack_block(block, len(block)) or Objects([stack(block.rows())])
     except Exception as error:
         return context.failure(error)

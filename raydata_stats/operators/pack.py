@@ -113,7 +113,9 @@ class Pack(Operator):
 
 
 def _token_array(key: Any, value: Any) -> np.ndarray:
-    array = element_array(np.asarray(value) if hasattr(value, "__array__") else value)
+    array = element_array(np.asanyarray(value) if hasattr(value, "__array__") else value)
+    if isinstance(array, np.ma.MaskedArray):
+        raise InvalidArgumentError(f"{key!r} cannot be packed without losing its mask; use its filled(value)")
     if not array.ndim or array.dtype.kind not in "biuf":
         raise InvalidArgumentError(
             f"pack takes a list or array of numbers, or a dict of them, but {key!r} is a "

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.recording import warn
 from raydata_stats.operators.batch import Batch
 from raydata_stats.operators.padding import Padder, padded_spec
 from raydata_stats.operators.stacking import batched_spec
@@ -28,4 +27,4 @@ class PaddedBatch(Batch):
         return batched_spec(padded, self.batch_size if self.drop_remainder else None)
 
     def collate(self, elements: list[Any]) -> Any:
-        return Padder(warn).pad(elements, self.padded_shapes, self.padding_values)
+        return Padder().pad(elements, self.padded_shapes, self.padding_values)

@@ -1,7 +1,8 @@
 """Padding values to one shape, and recording how much padding that took."""
 
+import cmath
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from raydata_stats.engine.emitter import Entries
 from raydata_stats.engine.values import is_tensor
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.operators.dtypes import common_dtype, common_tensor_dtype
-from raydata_stats.operators.stacking import Warn, columns, element_array, like, warn_of_tensor_lists
+from raydata_stats.operators.stacking import columns, element_array, like, unmasked, with_mask
 from raydata_stats.tensors import SparseTensor, TensorSpec
 
 
@@ -57,9 +58,8 @@ def padded_spec(spec: Any, shapes: Any) -> Any:
 class Padder:
     """Counts the values and the padding in the batches that it makes, leaving out their scalar parts."""
 
-    def __init__(self, warn: Warn) -> None:
+    def __init__(self) -> None:
         self.values = self.padding = 0
-        self._warn = warn
 
     def pad(self, elements: Sequence[Any], shape: Any, value: Any, open_size: int | None = None) -> Any:
         """A size that `shape` leaves open becomes the longest, or else `open_size`.
@@ -80,16 +80,23 @@ class Padder:
             return like(first, padded)
         if isinstance(first, SparseTensor):
             raise InvalidArgumentError("a SparseTensor cannot be padded; use batch, or to_dense() first")
-        warn_of_tensor_lists(first, self._warn)
         arrays = list(elements) if is_tensor(first) else [element_array(element) for element in elements]
         sizes = _padded_sizes(arrays, shape.shape if isinstance(shape, TensorSpec) else shape, open_size)
-        batch = filled(arrays, (len(arrays), *sizes), value)
-        for row, array in enumerate(arrays):
-            batch[(row, *map(slice, array.shape), ...)] = array
+        plain, masks = unmasked(arrays)
+        batch = _padded(plain, sizes, value)
+        if masks is not None:
+            batch = with_mask(batch, _padded(masks, sizes, None), arrays)
         if sizes:
             values = sum([math.prod(array.shape) for array in arrays])
             self.values, self.padding = self.values + values, self.padding + math.prod(batch.shape) - values
         return batch
+
+
+def _padded(arrays: list[Any], sizes: list[int], value: Any) -> Any:
+    batch = filled(arrays, (len(arrays), *sizes), value)
+    for row, array in enumerate(arrays):
+        batch[(row, *map(slice, array.shape), ...)] = array
+    return batch
 
 
 def _padded_sizes(arrays: list[Any], shape: Any, open_size: int | None) -> list[int]:
@@ -109,20 +116,30 @@ def _padded_sizes(arrays: list[Any], shape: Any, open_size: int | None) -> list[
 
 
 def filled(arrays: list[Any], shape: tuple[int, ...], value: Any) -> Any:
+    """An array or tensor that can hold the values of `arrays`, full of a padding value."""
     if is_tensor(arrays[0]):
-        return arrays[0].new_full(shape, value or 0, dtype=common_tensor_dtype(arrays))
+        dtype, value = common_tensor_dtype(arrays), 0 if value is None else value
+        is_exact = not (dtype.is_floating_point or dtype.is_complex)
+        _check_fit(value, lambda number: arrays[0].new_tensor(number, dtype=dtype), dtype, is_exact)
+        return arrays[0].new_full(shape, np.asarray(value).item(), dtype=dtype)
     batch = np.empty(shape, common_dtype(arrays))
     if value is None:
         sample = next((array.flat[0] for array in arrays if array.size), 0)
         value = type(sample)() if isinstance(sample, bytes | str) else 0
-    if batch.dtype.kind in "biu" and not _fits(value, batch.dtype):
-        raise InvalidArgumentError(f"the padding value {value!r} does not fit values of {batch.dtype}")
+    elif batch.dtype.kind in "biuf":
+        _check_fit(value, batch.dtype.type, batch.dtype, batch.dtype.kind != "f")
     batch.fill(value)
     return batch
 
 
-def _fits(value: Any, dtype: np.dtype) -> bool:
+def _check_fit(value: Any, cast: Callable[[Any], Any], dtype: Any, is_exact: bool) -> None:
+    """A dtype that `is_exact` must hold the value itself. Any other may round it, but not to infinity."""
     try:
-        return bool(dtype.type(value) == value)
-    except OverflowError:
-        return False
+        number = np.asarray(value).item()
+        with np.errstate(over="ignore"):
+            stored = cast(number).item()
+        fits = stored == number if is_exact else cmath.isfinite(stored) == cmath.isfinite(number)
+    except (OverflowError, RuntimeError, TypeError, ValueError):
+        fits = False
+    if not fits:
+        raise InvalidArgumentError(f"the padding value {value!r} does not fit values of {dtype}")

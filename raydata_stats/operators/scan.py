@@ -10,7 +10,6 @@ from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.engine.pickling import dumps
-from raydata_stats.engine.values import detached
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.map import Calling
 
@@ -49,7 +48,7 @@ class Scan(Calling):
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError("the function of scan must return a pair: (new_state, output)")
             state = result[0]
-            return detached(result[1])  # it may be part of the state, which the next call may change
+            return result[1]
 
         call = CallSpec(advance, context.step.label, context.step.scope, spreads=False)
         with closing(context.mapped(source, call)) as results:

@@ -1,12 +1,11 @@
 """Making one batch of several elements."""
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine import recording
 from raydata_stats.engine.blocks import (
     NUMPY,
     PYTHON,
@@ -18,6 +17,7 @@ from raydata_stats.engine.blocks import (
     Records,
 )
 from raydata_stats.engine.mappings import rebuilt
+from raydata_stats.engine.ownership import SCALARS
 from raydata_stats.engine.values import are_ints, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.dtypes import common_dtype, common_tensor_dtype, exact_array, may_be_rounded
@@ -26,42 +26,64 @@ from raydata_stats.tensors import SparseTensor, TensorSpec
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _PYTHON_DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
 _STRUCTURES = (tuple, dict, Mapping)  # a dict is a Mapping, but is recognised sooner by its own class
-_LISTS_OF_TENSORS = (
-    "Lists of tensors were batched sample by sample, so the batch's first index is the sample. A DataLoader "
-    "gives a list with a batch for each place in the lists. For that, use a tuple in place of the list, or "
-    "batch(n, collate_fn=default_collate) with default_collate from torch.utils.data."
-)
-
-Warn = Callable[[str], None]
 
 
 def columns(elements: Sequence[Any]) -> dict[Any, Sequence[Any]] | None:
-    """The elements' parts by key or index, or None if they are not tuples or mappings."""
+    """The elements' parts by key or index, or None if they are not tuples, mappings or lists of tensors."""
     first = elements[0]
-    if not isinstance(first, _STRUCTURES):
+    if isinstance(first, tuple):
+        found = _tuple_columns(elements)
+    elif isinstance(first, _STRUCTURES):
+        keys = first.keys()  # a Counter or defaultdict would not say that it lacks a key
+        is_alike = all(isinstance(each, (dict, Mapping)) and each.keys() == keys for each in elements)
+        found = {key: [element[key] for element in elements] for key in keys} if is_alike else None
+    elif isinstance(first, list) and holds_tensors(next(filter(_is_filled_list, elements), first)):
+        if not all(isinstance(each, list) and len(each) == len(first) for each in elements):
+            advice = "; to pad them, first make one tensor of each list with torch.stack"
+            raise _unlike("structures", map(_structure, elements), advice)
+        found = dict(enumerate(zip(*elements, strict=True)))
+    else:
         return None
-    kind = tuple if isinstance(first, tuple) else (dict, Mapping)
-    if all(isinstance(element, kind) and len(element) == len(first) for element in elements):
-        if kind is tuple:
-            return dict(enumerate(zip(*elements, strict=True)))
-        try:
-            return {key: [element[key] for element in elements] for key in first}
-        except KeyError:
-            pass
-    raise _unlike("structures", map(_structure, elements))
+    if found is None:
+        raise _unlike("structures", map(_structure, elements))
+    return found
+
+
+def _tuple_columns(elements: Sequence[Any]) -> dict[Any, Sequence[Any]] | None:
+    """Named tuples are matched by their fields' names, and any other by position."""
+    if not all(isinstance(each, tuple) and len(each) == len(elements[0]) for each in elements):
+        return None
+    orders = {kind._fields for kind in set(map(type, elements)) if hasattr(kind, "_fields")}
+    if len(orders) > 1:
+        if len(set(map(frozenset, orders))) > 1 or not all(hasattr(each, "_fields") for each in elements):
+            return None
+        elements = [[getattr(each, name) for name in elements[0]._fields] for each in elements]
+    return dict(enumerate(zip(*elements, strict=True)))
+
+
+def _is_filled_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value)
+
+
+def holds_tensors(value: Any) -> bool:
+    if not isinstance(value, list | tuple | dict):
+        return is_tensor(value)
+    parts = value.values() if isinstance(value, dict) else value
+    return not SCALARS.issuperset(map(type, parts)) and any(map(holds_tensors, parts))
 
 
 def like(first: Any, parts: dict[Any, Any]) -> Any:
-    """A tuple or mapping of the same kind as `first`."""
+    """A tuple, mapping or list of the same kind as `first`."""
+    if isinstance(first, list):
+        return list(parts.values())
     if not isinstance(first, tuple):
         return rebuilt(first, parts)
     return type(first)(*parts.values()) if hasattr(first, "_fields") else tuple(parts.values())
 
 
-def stack(elements: Sequence[Any], warn: Warn = recording.warn) -> Any:
-    """The default `warn` works only inside a call that a stage makes through its `Context`."""
+def stack(elements: Sequence[Any]) -> Any:
     if (parts := columns(elements)) is not None:
-        return like(elements[0], {key: stack(column, warn) for key, column in parts.items()})
+        return like(elements[0], {key: stack(column) for key, column in parts.items()})
     if are_ints(elements):
         try:
             return np.frombuffer(bytearray(struct.pack(f"{len(elements)}q", *elements)), np.int64)
@@ -79,31 +101,23 @@ def stack(elements: Sequence[Any], warn: Warn = recording.warn) -> Any:
     if is_tensor(elements[0]) and all(map(is_tensor, elements)):
         return _stack_tensors(elements)
     if all(issubclass(kind, (np.ndarray, list, *_NUMBERS)) for kind in kinds):
-        warn_of_tensor_lists(elements[0], warn)
         return _stack_arrays(elements)
     return objects(elements)
 
 
-def warn_of_tensor_lists(value: Any, warn: Warn) -> None:
-    while isinstance(value, list) and value:
-        if is_tensor(value[0]) or is_tensor(value[-1]):
-            return warn(_LISTS_OF_TENSORS)
-        value = value[0]
-
-
-def stack_block(block: Block, size: int, warn: Warn) -> Block | None:
+def stack_block(block: Block, size: int) -> Block | None:
     """What `stack` makes of each `size` elements, without making rows. None if that cannot be done."""
     if not isinstance(block, Columns | Array | Records):
         return None
     try:
-        return _stacked(block, size, warn)
+        return _stacked(block, size)
     except Exception:  # stacking the rows then finds the batch that is at fault
         return None
 
 
-def _stacked(block: Block, size: int, warn: Warn) -> Block:
+def _stacked(block: Block, size: int) -> Block:
     if isinstance(block, Columns):
-        return block.changed(lambda column: _stacked(column, size, warn))
+        return block.changed(lambda column: _stacked(column, size))
     if isinstance(block, Records):
         return RecordBatches(block, size)
     if isinstance(block, Array) and block.dtype.isnative and not _beyond_int64(block):
@@ -111,7 +125,7 @@ def _stacked(block: Block, size: int, warn: Warn) -> Block:
             block = Array(block.values.astype(_PYTHON_DTYPES[block.dtype.kind], copy=False), NUMPY)
         return block.reshaped((len(block) // size, size, *block.shape[1:]))
     rows = block.rows()
-    return Objects([stack(rows[start : start + size], warn) for start in range(0, len(rows), size)])
+    return Objects([stack(rows[start : start + size]) for start in range(0, len(rows), size)])
 
 
 def _beyond_int64(block: Array) -> bool:
@@ -133,6 +147,8 @@ def element_array(value: Any) -> np.ndarray:
         while isinstance(first, list) and first:
             first = first[0]
         try:
+            if isinstance(first, np.ndarray | np.generic) and _holds_masks(value):
+                return _stack_arrays(value)  # type: ignore[arg-type]
             if isinstance(first, str | bytes):  # NumPy would give each the room of the longest
                 return np.array(value, object)
             made = exact_array(value)
@@ -140,6 +156,29 @@ def element_array(value: Any) -> np.ndarray:
             return objects(value)  # type: ignore[arg-type]
         return made if made.dtype.kind in "biufc" else np.array(value, object)
     return objects([value]).reshape(())
+
+
+def _holds_masks(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_masks, value))
+    return isinstance(value, np.ma.MaskedArray)
+
+
+def unmasked(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray] | None]:
+    """The arrays' values, and their masks if any of them is a masked array."""
+    if not any(isinstance(array, np.ma.MaskedArray) for array in arrays):
+        return list(arrays), None
+    # `np.ma.masked` stands for a missing value of any dtype, though it is a float itself.
+    dtype = next((array.dtype for array in arrays if array is not np.ma.masked), float)
+    values = [np.zeros((), dtype) if array is np.ma.masked else np.ma.getdata(array) for array in arrays]
+    return values, list(map(np.ma.getmaskarray, arrays))
+
+
+def with_mask(batch: np.ndarray, mask: np.ndarray, parts: Sequence[np.ndarray]) -> np.ndarray:
+    """`batch` was made of `parts`. It gets their fill value, if they have its dtype."""
+    masked = (each for each in parts if isinstance(each, np.ma.MaskedArray) and each is not np.ma.masked)
+    fill_value = next((each.fill_value for each in masked if each.dtype == batch.dtype), None)
+    return np.ma.MaskedArray(batch, mask, fill_value=fill_value)
 
 
 def _stack_tensors(tensors: Sequence[Any]) -> Any:
@@ -154,13 +193,14 @@ def _stack_tensors(tensors: Sequence[Any]) -> Any:
 
 
 def _stack_arrays(elements: Sequence[Any]) -> np.ndarray:
-    arrays = [element_array(element) for element in elements]
+    arrays, masks = unmasked(parts := [element_array(element) for element in elements])
     _check_shapes(arrays)
     join: Any = np.concatenate if arrays[0].ndim else np.stack
     batch = join(arrays)
     if batch.size and may_be_rounded(batch) and (dtype := common_dtype(arrays)) != batch.dtype:
         batch = join(arrays, dtype=dtype, casting="unsafe")
-    return batch.reshape(len(arrays), *arrays[0].shape)
+    batch = batch.reshape(len(arrays), *arrays[0].shape)
+    return batch if masks is None else with_mask(batch, np.stack(masks), parts)
 
 
 def _stack_sparse(parts: Sequence[SparseTensor]) -> SparseTensor:
@@ -183,6 +223,10 @@ def _check_shapes(arrays: Sequence[Any]) -> None:
 def _structure(element: Any) -> str:
     if isinstance(element, Mapping):
         return f"a dict of {sorted(map(str, element))}"
+    if hasattr(element, "_fields"):
+        return f"a named tuple of {list(element._fields)}"
+    if isinstance(element, list):
+        return f"a list of {len(element)}"
     return f"a tuple of {len(element)}" if isinstance(element, tuple) else "a single value"
 
 

@@ -16,7 +16,7 @@ from raydata_stats.engine.context import Context
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.replay import GeneratorChangedError
-from raydata_stats.engine.values import detached, is_tensor
+from raydata_stats.engine.values import is_sparse, is_tensor
 from raydata_stats.errors import StageDiedError
 
 
@@ -29,6 +29,8 @@ def _checksum(value: Any, before: int, depth: int = 8) -> int:
         content = (os.fspath(value) if isinstance(value, os.PathLike) else value)[:4096]
     elif not depth:
         pass
+    elif is_sparse(value):
+        content = tuple(value.shape)
     elif is_tensor(value) or (isinstance(value, np.ndarray | np.generic) and value.dtype.hasobject):
         return _checksum(value.reshape(-1)[:64].tolist(), before, depth - 1)
     elif isinstance(value, np.ndarray | np.generic):
@@ -86,7 +88,7 @@ class FromGenerator(Operator):
     def run(self, context: Context, saved: Any) -> StageLoop:
         wanted, expected = saved or (0, 0)
         elements, made, checksum = self._elements(), 0, 0
-        advance = context.caller(lambda _: detached(next(elements, END)))
+        advance = context.caller(lambda _: next(elements, END))
         try:
             while True:
                 context.replaying(replaying := made < wanted)

@@ -1,18 +1,20 @@
 """`from_source`: a list of indices, and a map that looks each one up."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from raydata_stats.engine.blocks import PYTHON, Array, Block, Columns, Objects, copied
+from raydata_stats.engine.blocks import PYTHON, Array, Block, Columns, Objects
 from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.values import detached
+from raydata_stats.engine.ownership import overlap, taken
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.seekable_rng import SeekableRng
+from raydata_stats.sources.thread_copies import for_thread, is_hugging_face
 from raydata_stats.stats.traits import Trait
 
 
@@ -64,23 +66,33 @@ class Indices(Operator):
 
 
 class Fetch:
-    """Gives copies of a source's items."""
+    """Looks up a source's items, while it holds `lock` if there is one."""
 
-    def __init__(self, source: Any) -> None:
-        self._source = source
+    def __init__(self, source: Any, lock: AbstractContextManager[Any] | None = None) -> None:
+        self._source, self._lock = source, lock
+
+    def for_thread(self) -> "Fetch":
+        return Fetch(*for_thread(self._source))
 
     def __call__(self, index: int) -> Any:
-        return detached(self._source[index])
+        if self._lock is None:
+            return self._source[index]
+        with self._lock:
+            return taken([self._source[index]])  # before another thread can change it
 
     def many(self, indices: list[int]) -> Block | None:
         source = self._source
-        if _is_hugging_face(source.__getitems__) and source.format["type"] is None:
+        if is_hugging_face(source.__getitems__) and source.format["type"] is None:
             # It reads by column, into new Python objects, which its `__getitems__` only turns into rows.
             batch = source[indices]
             return Columns(dict, tuple(batch), list(map(Objects, batch.values()))) if batch else None
-        items = source.__getitems__(indices)
-        is_list_of_items = isinstance(items, list) and len(items) == len(indices)  # some return a whole batch
-        return copied(items) if is_list_of_items else None
+        with self._lock or nullcontext():
+            items = [source.__getitems__(indices)]
+            if not isinstance(items[0], list) or len(items[0]) != len(indices):  # some return a whole batch
+                return None
+            if len(set(indices)) > 1 and overlap(items[0][0], items[0][-1]):
+                return None  # it may have refilled one buffer for each item, which single calls are safe from
+            return Objects(taken(items))
 
 
 def fetches_many(source: Any) -> bool:
@@ -90,14 +102,10 @@ def fetches_many(source: Any) -> bool:
             if kind.__module__.startswith("torch.") and kind.__name__ == "Subset":
                 return fetches_many(source.dataset)
             # A Hugging Face transform sees all the rows of a call, and may pad each to the longest.
-            if _is_hugging_face(kind) and source.format["type"] == "custom":
+            if is_hugging_face(kind) and source.format["type"] == "custom":
                 return False
             return bool(vars(kind).get("__getitems__"))
     return False
-
-
-def _is_hugging_face(definition: Any) -> bool:
-    return str(getattr(definition, "__module__", "")).startswith("datasets.arrow_dataset")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -118,4 +126,8 @@ class Lookup(Map):
         return f"Source({self.source_type})"
 
     def call(self, step: Step) -> CallSpec:
-        return replace(super().call(step), in_bulk=self.in_bulk)
+        """An inner dataset may be read on one thread of several."""
+        call, fetch = replace(super().call(step), in_bulk=self.in_bulk), cast(Fetch, self.function)
+        if step.parent and not self.workers.kind:
+            return replace(call, function=fetch.for_thread())
+        return replace(call, for_thread=Fetch.for_thread)

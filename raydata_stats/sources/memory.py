@@ -1,6 +1,5 @@
 """Sources of values that are already in memory."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,9 @@ import numpy as np
 from raydata_stats.engine.blocks import Objects, borrowed, integers, zipped
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.values import detached, flatten, is_tensor, map_leaves
+from raydata_stats.engine.ownership import detached
+from raydata_stats.engine.recording import is_in_call
+from raydata_stats.engine.values import flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.paths import checksum_of_names
 from raydata_stats.operators.stacking import element_array, objects
@@ -31,11 +32,16 @@ def _leaf_spec(leaf: Any) -> TensorSpec:
     )
 
 
-def _fresh(leaf: Any) -> Any:
-    """A copy, so that a function that changes its argument cannot change a later epoch."""
-    if is_tensor(leaf) or (isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject):
-        return detached(np.asarray(leaf) if isinstance(leaf, np.memmap) else leaf)
-    return copy.deepcopy(leaf)
+def as_given(tensors: Any) -> Any:
+    """What a source keeps. It borrows the script's arrays, but not those that a pipeline's function gives it.
+
+    That function may fill them again for its next dataset, while this dataset's rows are still on their way.
+    """
+
+    def kept(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, np.memmap) and not leaf.flags.writeable else detached(leaf)
+
+    return map_leaves(kept, tensors) if is_in_call() else tensors
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -81,7 +87,7 @@ class FromTensors(Operator):
         return map_leaves(_leaf_spec, self.element)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        context.emit(Objects([map_leaves(_fresh, self.element)]))
+        context.emit(Objects([detached(self.element)]))
         yield from ()
 
 
@@ -91,7 +97,7 @@ def sliceable(tensors: Any) -> Any:
     def with_rows(leaf: Any) -> Any:
         if isinstance(leaf, SparseTensor):
             return objects(slices(leaf).rows())
-        if not is_tensor(leaf):
+        if not is_tensor(leaf) and not isinstance(leaf, np.ma.MaskedArray):
             leaf = element_array(
                 list(leaf)
                 if isinstance(leaf, range)
@@ -103,7 +109,7 @@ def sliceable(tensors: Any) -> Any:
             raise InvalidArgumentError("from_tensor_slices needs values with a first dimension, not scalars")
         return leaf
 
-    tensors = map_leaves(with_rows, tensors)
+    tensors = map_leaves(with_rows, as_given(tensors))
     lengths = [len(leaf) for leaf in flatten(tensors)[0]]
     if len(set(lengths)) != 1:
         raise InvalidArgumentError(f"values must agree in their first dimension, but have {lengths}")
@@ -140,7 +146,7 @@ class TensorSlice(Operator):
         while done < self.length:
             stop = min(done + context.room, self.length)
             parts = [leaf[done:stop] for leaf in leaves]
-            context.emit(zipped(structure, [borrowed(part) or slices(_fresh(part)) for part in parts]))
+            context.emit(zipped(structure, [borrowed(part) or slices(detached(part)) for part in parts]))
             done = stop
             if done < self.length:
                 yield

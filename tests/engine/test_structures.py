@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import types
-import warnings
 from collections.abc import MutableMapping
 
 import numpy as np
@@ -178,19 +177,60 @@ def views(_):
         lambda numbers: rs.Dataset.zip(numbers.map(lambda x: views(x)[0]), numbers).batch(4),
     ],
 )
-def test_lists_of_tensors_get_one_warning(batched):
-    dataset = placed(batched(rs.Dataset.range(12)))
-    with pytest.warns(UserWarning, match="collate_fn=default_collate") as caught:
-        assert [images.shape for _ in range(2) for images, _ in dataset] == [(4, 2, 3)] * 6
-    assert len(caught) == 1
+def test_a_list_of_tensors_gives_a_batch_for_each_place(batched):
+    found = [images for images, _ in placed(batched(rs.Dataset.range(12)))]
+    assert len(found) == 3
+    for images in found:
+        assert type(images) is list
+        assert [view.tolist() for view in images] == [[[0] * 3] * 4, [[1] * 3] * 4]
 
 
-def test_what_that_warning_advises_gives_a_batch_for_each_view():
-    samples = rs.Dataset.range(4).map(views)
-    with warnings.catch_warnings(action="error"):
-        collated = only(samples.batch(4, collate_fn=torch.utils.data.default_collate))
-        as_tuples = only(samples.map(lambda images, label: (tuple(images), [label])).batch(4))
-    assert [view.shape for view in (*collated[0], *as_tuples[0])] == [(4, 3)] * 4
+def test_lists_that_hold_tensors_are_batched_as_by_a_dataloader():
+    samples = [[n, [torch.full((2,), n), {"crop": torch.tensor(-n)}]] for n in range(3)]
+    (batch,) = placed(of(*samples).batch(3)).to_torch()
+    expected = torch.utils.data.default_collate(samples)
+    assert torch.equal(torch.as_tensor(batch[0]), expected[0])
+    torch.testing.assert_close(batch[1], expected[1])
+    with pytest.raises(rs.errors.InvalidArgumentError, match=r"a list of 0 and a list of 1.*torch\.stack"):
+        only(of([], [torch.ones(2)]).padded_batch(2))
+
+
+Pair, Swapped = collections.namedtuple("Pair", "x y"), collections.namedtuple("Swapped", "y x")
+
+
+@pytest.mark.parametrize("method", ["batch", "padded_batch"])
+def test_parts_are_matched_by_name_or_refused(method):
+    def batch(*elements):
+        return only(getattr(of(*elements), method)(2))
+
+    assert plain(batch(Pair(x=1, y=2), Swapped(x=3, y=4))._asdict()) == {"x": [1, 3], "y": [2, 4]}
+    assert plain(batch(collections.Counter("abb"), collections.Counter("baaa"))) == {"a": [1, 3], "b": [2, 1]}
+    for unlike in (
+        (collections.Counter("a"), collections.Counter("b")),
+        (collections.defaultdict(int, a=1), collections.defaultdict(int, b=1)),
+        (Pair(1, 2), collections.namedtuple("Other", "x z")(1, 2)),
+    ):
+        with pytest.raises(rs.errors.InvalidArgumentError, match="different structures"):
+            batch(*unlike)
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 2), (6, 5000)])
+def test_masks_are_kept(placement, shape):
+    values = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    array = np.ma.masked_array(values, values % 5 == 0)
+    rows = rs.Dataset.from_tensor_slices(array)
+    listed = rs.Dataset.from_tensor_slices(list(array))
+    for dataset in rows.batch(6), rows.padded_batch(6), rows.batch(4).unbatch().batch(6), listed.batch(6):
+        (batch,) = placed(dataset, placement)
+        assert batch.dtype == np.int32 and batch.tolist() == array.tolist()
+
+
+def test_a_mask_is_padded_or_else_refused():
+    ragged = of(np.ma.masked_array([1], [True]), np.array([2, 3]))
+    assert only(ragged.padded_batch(2, padding_values=-1)).tolist() == [[None, -1], [2, 3]]
+    for dataset in placed(ragged).to_torch(), placed(ragged.pack(2)):
+        with pytest.raises(rs.errors.InvalidArgumentError, match="losing its mask"):
+            list(dataset)
 
 
 BIG = 2**63 + 1
@@ -236,7 +276,7 @@ def test_integers_are_never_rounded(numbers, dtype):
 
 def test_a_column_of_large_unsigned_ints_does_not_wrap():
     column = Array(np.array([1, 2, 3, BIG], np.uint64), PYTHON)
-    assert plain(stack_block(column, 2, pytest.fail).rows()) == [[1, 2], [3, BIG]]
+    assert plain(stack_block(column, 2).rows()) == [[1, 2], [3, BIG]]
 
 
 @pytest.mark.parametrize("method", ["batch", "padded_batch"])
@@ -253,6 +293,18 @@ def test_integer_tensors_are_not_rounded_either(method):
 def test_a_padding_value_that_does_not_fit_is_refused():
     with pytest.raises(rs.errors.InvalidArgumentError, match="-1 does not fit values of uint64"):
         only(of([BIG]).padded_batch(1, padding_values=-1))
+
+
+@pytest.mark.parametrize("make", [np.ones, torch.ones], ids=["array", "tensor"])
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [("uint8", -100), ("uint8", 256), ("int64", 0.5), ("int32", np.nan), ("bool", 2), ("float16", -1e9)],
+)
+def test_tensors_and_arrays_refuse_the_same_padding_values(make, dtype, value):
+    rows = of(*[make(n, dtype=getattr(np if make is np.ones else torch, dtype)) for n in (1, 2)])
+    with pytest.raises(rs.errors.InvalidArgumentError, match="does not fit"):
+        only(rows.padded_batch(2, padding_values=value))
+    assert only(rows.padded_batch(2, padding_values=1)).tolist() == [[1, 1], [1, 1]]
 
 
 TEN = rs.Dataset.range(10)

@@ -4,7 +4,7 @@ from raydata_stats.engine.blocks.array import NUMPY, PYTHON, Array, borrowed, in
 from raydata_stats.engine.blocks.block import EMPTY, Block, Objects
 from raydata_stats.engine.blocks.columns import Columns, zipped
 from raydata_stats.engine.blocks.combining import concatenate
-from raydata_stats.engine.blocks.packing import copied, packed
+from raydata_stats.engine.blocks.packing import packed
 from raydata_stats.engine.blocks.records import RecordBatches, Records
 from raydata_stats.engine.blocks.sealed import Sealed
 from raydata_stats.engine.blocks.slots import Slots
@@ -23,7 +23,6 @@ __all__ = [
     "Slots",
     "borrowed",
     "concatenate",
-    "copied",
     "integers",
     "packed",
     "zipped",

@@ -11,7 +11,7 @@ import optree
 from raydata_stats.engine.blocks.array import NUMPY, Array
 from raydata_stats.engine.blocks.block import Block, Objects
 from raydata_stats.engine.pickling import Deferred, dumps
-from raydata_stats.engine.values import own_rows
+from raydata_stats.engine.values import is_plain_tuple, own_rows
 from raydata_stats.stats.run_length import Numbers, added
 
 _SMALL_COLUMN_BYTES = 256 << 10
@@ -172,11 +172,6 @@ def _reduced(
     return (
         (Stacked, (kind, keys, others, stacks)) if stacks else (Columns, (kind, keys, list(others.values())))
     )
-
-
-def is_plain_tuple(kind: type) -> bool:
-    """Whether its parts are all there is to an instance, as for `tuple` and for named tuples."""
-    return kind is tuple or (optree.is_namedtuple_class(kind) and not kind.__dictoffset__)
 
 
 def zipped(structure: optree.PyTreeSpec, leaves: Sequence[Block]) -> Block:

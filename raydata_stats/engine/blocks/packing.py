@@ -1,21 +1,20 @@
 """Turning Python objects into blocks that cross between processes cheaply, and come out type for type."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from raydata_stats.engine.blocks.array import NUMPY, PYTHON, Array, tensor_values
-from raydata_stats.engine.blocks.block import Block, Objects
-from raydata_stats.engine.blocks.columns import Columns, is_plain_tuple
+from raydata_stats.engine.blocks.block import Block
+from raydata_stats.engine.blocks.columns import Columns
 from raydata_stats.engine.blocks.records import Records
 from raydata_stats.engine.blocks.sealed import Sealed
-from raydata_stats.engine.values import detached, is_tensor
+from raydata_stats.engine.values import is_plain_tuple, is_tensor
 from raydata_stats.limits import MAX_NESTING
 
 _CODES = {bool: "?", int: "q", float: "d"}
-_IMMUTABLE = frozenset({*_CODES, str, bytes, type(None)})
 _MOST_COLUMNS = 512  # a dict with more keys is a table to look things up in, not a row
 
 
@@ -27,15 +26,6 @@ def packed(block: Block) -> Block:
     if not block.boxed:
         return block
     return block.changed(packed) if isinstance(block, Columns) else _packed(block.rows(), 0)
-
-
-def copied(elements: Sequence[Any]) -> Block:
-    """Each element `detached`. Rows that are alike are copied by column, which is quicker."""
-
-    def each(values: Sequence[Any]) -> Block:
-        return Objects(list(values if _IMMUTABLE.issuperset(map(type, values)) else map(detached, values)))
-
-    return (set(map(type, elements)) in ({dict}, {tuple}) and _columns(elements, each)) or each(elements)
 
 
 def _packed(elements: Sequence[Any], depth: int) -> Block:
@@ -60,7 +50,7 @@ def _column(elements: Sequence[Any], depth: int) -> Block | None:
     if kind is np.ndarray:
         return _stacked(elements, NUMPY) if first.ndim else None
     if kind is dict or is_plain_tuple(kind):
-        return _columns(elements, lambda column: _packed(column, depth + 1))
+        return _columns(elements, depth + 1)
     if isinstance(first, np.generic) and first.dtype.kind in "biufc" and kind is first.dtype.type:
         return Array(np.array(elements, first.dtype), NUMPY)
     if is_tensor(first):
@@ -77,7 +67,7 @@ def _stacked(arrays: Sequence[np.ndarray], row_type: str) -> Array | None:
     return Array(arrays[0][np.newaxis] if len(arrays) == 1 else np.array(arrays, dtype), row_type)
 
 
-def _columns(elements: Sequence[Any], as_block: Callable[[Sequence[Any]], Block]) -> Columns | None:
+def _columns(elements: Sequence[Any], depth: int) -> Columns | None:
     kind, keys = type(elements[0]), tuple[Any, ...]()
     if not 0 < len(elements[0]) <= _MOST_COLUMNS:
         return None
@@ -88,4 +78,4 @@ def _columns(elements: Sequence[Any], as_block: Callable[[Sequence[Any]], Block]
         elements = list(map(dict.values, elements))
     elif len(set(map(len, elements))) > 1:
         return None
-    return Columns(kind, keys, list(map(as_block, zip(*elements, strict=True))))
+    return Columns(kind, keys, [_packed(column, depth) for column in zip(*elements, strict=True)])

@@ -88,11 +88,8 @@ class _ElementPickler(Pickler):
                 value.dtype.str if value.dtype.isbuiltin == 1 else value.dtype,
                 value.shape,
             )
-        if is_tensor(value) and type(value).__name__ == "Tensor":
-            # A tensor's own pickle is slow, and holds the whole storage of which it is a view.
-            if (plain := tensor_values(value)) is not None:
-                return as_tensor, plain
-            return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(5)
+        if is_tensor(value) and (plain := tensor_values(value)) is not None:
+            return as_tensor, plain
         if type(value) in REDUCERS:
             return REDUCERS[type(value)](value)
         reduced = super().reducer_override(value)
