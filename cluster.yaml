@@ -38,6 +38,7 @@ file_mounts:
   ~/raydata_stats/pyproject.toml: ./pyproject.toml
   ~/raydata_stats/README.md: ./README.md
   ~/raydata_stats/LICENSE: ./LICENSE
+  ~/raydata_stats/setup.py: ./setup.py
   ~/raydata_stats/actors: ./actors
   ~/raydata_stats/raydata_stats: ./raydata_stats
 rsync_exclude: ["**/__pycache__"]

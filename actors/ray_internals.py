@@ -8,14 +8,11 @@ import logging
 import os
 import signal
 import threading
-import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import ray
 
-_NODE_WAIT_SECONDS = 5.0
 _CLUSTERS_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _HIDE_GPUS_VARIABLE = "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"
 _QUIET_WHEN_IDLE = {
@@ -92,7 +89,7 @@ def create_token() -> None:
 
 
 def quiet_init(address: str, *, loopback: bool, upload: bool, **options: Any) -> None:
-    """`ray.init` without its chatter, leaving the environment and SIGTERM as they were.
+    """`ray.init` without its chatter, leaving the environment, SIGTERM and Ray's logger as they were.
 
     `upload` lets Ray send the working directory to the cluster, which it does under `uv run`.
     """
@@ -111,35 +108,20 @@ def quiet_init(address: str, *, loopback: bool, upload: bool, **options: Any) ->
         handler = signal.getsignal(signal.SIGTERM)
         if handler is not None and threading.current_thread() is threading.main_thread():
             undo.callback(signal.signal, signal.SIGTERM, handler)
-        if address == "local":
+        logger = logging.getLogger("ray")
+        undo.callback(logger.setLevel, logger.level)
+        if address == "local":  # a cluster that is joined is the user's, and keeps all of its messages
             os.environ.update({name: os.getenv(name, value) for name, value in _QUIET_WHEN_IDLE.items()})
+            # The API server asks the clouds' metadata addresses where it runs, even without a dashboard.
+            replace(node.Node, "start_api_server", lambda *_, **__: None)
+            # This thread prints a paragraph for each dead actor, which we recover from or report ourselves.
+            replace(worker, "listen_error_messages", lambda *_: None)
         if loopback:
             _set_variable(_CLUSTERS_VARIABLE, "0")
             replace(ray_constants, "ENABLE_RAY_CLUSTER", False)
         if not upload:
             replace(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
-        # The API server asks the clouds' metadata addresses where it runs, even without a dashboard.
-        replace(node.Node, "start_api_server", lambda *_, **__: None)
-        # The autoscaler's monitor costs half a second of CPU to start, and has nothing to scale here.
-        replace(node.Node, "start_monitor", lambda *_, **__: None)
-        # This thread prints a paragraph for each dead actor, which we recover from or report ourselves.
-        replace(worker, "listen_error_messages", lambda *_: None)
-        if start := getattr(node.Node, "start_ray_processes", None):
-            replace(node.Node, "start_ray_processes", _until_listed(start))
         ray.init(address, logging_level=logging.ERROR, **options)
-
-
-def _until_listed(start: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Makes starting a node also wait until it is up. Ray's native `get_node` looks only once a second."""
-
-    def start_and_wait(node: Any) -> None:
-        start(node)
-        deadline = time.monotonic() + _NODE_WAIT_SECONDS
-        with suppress(AttributeError, ray.exceptions.RayError):  # Ray's own wait follows in any case
-            while time.monotonic() < deadline and not node.get_gcs_client().get_all_node_info(timeout=1):
-                time.sleep(0.02)
-
-    return start_and_wait
 
 
 def _set_variable(name: str, value: str | None) -> None:

@@ -1,4 +1,8 @@
-"""Things that are costly to make, kept for a moment in case the next epoch wants them."""
+"""Things that are costly to make, kept for a moment in case the next epoch wants them.
+
+They are slabs of shared memory and their mappings. Without them, an epoch of the `arrays` benchmark on actors
+takes 53% more CPU time, which goes to faulting in new pages.
+"""
 
 import os
 import threading

@@ -1,6 +1,5 @@
 """Joining a running Ray, or starting a quiet one on loopback."""
 
-import logging
 import os
 import site
 import socket
@@ -17,6 +16,7 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 
+from raydata_stats import errors
 from raydata_stats.actors import exit_hooks, ranks, ray_internals
 from raydata_stats.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 
@@ -116,7 +116,7 @@ def workers_are_like_this_process() -> bool:
         return False
     if ray.get_runtime_context().runtime_env:
         return False
-    home = Path(__file__).absolute().parents[2]
+    home = Path(errors.__file__).absolute().parents[1]
     inherited = [*site.getsitepackages(), *os.environ.get("PYTHONPATH", "").split(os.pathsep), os.getcwd()]
     return home in _folders(inherited) or home not in _folders(sys.path)  # the second: an editable install
 
@@ -180,7 +180,7 @@ def _answers(address: str) -> bool:
 
 def _join(address: str, upload: bool, **options: Any) -> None:
     if address.startswith("ray://"):
-        ray.init(address, logging_level=logging.ERROR, **options)
+        ray.init(address, **options)
         return
     if not _answers(address):  # Ray itself would keep trying for minutes
         raise NotFoundError(f"No Ray answers at {address}")

@@ -150,5 +150,8 @@ def _before_fork() -> None:
         _importlib.import_module(f"{__name__}.actors.start")
 
 
+if _os.path.isfile(_os.path.join(__path__[0], "actors")):  # a checkout without symbolic links, as on Windows
+    __path__.append(_os.path.dirname(__path__[0]))
+
 if hasattr(_os, "register_at_fork"):
     _os.register_at_fork(before=_before_fork)

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Usage: scripts/check_install.sh wheel|sdist|git [PIP_ARGUMENT...]
+# Usage: scripts/check_install.sh wheel|sdist|git|no-links [PIP_ARGUMENT...]
 #
 # Installs the package into a clean environment outside the checkout. Then runs a measured pipeline and the
-# command line there, from a folder that holds a user's own actors.py. "git" installs the last commit.
+# command line there, from a folder that holds a user's own actors.py. "git" installs the last commit,
+# and "no-links" a clone of it without symbolic links, as Git makes on Windows.
 #
 # PYTHON is the interpreter to install for. OFFLINE is a command to put before whatever starts Ray.
 set -euo pipefail
-kind=${1:?give wheel, sdist or git}
+kind=${1:?give wheel, sdist, git or no-links}
 shift
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -14,9 +15,12 @@ trap 'rm -rf "$scratch"' EXIT
 
 if [ "$kind" = git ]; then
   package=git+file://$checkout
+elif [ "$kind" = no-links ]; then
+  package=$scratch/clone
+  git clone --quiet -c core.symlinks=false "$checkout" "$package"
 else
   mkdir "$scratch/source"
-  cp -a "$checkout"/{pyproject.toml,README.md,LICENSE,actors,raydata_stats} "$scratch/source"
+  cp -a "$checkout"/{pyproject.toml,setup.py,README.md,LICENSE,actors,raydata_stats} "$scratch/source"
   "$checkout/.venv/bin/python" -m build --outdir "$scratch/dist" "$scratch/source" >"$scratch/log" 2>&1 ||
     { cat "$scratch/log"; exit 1; }
   package=$(echo "$scratch"/dist/*."$([ "$kind" = wheel ] && echo whl || echo tar.gz)")
