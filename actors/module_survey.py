@@ -202,7 +202,7 @@ class Survey:
                 inside = cell.cell_contents
             except ValueError:  # it is empty
                 continue
-            if isinstance(inside, FunctionType) and inside is vars(function).get("__wrapped__"):
+            if isinstance(inside, FunctionType) and id(inside) == id(vars(function).get("__wrapped__")):
                 self._visit_function((*path, index), inside)
             else:
                 self._take((*path, index), inside)
@@ -243,7 +243,7 @@ def _modules_in(name: str) -> list[str]:
 @functools.lru_cache(maxsize=4096)
 def _module_names(name: str, _size: int) -> list[str]:
     values = list(attributes(sys.modules[name]).values())
-    names = [attributes(value).get("__name__") for value in values if issubclass(type(value), ModuleType)]
+    names = [attributes(value).get("__name__", "") for value in values if issubclass(type(value), ModuleType)]
     return [each for each in names if _kind_of(each) == "installed"]
 
 

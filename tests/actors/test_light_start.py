@@ -1,9 +1,11 @@
 """What processes import and unpickle, and what the first element does not wait for."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from helpers import note, notes, placed
@@ -29,6 +31,15 @@ def test_the_package_imports_a_name_when_it_is_first_used():
         assert Dataset is rs.api.dataset.Dataset and set(rs.__all__) <= globals().keys()
     """
     output_of(code)
+
+
+def test_a_checkout_without_symbolic_links_can_be_imported(tmp_path):
+    package, ignore = Path(rs.__file__).parent, shutil.ignore_patterns("actors", "__pycache__")
+    shutil.copytree(package, tmp_path / "raydata_stats", ignore=ignore)
+    shutil.copytree(package.with_name("actors"), tmp_path / "actors", ignore=ignore)
+    (tmp_path / "raydata_stats" / "actors").write_text("../actors")
+    code = "import raydata_stats.actors as actors; print(actors.__file__)"
+    assert output_of(code, cwd=tmp_path) == [str(tmp_path / "actors" / "__init__.py")]
 
 
 SCRIPT = """

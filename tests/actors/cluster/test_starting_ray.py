@@ -94,6 +94,18 @@ def test_without_a_cluster_nothing_is_joined_or_started_unasked(ray_running, fre
     assert absent == f"NotFoundError No Ray answers at {address}"
 
 
+def test_a_cluster_that_is_joined_keeps_its_messages(same_ray):
+    code = """
+        import logging, threading
+        import ray
+        logging.getLogger("ray").setLevel(logging.WARNING)
+        StatsAggregator().snapshot()
+        listens = any(thread.name == "ray_listen_error_messages" for thread in threading.enumerate())
+        print(logging.getLogger("ray").level == logging.WARNING, listens)
+    """
+    assert output_of(start_script(code, env=same_ray)).splitlines()[-1] == "True True"
+
+
 def test_under_uv_run_nothing_is_uploaded_and_a_missing_cluster_is_warned_of(fresh_machine, tmp_path):
     with open(tmp_path / "data.bin", "wb") as data:
         data.truncate(600 << 20)
