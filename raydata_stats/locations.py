@@ -32,9 +32,9 @@ def is_http(url: str) -> bool:
 
 
 def split_url(url: str) -> tuple[str, str, str]:
-    """The part that ends with the file's name, between what precedes it and what follows it.
+    """Three parts of a URL, of which the middle one ends with the file's name.
 
-    Those are a query, and the other links of a chain such as `simplecache::zip://a.csv::s3://bucket/b.zip`.
+    The outer parts are a query, and the other links of a chain such as `simplecache::zip://a.csv::s3://bucket/b.zip`.
     """
     if not is_url(url):
         return "", url, ""

@@ -222,8 +222,6 @@ class Step:
     taken_names: Collection[str] = ()
     """Those of its plan, which an inner dataset's steps must avoid."""
     feeds_loop: bool = False
-    becomes_rows: bool = False
-    """Whether its elements go to a `map` or to the loop as Python objects, without leaving their process."""
     shards: tuple[int, ...] = ()
     """The count and the index of each shard that its elements come from. They tell ranks apart."""
     rank: Shard | None = (1, 0)

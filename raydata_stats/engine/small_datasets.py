@@ -1,7 +1,8 @@
 """Inner datasets that are so small that running a stage for each would cost far more than reading them.
 
-Each is read whole, right after the call that made it. Their entries and telemetry are those that their stages
-would have recorded, but are made once for all datasets of a run of calls.
+Each is read whole, right after the call that made it. The entries and telemetry are what the datasets' stages
+would have recorded, but are made once for all datasets of a run of calls. With a stage for each, interleaving
+files of ten lines takes 5 times the CPU time.
 """
 
 from collections.abc import Mapping, Sequence
@@ -51,7 +52,7 @@ class SmallInput(Input):
         return self._block if count == self._length else self._block.slice(start, start + count)
 
     def position(self, ahead: int = 0) -> Position:
-        """A stage gets there by starting afresh, and dropping what was used."""
+        """A stage reaches this position by starting afresh, and dropping what was used."""
         used = self.count + ahead
         return Position(used, None, 0, True) if used > self._length else Position(used, None, used, False)
 
@@ -86,7 +87,7 @@ def use_each(sources: Sequence[Input], counts: Sequence[int]) -> list[Ledger]:
 
 
 class SmallDatasets:
-    """Reads them for one pass of the stage whose function makes them."""
+    """Reads small inner datasets for one pass of the stage whose function makes them."""
 
     def __init__(self, state: StageState) -> None:
         self._state = state
@@ -96,7 +97,7 @@ class SmallDatasets:
         self._bytes = 0
 
     def read(self, dataset: Any) -> bool:
-        """Keeps its elements, if it is small and like those kept. Returns whether to try another."""
+        """Keeps the elements of a dataset that is small and like the kept ones. Returns whether to go on."""
         node, state = getattr(dataset, "_node", None), self._state
         if not isinstance(node, Node) or node.sharding or not node.may_be_small:
             return False

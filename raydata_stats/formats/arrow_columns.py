@@ -20,7 +20,7 @@ _RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 
 
 def column_block(column: Any) -> Block:
-    """A block whose rows are `column.to_pylist()`. If it can, it shares the Arrow array's memory."""
+    """A block whose rows are `column.to_pylist()`. It shares the Arrow array's memory if possible."""
     name = None if column.null_count else str(column.type)
     if name in _NUMBERS:
         return Array(_numbers(column, name), PYTHON)

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine import recycling
 from raydata_stats.formats.compression import compression_of, decompressed
 from raydata_stats.formats.file import File
 
 READ_BYTES = 1 << 19
-PLAIN_READ_BYTES = 7 << 20  # from a local file: most batches lie in one buffer, and it still fits a chunk
+PLAIN_READ_BYTES = 7 << 20  # from a local file: most batches lie in one buffer, and the buffer fits a chunk
 
 Append = Callable[[np.ndarray, int], np.ndarray]
 """`append(rest, missing)` returns a new, writable buffer: `rest`, followed by at least `missing` more bytes
@@ -32,24 +31,21 @@ def read_bytes(file: File, compression_type: str | None, offset: int = 0) -> Gen
         yield from skip_bytes(buffers, offset)
 
 
-def stream_appender(stream: Any, is_first: bool) -> Append:
-    """For a plain, local file, from where `stream` stands."""
-    return partial(_append_from_stream, stream, iter([READ_BYTES] if is_first else []))
+def stream_appender(stream: Any) -> Append:
+    """For a plain, local file, from where `stream` stands. Reads straight into large buffers.
+
+    With buffers of `READ_BYTES`, an epoch of Examples parsed in batches takes 1.3 times the CPU time.
+    """
+    return partial(_append_from_stream, stream)
 
 
 def buffer_appender(buffers: Iterator[bytes]) -> Append:
     return partial(_append_buffers, buffers)
 
 
-def _append_from_stream(
-    stream: Any, first_sizes: Iterator[int], rest: np.ndarray, missing: int
-) -> np.ndarray:
-    """Reads straight into the buffer, which saves copying the content once.
-
-    The first read of the first file is small, so that the first records come soon.
-    """
+def _append_from_stream(stream: Any, rest: np.ndarray, missing: int) -> np.ndarray:
     left = max(os.fstat(stream.fileno()).st_size - stream.tell(), READ_BYTES)  # a size may be out of date
-    data = recycling.empty(len(rest) + min(max(missing, next(first_sizes, PLAIN_READ_BYTES)), left))
+    data = np.empty(len(rest) + min(max(missing, PLAIN_READ_BYTES), left), np.uint8)
     data[: len(rest)] = rest
     size = len(rest) + stream.readinto(data[len(rest) :])
     return data[:size] if 2 * size > len(data) else data[:size].copy()

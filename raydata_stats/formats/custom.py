@@ -24,7 +24,7 @@ _MOST_RECORDS = 1024
 
 
 class _CountedReader(io.BufferedReader):
-    """Knows how far into the file its user has read, even once closed."""
+    """Knows how far into the file the user's function has read, even once closed."""
 
     def __init__(self, raw: io.RawIOBase, name: str) -> None:
         super().__init__(raw)
@@ -39,7 +39,7 @@ class _CountedReader(io.BufferedReader):
 
 @dataclass(frozen=True)
 class CustomFormat:
-    """The cursor counts the records and errors so far. To get there, the function reads the file again."""
+    """The cursor counts the records and errors so far. To resume, the function reads the file again."""
 
     kind: ClassVar[str] = "File"
 

@@ -14,31 +14,27 @@ from raydata_stats.locations import escaped, is_url, shown, split_url
 
 @dataclass(repr=False, slots=True)
 class File:
-    """As text it is its path without any password or query. Glob characters in `path` mean nothing."""
+    """`str()` gives the path without any password or query. Glob characters in `path` mean nothing."""
 
     path: str
     storage_options: Mapping[str, Any] | None = None
     partition: Mapping[str, Any] | None = None
-    """The columns that the names of its folders give."""
-    is_first: bool = True
-    """False if its reader has given records of another file before."""
-    becomes_rows: bool = False
-    """Whether its records are wanted as Python objects in this process."""
+    """The columns that the names of the file's folders give."""
     warnings: list[str] = field(default_factory=list)
     retries: int = 0
-    """Whoever runs the format passes on these two, and clears them."""
+    """The source that runs the format reports `warnings` and `retries`, and clears them."""
 
     def __str__(self) -> str:
         return shown(self.path)
 
     @property
     def is_local(self) -> bool:
-        """Whether the operating system understands its path as it is, with no need of fsspec."""
+        """Whether the operating system understands the path as it is, with no need of fsspec."""
         return not is_url(self.path)
 
     @property
     def extensions(self) -> list[str]:
-        """The parts of its name after each dot, in lower case."""
+        """The parts of the file's name after each dot, in lower case."""
         path = self.path if self.is_local else split_url(self.path)[1]
         return os.path.basename(path).lower().split(".")[1:]
 

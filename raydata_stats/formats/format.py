@@ -14,7 +14,7 @@ class Piece(NamedTuple):
 
     records: Block | Exception
     sizes: np.ndarray
-    """Bytes read for each record, or for the error, as int64. They do not depend on where reading resumed."""
+    """Bytes read for each record, or for the error, as int64. The same wherever reading resumed."""
     cursor: Any
     """JSON-like data from which `read` gives what follows this piece. Checkpoints store it."""
 
@@ -32,7 +32,7 @@ class Format(Protocol):
     def identity(self) -> str:
         """The format and its options. Checkpoints store this text and are refused if it differs.
 
-        So it never changes for existing options, and a new option adds to it only when not at its default.
+        So the text never changes for existing options, and a new option shows only when not at its default.
         """
 
     @property
@@ -40,4 +40,4 @@ class Format(Protocol):
         """The element spec of a record, or None if only the file knows."""
 
     def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
-        """Streams one file. After an error piece it moves on if it can; an error raised ends the file."""
+        """Streams one file. Reading goes on after an error piece; an error raised ends the file."""

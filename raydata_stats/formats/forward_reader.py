@@ -11,7 +11,7 @@ from raydata_stats.formats.file import File
 
 
 class ForwardReader(io.RawIOBase):
-    """Reads buffers that come one after another. It can go back by one byte, as `tarfile` needs."""
+    """Reads buffers that come one after another. Can step back by one byte, as `tarfile` needs."""
 
     def __init__(self, buffers: Iterator[bytes], offset: int = 0) -> None:
         self._buffers = buffers
@@ -70,7 +70,7 @@ class _Seekable(io.RawIOBase):
 
 @contextmanager
 def opened(file: File, compression_type: str | None) -> Iterator[io.RawIOBase]:
-    """Its content, decompressed. Only a file that is not compressed can seek."""
+    """The file's content, decompressed. Only a file that is not compressed can seek."""
     if compression_of(file, compression_type):
         with closing(read_bytes(file, compression_type)) as buffers:
             yield ForwardReader(buffers)

@@ -103,7 +103,7 @@ class JsonLinesFormat(LineFormat):
 
     def _sample(self, file: File) -> list[dict[str, Any]]:
         sample: list[Any] = []
-        with suppress(DataLossError):  # it comes again, after the rows before it
+        with suppress(DataLossError):  # The error comes again, after the rows before it.
             for rows in self._rows(file, None, _BLANK):
                 sample += self._records(rows, {}, False)[0]
                 if len(sample) >= _SAMPLE_ROWS:

@@ -97,8 +97,8 @@ class LineFormat:
     ) -> Iterator[Rows]:
         """Streams the rows after `cursor`, except those of nothing but `blank` characters, and a `header`.
 
-        A row is a line, unless `join` gives the lengths of the rows in some lines. It is told whether the
-        file ends with them, and if not may leave out an unfinished last row. Without `newline`, any of LF,
+        A row is a line, unless `join` gives the lengths of the rows in some lines. `join` is told whether the
+        file ends there, and if not may leave out an unfinished last row. Without `newline`, any of LF,
         CRLF and CR ends a line.
         """
         offset, line = cursor or (0, 0)
@@ -147,7 +147,7 @@ class LineFormat:
                 reported = int(ends[-1])
 
     def _decoded(self, texts: Records) -> tuple[Records, dict[int, str]]:
-        """The texts, which lie in order, as strings. Each that is not valid is empty and has a fault."""
+        """The texts, which lie in order, as strings. An invalid text is empty and has a fault."""
         stops, faults = texts.stops, {}
         if not _is_utf8(texts.data[texts.starts[0] : stops[-1]]):
             invalid = ~np.fromiter(map(_is_utf8, texts.rows()), bool, len(texts))

@@ -24,7 +24,7 @@ from raydata_stats.formats.nulls import (
     misfit,
     named_columns,
 )
-from raydata_stats.formats.parquet_sizes import check_row_bytes, safe_rows
+from raydata_stats.formats.parquet_sizes import check_row_bytes, chunk_offset, safe_rows
 from raydata_stats.formats.partitions import with_partition
 from raydata_stats.formats.tables import arrow, checked_names, repeated, require_columns
 from raydata_stats.locations import escaped
@@ -102,7 +102,7 @@ class ParquetFormat:
         except Exception as error:
             if not _is_damage(error):
                 raise
-            offset = min(map(_offset, chunks), default=0)
+            offset = min(map(chunk_offset, chunks), default=0)
             place = f"{reader.file}, row group {group} (offset {offset})"
             message = f"{place}: {rows - done} rows cannot be read: {escaped(str(error))}"
             yield Piece.failed(DataLossError(message), stored - done * stored // rows, [group + 1, 0])
@@ -112,7 +112,7 @@ class ParquetFormat:
     ) -> Iterator[Block]:
         """The rows of a group after the first `skip`. The size of each block says how long the next may be.
 
-        The metadata cannot say that, since a dictionary hides how large the values are.
+        The metadata cannot say how long, since a dictionary hides how large the values are.
         """
         read, steps = 0, 1
         columns = self.columns and [name for name in self.columns if name in reader.names]
@@ -163,7 +163,7 @@ class ParquetFormat:
 
 
 class _Reader:
-    """An open Parquet file. Of a remote one it fetches the footer and the wanted columns, each byte once."""
+    """An open Parquet file. Of a remote file it fetches the footer and the wanted columns, each byte once."""
 
     def __init__(self, file: File) -> None:
         self.file = file
@@ -195,11 +195,14 @@ class _Reader:
         self.stream.close()
 
     def fetch(self, chunks: list[Any]) -> None:
-        """Gets neighbouring column chunks in one request. Large ones are left to be read as they are used."""
+        """Gets neighbouring column chunks in one request. Large chunks are left to be read as they are used.
+
+        pyarrow's `pre_buffer` would hold a whole row group, however large.
+        """
         if self.file.is_local:
             return
         ranges: list[tuple[int, int]] = []
-        for start, size in sorted((_offset(chunk), chunk.total_compressed_size) for chunk in chunks):
+        for start, size in sorted((chunk_offset(chunk), chunk.total_compressed_size) for chunk in chunks):
             if size <= _REMOTE_READ_BYTES:
                 near = ranges and start - ranges[-1][1] <= size // 10
                 ranges.append((ranges.pop()[0] if near else start, min(start + size, self._tail)))
@@ -218,12 +221,8 @@ def _refuse_repeated(file: File, fields: list[Any], parent: str = "") -> None:
 
 
 def _native_file(path: str, mode: str) -> Any:
-    """pyarrow reads this without calling back into Python."""
+    """pyarrow reads such a file without calling back into Python."""
     return arrow().OSFile(os.fsencode(path), mode)
-
-
-def _offset(chunk: Any) -> int:
-    return int(chunk.dictionary_page_offset or chunk.data_page_offset)
 
 
 def _is_damage(error: Exception) -> bool:

@@ -48,7 +48,7 @@ class _Entry(NamedTuple):
 class Finder(NamedTuple):
     storage_options: Mapping[str, Any] | None = None
     keep_empty_markers: bool = True
-    """Whether an empty marker that a glob matches stays. It has no records, but has a place in the shards."""
+    """Whether a glob keeps an empty marker, which has no records but has a place in the shards."""
 
     def find(self, patterns: Any) -> list[Found]:
         """The files that a path, a folder, a glob or a list names: sorted, but a list keeps its order."""
@@ -57,8 +57,8 @@ class Finder(NamedTuple):
     def share(self, patterns: Any, count: int, index: int) -> tuple[list[Found], list[Found]]:
         """A shard's files, or none if there are too few to share out, and all the files that are known.
 
-        A plain URL is taken for one file, and only its own shard asks about it. If it proves to be a folder,
-        all of that is this shard's.
+        A plain URL is taken for one file, and only its own shard asks about it. If the URL proves to be a
+        folder, the whole folder is this shard's.
         """
         if type(patterns) is str and count == 1:  # as for each file of an interleave
             found = self._matches(absolute(patterns))

@@ -46,7 +46,10 @@ class TextLineFormat(LineFormat):
             yield from rows.pieces(lines, {}) if self.encoding is None else rows.pieces(*self._decoded(lines))
 
     def read_small(self, file: File, size: int) -> tuple[Block, list[int]] | None:
-        """What `read` gives, and each line's size, without NumPy's fixed costs. None unless it is plain."""
+        """The lines that `read` gives, and their sizes, without NumPy's fixed costs. None if options forbid.
+
+        Without this, interleaving files of ten lines takes 1.6 times the CPU time.
+        """
         if self.newline or self.skip_rows or self.encoding not in (None, "utf-8"):
             return None
         if compression_of(file, self.compression_type):

@@ -1,9 +1,8 @@
 """TFRecord files. A record is framed by its length, the length's checksum, and after it its own checksum."""
 
-import os
 import struct
 import zlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,13 +12,9 @@ import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
 from raydata_stats import limits
-from raydata_stats.engine import recycling
-from raydata_stats.engine.blocks import Objects, Records
-from raydata_stats.engine.blocks.pieces import LARGE_BYTES
+from raydata_stats.engine.blocks import Records
 from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from raydata_stats.formats.byte_stream import (
-    PLAIN_READ_BYTES,
-    READ_BYTES,
     Append,
     buffer_appender,
     read_bytes,
@@ -68,13 +63,11 @@ class TFRecordFormat:
         offset = cursor or 0
         if file.is_local and not compression_of(file, self.compression_type):
             with file.open() as stream:
-                if file.becomes_rows:
-                    offset = yield from _large_records(stream.raw, offset, file.is_first)
                 stream.seek(offset)
-                yield from _buffered_records(stream_appender(stream, file.is_first), file, offset)
+                yield from _records(stream_appender(stream), file, offset)
         else:
             with closing(read_bytes(file, self.compression_type, offset)) as buffers:
-                yield from _buffered_records(buffer_appender(buffers), file, offset)
+                yield from _records(buffer_appender(buffers), file, offset)
 
 
 class TFRecordWriter:
@@ -155,45 +148,7 @@ def _too_long(length: int) -> str:
     return f"a record of {length:,} bytes is past the limit of {limits.MAX_RECORD_BYTES:,}"
 
 
-def _large_records(stream: Any, offset: int, is_first: bool) -> Generator[Piece, None, int]:
-    """Reads each record into bytes of its own, which saves copying it out of a buffer later.
-
-    Returns the offset at which that stops paying, or a record is not whole and sound.
-    """
-    records, most = _sound_records(stream, offset), READ_BYTES if is_first else PLAIN_READ_BYTES
-    while True:
-        held, size = list[bytes](), 0
-        while size < most and (record := next(records, None)) is not None:
-            held.append(record)
-            size += len(record) + _FRAMING
-        if not held:
-            return offset
-        if size >= PLAIN_READ_BYTES:
-            recycling.note_large_chunk()
-        offset, most = offset + size, PLAIN_READ_BYTES
-        yield Piece(Objects(held), np.array(list(map(len, held))) + _FRAMING, offset)
-
-
-def _sound_records(stream: Any, offset: int) -> Iterator[bytes]:
-    """Goes on through a few small records among large ones.
-
-    A record adds to `credit` the bytes that it has over `LARGE_BYTES`, or takes off those that it lacks.
-    """
-    longest, credit = min(os.fstat(stream.fileno()).st_size, limits.MAX_RECORD_BYTES), 0
-    stream.seek(offset)
-    header = stream.read(_HEADER)
-    while len(header) == _HEADER and _is_sound(header):
-        (length,) = _LENGTH.unpack_from(header)
-        if (credit := min(credit + length - LARGE_BYTES, PLAIN_READ_BYTES)) < 0 or length > longest:
-            return
-        record, following = stream.read(length), stream.read(_FRAMING)
-        if len(record) < length or following[:4] != _checksum(record):
-            return
-        yield record
-        header = following[4:]
-
-
-def _buffered_records(append: Append, file: File, offset: int) -> Iterator[Piece]:
+def _records(append: Append, file: File, offset: int) -> Iterator[Piece]:
     rest, needed = np.empty(0, np.uint8), _HEADER
     while len(data := append(rest, needed - len(rest))) >= needed:
         bounds, damaged = _checked(data, _bounds(data))
@@ -235,6 +190,8 @@ def _is_sound(data: Any) -> bool:
 
 def _all_sound(data: np.ndarray, bounds: np.ndarray) -> bool:
     """Verifies all the checksums in one call, instead of two calls for each record.
+
+    Without this, an epoch of 700-byte Examples, parsed in batches, takes 1.7 times the CPU time.
 
     Any bytes followed by `their CRC ^ _ZERO_CRC` have a CRC of 0, which is also what a CRC starts from. So
     with each stored checksum rewritten in that form for a moment, the CRC of all the frames together is 0.

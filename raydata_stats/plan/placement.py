@@ -53,25 +53,7 @@ def place(step: Step, placement: str) -> ProcessLayout:
     placer = _Placer(placement)
     edges: list[EdgeSpec] = []
     root = placer.in_consumer(step, edges, None)
-    if isinstance(root, Step):
-        root = with_rows_marked(root, True, has_worker_actors=placement != "local")
     return ProcessLayout(ProcessSteps(root, tuple(edges)), placer.actors)
-
-
-def with_rows_marked(step: Step, becomes_rows: bool, has_worker_actors: bool) -> Step:
-    """Sets `becomes_rows` on `step` as given, and on the earlier steps of its process.
-
-    An input's elements become rows if a map calls a user's function on them in this process, or if they are
-    passed on singly by a step whose own elements become rows.
-    """
-    node, earlier = step.node, becomes_rows and step.node.items_per_output <= 1
-    if Trait.PARALLEL_CALLS in node.traits:
-        earlier = node.runs_users_code and not (has_worker_actors and node.workers.kind == "actors")
-    inputs = tuple(
-        with_rows_marked(source, earlier, has_worker_actors) if isinstance(source, Step) else source
-        for source in step.inputs
-    )
-    return replace(step, inputs=inputs, becomes_rows=becomes_rows)
 
 
 def _runs_downstream(step: Step) -> bool:
@@ -105,7 +87,6 @@ class _Placer:
         edges: list[EdgeSpec] = []
         if self._placement == "actors":
             step = self._with_remote_inputs(step, edges, None)
-        step = with_rows_marked(step, False, has_worker_actors=True)
         self.actors[step.name] = ProcessSteps(step, tuple(edges))
         downstream_edges.append(EdgeSpec(step.name, relay))
         return Remote(step.name)

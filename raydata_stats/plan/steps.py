@@ -6,7 +6,6 @@ from typing import Any
 from raydata_stats.engine.node import Node, Probe, Shard, Step
 from raydata_stats.operators.watchers import BytesProducedStats, LatencyStats, SetStatsAggregator, Watcher
 from raydata_stats.options import Options
-from raydata_stats.plan.placement import with_rows_marked
 from raydata_stats.plan.rewrites import options_of, rewritten
 from raydata_stats.plan.shards import check_sharded_once, for_rank
 from raydata_stats.stats.ledger import HISTOGRAM, Key, Scope
@@ -41,8 +40,6 @@ def compile_inner(dataset: Any, parent: Step) -> Step:
     if node.inputs:
         node = rewritten(node, options_of(node))
     step = _Compiler(parent, parent.rank).step(node, parent.scope)
-    if parent.becomes_rows or step.inputs:
-        step = with_rows_marked(step, parent.becomes_rows, has_worker_actors=False)
     return replace(step, by_rank=True) if by_rank else step
 
 

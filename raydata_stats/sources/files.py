@@ -116,7 +116,6 @@ class Files(Operator):
 
     def _pieces(self, path: str, cursor: Any, context: Context) -> Generator[Piece, None, None]:
         file = self._file(path)
-        file.is_first, file.becomes_rows = path == self.paths[0], context.step.becomes_rows
         try:
             for piece in self.format.read(file, cursor):
                 _pass_on(file, context)

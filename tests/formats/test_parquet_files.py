@@ -91,12 +91,11 @@ assert "pandas" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_pieces_grow_to_megabytes_by_the_size_of_decoded_rows(tmp_path):
+def test_pieces_are_bounded_by_the_size_of_decoded_rows(tmp_path):
     path = str(tmp_path / "repeats")
     pq.write_table(pa.table({"v": ["x" * 300] * 60_000}), path)  # a few bytes in the file
-    first, *middle, _ = (piece.records for piece in ParquetFormat().read(File(path)))
-    assert len(first) == 1024 and middle
-    assert all(len(block) % 1024 == 0 and 5 << 20 < block.nbytes < 7 << 20 for block in middle)
+    sizes = [piece.records.nbytes for piece in ParquetFormat().read(File(path))]
+    assert sum(sizes) >= 300 * 60_000 and max(sizes) <= 1.1 * parquet._PIECE_BYTES
 
 
 @pytest.mark.parametrize("damage", ["page", "text"])
@@ -172,8 +171,17 @@ def test_a_large_value_that_repeats_is_decoded_a_few_rows_at_a_time(nesting, sma
 
 def test_a_row_that_repeats_a_value_past_the_limit_is_refused(path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 100_000)
+    monkeypatch.setattr(parquet_sizes, "MAX_DECODED_BYTES", 10_000)
     pq.write_table(pa.table({"v": [["x" * 1000] + ["y"] * 200]}), path)
     assert len(records(ParquetFormat(), path)) == 1
     pq.write_table(pa.table({"v": [["x" * 1000] * 200]}), path)
     with pytest.raises(DataLossError, match="rows of 200,000 bytes are past the limit"):
         records(ParquetFormat(), path)
+
+
+@pytest.mark.parametrize("checksums", [False, True])
+def test_a_dictionary_without_repeats_is_decoded_once(checksums, path, monkeypatch):
+    monkeypatch.setattr(parquet_sizes, "MAX_DECODED_BYTES", 1000)
+    monkeypatch.setattr(parquet_sizes, "_undecoded", lambda *_: pytest.fail("decoded twice"))
+    pq.write_table(pa.table({"v": [f"{n:100}" for n in range(300)]}), path, write_page_checksum=checksums)
+    assert len(records(ParquetFormat(), path)) == 300

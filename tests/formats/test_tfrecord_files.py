@@ -133,9 +133,9 @@ def test_the_limit_holds_for_a_record_that_is_at_hand(write, monkeypatch):
 
 
 def test_a_large_record_is_held_once(write):
-    path = write(frame(bytes(8 << 20)))
-    with allocating_at_most(12 << 20):  # the record, and the buffer that held its header
-        assert [piece.records.nbytes for piece in TFRecordFormat().read(File(path))] == [8 << 20]
+    path = write(frame(bytes(32 << 20)))
+    with allocating_at_most(48 << 20):  # the record, and the buffer that held its header
+        assert [piece.records.nbytes for piece in TFRecordFormat().read(File(path))] == [32 << 20]
 
 
 def test_no_flipped_byte_or_cut_goes_unnoticed(write):

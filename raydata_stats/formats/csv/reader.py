@@ -124,7 +124,7 @@ class CsvFormat(LineFormat):
         # A file's own columns may lack those that these arguments name, which its folders can give.
         every_column = replace(self, columns=None, column_types=None, fill_nulls=None)
         for index in picks.tolist():
-            with suppress(InvalidArgumentError, OSError):  # It comes again when that file is read.
+            with suppress(InvalidArgumentError, OSError):  # The error comes again when the file is read.
                 for name, cells in every_column._start(File(paths[index], storage_options)).cells.items():
                     columns.setdefault(name, []).append(cells)
         types = {name: common_type(columns[name]) for name in self.columns or columns if name in columns}
@@ -225,7 +225,7 @@ class CsvFormat(LineFormat):
                 if sum(len(rows.texts) for rows in sample) > _SAMPLE_ROWS or rows.ends[-1] > _SAMPLE_BYTES:
                     break
         except DataLossError:
-            if not sample:  # Otherwise it comes again, after the rows before it.
+            if not sample:  # Otherwise the error comes again, after the rows before it.
                 raise
         return sample, [text for rows in sample for text in rows.texts.rows()]
 

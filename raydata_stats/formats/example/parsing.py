@@ -129,7 +129,7 @@ def _block_of_bytes(records: Any) -> Records | None:
 
 def _joined(lists: list[Any], kind: str) -> np.ndarray:
     filled = list(filter(None, lists))
-    if kind != "bytes_list" and filled and len(filled[0]) > 64:
+    if kind != "bytes_list" and filled and len(filled[0]) > 64:  # NumPy reads a long list without boxing it.
         return np.concatenate([np.asarray(stored, DTYPES[kind]) for stored in filled])
     return np.fromiter(chain.from_iterable([stored[:] for stored in filled]), DTYPES[kind])
 
