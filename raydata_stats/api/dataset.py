@@ -42,7 +42,7 @@ from raydata_stats.operators.shuffle import Shuffle
 from raydata_stats.operators.stacking import objects
 from raydata_stats.operators.take import Skip, Take
 from raydata_stats.operators.take_while import TakeWhile
-from raydata_stats.operators.unbatch import Unbatch
+from raydata_stats.operators.unbatch import Unbatch, gives_lists_of_batches
 from raydata_stats.operators.watchers import WithOptions
 from raydata_stats.operators.zip import Zip
 from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY, Options
@@ -387,7 +387,7 @@ class Dataset(Immutable):
 
     def unbatch(self, name: str | None = None) -> "Dataset":
         """Splits each element along its first dimension."""
-        return _checked(self._then(Unbatch, name)._node)
+        return _checked(self._then(Unbatch, name, opens_lists=gives_lists_of_batches(self._node))._node)
 
     def shuffle(
         self,
@@ -450,9 +450,16 @@ class Dataset(Immutable):
         """Keeps at least `buffer_size` elements ready."""
         return self._then(Prefetch, name, capacity=whole_number("buffer_size", buffer_size, AUTOTUNE))
 
-    def ignore_errors(self, log_warning: bool = False, name: str | None = None) -> "Dataset":
-        """Drops the errors of earlier stages, and counts them by stage and type."""
-        return self._then(IgnoreErrors, name, log_warning=bool(log_warning))
+    def ignore_errors(
+        self, log_warning: bool = False, name: str | None = None, *, raise_after: int | None = 1000
+    ) -> "Dataset":
+        """Drops the errors of earlier stages, and counts them by stage and type.
+
+        The last of `raise_after` errors in a row is raised, and so is one in an epoch that gives nothing
+        else. With None, all are dropped.
+        """
+        limit = None if raise_after is None else whole_number("raise_after", raise_after, 1)
+        return self._then(IgnoreErrors, name, log_warning=bool(log_warning), raise_after=limit)
 
     def apply(self, transformation_func: Callable[["Dataset"], "Dataset"]) -> "Dataset":
         """`transformation_func(self)`."""

@@ -74,7 +74,7 @@ def map_and_batch(
     output_signature: Any = None,
     name: str | None = None,
 ) -> Transformation:
-    """`map` and `batch` as one stage. An error takes the place of its whole batch.
+    """`map` and `batch` as one stage.
 
     `num_parallel_batches` is another name for `num_parallel_calls`, as each worker has its own process.
     """

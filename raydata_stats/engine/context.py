@@ -37,9 +37,12 @@ class Context(Emitter):
 
     # Saving
 
-    def saves(self, describe: Callable[[], Any]) -> None:
-        """From now on `describe()` gives the operator's state, as plain data, at each of its yields."""
-        self._state.save = describe
+    def saves(self, describe: Callable[[], Any], when: Callable[[], bool] = lambda: True) -> None:
+        """From now on `describe()` gives the operator's state, as plain data, at each of its yields.
+
+        Where `when()` is false there is no such state, and resuming replays from an earlier savepoint.
+        """
+        self._state.save, self._state.can_save = describe, when
 
     # Opening inputs
 

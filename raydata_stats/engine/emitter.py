@@ -16,7 +16,18 @@ from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.small_datasets import use_each
 from raydata_stats.engine.stage_state import StageState
-from raydata_stats.stats.ledger import COUNTER, FACT, HISTOGRAM, IGNORED, TALLY, WARNING, Key, Ledger, Series
+from raydata_stats.stats.ledger import (
+    COUNTER,
+    FACT,
+    HISTOGRAM,
+    IGNORED,
+    IGNORED_ERROR,
+    TALLY,
+    WARNING,
+    Key,
+    Ledger,
+    Series,
+)
 from raydata_stats.stats.run_length import Numbers, constant, counting, running_total
 
 Results = Chunk
@@ -46,7 +57,10 @@ class Entries:
         self._add(TALLY, label, Series(counting(before + 1, int(offsets[-1])), offsets))
         return before + int(offsets[-1])
 
-    def dropped_error(self) -> None:
+    def dropped_error(self, reported: Failure | None) -> None:
+        """The loop gets the `reported` failure after all, if its epoch gives it nothing else."""
+        if reported is not None:
+            self._ledger.add(Key(IGNORED_ERROR, ""), Series(np.fromiter([reported], object, 1)))
         self._ledger.add(Key(IGNORED, ""), Series(constant(1, self._ledger.items)))
 
     def reached(self, progress: Progress, first: int, failure: Failure | None = None) -> None:

@@ -26,7 +26,7 @@ class SerializedChunk(NamedTuple):
 
 def serialize(chunk: Chunk, stage: str) -> SerializedChunk:
     """An element that cannot be pickled becomes a failure in its place."""
-    parts = [each for part in chunk.parts for each in _packed(part, stage)]
+    parts = [each for part in chunk.parts for each in sendable(part, stage)]
     # The ledger is held for longer than the elements, and must not keep the memory that they came in alive.
     sent = parts, ledger_bytes.to_bytes(chunk.ledger), chunk.before, chunk.skipped, chunk.after, chunk.ends
     buffers: list[memoryview] = []
@@ -49,7 +49,8 @@ def deserialize(serialized: SerializedChunk) -> Chunk:
     return Chunk(parts, ledger_bytes.from_bytes(ledger), *others)
 
 
-def _packed(part: Part, stage: str) -> list[Part]:
+def sendable(part: Part, stage: str) -> list[Part]:
+    """`part` packed, with a failure in the place of each element that cannot be pickled."""
     if not isinstance(part, Block):
         return [part]
     try:
@@ -62,5 +63,5 @@ def _sealed(element: Any, stage: str) -> Part:
     try:
         return Sealed.of([element])
     except Exception as error:
-        reason = f"an element cannot be pickled, so it cannot pass to another process: {error}"
+        reason = f"an element cannot be pickled, so it cannot pass to another process or a cache: {error}"
         return Failure(InvalidArgumentError(reason), stage)

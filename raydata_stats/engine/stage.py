@@ -91,10 +91,13 @@ class Stage:
         state = self._state
         size = state.output.size
         chunk = state.output.take()
-        chunk.before = self._savepoint
+        chunk.before, chunk.skipped = self._savepoint, state.unsaved
         if state.checksum is not None:
             state.checksum.record(chunk)
-        if state.save is not None and not chunk.ends and self._aborted is None:
+        if not state.can_save():
+            state.unsaved += len(chunk)
+        elif state.save is not None and not chunk.ends and self._aborted is None:
+            state.unsaved = 0
             checksum = state.checksum and state.checksum.saved()
             self._savepoint = Savepoint(state.save(), dict(state.facts), checksum, state.step.id, self._path)
             chunk.after = None if state.output.holds_entries else self._savepoint
@@ -143,7 +146,8 @@ class Stage:
 
     def _drop_replayed(self, chunk: Chunk, replay: Replay) -> None:
         """Drops the items that lie between the savepoint this pass began from and its position."""
-        count = chunk.skipped = min(self._skip, len(chunk) - chunk.ends)
+        count = min(self._skip, len(chunk) - chunk.ends)
+        chunk.skipped += count
         self._skip -= count
         self._state.meter.stats.replaying = bool(self._skip)
         replay.drop(chunk.ledger.slice(0, count))

@@ -55,6 +55,9 @@ class StageState:
         self.facts: dict[str, str] = {}
         """Facts that came with items this stage has used."""
         self.save: Callable[[], Any] | None = None
+        self.can_save: Callable[[], bool] = lambda: True
+        self.unsaved = 0
+        """The items in the chunks that have gone out since the last savepoint."""
         self.deadline = 0.0
         self.may_wait = True
         self.chunk_is_cut = False
@@ -72,7 +75,8 @@ class StageState:
     def chunk_is_due(self) -> bool:
         size = self.chunk_size
         full = self.output.count >= size.elements or self.output.size >= size.nbytes
-        return full or self.chunk_is_cut or time.perf_counter() > self.deadline
+        savepoint_is_due = self.unsaved > 0 and self.can_save()
+        return full or savepoint_is_due or self.chunk_is_cut or time.perf_counter() > self.deadline
 
     def failure(self, error: Exception) -> Failure:
         return Failure(error, self.step.label)
@@ -132,7 +136,7 @@ class StageState:
 
     def close(self) -> None:
         self.stopwatch.stop()
-        self.save = None
+        self.save, self.can_save = None, lambda: False
         inputs, self._inputs = self._inputs, []
         for opened in inputs:
             opened.close()

@@ -210,9 +210,3 @@ def _opaque_size(value: Any) -> int:
 
 def _own_size(value: Any) -> int:
     return value.numel() * value.element_size() if is_tensor(value) else sys.getsizeof(value)
-
-
-def detached(value: Any) -> Any:
-    from raydata_stats.engine import ownership
-
-    return ownership.detached(value)

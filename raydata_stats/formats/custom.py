@@ -12,7 +12,7 @@ import numpy as np
 from raydata_stats.engine.blocks import Objects
 from raydata_stats.engine.calls import function_name
 from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS
-from raydata_stats.engine.values import detached
+from raydata_stats.engine.ownership import detached
 from raydata_stats.errors import DataLossError
 from raydata_stats.formats.compression import check_compression
 from raydata_stats.formats.file import File

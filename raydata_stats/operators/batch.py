@@ -10,6 +10,7 @@ from raydata_stats.engine.context import Context
 from raydata_stats.engine.emitter import Results
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.engine.stream import ERRORS_LOSE_BATCH
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
 from raydata_stats.options import UNKNOWN_CARDINALITY
 
@@ -70,9 +71,14 @@ class Batch(Operator):
         return self.collate_fn is None
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        """Elements are used only when their batch is made, so only the input's position needs saving."""
+        """Elements are used when their batch is made, so only the input's position needs saving.
+
+        An error goes out ahead of the batch begun, whose elements are then used early. No savepoint is taken
+        until that batch is made.
+        """
         source, size = context.open(saved), self.batch_size
-        context.saves(source.position)
+        held, count, used = list[Block](), 0, 0  # the batch begun, its elements, and how many are used
+        context.saves(source.position, when=lambda: not used)
         collate = context.caller(self.collate)
 
         def batches(block: Block, size: int) -> Iterator[Block | Results]:
@@ -85,14 +91,15 @@ class Batch(Operator):
                 yield (results := collate(Objects(groups)))
                 groups = groups[len(results) :]
 
-        held, count = list[Block](), 0
         # Joining arrays copies them, so of those only enough is read to complete a batch that is begun.
         joins = False
         while not source.ended:
-            got = source.read(size - count if count and not joins else size * context.room - count)
-            if isinstance(got, Failure):  # it takes the place of the batch begun
-                context.replaced(source, count + 1, got)
-                held, count = [], 0
+            got = source.read(size - count if used or (count and not joins) else size * context.room - count)
+            if isinstance(got, Failure):
+                context.replaced(source, count - used + 1, got)
+                if ERRORS_LOSE_BATCH in context.epoch_context.quirks:
+                    held, count = [], 0
+                used = count
             elif isinstance(got, End):
                 wanted = count and not self.drop_remainder
                 context.finish(source, next(batches(concatenate(held), count)) if wanted else EMPTY)
@@ -103,7 +110,8 @@ class Batch(Operator):
                     block, whole = concatenate(held), count - count % size
                     held, count = [block.slice(whole, count)], count - whole
                     for made in batches(block.slice(0, whole), size):
-                        context.grouped(source, size, made)
+                        context.grouped(source, size - used, made)
+                        used = 0
                         yield
                     continue
             yield

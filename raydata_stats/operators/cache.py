@@ -8,15 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from raydata_stats.engine.blocks import EMPTY, Block
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Position
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Part, Position
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.history import History, PastFailure
 from raydata_stats.engine.node import Node
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.engine.serialization import sendable
 from raydata_stats.locations import appended, shown
-from raydata_stats.operators.cache_store import CacheStore, FileStore, MemoryStore
+from raydata_stats.operators.cache_store import CacheStore, FileStore, MemoryStore, Writer
 from raydata_stats.stats.traits import Trait
 
 
@@ -97,13 +98,15 @@ class Cache(Operator):
         context.watch_errors(source, note)
         with closing(self._store().writer(this_pass, wanted=not source.count)) as writer:
             while not isinstance(got := source.read(CHUNK_ELEMENTS), End):
-                if isinstance(got, Failure):
-                    passed_on += 1
-                elif not passed_on:
-                    writer.write(got)
-                context.one_each(source, got)
+                parts = [got] if passed_on or isinstance(got, Failure) else _written(context, writer, got)
+                for part in parts:
+                    passed_on += isinstance(part, Failure)
+                    context.one_each(source, part)
                 yield
+            is_empty = not source.count
             context.finish(source)
+            if ignored and is_empty:  # every element failed, which the next pass should find out again
+                return
             if passed_on:
                 context.warn(
                     f"{context.step.label} did not keep this pass, since {_errors(passed_on)} came in "
@@ -141,6 +144,18 @@ class Cache(Operator):
                 skip = max(skip - len(block), 0)
             writer.finish()
         self.record_fact(fact)
+
+
+def _written(context: Context, writer: Writer, block: Block) -> list[Part]:
+    """The block, with a failure in the place of each element that cannot be pickled."""
+    try:
+        writer.write(block)
+    except Exception:
+        parts = sendable(block, context.step.label)
+        if not any(isinstance(part, Failure) for part in parts):
+            raise
+        return parts
+    return [block]
 
 
 def _pass_in(fact: str) -> str:

@@ -2,13 +2,16 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Chunk, End, Position
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.engine.stream import ERRORS_LOSE_BATCH
 from raydata_stats.errors import StageDiedError
+from raydata_stats.stats.ledger import IGNORED_ERROR, Key
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -16,24 +19,57 @@ class IgnoreErrors(Operator):
     checks_replay = True
 
     log_warning: bool
+    raise_after: int | None
 
     @property
     def identity(self) -> str:
         return "IgnoreErrors()"
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        source = context.open(saved)
-        context.saves(source.position)
+        """Its state is its input's position, paired with the number of errors just before it if any."""
+        position, in_a_row = saved if saved and len(saved) == 2 else (saved, 0)
+        source, is_first = context.open(position), True
+        context.saves(lambda: (source.position(), in_a_row) if in_a_row else source.position())
+        limit = None if ERRORS_LOSE_BATCH in context.epoch_context.quirks else self.raise_after
         while not isinstance(got := source.read(CHUNK_ELEMENTS), End):
-            if isinstance(got, Failure) and not isinstance(got.error, StageDiedError):
-                if self.log_warning:
-                    logging.getLogger("raydata_stats").warning(
-                        "Ignored an error of %s: %r", got.stage, got.error
-                    )
-                entries = context.replaced(source, 1)
-                entries.count(f"{got.stage}: {type(got.error).__name__}")
-                entries.dropped_error()
-            else:
+            if not isinstance(got, Failure) or isinstance(got.error, StageDiedError):
                 context.one_each(source, got)
+                in_a_row = 0 if got else in_a_row
+            elif limit is not None and in_a_row + 1 >= limit:
+                got.error.add_note(
+                    f"{context.step.label} raises this error because it is the last of {limit:,} in a row. "
+                    "Its argument raise_after sets that number."
+                )
+                context.one_each(source, got)
+                in_a_row = 0
+            else:
+                self._drop(context, source, got, reports=is_first and limit is not None)
+                in_a_row, is_first = in_a_row + 1, False
             yield
         context.finish(source)
+
+    def _drop(self, context: Context, source: Input, failure: Failure, reports: bool) -> None:
+        if self.log_warning:
+            logging.getLogger("raydata_stats").warning(
+                "Ignored an error of %s: %r", failure.stage, failure.error
+            )
+        entries = context.replaced(source, 1)
+        entries.count(f"{failure.stage}: {type(failure.error).__name__}")
+        entries.dropped_error(failure if reports else None)
+
+
+def error_of_empty_epoch(before: Position, chunk: Chunk) -> Failure | None:
+    """An error that was dropped, if `chunk` holds only the end of an epoch that gave the loop nothing."""
+    if before.used or len(chunk) > 1 or not chunk.ends:
+        return None
+    series = chunk.ledger.series.get(Key(IGNORED_ERROR, ""))
+    return None if series is None else cast(Failure, series.values[0])
+
+
+def raised_for_empty_epoch(failure: Failure) -> Exception:
+    error = failure.exception()
+    error.add_note(
+        "ignore_errors raises this error because the epoch gave nothing else. "
+        "With raise_after=None it would end quietly."
+    )
+    return error

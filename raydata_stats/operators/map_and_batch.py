@@ -9,6 +9,7 @@ from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Part, sliced
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.operator import StageLoop
+from raydata_stats.engine.stream import ERRORS_LOSE_BATCH
 from raydata_stats.operators.batch import batches_in, elements_batched
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
@@ -16,8 +17,6 @@ from raydata_stats.operators.stacking import batched_spec, stack, stack_block
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class MapAndBatch(Map):
-    """A failure stands for its whole batch, so batches always begin at the same input positions."""
-
     batch_size: int
     drop_remainder: bool
 
@@ -47,16 +46,22 @@ class MapAndBatch(Map):
         return batched_spec(self.output_signature, self.batch_size if self.drop_remainder else None)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
+        """Errors and savepoints are as in `Batch.run`."""
         source, size = context.open(saved), self.batch_size
-        context.saves(source.position)
-        held, count = list[Part](), 0
+        held, count, used = list[Part](), 0, 0
+        context.saves(source.position, when=lambda: not used)
+        errors_join_batch = ERRORS_LOSE_BATCH in context.epoch_context.quirks
         with closing(self.results(context, source, CHUNK_ELEMENTS)) as results:
             for _, made in results:
+                if isinstance(made, Failure) and not errors_join_batch:
+                    context.replaced(source, count - used + 1, made)
+                    made, used = EMPTY, count
                 start = 0
                 while len(made) - start >= size - count:
                     stop = start + size - count
-                    context.grouped(source, size, _batch(context, held + sliced([made], start, stop), True))
-                    held, count, start = [], 0, stop
+                    batch = _batch(context, held + sliced([made], start, stop), True)
+                    context.grouped(source, size - used, batch)
+                    held, count, used, start = [], 0, 0, stop
                     yield
                 held, count = held + sliced([made], start, len(made)), count + len(made) - start
                 yield

@@ -8,21 +8,42 @@ import numpy as np
 
 from raydata_stats.engine.blocks import Block, Objects, borrowed, zipped
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.node import Node
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.values import flatten, is_tensor, map_leaves, own_rows
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.operators.batch import Batch
+from raydata_stats.operators.bucket import BucketBySequenceLength
+from raydata_stats.operators.map_and_batch import MapAndBatch
+from raydata_stats.stats.traits import Trait
 from raydata_stats.tensors import SparseTensor, TensorSpec
 
 
-def slices(batch: Any) -> Block:
+def slices(batch: Any, opens_lists: bool = False) -> Block:
     """The slices of every value in `batch` along its first dimension."""
     leaves, structure = flatten(batch)
-    parts = [_leaf_slices(leaf) for leaf in leaves]
+    parts = [
+        _list_slices(leaf) if opens_lists and isinstance(leaf, list) else _leaf_slices(leaf)
+        for leaf in leaves
+    ]
     if len(set(map(len, parts))) != 1:
         raise InvalidArgumentError(
             f"values must agree in their first dimension, but have {list(map(len, parts))}"
         )
     return zipped(structure, parts)
+
+
+def _list_slices(batches: list[Any]) -> Block:
+    """Undoes what `batch` makes of lists of tensors."""
+    return Objects(list(map(list, slices(tuple(batches), opens_lists=True).rows())))
+
+
+def gives_lists_of_batches(node: Node) -> bool:
+    """Whether any list in its elements was made by batching, and so holds a batch for each place."""
+    if isinstance(node, Batch | MapAndBatch | BucketBySequenceLength):
+        return getattr(node, "collate_fn", None) is None
+    keeps_elements = not node.calls_function or Trait.FILTERS in node.traits
+    return keeps_elements and bool(node.inputs) and all(map(gives_lists_of_batches, node.inputs))
 
 
 def _leaf_slices(leaf: Any) -> Block:
@@ -49,6 +70,8 @@ def row_spec(leaf: TensorSpec) -> TensorSpec:
 class Unbatch(Operator):
     checks_replay = True
 
+    opens_lists: bool = False
+
     @property
     def identity(self) -> str:
         return "Unbatch()"
@@ -67,7 +90,7 @@ class Unbatch(Operator):
         for block in context.blocks(source, lambda: 1):
             for batch in block.rows():
                 try:
-                    context.replaced(source, 1, slices(batch))
+                    context.replaced(source, 1, slices(batch, self.opens_lists))
                 except InvalidArgumentError as error:
                     context.one_each(source, context.failure(error))
             yield

@@ -27,6 +27,8 @@ FAILED = "failed"
 """Not a statistic: each value says where a call or a read failed."""
 IGNORED = "ignored"
 """Not a statistic: each entry is an error that was dropped."""
+IGNORED_ERROR = "ignored error"
+"""Not a statistic: the value is the first failure that a pass dropped, in case the epoch gives nothing."""
 
 STATISTICS = (HISTOGRAM, FOLDED, SCALAR, COUNTER, TALLY)
 
@@ -208,7 +210,7 @@ def _joined_offsets(pieces: list[tuple[int, Series]], items: int) -> np.ndarray 
 def _folded(key: Key, values: Numbers) -> tuple[Key, Numbers]:
     if key.kind == FAILED:
         return key, values
-    if key.kind == MARK:
+    if key.kind in (MARK, IGNORED_ERROR):
         return key, as_array(values[-1:]).copy()
     if key.kind in (COUNTER, IGNORED):
         return key, constant(run_length.total(values), 1)

@@ -23,7 +23,7 @@ def test_stored_states_of_every_version_still_resume(version):
     for sample in samples:
         iterator = placed(build(sample["recipe"])).make_initializable_iterator()
         iterator.load_state_dict(sample["state"])
-        expected = list(Model(legacy_random=version == 1).run(sample["recipe"]))
+        expected = list(Model(release=version).run(sample["recipe"]))
         assert items(iterator) == expected[sample["taken"] :]
 
 

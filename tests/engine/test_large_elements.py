@@ -51,7 +51,7 @@ def test_batches_that_are_kept_or_overwritten_stay_right(ray_running, where, tra
 def test_a_failure_and_a_checkpoint_among_large_batches(placement):
     dataset = rs.Dataset.range(COUNT).map(image, 2, workers="threads").batch(SIZE).ignore_errors()
     dataset = placed(dataset, placement)
-    expected = [*range(192), *range(206, COUNT)]
+    expected = [*range(205), *range(206, COUNT)]
     with iter(dataset) as iterator:
         first = [number for _ in range(7) for number in numbers_in(next(iterator))]
         state = json.dumps(iterator.state_dict())

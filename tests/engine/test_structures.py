@@ -191,6 +191,9 @@ def test_lists_that_hold_tensors_are_batched_as_by_a_dataloader():
     expected = torch.utils.data.default_collate(samples)
     assert torch.equal(torch.as_tensor(batch[0]), expected[0])
     torch.testing.assert_close(batch[1], expected[1])
+    torch.testing.assert_close(
+        [row[1] for row in placed(of(*samples).batch(2).prefetch(1).unbatch())], [row[1] for row in samples]
+    )
     with pytest.raises(rs.errors.InvalidArgumentError, match=r"a list of 0 and a list of 1.*torch\.stack"):
         only(of([], [torch.ones(2)]).padded_batch(2))
 

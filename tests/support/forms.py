@@ -35,7 +35,7 @@ def described(value):
         return type(value), [described(part) for part in (value.items() if type(value) is dict else value)]
     if hasattr(value, "dtype"):
         writable = not isinstance(value, np.ndarray) or value.flags.writeable
-        return type(value), value.dtype, value.shape, value.tolist(), writable
+        return type(value), value.dtype, value.shape, np.asarray(value).tobytes(), writable
     return type(value), value
 
 
@@ -61,6 +61,7 @@ FORMS = {
     "numbers": Form(int, np.asarray, lambda x: 8),
     "NumPy numbers": Form(np.int32, np.asarray, lambda x: 4),
     "rows": Form(lambda x: np.full(600, x), lambda row: row[..., 0], lambda x: 4800),
+    "large rows": Form(lambda x: np.full(5000, x), lambda row: row[..., -1], lambda x: 40_000),
     "columns": Form(
         lambda x: {"x": x, "both": Pair(x / 2, np.full(2, x, np.int16)), "odd": x % 2 == 1},
         lambda row: row["x"],

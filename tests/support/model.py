@@ -6,7 +6,7 @@ yields an item is what the central promise says of that moment.
 
 import itertools
 import random
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 
 import numpy as np
 from forms import FORMS, Pack
@@ -23,6 +23,7 @@ _UNARY = [
     "recording_map",
     "random_map",
     "flaky_map",
+    "reusing_map",
     "filter",
     "batch",
     "padded_batch",
@@ -47,7 +48,7 @@ _UNARY = [
 ]
 _NESTING = ["flat_map", "interleave", "parallel_interleave"]
 _JOINING = ["zip", "concatenate", "sample"]
-_SOURCES = ["range", "slices", "generator", "source", "bulk_source", "tensor"]
+_SOURCES = ["range", "slices", "generator", "reusing_generator", "source", "bulk_source", "tensor"]
 OPERATORS = [*_SOURCES, *_UNARY, *_NESTING, *_JOINING]
 
 
@@ -121,6 +122,30 @@ def _summed(state, x, n):
     return state, state["sum"] % 1000
 
 
+def _reusing(numbers, n):
+    """Adds n + 1. One function refills what it returns, and the next two change what they are given."""
+    size = 5000 if n % 2 else 2  # 40 kB, or 16 bytes
+    kept = {"array": np.zeros(size, int), "queue": deque(maxlen=1), "table": np.ones((2, size), int)}
+
+    def refill(x):
+        kept["array"].fill(x)
+        kept["queue"].append(n)
+        return {"x": kept["array"], "n": kept["queue"], "one": [kept["table"][x % 2]]}
+
+    def change(row):
+        row["one"][0] += row["x"]
+        row["n"][0] += row["one"][0][-1]
+        return row
+
+    return numbers.map(refill).map(change).map(lambda row: int(row["n"].pop()))
+
+
+def _refilling(write, length):
+    kept = [[None]]
+    for kept[0][0] in map(write, range(length)):
+        yield kept
+
+
 class _InBulk:
     def __init__(self, length, write):
         self.length, self.write = length, write
@@ -181,6 +206,9 @@ def _build(recipe, form, leg):
         "range": lambda: written(rs.Dataset.range(n)),
         "slices": lambda: written(rs.Dataset.from_tensor_slices(np.arange(n))),
         "generator": lambda: rs.Dataset.from_generator(lambda: map(write, range(n))),
+        "reusing_generator": lambda: rs.Dataset.from_generator(_refilling, args=(write, n)).map(
+            lambda kept: kept[0].pop()
+        ),
         "source": lambda: rs.Dataset.from_source(list(map(write, range(n))), shuffle=True, seed=3),
         "bulk_source": lambda: rs.Dataset.from_source(_InBulk(n, write), shuffle=True, seed=3),
         "bucket": lambda: (
@@ -198,6 +226,7 @@ def _build(recipe, form, leg):
         "threaded_map": lambda: a.map(on_ints(lambda x: _fails(x, n)), 3, workers="threads", name=name),
         "failing_map": lambda: a.map(on_ints(lambda x: _fails(x, n))),
         "recording_map": lambda: a.map(on_ints(lambda x: _records(x, name))),
+        "reusing_map": lambda: written(_reusing(a.map(read), n)),
         "random_map": lambda: a.random_map(on_ints(lambda x, rng: x + int(rng.integers(9))), seed=n),
         "flaky_map": lambda: a.random_map(on_ints(_flaky(leg)), seed=n),
         "filter": lambda: a.filter(lambda x: read(x) % (n + 1), name=name),
@@ -213,7 +242,7 @@ def _build(recipe, form, leg):
         "enumerate": lambda: a.enumerate(n).map(lambda i, x: write(i + read(x))),
         "cache": lambda: a.cache(),
         "prefetch": lambda: a.prefetch(n, name=name),
-        "ignore_errors": lambda: a.ignore_errors(name=name),
+        "ignore_errors": lambda: a.ignore_errors(name=name, raise_after=None),
         "latency": lambda: a.apply(rs.latency_stats(f"{name}_latency")),
         "bytes": lambda: a.apply(rs.bytes_produced_stats(name)),
         "flat_map": lambda: a.flat_map(inner),
@@ -243,10 +272,11 @@ def exact(snapshot):
 
 
 class Model:
-    def __init__(self, form=None, legacy_random=False):
+    def __init__(self, form=None, release=None):
+        """With a `release`, the format of its checkpoints, it behaves as that did."""
         self._size = FORMS[form or "numbers"].size
         self.leg = 0
-        self.legacy_random = legacy_random
+        self.legacy_random, self.errors_lose_batch = release == 1, release is not None
         self.recorded = Counter()
         self._caches = {}
 
@@ -273,7 +303,7 @@ class Model:
     def _range(self, name, n, path):
         return iter(range(n))
 
-    _slices = _generator = _range
+    _slices = _generator = _reusing_generator = _range
 
     def _source(self, name, n, path):
         draws = _bits(3, path).random_raw(n).tolist()
@@ -287,6 +317,9 @@ class Model:
 
     def _map(self, name, n, path, source):
         return self._each(source, lambda x: x + n)
+
+    def _reusing_map(self, name, n, path, source):
+        return self._each(source, lambda x: x + n + 1)
 
     def _failing_map(self, name, n, path, source):
         return self._each(source, lambda x: _fails(x, n))
@@ -329,9 +362,11 @@ class Model:
     def _batch(self, name, n, path, source, drops=None):
         held = []
         for x in source:
-            held.append(x)
-            if x is ERROR or len(held) == n:
-                yield x if x is ERROR else _total(held)
+            if x is ERROR:
+                yield x
+                held = [] if self.errors_lose_batch else held
+            elif len(held := [*held, x]) == n:
+                yield _total(held)
                 held = []
         if held and not (n % 2 if drops is None else drops):
             yield _total(held)
@@ -341,6 +376,8 @@ class Model:
 
     def _map_and_batch(self, name, n, path, source):
         results = self._each(source, lambda x: _fails(x, 9), name)
+        if not self.errors_lose_batch:
+            yield from self._batch(name, n, path, results, False)
         while group := list(itertools.islice(results, n)):
             yield ERROR if ERROR in group else _total(group)
 

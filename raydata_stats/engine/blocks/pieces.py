@@ -1,1 +1,0 @@
-LARGE_BYTES = 32 << 10
