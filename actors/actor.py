@@ -1,4 +1,4 @@
-"""The one kind of actor that pipelines run on. A lease gives it a job, and afterwards it is reused."""
+"""The one kind of actor that pipelines run on. Each lease gives an actor a job, and actors are reused."""
 
 import os
 import pickle
@@ -16,7 +16,6 @@ from raydata_stats.actors.jobs import Replies
 from raydata_stats.actors.leased_handle import LeasedHandle
 from raydata_stats.actors.memory_maps import keep_freed_memory
 from raydata_stats.actors.plan_serialization import DriverEnvironment, forget_script_values
-from raydata_stats.actors.slabs import wait_for_forwarded
 from raydata_stats.actors.transport import Transport, socket_scope
 from raydata_stats.actors.unix_rpc import Endpoint, Server
 from raydata_stats.engine.chunk import Position
@@ -47,7 +46,7 @@ class _Stream:
 
 @ray.remote(**_OPTIONS)
 class PipelineActor:
-    """`load`, `pull` and `work` run one at a time. The other calls are answered even while that is stuck."""
+    """`load`, `pull` and `work` run one at a time. Other calls are answered even while a job is stuck."""
 
     def __init__(self, variables: dict[str, str]) -> None:
         """`variables` hold for every job, whatever the script's are."""
@@ -60,11 +59,10 @@ class PipelineActor:
         self._socket_thread = 0
         self._busy = threading.Lock()
         self._changed = threading.Condition()
-        sys.setswitchinterval(0.001)  # or a thread back from waiting stands 5 ms behind any that computes
         keep_freed_memory()
 
     def __repr__(self) -> str:
-        """Ray puts this before the lines that users print."""
+        """Ray puts this text before the lines that users print."""
         return "raydata_stats"
 
     def listen(self, lease: int, endpoint: Endpoint) -> None:
@@ -77,7 +75,7 @@ class PipelineActor:
         self._socket_thread = threading.get_ident()
         try:
             return getattr(self, method)(*arguments)
-        except SystemExit:  # a function's `sys.exit()` ends the actor, as it does in a Ray call
+        except SystemExit:  # a function's `sys.exit()` ends the actor, as in a Ray call
             sys.excepthook(*sys.exc_info())
             os._exit(1)
 
@@ -118,7 +116,7 @@ class PipelineActor:
                 stream.index, reply = index, self._attempt(self._next, stream, start)
                 stream.reply = PullReply(reply, True) if isinstance(reply, StreamAborted) else reply
                 if isinstance(stream.reply.content, StreamAborted):
-                    self._attempt(stream.close)  # on the thread that ran its stages
+                    self._attempt(stream.close)  # on the thread that ran the stream's stages
             return stream.reply if index == stream.index else _REFUSED
 
     def _next(self, stream: _Stream, start: tuple[EpochContext, Position]) -> PullReply:
@@ -130,7 +128,7 @@ class PipelineActor:
             self._stream.close()
 
     def _close_on_its_thread(self, lease: int) -> None:
-        """A generator may hold what only its own thread can close, such as a sqlite connection."""
+        """Closes the stream where it ran: a generator may hold a sqlite connection, bound to its thread."""
         with self._busy:
             stream = self._stream
         if stream.replies is not None and not stream.reply.last:
@@ -148,7 +146,7 @@ class PipelineActor:
             return action(*arguments)
         except Cancelled:
             return _REFUSED.content
-        except StreamAborted as aborted:  # a new one has no traceback, which would keep chunks alive
+        except StreamAborted as aborted:  # made anew, since a traceback would keep chunks alive
             return StreamAborted(aborted.lost, aborted.failure)
         except Exception as error:
             return StreamAborted(failure=Failure(error, self._job.label))
@@ -168,7 +166,7 @@ class PipelineActor:
         return self._telemetry(lease)
 
     def _telemetry(self, lease: int) -> bytes | None:
-        """A pickled `ActorTelemetry`. Ray would take a millisecond longer over the object."""
+        """A pickled `ActorTelemetry`. Ray would take a millisecond longer to pickle the object."""
         return pickle.dumps(self._job.read()) if self._holds(lease) else None
 
     @ray.method(concurrency_group="control")
@@ -183,7 +181,7 @@ class PipelineActor:
 
     @ray.method(concurrency_group="control")
     def stop(self, lease: int, read: bool) -> bytes | None:
-        """Ends a lease, and can give its last telemetry."""
+        """Ends a lease. With `read`, returns the job's last telemetry."""
         with self._changed:
             telemetry = self._telemetry(lease) if read else None
             if self._holds(lease):
@@ -203,7 +201,7 @@ class PipelineActor:
 
     @ray.method(concurrency_group="hold")
     def hold(self, lease: int) -> bool:
-        """Returns once the lease has ended, with whether the actor is fit for another.
+        """Returns once the lease has ended, with whether the actor is fit for another lease.
 
         This call's failure is how the owner hears at once of the actor's death.
         """
@@ -213,8 +211,6 @@ class PipelineActor:
         with self._busy:
             self._stream.close()
             self._stream = _Stream(0, CancelToken())
-        wait_for_forwarded()
-        with self._busy:
             job, self._job = self._job, None
             sys.stdout.flush()
             fit = job is None or bool(job.close())

@@ -1,4 +1,4 @@
-"""The worker actors of a parallel map, as its stage sees them."""
+"""The worker actors of a parallel map, as the map's stage sees them."""
 
 import threading
 import time
@@ -38,7 +38,7 @@ class ActorWorker:
         if isinstance(error := finished.exception(), CallError):  # the worker itself is alive
             raise StreamAborted(failure=Failure(error, self._label))
         if finished.exception() is not None:
-            self.dismiss()  # its process may be alive, with only the socket broken
+            self.dismiss()  # the worker's process may be alive, with only the socket broken
             raise WorkerLost
         if isinstance(answer := finished.result(), StreamAborted):
             raise answer
@@ -51,7 +51,7 @@ class ActorWorker:
         return self._last is None or self._last.done()
 
     def dismiss(self) -> None:
-        """Ends its lease. The consumer's process then ends the actor, and starts another if it needs one."""
+        """Ends the worker's lease. The consumer then ends the actor, and replaces it if need be."""
         if not self.lost:
             self.lost = True
             self.transport.close()
@@ -59,7 +59,7 @@ class ActorWorker:
 
 
 class ActorWorkerPool:
-    """It serves every pass of its stage. The consumer's process chooses its workers."""
+    """The workers of one stage, for all of the stage's passes. The consumer's process chooses them."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -68,7 +68,7 @@ class ActorWorkerPool:
         self._lock = threading.Lock()
 
     def assign(self, handles: Sequence[LeasedHandle]) -> None:
-        """From now on only these get tasks. The others are dismissed once they have done theirs."""
+        """From now on only these workers get tasks. The rest are dismissed once their tasks are done."""
         with self._lock:
             known, self._serving = self._serving, {}
             for handle in handles:

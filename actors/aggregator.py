@@ -24,9 +24,9 @@ _OPTIONS: dict[str, Any] = {
 
 @ray.remote(**_OPTIONS)
 class Aggregator:
-    """Answers `call` and `storage_call`. Their first argument and first result are the protocol version.
+    """Answers `call` and `storage_call`. The first argument and result of both are the protocol version.
 
-    Every process that looks the actor up unpickles this class, whatever version of the package it has. So its
+    Every process that looks the actor up unpickles this class, under any version of the package. So the
     methods use no global from the package, which would be pickled as a name that other versions may lack.
     """
 

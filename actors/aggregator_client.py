@@ -33,7 +33,7 @@ _DELETE_DEADLINE = 5.0
 
 
 class _FirstCall(NamedTuple):
-    """One made to a new actor, which nobody waited for."""
+    """The first call to a new actor, which nobody waited for."""
 
     call: PendingAnswer
     sent_at: float
@@ -45,7 +45,7 @@ class _OverdueCall(NamedTuple):
 
 
 class Client(AggregatorClient):
-    """This process's one connection to an aggregator. A private one lives as long as its creator's does."""
+    """This process's one connection to an aggregator. A private actor ends with its creator's client."""
 
     def __init__(self, address: str) -> None:
         self._actor_id, self._namespace, self._ray_name = address.split("/", 2)
@@ -118,7 +118,7 @@ class Client(AggregatorClient):
             wait([self._first_call.call], 0.1)
 
     def make_first_call(self) -> None:
-        """Asks for a first answer without waiting for it. It is how a later restart is recognised."""
+        """Asks for a first answer without waiting. The answer lets a later restart be recognised."""
         self._first_call = _FirstCall(self.submit("describe"), time.monotonic())
 
     @property
@@ -130,7 +130,7 @@ class Client(AggregatorClient):
         return overdue.waited if overdue and not overdue.call.done() else 0.0
 
     def delete(self) -> None:
-        """Returns once the name is free. It works on an actor that is stalled or has another protocol."""
+        """Returns once the name is free. Works on an actor that is stalled or has another protocol."""
         self.has_storage = False
         with suppress(errors.Error):
             self.answer(self.submit("delete"), _DELETE_DEADLINE)
@@ -183,7 +183,7 @@ def find_or_create(name: str | None, path: str | None) -> AggregatorClient:
             return client
         except errors.InvalidArgumentError:
             raise
-        except (ValueError, errors.NotFoundError) as error:  # someone deleted it meanwhile
+        except (ValueError, errors.NotFoundError) as error:  # someone deleted the aggregator meanwhile
             cause = error.__cause__
             if getattr(cause, "actor_init_failed", False) or time.monotonic() > deadline:
                 raise errors.FailedPreconditionError(f"The aggregator did not start: {cause}") from error
@@ -232,7 +232,7 @@ def _wait_and_verify(client: AggregatorClient, path: str | None) -> None:
         description = client.answer(call, _START_DEADLINE).result
     except errors.Error:
         if (reply := _reply_so_far(call)) and reply.version == PROTOCOL_VERSION:
-            client.delete()  # it could not read its path, and must not keep the name
+            client.delete()  # the actor could not read its path, and must not keep the name
         raise
     if path is not None and path != description["path"]:
         theirs = description["path"] and shown(description["path"])

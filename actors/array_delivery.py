@@ -1,4 +1,4 @@
-"""Loading an actor whose job has large arrays, and sending them to its node if it is the first there."""
+"""Loading an actor whose job has large arrays, and sending the arrays to a node that lacks them."""
 
 import os
 import threading
@@ -21,7 +21,7 @@ _PIECE_BYTES = 16 << 20
 
 
 class ReceiverJob:
-    """An actor's job while a copy of some files arrives. Its real job then replaces this one."""
+    """An actor's job while a copy of some files arrives. The actor's real job then replaces it."""
 
     label = "Receiving arrays"
     storages = ()
@@ -34,7 +34,7 @@ class ReceiverJob:
         self._files[name].write(piece)
 
     def read(self) -> None:
-        """It has no telemetry."""
+        """This job has no telemetry."""
 
     def close(self) -> bool:
         return True
@@ -88,7 +88,7 @@ class ArrayDelivery:
             return failure
         with self._sending.setdefault(missing.node, threading.Lock()):
             self._holders.setdefault(missing.node, []).append(missing.process)
-            names: set[str] = set()  # none, if another actor there has got them meanwhile
+            names: set[str] = set()  # none, if another actor there has got the files meanwhile
             while (missing := _missing(failure := attempt())) and not names.issuperset(missing.names):
                 names.update(missing.names)
                 if failure := self._send(handle, environment, sorted(names)):
@@ -96,7 +96,7 @@ class ArrayDelivery:
             return failure
 
     def _send(self, handle: LeasedHandle, environment: DriverEnvironment, names: list[str]) -> Failure | None:
-        """A piece at a time, so that Ray's object store never holds the whole."""
+        """Sends the files a piece at a time, so that Ray's object store never holds a whole file."""
         if failure := handle.call("load", environment, ReceiverJob, names).result():
             return failure
         for file in [self._serializer.files[name] for name in names]:

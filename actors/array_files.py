@@ -1,6 +1,6 @@
 """Files in memory that hold a function's large arrays: one copy on each node, mapped copy-on-write.
 
-A `memfd` has no name in any file system, so the kernel frees it with its last user, however that one ends.
+A `memfd` has no name in any file system, so the kernel frees it with its last user, however that user ends.
 Another process of the same user opens it through `/proc`, from any process that has it open.
 """
 
@@ -30,7 +30,7 @@ def shares_memory() -> bool:
 
 
 def _memory_file(name: str) -> IO[bytes]:
-    """Where no `memfd` is to be had, a temporary file stands in. No other process can find that one."""
+    """Where no `memfd` is to be had, a temporary file stands in. No other process can find that file."""
     if shares_memory():
         with suppress(OSError):
             return open(os.memfd_create(name), "r+b", buffering=0)
@@ -38,7 +38,7 @@ def _memory_file(name: str) -> IO[bytes]:
 
 
 class ArrayFile:
-    """It is written from front to back, so a copy that has the full size is complete."""
+    """A file of arrays. It is written from front to back, so a copy that has the full size is complete."""
 
     def __init__(self, name: str = "") -> None:
         self.name = name or f"raydata_stats-arrays-{os.urandom(12).hex()}"
@@ -74,7 +74,7 @@ class ArrayFile:
 
 
 def find_mapped(name: str, size: int, processes: Iterable[int]) -> mmap.mmap | None:
-    """Maps a complete copy of a file that this process or one of these has open. A mapping keeps it open."""
+    """Maps a complete copy of a file that is open here or in one of `processes`, and keeps it open."""
     if (own := _open_files.get(name)) and own.size == size:
         return _map(own._file, size)
     wanted = f"/memfd:{name} (deleted)"
@@ -97,7 +97,7 @@ def _map(file: IO[bytes], size: int) -> mmap.mmap:
 
 
 def release_mappings() -> None:
-    """After a job. Functions and classes refer to themselves, and an idle process would never free them."""
+    """Frees a job's arrays. Functions and classes are in cycles, which an idle process never collects."""
     if _mappings:
         gc.collect()
 

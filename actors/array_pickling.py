@@ -46,7 +46,7 @@ class _Sorter:
 
 class ArrayPickler(cloudpickle.Pickler):
     def __init__(self, file: IO[bytes], take: Callable[[np.ndarray], None] | None) -> None:
-        """`take` is given each array that is left out. Their bytes are the `buffers` of `pickle.loads`."""
+        """`take` gets each array that is left out, whose bytes go in the `buffers` of `pickle.loads`."""
         self._sorter = _Sorter(take)
         super().__init__(file, protocol=5, buffer_callback=self._sorter.keeps_in_line)
 
@@ -66,7 +66,7 @@ class ArrayPickler(cloudpickle.Pickler):
 
 
 def is_plain_array(value: Any) -> bool:
-    """Whether its bytes, type and shape are all that NumPy would pickle."""
+    """Whether the array's bytes, type and shape are all that NumPy would pickle."""
     return (
         isinstance(value, np.ndarray)
         and not value.dtype.hasobject
@@ -95,7 +95,7 @@ def _reduce_tensor(value: Any) -> tuple[Any, ...]:
     if not value.is_cpu or value.is_quantized or value.is_neg():
         raise TypeError("this tensor is more than its bytes")
     bits = {1: torch.uint8, 2: torch.int16}.get(value.element_size(), value.dtype)  # NumPy has no bfloat16
-    array = np.from_dlpack(value.detach().view(bits))  # `numpy()` would make it unresizable for good
+    array = np.from_dlpack(value.detach().view(bits))  # `numpy()` would make the tensor unresizable
     return _tensor, (array, value.dtype, value.requires_grad)
 
 

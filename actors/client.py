@@ -1,4 +1,4 @@
-"""A process's connection to an aggregator, be that an actor or in the process itself. It needs no Ray."""
+"""A process's connection to an aggregator, be that an actor or in the process itself. No Ray is needed."""
 
 import logging
 import threading
@@ -23,7 +23,7 @@ _clients_lock = threading.RLock()
 
 class Answer(NamedTuple):
     receipts: list[Receipt]
-    """One for each report that went with the call."""
+    """A receipt for each report that went with the call."""
     result: Any
 
 
@@ -32,7 +32,7 @@ class AggregatorClient:
         self.address, self.name = address, name
         self.title = "The private aggregator" if name is None else f"The aggregator {name!r}"
         self.has_storage = False
-        """Whether this process gave it a path or a log directory."""
+        """Whether this process gave the aggregator a path or a log directory."""
         self._warned: dict[str, object] = {}
 
     def submit(self, operation: str, *arguments: Any, reports: Sequence[Report] = ()) -> PendingAnswer:
@@ -50,16 +50,16 @@ class AggregatorClient:
         """An unpickled handle may be the first thing in its process to need Ray."""
 
     def wait_for_start(self) -> None:
-        """Returns once it is no longer `starting`."""
+        """Returns once the aggregator is no longer `starting`."""
 
     @property
     def starting(self) -> bool:
-        """Whether it has yet to give its first answer. Its silence is then no outage."""
+        """Whether the aggregator has yet to give its first answer. Silence is then no outage."""
         return False
 
     @property
     def was_shut_down(self) -> bool:
-        """Whether the script has itself ended the Ray that it was in."""
+        """Whether the script has itself ended the Ray that the aggregator was in."""
         return False
 
     def stalled_for(self) -> float:
@@ -86,7 +86,7 @@ class AggregatorClient:
 
 
 def client_at(address: str) -> Any:
-    """This process's one client of the aggregator there. It contacts nobody until its first call."""
+    """This process's one client of the aggregator at `address`. Nobody is contacted until a call."""
     if (known := _clients.get(address)) is not None:
         return known
     module = import_module(

@@ -30,9 +30,9 @@ class ResourceSpec(NamedTuple):
 
     resources: tuple[tuple[str, float], ...] = ()
     node: str = ""
-    """Preferred, if there are no resources to decide it."""
+    """The node that is preferred for an actor that asks for no resources."""
     group: CallersGroup | None = None
-    """Preferred, if there are resources."""
+    """The placement group that is preferred for an actor that asks for resources."""
     hide_gpus: bool = False
 
     @property
@@ -41,11 +41,11 @@ class ResourceSpec(NamedTuple):
         return _NO_RESERVING | (_NO_GPUS if self.hide_gpus else {})
 
     def grants_the_same(self, other: "ResourceSpec") -> bool:
-        """Whether a function has the same at its disposal under both, wherever it runs."""
+        """Whether a function has the same resources and GPUs under both specs, on whatever node."""
         return (self.resources, self.hide_gpus) == (other.resources, other.hide_gpus)
 
     def ray_options(self, actor: Occupant) -> dict[str, Any]:
-        """For creating `actor`, which from now on counts against the group if it goes there."""
+        """The options to create `actor` with. If they put it in the group, it counts against the group."""
         resources = dict(self.resources)
         options: dict[str, Any] = {}
         if self.group and self.group.admits(actor, dict(resources)):
@@ -64,7 +64,7 @@ class ResourceSpec(NamedTuple):
 
 
 class Cluster:
-    """The nodes as they were at the last `refresh`."""
+    """The cluster's nodes as they were at the last `refresh`."""
 
     def __init__(self, hide_gpus: bool = False) -> None:
         self._here = node_id()
@@ -84,14 +84,14 @@ class Cluster:
         return sum(int(count + 1e-6) for count in fits)
 
     def near(self, resources: Mapping[str, float]) -> ResourceSpec:
-        """For a stage, which stays beside its neighbours and the consumer."""
+        """The spec for a stage, which stays beside its neighbours and the consumer."""
         hide_gpus = self._hide_gpus and not resources.get("GPU")
         if not resources:
             return ResourceSpec(node=self._here, hide_gpus=hide_gpus)
         return ResourceSpec(tuple(sorted(resources.items())), group=self._group, hide_gpus=hide_gpus)
 
     def spread(self, resources: Mapping[str, float], number: int) -> ResourceSpec:
-        """For a worker. They go round the nodes that have cores, from the consumer's on."""
+        """The spec for a worker. Workers go round the nodes that have cores, from the consumer's node on."""
         if resources or not self.cores:
             return self.near(resources)
         order = sorted(self._nodes, key=lambda node: (node < self._here, node))

@@ -32,7 +32,7 @@ _RESERVED = "Another Dataset in this process keeps actors with resources, until 
 
 
 class SerializedPlan:
-    """A layout's functions, pickled once so that every attempt runs the same ones."""
+    """A layout's functions, pickled once so that every attempt runs the same functions."""
 
     def __init__(self, layout: ProcessLayout, generators: HeldGenerators) -> None:
         self.layout = layout
@@ -81,9 +81,9 @@ class Deployment:
         """The stages of which a new actor died before it was ready."""
 
     def start(self, token: CancelToken) -> dict[str, Upstream]:
-        """Returns the consumer's upstreams once all actors are ready. `StreamAborted` means one died.
+        """Returns the consumer's upstreams once all actors are ready. `StreamAborted` means an actor died.
 
-        It waits for the others even then. They will serve the next try, which must not begin them afresh.
+        Even then the other actors are waited for, so that the next try need not start them afresh.
         """
         began, death = time.monotonic(), None
         with self._lock:
@@ -99,7 +99,7 @@ class Deployment:
                     _check_loaded(assignment)
                     continue
                 death = loading.exception()
-                if assignment.actor.handle.lease == 1:  # a warm one may have died while it was idle
+                if assignment.actor.handle.lease == 1:  # a warm actor may have died while idle
                     self.died_loading.add(assignment.step.name)
             token.check()
             if time.monotonic() - began > POLL_SECONDS:
@@ -122,7 +122,7 @@ class Deployment:
         return self._upstreams(self._serialized.layout.consumer)
 
     def _load_all(self) -> None:
-        """Workers come first, then each actor after those that it pulls from."""
+        """Workers come first, then each stage's actor after the actors that it pulls from."""
         layout = self._serialized.layout
         workers = [group.step for group in self._workers.values() for _ in range(group.size)]
         edges = [edge for process in (*layout.actors.values(), layout.consumer) for edge in process.edges]
@@ -191,7 +191,7 @@ class Deployment:
         return bool(self._untold)
 
     def tune(self, values: Mapping[str, int]) -> None:
-        """They take effect in `reconcile`."""
+        """The values take effect in `reconcile`."""
         with self._lock:
             self._untold.update(values)
             for name in values.keys() & self._workers.keys():
@@ -223,7 +223,7 @@ class Deployment:
                 assignment.loading.add_done_callback(lambda _: wake())
 
     def read(self, fresh: bool) -> list[ActorTelemetry]:
-        """Each actor's telemetry: the last that it gave, unless `fresh` and it answers in time."""
+        """Each actor's telemetry: its last report, or with `fresh` a new report if one comes in time."""
         with self._lock:
             assignments = [*self._stages.values(), *self._relays.values()]
             asked = []
@@ -238,13 +238,13 @@ class Deployment:
         return [assignment.last_telemetry for assignment in assignments if assignment.last_telemetry]
 
     def sample(self) -> None:
-        """Has the stages find out where their time goes. They tell their workers."""
+        """Has the stages find out where their time goes. Each stage tells its workers."""
         with self._lock:
             for stage in self._stages.values() if self._started and not self._stopped else ():
                 stage.actor.handle.call("sample")
 
     def workers_stack(self, name: str) -> list[str]:
-        """That of a worker of this stage which has long been on one task."""
+        """The call stack of a worker of this stage that has long been on one task."""
         with self._lock:
             serving = self._workers[name].serving if name in self._workers and not self._stopped else []
             asked = [assignment.actor.handle.call("read") for assignment in serving]
@@ -263,7 +263,7 @@ class Deployment:
         }
 
     def stop(self, read: bool) -> None:
-        """Gives the actors back. With `read`, first takes their last telemetry."""
+        """Gives the actors back. With `read`, first takes the actors' last telemetry."""
         with self._lock:
             if self._stopped:
                 return
@@ -273,7 +273,7 @@ class Deployment:
             for assignment in assignments:
                 assignment.actor.watch()
                 assignment.telemetry = assignment.actor.handle.call("stop", assignment in reporting)
-                if assignment.actor.spec.resources and not assignment.loading.done():  # they may never come
+                if assignment.actor.spec.resources and not assignment.loading.done():  # perhaps never free
                     assignment.actor.kill()
             POOL.release([assignment.actor for assignment in assignments])
         futures.wait(

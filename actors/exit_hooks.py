@@ -17,7 +17,7 @@ def run() -> None:
 
 
 def go_first() -> None:
-    """Puts them before every exit hook so far. Ray adds its own when it is imported."""
+    """Puts these hooks before every `atexit` hook so far. Ray adds such a hook when it is imported."""
     atexit.unregister(run)
     atexit.register(run)
 

@@ -1,7 +1,7 @@
 """Numbered, pickled messages over a Unix stream socket whose peer is trusted.
 
 A frame is a header, a table of the message's buffers and loans, the pickle, and the buffers that are not
-in shared memory. The descriptors of its slabs travel with its first byte.
+in shared memory. The descriptors of the message's slabs travel with the frame's first byte.
 """
 
 import os
@@ -41,7 +41,7 @@ def close_after_fork(owner: "socket.socket | Connection") -> None:
 def _after_fork() -> None:
     for owner in list(_close_in_child):
         if isinstance(owner, Connection):
-            owner._lock = threading.Lock()  # the thread that held it is not in this process
+            owner._lock = threading.Lock()  # the thread that held the lock is not in this process
             owner._orderly = False
         owner.close()
 
@@ -66,15 +66,15 @@ class Message(NamedTuple):
 
 
 class Connection:
-    """Any thread may send or hang up. One thread receives, and closes it at the end."""
+    """Any thread may send or hang up. One thread receives, and closes the connection at the end."""
 
     def __init__(self, peer: socket.socket, shared_memory: bool) -> None:
-        """`shared_memory` says whether this end may use it for what it sends."""
+        """`shared_memory` says whether this end may send through slabs."""
         peer.settimeout(None)
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self._socket = peer
         self._shared_memory = shared_memory
-        self._orderly = False  # whether it is ending by agreement, so that another may well follow
+        self._orderly = False  # whether both ends agreed to close, so that a new connection may follow
         self._lender, self._borrower = Lender(), Borrower()
         self._lock = threading.Lock()  # never held while waiting for the peer
         self._unsent: deque[tuple[list[Any], list[Descriptor]]] = deque()
@@ -86,7 +86,7 @@ class Connection:
         close_after_fork(self)
 
     def send(self, number: int, message: Message) -> None:
-        """Never waits for the peer: what the socket does not take now is copied, and a thread sends it."""
+        """Never waits for the peer: what the socket does not take now is copied, for a thread to send."""
         with self._lock:
             try:
                 parts, descriptors = self._frame(number, message)
@@ -142,7 +142,7 @@ class Connection:
             self.hang_up()
 
     def receive(self) -> list[tuple[int, Message]]:
-        """Reads once, and returns the messages that this completed. Raises `OSError` at the end."""
+        """Reads once, and returns the messages that the read completed. Raises `OSError` at the end."""
         parts = [*self._unfilled, self._read_ahead][:_MOST_PARTS]
         count, rights, flags, _ = self._socket.recvmsg_into(
             parts, socket.CMSG_SPACE(4 * MAX_LOANS), socket.MSG_CMSG_CLOEXEC
@@ -168,7 +168,7 @@ class Connection:
         return complete
 
     def _parse(self) -> Iterator[list[memoryview]]:
-        """Yields the memory that the next bytes belong in, and goes on once that has been filled."""
+        """Yields the memory that the next bytes belong in, and goes on once that memory has been filled."""
         header = memoryview(bytearray(_HEADER.size))
         while True:
             yield [header]
@@ -201,7 +201,7 @@ class Connection:
             self._complete.append((number, Message(body[table_bytes:], buffers)))
 
     def send_last(self) -> None:
-        """Releases what has fallen out of use, so that the peer can fill it again for its next connection."""
+        """Releases the slabs that are out of use, so that the peer can fill them in its next connection."""
         self._orderly = True
         self.send(_LAST, Message(b"", []))
 

@@ -1,4 +1,4 @@
-"""An aggregator in the script's own process. Another process that gets its handle has one of its own."""
+"""An aggregator in the script's own process. Another process that gets the handle has its own aggregator."""
 
 import json
 import multiprocessing.util
@@ -20,11 +20,11 @@ from raydata_stats.aggregation.state import AggregatorState
 from raydata_stats.locations import shown
 
 _lasting: dict[str, "Client"] = {}
-"""By address, those that have a name or write files, which last as long as the process."""
+"""By address, the aggregators that have a name or write files, and so last as long as the process."""
 
 
 class _FolderServer(Server):
-    """Saves its own part, and reads what every process has saved in the folder."""
+    """Saves this process's part, and reads what every process has saved in the folder."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -87,7 +87,7 @@ class Client(AggregatorClient):
         self.close()
 
     def close(self) -> None:
-        """Ends it, and leaves its files."""
+        """Ends the aggregator, and leaves its files."""
         if self._server is not None:
             self._server.stop_writing()
         self._deleted, self.has_storage = True, False
@@ -114,7 +114,7 @@ class Client(AggregatorClient):
     def _keep(self, server: Server) -> None:
         self.has_storage, _lasting[self.address] = True, self
         server.keep_writing()
-        if multiprocessing.parent_process() is not None:  # a forked one runs no exit hook of Python's
+        if multiprocessing.parent_process() is not None:  # a forked process runs no exit hook of Python's
             multiprocessing.util.Finalize(None, exit_hooks.run, exitpriority=1)
 
     def after_fork(self) -> None:
@@ -130,7 +130,7 @@ def find_or_create(name: str | None, path: str | None) -> Client:
                     f"{shown(str(path))!r}. Leave the path out, use another name, or delete it first."
                 )
             return known
-        if path is not None and known.path == path:  # this one is to start from all that it has
+        if path is not None and known.path == path:  # the new aggregator starts from all that the old one has
             known.submit("flush", None)
     is_folder = path is not None and state_folder.is_folder(path)
     client: Client = client_at(

@@ -29,13 +29,13 @@ _MEMORY_SECONDS = 0.25
 
 
 class ActorTelemetry(NamedTuple):
-    """A process's telemetry, and what it spent on stages that are described elsewhere."""
+    """A process's telemetry, and the time that the process spent on stages that are described elsewhere."""
 
     stages: list[StageStats]
     handoff: dict[str, float]
     cpu: dict[str, float]
     stack: Sequence[str] = ()
-    """A worker's."""
+    """The call stack, if the process is a worker."""
 
 
 class Replies(NamedTuple):
@@ -44,7 +44,7 @@ class Replies(NamedTuple):
 
 
 def connect(executor: Executor, upstreams: Mapping[str, Upstream]) -> Callable[[], dict[str, float]]:
-    """Gives an executor its edges. Returns a function that reads the time spent on each."""
+    """Gives an executor its edges. Returns a function that reads the time spent on each edge."""
     edges = {name: ActorEdge(upstream, executor.throttled) for name, upstream in upstreams.items()}
     executor.edges.update(edges)
     return lambda: {name: edge.handoff for name, edge in edges.items()}
@@ -106,7 +106,7 @@ class StageJob:
 
         def reply() -> PullReply:
             nonlocal made_at
-            if made_at is not None:  # packing the last chunk, and Ray's sending it, were on this thread
+            if made_at is not None:  # packing and sending the last chunk were on this thread
                 self._stats.handoff += time.thread_time() - made_at
             while not (chunk := stream.pull(True)):
                 pass
@@ -181,7 +181,7 @@ class WorkerJob:
 
     def work(self, serialized: SerializedChunk, *rest_of_task: Any) -> tuple[SerializedChunk, Outcome]:
         parts = deserialize(serialized).parts
-        if isinstance(parts[0], Failure):  # it could not be pickled. The stage gives the rest out again
+        if isinstance(parts[0], Failure):  # an unpicklable element. The stage hands out the rest again
             return serialize(Chunk(parts[:1], Ledger.blank(1)), self.label), Outcome(Chunk(), Usage())
         task, self._since = Task(cast(Block, parts[0]), *rest_of_task), time.monotonic()
         if task.sampled and not self._profile.is_on:

@@ -24,7 +24,7 @@ def chosen_transport_kind() -> str:
 
 
 class LeasedHandle(NamedTuple):
-    """An actor, and the number of the lease under which it is called. It refuses calls under any other."""
+    """An actor, and the number of the lease under which it is called. Other leases' calls are refused."""
 
     ray_handle: Any
     lease: int

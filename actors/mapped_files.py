@@ -46,7 +46,7 @@ def reduce_mapped(array: np.ndarray, whole: Any) -> tuple[Any, ...] | None:
 
 
 def _was_deleted(address: int) -> bool:
-    """Whether Linux says so of the file that is mapped at this address. Another may have taken its name."""
+    """Whether Linux shows the file mapped at this address as deleted. A new file may have its name."""
     with suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for line in maps:
             if line.endswith(b" (deleted)\n"):
@@ -69,7 +69,7 @@ def _mapped(mapping: _Mapping, kind: Any, layout: tuple[Any, ...], writeable: bo
     shape, dtype, start, strides = layout
     array = np.ndarray(shape, dtype, whole, start, strides).view(kind)
     if isinstance(array, np.memmap):
-        array.__array_finalize__(whole)  # gives it `filename` and a working `flush`
+        array.__array_finalize__(whole)  # gives the array a `filename` and a working `flush`
     array.flags.writeable = writeable
     return array
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-# Each page has 8 bytes in /proc/self/pagemap. The last has the flags "present", "swapped" and "of a file".
+# The last of a page's 8 bytes in /proc/self/pagemap has the flags "present", "swapped" and "of a file".
 _PRIVATE_FLAGS = bytes(bool(flags & 0xC0 and not flags & 0x20) for flags in range(256))
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Descriptor(int):
-    """A file descriptor that is closed with its last reference, and so never while a thread uses it."""
+    """A file descriptor that is closed with its last reference, and so never while in use."""
 
     def __del__(self, close: Any = os.close) -> None:
         close(self)
@@ -31,14 +31,17 @@ def _libc() -> ctypes.CDLL:
 
 
 def keep_freed_memory() -> None:
-    """For actors only: has glibc reuse the memory of a few chunks, not return it and fault it in again."""
+    """For actors only: has glibc reuse the memory of a few chunks, not return it and fault it in again.
+
+    Without this, an epoch of the `arrays` benchmark on actors takes 65% more CPU time.
+    """
     with suppress(OSError, AttributeError, TypeError):  # another C library
         _libc().mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         _libc().mallopt(_M_TRIM_THRESHOLD, 48 << 20)
 
 
 class MemoryMap:
-    """The first `nbytes` of a file, writable. `np.asarray` gives their bytes, and keeps them mapped."""
+    """The first `nbytes` of a file, mapped writable. `np.asarray` views them, and keeps the mapping."""
 
     def __init__(self, descriptor: int, nbytes: int, flags: int) -> None:
         self.address = -1
@@ -55,13 +58,11 @@ class MemoryMap:
 
 
 def address_of(buffer: memoryview) -> int:
-    if buffer.readonly:
-        return int(np.frombuffer(buffer, np.uint8).ctypes.data)
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # several times quicker
+    return int(np.frombuffer(buffer, np.uint8).ctypes.data)
 
 
 def is_unwritten(start: int, end: int) -> bool:
-    """Whether these addresses of a copy-on-write mapping still show the file. False if that is unknown."""
+    """Whether these addresses of a copy-on-write mapping still show the file. False if unknown."""
     pagemap = _pagemap()
     return pagemap is not None and not _has_private_page(pagemap, start, end)
 
@@ -74,7 +75,7 @@ def _has_private_page(pagemap: int, start: int, end: int) -> bool:
 
 @functools.cache
 def _pagemap() -> Descriptor | None:
-    """None in a sandbox whose kernel has no such file, or fails to show a written page in it."""
+    """The open pagemap. None in a sandbox whose kernel has none, or has one that misses written pages."""
     with suppress(OSError):
         pagemap, written = Descriptor(os.open("/proc/self/pagemap", os.O_RDONLY)), bytearray(b"x")
         address = address_of(memoryview(written))

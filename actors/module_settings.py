@@ -1,6 +1,6 @@
 """Making an actor's modules like the script's, from what `module_survey` has found.
 
-No module is imported for this. One that the actor has not imported yet gets its settings when it is.
+No module is imported for this. A module that the actor imports later gets its settings then.
 """
 
 import importlib
@@ -24,9 +24,9 @@ _ABSENT = object()
 
 class Pickled(NamedTuple):
     data: bytes | np.ndarray
-    """An array if it is large, so that the actors of a machine share one copy."""
+    """The pickle, as an array if it is large, so that the actors of a machine share one copy."""
     arrays: list[np.ndarray]
-    """Those that were left out of `data`."""
+    """The large arrays that were left out of `data`."""
     digest: bytes | None
     """None for a value that is set anew for each job: one with large arrays, a generator or a mapped file."""
 
@@ -69,7 +69,7 @@ def _find(path: Path) -> Any:
 
 def _assign(path: Path, value: Any) -> None:
     owner, step = _find(path[:-1]), path[-1]
-    with suppress(AttributeError, TypeError):  # its owner is absent or read-only, as an Enum is
+    with suppress(AttributeError, TypeError):  # the owner is absent or read-only, as an Enum is
         if isinstance(step, int):
             owner.__closure__[step].cell_contents = value
         elif value is _ABSENT:
@@ -91,7 +91,7 @@ def _define(setting: Setting) -> None:
 
 
 class Modules:
-    """An actor's. It is also the finder on `sys.meta_path` that notices imports."""
+    """An actor's modules. This object is also the finder on `sys.meta_path` that notices imports."""
 
     def __init__(self, digest: Callable[[Any], bytes | None]) -> None:
         self._digest = digest
@@ -145,7 +145,7 @@ class Modules:
     def _set(self, path: Path, value: Pickled) -> None:
         """Keeps the actor's own object if it is equal to the script's, since other objects may refer to it.
 
-        While the script's value stays the same, the actor also keeps what its functions have made of theirs,
+        While the script's value stays the same, the actor also keeps what its functions have stored there,
         such as a model that was loaded on first use.
         """
         own = _find(path)
@@ -170,7 +170,7 @@ class Modules:
         return spec
 
     def _execute(self, loader: Any, name: str, module: ModuleType) -> None:
-        """A user's module gets its settings when the outermost import is over, as they may refer to any."""
+        """A user's module gets its settings, which may name any module, after the outermost import."""
         del loader.exec_module
         if name not in self._versions:
             loader.exec_module(module)
@@ -188,7 +188,7 @@ class Modules:
 
 
 def _set_plain_values(module: Any, values: dict[str, Any]) -> None:
-    if dtype := values.pop("default dtype", None):  # PyTorch's
+    if dtype := values.pop("default dtype", None):  # the module is PyTorch
         module.set_default_dtype(getattr(module, dtype.removeprefix("torch.")))
     members = attributes(module)
     members.update({name: value for name, value in values.items() if name in members})

@@ -34,9 +34,9 @@ class _Uses(NamedTuple):
     """The names in a function's code."""
 
     read: frozenset[str]
-    """Of the globals that it reads."""
+    """The globals that the function reads."""
     assigned: frozenset[str]
-    """Of the globals that it assigns."""
+    """The globals that the function assigns."""
     words: frozenset[str]
     """Every name and short string, any of which may name an attribute, a module or a variable."""
 
@@ -62,7 +62,7 @@ def _installed_folders() -> tuple[str, ...]:
 
 @functools.cache
 def _kind(name: str, file: str) -> str:
-    """ "user", "installed", or "" for a module whose state is each process's own."""
+    """Returns "user", "installed", or "" for a module whose state is each process's own."""
     package = name.partition(".")[0]
     if package in ("ray", "raydata_stats", "__main__", "__mp_main__"):
         return ""
@@ -102,7 +102,7 @@ class Survey:
         self._visited: set[Path] = set()
         self._definitions: set[int] = set()
         self._users_modules: set[str] = set()
-        """Those that the code has as objects, and so may read any attribute of."""
+        """The user's modules that the code has as objects, and so may read any attribute of."""
         self._installed_modules: set[str] = set()
         self._assigned: dict[str, set[str]] = {}
         self._unpicklable: set[Path] = set()
@@ -183,11 +183,11 @@ class Survey:
 
     def _visit_function(self, path: Path, function: FunctionType) -> None:
         module, code = function.__globals__.get("__name__"), function.__code__
-        if _kind_of(module) != "user":  # an installed decorator's
+        if _kind_of(module) != "user":  # the wrapper of an installed decorator
             if isinstance(inner := vars(function).get("__wrapped__"), FunctionType):
                 self._visit_function((*path, "__wrapped__"), inner)
             return
-        if id(function) in self._definitions:  # it is in its own closure
+        if id(function) in self._definitions:  # the function is in its own closure
             return
         self._definitions.add(id(function))
         uses = _uses(code)
@@ -200,7 +200,7 @@ class Survey:
         for index, cell in enumerate(function.__closure__ or ()):
             try:
                 inside = cell.cell_contents
-            except ValueError:  # it is empty
+            except ValueError:  # the cell is empty
                 continue
             if isinstance(inside, FunctionType) and id(inside) == id(vars(function).get("__wrapped__")):
                 self._visit_function((*path, index), inside)
@@ -215,7 +215,7 @@ class Survey:
             self._unpicklable.add(path)
 
     def _installed_values(self) -> dict[str, bytes]:
-        """Of the modules that the pipeline uses, and the constants of those that the script has imported."""
+        """Plain values of the libraries that the pipeline uses, and constants of any the script imports."""
         named = set(self._installed_modules)
         for name in ("__main__", *self._users_modules, *self._assigned):
             named.update(_modules_in(name))

@@ -1,8 +1,8 @@
 """Ray's `ObjectRef`s inside functions, sources and elements.
 
-An ordinary pickle of one leaves out its owner, and `ray.get` then waits for ever. Ray's own pickle works, but
-keeps the object for as long as the pickling process lives. That is done once for each reference that a
-pipeline is built with, and elements that hold such a reference use the same pickle.
+An ordinary pickle of a reference omits its owner, and `ray.get` then waits for ever. Ray's own pickle
+works, but keeps the object for as long as the pickling process lives. So Ray pickles each reference that a
+pipeline is built with once, and elements that hold such a reference use the same pickle.
 """
 
 from typing import Any

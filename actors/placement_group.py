@@ -20,9 +20,9 @@ class Occupant(Protocol):
 
 
 class CallersGroup:
-    """What a group had to spare when this process first asked, and which of its actors have taken that.
+    """What a group had to spare when this process first asked, and which actors have taken that room.
 
-    Ray's own figures lag behind actors that were just made or ended, so they are read only once.
+    Ray's own figures lag behind actors that were just made or ended, so the figures are read once.
     """
 
     def __init__(self, group: Any, captures: bool) -> None:
@@ -50,7 +50,7 @@ class CallersGroup:
         return f"{resource}_group_{identity}" if bundle is None else f"{resource}_group_{bundle}_{identity}"
 
     def _free_once_listed(self) -> dict[str, float]:
-        """Ray's free resources, once they show all of the group and the caller's part of it.
+        """Ray's free resources, once the list shows the whole group and the caller's share.
 
         Each node reports about ten times a second, so a caller can start before its new group is listed.
         """
@@ -69,7 +69,7 @@ class CallersGroup:
             time.sleep(0.02)
 
     def admits(self, actor: Occupant, resources: Mapping[str, float]) -> bool:
-        """Whether a new actor should go into the group. If so, it is counted in."""
+        """Whether a new actor should go into the group. If so, the actor is counted in."""
         resources = _as_ray_counts(resources)
         with self._lock:
             if self._has_room(resources):
@@ -82,7 +82,7 @@ class CallersGroup:
         return admitted
 
     def _has_room(self, resources: Mapping[str, float]) -> bool:
-        """Packs the living occupants and the new actor into the bundles, each into the first that fits."""
+        """Packs the living occupants and the new actor into the bundles, each into the first with room."""
         total, bundles = Counter(self._spare), [Counter(spare) for spare in self._spare_by_bundle]
         for held in [held for occupant, held in list(self._occupants.items()) if not occupant.gone]:
             total.subtract(held)

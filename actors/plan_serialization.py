@@ -78,19 +78,19 @@ class _Place(NamedTuple):
 
 
 class SerializedValue(NamedTuple):
-    """A pickle, and where the large arrays lie that were left out of it."""
+    """A pickle, and where the large arrays lie that were left out of the pickle."""
 
     pickled: bytes
     places: list[_Place]
     files: dict[str, int]
-    """The size of each, by name."""
+    """The size of each file, by name."""
     holders: Mapping[str, Sequence[int]] = {}
     """By node, the processes that may have the files open."""
     modules: "SerializedValue | None" = None
-    """The `ModuleSettings` that go with it. Their files are among `files`."""
+    """The `ModuleSettings` that go with the value. The settings' files are among `files`."""
 
     def open(self) -> Any:
-        """The value. What is written to its arrays stays in this process, and in this copy of the value."""
+        """Unpickles the value. Writes to its arrays stay in this process, and in this copy of the value."""
         holders = self.holders.get(node_id(), ())
         found = {name: find_mapped(name, size, holders) for name, size in self.files.items()}
         views = {name: memoryview(mapping) for name, mapping in found.items() if mapping is not None}
@@ -106,7 +106,7 @@ class SerializedValue(NamedTuple):
 
 
 class PlanSerializer:
-    """Serializes one run's steps, and holds a copy of their large arrays as they were then."""
+    """Serializes one run's steps, and holds a copy of the steps' large arrays as they were then."""
 
     def __init__(
         self, make_room: Callable[[], None] = lambda: None, generators: HeldGenerators | None = None
@@ -121,7 +121,7 @@ class PlanSerializer:
         self._placed: dict[tuple[Any, ...], tuple[_Place, np.ndarray]] = {}
 
     def serialize(self, value: Any, steps: list[Step]) -> SerializedValue:
-        """Pickles something made of `steps`, or says which of them is to blame."""
+        """Pickles something made of `steps`, or says which step is to blame."""
         arrays: list[np.ndarray] = []
         take = arrays.append if shares_memory() else None
         try:
@@ -143,7 +143,7 @@ class PlanSerializer:
         return SerializedValue(pickled, places, {place.file: self.files[place.file].size for place in places})
 
     def _place(self, arrays: list[np.ndarray]) -> list[_Place]:
-        """Those that no earlier value had go into a new file, so that a node gets only what it uses."""
+        """Arrays that no earlier value had go into a new file, so that a node gets only what it uses."""
         keys = [(array.ctypes.data, array.shape, array.strides, array.itemsize) for array in arrays]
         if new := {key: array for key, array in zip(keys, arrays, strict=True) if key not in self._placed}:
             self._make_room()
@@ -157,7 +157,7 @@ class PlanSerializer:
     def finish(self, values: Sequence[dict[str, SerializedValue]]) -> None:
         """Adds the state of the script's modules to all that was serialized.
 
-        Every actor gets all of it, since one stage may call a method of an element that another has made.
+        Every actor gets the whole state, since one stage may call a method of an element that another has made.
         """
         settings = self._survey.finish(self._dump_setting)
         self.words, self._survey = self._survey.words, Survey()
@@ -185,7 +185,7 @@ class PlanSerializer:
 
 
 class _Pickler(ArrayPickler):
-    """Elements come back through cloudpickle, so users' classes must go out through it, not Ray's copy."""
+    """Elements come back through cloudpickle, so users' classes must go out through it, not Ray's fork."""
 
     def __init__(
         self,
@@ -277,7 +277,7 @@ def without_workers_functions(step: Step) -> Step:
 
 
 def compile_inner(*arguments: Any) -> Step:
-    """Every stage is sent this, but only those that run inner datasets need the planner that it imports."""
+    """Imports the planner late: every stage gets this function, but few stages run inner datasets."""
     from raydata_stats.plan import steps
 
     return steps.compile_inner(*arguments)

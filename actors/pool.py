@@ -29,12 +29,12 @@ _SWEEP_SECONDS = 1.0
 class ActorRequest(NamedTuple):
     spec: ResourceSpec
     role: str
-    """An actor that had this role before is preferred, since it has imported the right modules."""
+    """An actor that had this role before is preferred, having imported the right modules."""
     storages: Sequence[DatasetStorage] = ()
 
 
 class PooledActor:
-    """An actor. While it holds a cache or a built function, it is reserved for their datasets."""
+    """An actor. While it holds a dataset's cache or built function, it is reserved for that dataset."""
 
     def __init__(self, spec: ResourceSpec) -> None:
         self.spec = spec
@@ -54,7 +54,7 @@ class PooledActor:
 
     @property
     def gone(self) -> bool:
-        """Whether it holds its resources no longer."""
+        """Whether the actor has ended, and so has given back its resources."""
         return self._killed or self.dead
 
     def lease(self, request: ActorRequest, transport_kind: str) -> "PooledActor":
@@ -69,7 +69,7 @@ class PooledActor:
         return self
 
     def watch(self) -> futures.Future[Any]:
-        """Makes `hold` follow this lease. That takes a call, which a quick start does without."""
+        """Makes `hold` follow this lease. Watching takes a Ray call, which a quick start does without."""
         if not self._watched:
             self._watched, self.hold = True, self.handle.call("hold")
         return self.hold
@@ -79,7 +79,7 @@ class PooledActor:
         return self.hold.done() and (self.hold.exception() is not None or not self.hold.result())
 
     def fit(self, request: ActorRequest) -> int:
-        """0 if it cannot serve the request, and more the better it can."""
+        """How well this actor suits the request: from 0, if it cannot serve, up to 3."""
         has_storage = any(storage in self.storages for storage in request.storages)
         if has_storage and self.spec.grants_the_same(request.spec):
             return 3
@@ -101,13 +101,13 @@ class ActorPool:
         self._sweeper: threading.Thread | None = None
 
     def lease(self, requests: Sequence[ActorRequest]) -> list[PooledActor]:
-        """An actor for each request. New ones are still starting."""
+        """An actor for each request. New actors are still starting."""
         transport_kind = chosen_transport_kind()
         found: dict[int, PooledActor] = {}
         unmet = self._find(requests, found)
         if any(request.spec.resources for request in unmet) or (unmet and self._has_reserved()):
             # Iterators and datasets in garbage cycles may hold actors. Collecting an iterator waits for its
-            # actors to come back, so the lock must be free. Only after that is its dataset garbage.
+            # actors to come back, so the lock must be free. Only then is the iterator's dataset garbage.
             gc.collect()
             if self.reserves_resources():
                 gc.collect()
@@ -143,7 +143,7 @@ class ActorPool:
                     self._sweeper.start()
 
     def wait_until_idle(self) -> None:
-        """Waits briefly for released actors to leave their last job, and so let go of its arrays."""
+        """Waits briefly for released actors to leave their last job, and so let go of the job's arrays."""
         with self._lock:
             recent = [
                 actor for actor in self._actors if time.monotonic() - actor.released_at < _DRAIN_SECONDS
@@ -178,7 +178,7 @@ class ActorPool:
 
 
 def _drained(actor: PooledActor | None) -> PooledActor | None:
-    """Waits for an actor to leave its last job. One that is stuck in it is ended."""
+    """Waits for an actor to leave its last job. An actor that is stuck in the job is ended."""
     if actor is not None:
         patience = _DRAIN_SECONDS_WITH_STORAGE if actor.storages else _DRAIN_SECONDS
         futures.wait([actor.hold], max(actor.released_at + patience - time.monotonic(), 0))

@@ -17,7 +17,7 @@ def default_rank() -> int | None:
 
 
 def own_shard() -> tuple[int, int] | None:
-    """The number of ranks and this one's index, for `shard="auto"`. None if only the number is known."""
+    """The number of ranks and this rank's index, for `shard="auto"`. None if only the number is known."""
     if found := _in_torch_distributed() or _in_ray_train():
         return found
     rank = _number("RANK")
@@ -48,7 +48,7 @@ def one_of_several() -> bool:
 def _in_ray_train() -> tuple[int, int] | None:
     if train := sys.modules.get("ray.train"):
         with suppress(RuntimeError, AttributeError, DeprecationWarning), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # outside a training worker it raises, or warns and gives None
+            warnings.simplefilter("ignore")  # outside a training worker Ray raises, or warns and gives None
             if (rank := train.get_context().get_world_rank()) is not None:
                 return int(train.get_context().get_world_size()), int(rank)
     return None
@@ -56,7 +56,7 @@ def _in_ray_train() -> tuple[int, int] | None:
 
 def _in_torch_distributed() -> tuple[int, int] | None:
     if distributed := sys.modules.get("torch.distributed"):
-        with suppress(AttributeError):  # PyTorch was built without it, or another thread is importing it
+        with suppress(AttributeError):  # PyTorch lacks `distributed`, or is still being imported
             if distributed.is_initialized():
                 return distributed.get_world_size(), distributed.get_rank()
     return None

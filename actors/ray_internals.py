@@ -1,7 +1,7 @@
 """Every use of a private name of Ray's.
 
-Each is looked up when it is needed, so the package can be imported under a Ray that has moved one. Where a
-name only refines something, the package also runs without it.
+Each name is looked up when it is needed, so the package can be imported under a Ray that has moved a name.
+Where a name only refines something, the package also runs without that name.
 """
 
 import logging
@@ -16,14 +16,14 @@ import ray
 _CLUSTERS_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _HIDE_GPUS_VARIABLE = "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"
 _QUIET_WHEN_IDLE = {
-    # Ray starts a worker for each core. One that gets no actor would wake 100 times a second for ever.
+    # Ray starts a worker for each core. An idle worker would wake 100 times a second for ever.
     "RAY_num_workers_soft_limit": "0",
     "RAY_idle_worker_killing_time_threshold_ms": "10000",
     # Ray's log monitor would look for the files of new workers ten times a second.
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
     "LOG_NAME_UPDATE_INTERVAL_S": "0.3",
 }
-"""For a Ray that is started here, unless the user has set them."""
+"""Environment variables for a Ray that is started here, unless the user has set them."""
 _TOUCHED_VARIABLES = (
     *_QUIET_WHEN_IDLE,
     "PYTHONBREAKPOINT",
@@ -35,7 +35,7 @@ _TOUCHED_VARIABLES = (
 
 
 def connection_id() -> str:
-    """An id of this process's connection to a node, or "". Unlike the runtime context, it starts no Ray."""
+    """An id of this process's connection to a node, or "". Ray's runtime context would start a Ray."""
     with suppress(AttributeError):  # another thread is shutting Ray down
         worker = ray._private.worker.global_worker
         if worker.connected:
@@ -44,7 +44,7 @@ def connection_id() -> str:
 
 
 def shutdown_lock() -> AbstractContextManager[Any]:
-    """`ray.shutdown()` waits while this is held."""
+    """`ray.shutdown()` waits while this lock is held."""
     return getattr(ray._private.worker, "_connect_or_shutdown_lock", None) or nullcontext()
 
 
@@ -91,7 +91,7 @@ def create_token() -> None:
 def quiet_init(address: str, *, loopback: bool, upload: bool, **options: Any) -> None:
     """`ray.init` without its chatter, leaving the environment, SIGTERM and Ray's logger as they were.
 
-    `upload` lets Ray send the working directory to the cluster, which it does under `uv run`.
+    `upload` lets Ray send the working directory to the cluster, as Ray does under `uv run`.
     """
     from ray._private import node, ray_constants, worker
 

@@ -3,7 +3,7 @@
 A slab is a memfd: a file in memory with no name, which the kernel frees when no process has it open or
 mapped. The sender copies a message's buffers into one slab and lends that to the receiver, which maps it
 copy-on-write. When the last array that views it is gone, the receiver's next message releases the loan,
-and the sender may fill the slab again. Until then nobody changes it.
+and the sender may fill the slab again. Until then nobody changes the slab.
 
 A buffer that lies in a borrowed slab, and has not been written to, is sent on by lending that slab again.
 The first loan is then released after the second. Batches of decoded 224 x 224 images, on their way through
@@ -14,7 +14,6 @@ each slab anew. Both rest on `is_unwritten`.
 import itertools
 import mmap
 import os
-import time
 import weakref
 from bisect import bisect_right
 from collections import deque
@@ -27,13 +26,12 @@ from raydata_stats.actors.memory_maps import Descriptor, MemoryMap, address_of, 
 from raydata_stats.actors.spares import Spares
 
 MAX_LOANS = 32
-"""On a connection, each way. While the receiver keeps as many, buffers go through the socket."""
+"""Loans on a connection, each way. While the receiver keeps so many, buffers go through the socket."""
 MAX_IDLE_SLABS = 8
 _MAX_IDLE_MAPS = 16
 _MIN_BUFFER_BYTES = 16 << 10
 _MIN_MESSAGE_BYTES = 128 << 10  # less is quicker through the socket
 _ALIGNMENT = 64
-_RETURN_SECONDS = 0.03
 
 
 class Offer(NamedTuple):
@@ -67,7 +65,7 @@ class _Slab:
 
 
 class _Borrowed(weakref.ref[np.ndarray]):
-    """A weak reference to the array of a whole borrowed slab, which is the base of every view of it."""
+    """A weak reference to the array of a whole borrowed slab, which is the base of all its views."""
 
     __slots__ = ("borrower", "descriptor", "id", "map", "number", "reusable")
     borrower: "Borrower"
@@ -79,14 +77,13 @@ class _Borrowed(weakref.ref[np.ndarray]):
 
 
 _borrowed: dict[int, _Borrowed] = {}
-"""On every open connection of this process, by address."""
-_lenders: "weakref.WeakSet[Lender]" = weakref.WeakSet()
+"""The slabs that this process has borrowed on all open connections, by address."""
 _spare_slabs = Spares[_Slab](2 * MAX_IDLE_SLABS)
 _spare_maps = Spares[tuple[bytes, MemoryMap]](_MAX_IDLE_MAPS)
 
 
 def _before_fork() -> None:
-    """The child will never say when it is done with its copies of our arrays."""
+    """The child will never say when it is done with the borrowed slabs."""
     for borrowed in _borrowed.copy().values():
         borrowed.reusable = False
 
@@ -96,14 +93,13 @@ if hasattr(os, "register_at_fork"):
 
 
 class Lender:
-    """The sending side. Its connection lets one thread use it at a time."""
+    """The sending side. The connection's lock admits one thread at a time."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._idle: deque[_Slab] = deque(maxlen=MAX_IDLE_SLABS)
         self._lent: dict[int, _Slab] = {}
         self._forwarded: dict[int, tuple[_Borrowed, np.ndarray]] = {}
-        _lenders.add(self)
 
     def lend(self, buffers: list[Any]) -> tuple[dict[int, Location], list[Offer], list[Descriptor]]:
         """Returns where buffers now lie, by their index, and the new loans with their slabs' descriptors."""
@@ -135,7 +131,7 @@ class Lender:
         return len(self._lent) + len(self._forwarded) < MAX_LOANS
 
     def _slab(self, nbytes: int) -> _Slab | None:
-        """At most three times as large as needed. The last used is likeliest to be in the cache."""
+        """A slab at most three times as large as needed. The last one used is likeliest to be in cache."""
 
         def fits(slab: _Slab) -> bool:
             return nbytes <= slab.nbytes <= 3 * nbytes
@@ -156,24 +152,16 @@ class Lender:
                     self._idle.append(slab)
             else:
                 self._forwarded[number][0].reusable &= reusable
-                del self._forwarded[number]  # only now, since this may release the first loan
+                del self._forwarded[number]  # only now, since deleting may release the first loan
 
     def close(self, orderly: bool) -> None:
-        """The receiver may go on using what it has not released."""
+        """The receiver may go on using the slabs that it has not released."""
         _spare_slabs.add(self._idle if orderly else ())
         for borrowed, _ in self._forwarded.values():
             borrowed.reusable = False
         self._forwarded.clear()
         self._lent.clear()
         self._idle.clear()
-
-
-def wait_for_forwarded() -> None:
-    """Before closing connections: gives slabs that were sent on a moment to come back, to be used again."""
-    deadline = time.monotonic() + _RETURN_SECONDS
-    with suppress(RuntimeError):  # a connection was made meanwhile
-        while any(lender._forwarded for lender in _lenders) and time.monotonic() < deadline:
-            time.sleep(0.001)
 
 
 def _in_borrowed_slabs(buffers: dict[int, Any]) -> list[tuple[_Borrowed, np.ndarray, dict[int, int]]]:
@@ -197,7 +185,7 @@ def _in_borrowed_slabs(buffers: dict[int, Any]) -> list[tuple[_Borrowed, np.ndar
 
 
 class Borrower:
-    """The receiving side. Its connection lets one thread use it at a time."""
+    """The receiving side. The connection's lock admits one thread at a time."""
 
     def __init__(self) -> None:
         self._unused: deque[Any] = deque()  # filled on whichever thread drops a slab's last view
@@ -237,5 +225,5 @@ class Borrower:
         for address, borrowed in _borrowed.copy().items():
             if borrowed.borrower is self:
                 del _borrowed[address]
-        self._unused = deque()  # loans that are still forwarded will go to the old one, and be freed with it
+        self._unused = deque()  # loans that are still forwarded go to the old deque, and are freed with it
         self._idle_maps.clear()

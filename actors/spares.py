@@ -25,7 +25,7 @@ class Spares(Generic[_Thing]):
             os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
-        self._things: list[tuple[float, _Thing]] = []  # with the time at which each goes, the oldest first
+        self._things: list[tuple[float, _Thing]] = []  # with the time at which each expires, the oldest first
         self._sweeping = False
         self._lock = threading.Lock()
 

@@ -1,4 +1,4 @@
-"""Joining a running Ray, or starting a quiet one on loopback."""
+"""Joining a running Ray, or starting a quiet Ray on loopback."""
 
 import os
 import site
@@ -41,7 +41,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def ensure_ray() -> None:
-    """Uses the Ray that this process is connected to, else joins the user's cluster, else starts one."""
+    """Uses the Ray that this process is connected to, else joins the user's cluster, else starts a Ray."""
     if _forked_from:
         raise FailedPreconditionError(
             "Ray does not work in a process forked from one that uses it. Start the process with "
@@ -54,7 +54,7 @@ def ensure_ray() -> None:
             _check_that_own_ray_is_meant()
         ray_internals.create_token()
         options: dict[str, Any] = {"include_dashboard": False, "labels": {_OWN_LABEL: "true"}}
-        # Its workers share this process's files and Python, so nothing is uploaded.
+        # This Ray's workers share this process's files and Python, so nothing is uploaded.
         _on_lasting_thread(lambda: ray_internals.quiet_init("local", loopback=True, upload=False, **options))
 
 
@@ -80,7 +80,7 @@ def _check_that_own_ray_is_meant() -> None:
 
 
 def find_ray() -> bool:
-    """Like `ensure_ray`, but returns False instead of starting one."""
+    """Like `ensure_ray`, but returns False instead of starting a Ray."""
     with _lock:
         if ray.is_initialized():
             return True
@@ -94,7 +94,7 @@ def find_ray() -> bool:
 
 
 def join_ray(address: str | None) -> None:
-    """Joins a running Ray in order to read from it, even another script's own. Never starts one."""
+    """Joins a running Ray in order to read from it, even another script's own Ray. Never starts a Ray."""
     with _lock:
         if ray.is_initialized():
             return
@@ -126,7 +126,7 @@ def _folders(entries: list[str]) -> list[Path]:
 
 
 def ray_session() -> str:
-    """An id of this process's connection to Ray, or "" without one. Handles do not outlive it."""
+    """An id of this process's connection to Ray, or "". Actor handles do not outlive the connection."""
     return ray_internals.connection_id() or ("client" if ray.util.client.ray.is_connected() else "")
 
 
@@ -148,7 +148,7 @@ def _running(without_own: bool = False) -> list[str]:
 
 
 def _started_cluster() -> str | None:
-    """The cluster that `ray start` began here. Its address file stays behind if it crashes."""
+    """The cluster that `ray start` began here. A crashed cluster leaves its address file behind."""
     address = ray_internals.recorded_address()
     return address if address and address in _running() and _answers(address) else None
 

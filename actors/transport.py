@@ -1,7 +1,7 @@
 """The quickest way to an actor.
 
 A call through Ray costs milliseconds of CPU, and three times as much through the object store. Pulls and
-tasks therefore take a Unix socket where they can. Everything else, and all between nodes, is a Ray call.
+tasks therefore take a Unix socket where possible. Every other call, and all between nodes, is a Ray call.
 """
 
 import sys
@@ -18,7 +18,7 @@ from raydata_stats.actors.unix_rpc import Client
 
 
 def socket_scope() -> str:
-    """Sockets join only processes of one Ray node. Raises `OSError` where there are none."""
+    """Sockets join only processes of one Ray node. Raises `OSError` where sockets are not used."""
     with held_session() as session:
         if sys.platform != "linux" or session in ("", "client"):
             raise OSError("this process is not on a Ray node that runs Linux")
@@ -26,7 +26,7 @@ def socket_scope() -> str:
 
 
 class Transport:
-    """A caller's way to an actor for pulls and tasks: its socket if that can be used from here, else Ray."""
+    """A caller's way to an actor for pulls and tasks: the actor's socket if in reach, else Ray."""
 
     def __init__(self, handle: LeasedHandle) -> None:
         self._handle = handle

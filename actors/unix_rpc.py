@@ -30,7 +30,7 @@ _ACCEPT_RETRY_SECONDS = 0.1
 
 
 class CallError(RuntimeError):
-    """A call raised, or it or its result could not be pickled or unpickled. Other calls go on."""
+    """A call raised, or the call or its result could not be pickled or unpickled. Other calls go on."""
 
     @classmethod
     def of(cls, error: BaseException) -> "CallError":
@@ -74,7 +74,7 @@ class Server:
     """Reads and answers calls in order, all on one thread, which users' thread-bound objects rely on."""
 
     def __init__(self, endpoint: Endpoint, scope: str, handler: Callable[..., Any]) -> None:
-        """Raises `OSError` if it cannot listen. It serves until the process ends."""
+        """Raises `OSError` if the socket cannot listen. Serves until the process ends."""
         self._endpoint = endpoint
         self._handler = handler
         self._listener = socket.create_server(endpoint.address(scope), family=socket.AF_UNIX)
@@ -100,7 +100,7 @@ class Server:
                     self._verify(key.fileobj)
                 else:
                     self._answer_all(key.data)
-            except Exception:  # whatever broke this connection, the others are still served
+            except Exception:  # whatever broke this connection, the other connections are still served
                 self._drop(key.fileobj, key.data)
         for peer, handshake in list(self._unverified.items()):
             if len(self._unverified) > MAX_UNVERIFIED or handshake.deadline <= time.monotonic():
@@ -133,7 +133,7 @@ class Server:
         while calls:
             number, call = calls.pop(0)
             reply = self._reply(call)
-            del call  # so that the reply can release its shared memory
+            del call  # so that the reply can release the call's shared memory
             connection.send(number, reply)
 
     def _reply(self, call: Message) -> Message:
@@ -151,7 +151,7 @@ class Server:
 
 
 class Client:
-    """The calling end. It never waits for the server, which may be busy or frozen."""
+    """The calling end, which never waits for the server, which may be busy or frozen."""
 
     def __init__(
         self, endpoint: Endpoint, scope: str, shared_memory: bool, fallback: Callable[..., Future[Any]]

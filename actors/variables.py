@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-# These never travel: Ray and the actor's resources decide them, and fsspec's travel as its configuration.
+# Variables that never travel. Ray and the actor's resources set most; fsspec's go as its configuration.
 _ACTORS_OWN = re.compile(r"(RAY|FSSPEC|SPT)_.*|.*_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)|OMP_NUM_THREADS|")
-# These travel only to actors on the script's machine.
+# Variables that travel only to actors on the script's machine.
 _MACHINES_OWN = re.compile(r"(.*_|PYTHON)?(PATH|HOME)|LD_.*|TMPDIR|TE?MP|PWD|HOSTNAME|USER|VIRTUAL_ENV")
-# Credentials that make sense only together. They also travel if the script inherited them.
+# Credentials that make sense only together. A group also travels if the script inherited it.
 _GROUPS = (
     ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
     ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
@@ -27,21 +27,21 @@ _GROUPS = (
     ("HF_TOKEN",),
 )
 
-_changed_by_script: set[str] = set()  # at any time, since a Ray that was started then has inherited them
+_changed_by_script: set[str] = set()  # at any time, since a Ray may have inherited them
 
 
 class Variables(NamedTuple):
     changed: dict[str, str | None]
-    """These replace the node's own. None removes one."""
+    """These variables replace the node's own. None removes a variable."""
     inherited: list[dict[str, str | None]]
-    """Each group is used only where the node has no variable of it."""
+    """Each group is used only where the node has none of the group's variables."""
     configuration: dict[str, bytes]
-    """fsspec's, pickled, by protocol."""
+    """fsspec's configuration, pickled, by protocol."""
     host: str
 
     @classmethod
     def here(cls, named: Collection[str] = ()) -> "Variables":
-        """Those that the script has set or removed, and those that it inherited and that are `named`.
+        """The variables that the script has set or removed, and the inherited variables that are `named`.
 
         The rest stay here, since a shell holds secrets that a shared cluster has no use for.
         """
@@ -60,7 +60,7 @@ class Variables(NamedTuple):
         return cls(changed, inherited, _pickled_configuration() if configured else {}, socket.gethostname())
 
     def adopt(self) -> None:
-        """Undoes the variables that this process adopted before, and takes these."""
+        """Undoes the variables that this process adopted before, and sets these variables."""
         if self == _adopted.variables:
             return
         _set_variables(_adopted.replaced)
@@ -80,7 +80,7 @@ class Variables(NamedTuple):
 
 
 class _Adopted:
-    """What this process has taken from a script, and what it had before."""
+    """What this process has taken from a script, and the values that it had before."""
 
     def __init__(self) -> None:
         self.variables = Variables({}, [], {}, "")

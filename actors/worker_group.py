@@ -18,7 +18,7 @@ _LONGEST_PAUSE = 30.0
 
 @dataclass(eq=False)
 class Assignment:
-    """An actor in its place."""
+    """An actor, and the step that it has been given."""
 
     step: Step
     actor: PooledActor
@@ -32,8 +32,8 @@ class Assignment:
 class WorkerGroup:
     """A worker is starting, then serving, then perhaps leaving.
 
-    The stage is told which are serving. It ends the lease of any other once that has done its tasks, and of
-    one that it cannot reach. A worker whose lease has ended is treated like one that has died.
+    The stage is told which workers are serving. It ends the lease of a leaving worker whose tasks are done,
+    and of a worker that it cannot reach. A worker whose lease has ended is treated as dead.
     """
 
     def __init__(self, step: Step, size: int, startup_timeout: float, warn: Callable[[str], None]) -> None:
@@ -43,7 +43,7 @@ class WorkerGroup:
         self.serving: list[Assignment] = []
         self._leaving: list[Assignment] = []
         self._startup_timeout, self._warn = startup_timeout, warn
-        self._failures = 0  # of new workers, in a row
+        self._failures = 0  # how many new workers in a row have failed to load
         self._paused_until = 0.0
         self._warned = False
 
@@ -71,7 +71,7 @@ class WorkerGroup:
         return time.monotonic() - worker.began > self._startup_timeout
 
     def update(self) -> bool:
-        """Moves workers on. Returns whether those that serve have changed."""
+        """Moves workers on. Returns whether the set of serving workers has changed."""
         before = self.serving.copy()
         for workers in self.serving, self._leaving:
             for worker in [worker for worker in workers if worker.actor.hold.done()]:

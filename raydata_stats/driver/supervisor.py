@@ -1,4 +1,4 @@
-"""The processes that make a run's chunks, rebuilt whenever one of them dies."""
+"""The processes that make a run's chunks, rebuilt whenever a process dies."""
 
 import copy
 import functools
@@ -36,7 +36,7 @@ _STACK_AFTER = 2.0  # seconds
 _MOST_STARTS = 100  # in a row, in each of which some actor died
 
 _inherited: list[object] = []
-"""In a forked child, the parent's stages. Using or closing them would disturb files that both have open."""
+"""In a forked child, the parent's stages. Using or closing them would disturb the parent's open files."""
 
 
 def _warn_aside(warn: Callable[[str], None], message: str) -> None:
@@ -47,7 +47,7 @@ def _warn_aside(warn: Callable[[str], None], message: str) -> None:
 
 
 class _Attempt:
-    """The consumer's part of a run, and the actors that it pulls from until one of them dies."""
+    """The consumer's part of a run, and the actors that it pulls from, until an actor dies."""
 
     def __init__(self, settings: Settings, deployment: Deployment | None, token: CancelToken) -> None:
         self.executor = Executor(settings, cluster.machine_name())
@@ -89,7 +89,7 @@ class _Rebuild:
 
 
 class Supervisor:
-    """One thread at a time starts it and pulls from it. Any thread may read, tune and stop it."""
+    """One thread at a time may start the run and pull. Any thread may read, tune and stop the run."""
 
     def __init__(
         self,
@@ -182,7 +182,7 @@ class Supervisor:
     ) -> Chunk | None:
         """The chunk that follows `position`, with at least one item; or None if the time to wait is over.
 
-        `position` is where the last chunk ended or, to get that one again after an interrupt, where it began.
+        `position` is where the last chunk ended or, to get that chunk again after an interrupt, its start.
         """
         with self._pulling:
             self._puller = threading.get_ident()
@@ -301,7 +301,7 @@ class Supervisor:
         return next((step.label for step in self._plan.step.walk() if step.name == name), "An actor")
 
     def stages(self, fresh: bool) -> list[StageStats]:
-        """Each after its inputs, and after the stages of its inner datasets."""
+        """Each stage's telemetry, after that of its inputs and after the stages of its inner datasets."""
         attempt = self._attempt
         known = attempt.stages(fresh) if attempt else {}
         if attempt and attempt.deployment and (silences := attempt.deployment.silences()):
@@ -321,7 +321,7 @@ class Supervisor:
         ]
 
     def buffers(self) -> list[StageStats]:
-        """Those of the prefetches in this process."""
+        """The telemetry of the prefetches in this process."""
         return attempt.executor.buffers() if (attempt := self._attempt) else []
 
     @property
@@ -361,7 +361,7 @@ class Supervisor:
         return self._serialized is None
 
     def cancel(self) -> None:
-        """On the thread that pulled, also closes the stages: a generator may hold what is bound to it."""
+        """On the thread that pulled, also closes the stages: a generator may be bound to that thread."""
         self.token.cancel()
         if self._puller == threading.get_ident() and not self._pulling.locked():
             try:
@@ -380,7 +380,7 @@ class Supervisor:
         if self._attempt is None:
             return
         self._attempt.stop(read)
-        if self._pulling.acquire(timeout=_JOIN_SECONDS):  # else that thread drops it, when it sees the token
+        if self._pulling.acquire(timeout=_JOIN_SECONDS):  # else the pulling thread drops the stream
             try:
                 self._drop_stream()
             finally:

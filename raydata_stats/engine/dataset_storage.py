@@ -8,7 +8,7 @@ _STORAGES: "weakref.WeakValueDictionary[str, DatasetStorage]" = weakref.WeakValu
 
 
 class DatasetStorage:
-    """Pickles without its contents. In each process, all copies of one of these are the same object."""
+    """Pickles without its contents. In each process, all copies of a storage are the same object."""
 
     def __init__(self, identity: str = "") -> None:
         self.id = identity or uuid.uuid4().hex
@@ -18,7 +18,7 @@ class DatasetStorage:
         _STORAGES[self.id] = self
 
     def part(self, name: str) -> "DatasetStorage":
-        """Another, which lasts as long as this one."""
+        """A second storage, which lasts as long as this storage."""
         return self._parts.setdefault(name, _find(self.id + name))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -252,6 +252,19 @@ def test_generators_of_a_source_and_of_its_module(ray_running):
     assert len(set(np.ravel([*dataset, *dataset]))) == 2 * 50 * 3
 
 
+@pytest.mark.parametrize("workers", ["actors", "threads"])
+def test_instances_of_a_class_that_seeds_its_generator_draw_differently(ray_running, workers):
+    class Noise:
+        def __init__(self):
+            self.parts = {"rng": np.random.default_rng(0)}
+
+        def __call__(self, _):
+            return self.parts["rng"].random()
+
+    dataset = placed(rs.Dataset.range(500).map(Noise, 2, workers=workers), "fused")
+    assert len({*dataset, *dataset}) == 1000
+
+
 def test_stages_in_the_scripts_process_draw_from_its_generators():
     for seed in SEEDS.values():
         seed(3)

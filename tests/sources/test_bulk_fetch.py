@@ -6,6 +6,7 @@ import torch
 from helpers import items, note, notes, placed
 
 import raydata_stats as rs
+from raydata_stats.driver import script_seed
 
 
 def source(one, many=None, length=300):
@@ -39,6 +40,7 @@ def test_what_it_records_counts_by_element(stats):
 
 def test_a_seeded_script_repeats_on_worker_actors(ray_running):
     def drawn():
+        script_seed._rebuilds.clear()  # as in a new process
         np.random.seed(1)
         torch.manual_seed(1)
         return list(rs.Dataset.from_source(source(lambda _: np.random.random()), num_parallel_calls=2))
