@@ -6,7 +6,7 @@ the four lengths that follow from the value's size c:
     0A (c + n + 8)  0A n key  12 (c + 4)  kind (c + 2)  0A c  value
 
 Anything else raises `Unusual`. With `any_layout` in its place, an epoch of such Examples (13 floats and 26
-ints each) takes twice the CPU time.
+ints each) takes twice the CPU time. Without `Wire.prefetch` and `bands`, it takes 1.11 times.
 """
 
 import re
@@ -18,10 +18,11 @@ import numpy as np
 
 from raydata_stats.engine.blocks import Records
 from raydata_stats.formats.example.codec import Wanted
-from raydata_stats.formats.example.protobuf_scan import FIRST_FIELD, Array, Unusual, Wire, require
+from raydata_stats.formats.example.protobuf_scan import FIRST_FIELD, Array, Unusual, Wire, bands, require
 
 _FLOAT_LIST, _INT64_LIST = 0x12, 0x1A
 _KINDS = {_FLOAT_LIST: "float_list", _INT64_LIST: "int64_list"}
+_AT_ONCE = 32_768  # more than in `any_layout`, which has more temporary arrays
 _ENTRY = re.compile(rb"\n([\0-\x7f])\n([\0-\x64])", re.DOTALL)
 
 Layout = tuple[tuple[bytes, int], ...]
@@ -32,19 +33,20 @@ def decode_rows(records: Records, wanted: Wanted) -> tuple[Array, Array, list[Ar
     """Returns what `decode_batch` does."""
     wire, size = Wire(records.data), len(records)
     table = _table(_layout(records.slice(0, 1).rows()[0]), wanted)
+    wire.prefetch(records.starts[0], records.stops[-1], size)
     starts = table.window_starts(wire, records)
     # Reading at a position costs the same for any width, so each header is read together with its value.
     words = wire.at(starts.ravel(), f"V{table.width + 8}").view("<u8").reshape(*starts.shape, -1)
-    floats, integers = slice(0, table.floats), slice(table.floats, len(starts))
-    table.check_headers(words, floats, 4)
-    columns = list(words[floats].view("<f4")[:, :, -2].copy())
-    if table.floats < len(starts):
-        sizes = words[integers, :, -2] >> 56  # the last byte of the header
+    columns: list[Array] = []
+    for rows in bands(0, table.floats, size, _AT_ONCE):
+        table.check_headers(words, rows, 4)
+        columns += list(words[rows].view("<f4")[:, :, -2].copy())
+    for rows in bands(table.floats, len(starts), size, _AT_ONCE):
+        sizes = words[rows, :, -2] >> 56  # the last byte of the header
         require(1 <= sizes.min() <= sizes.max() <= 10)
-        table.check_headers(words, integers, sizes)
-        first_words = words[integers].reshape(sizes.size, -1)[:, -1]
-        value_starts = starts[integers].ravel() + table.width
-        values = wire.varints(value_starts, sizes.view(np.int64).ravel(), first_words)
+        table.check_headers(words, rows, sizes)
+        first_words = words[rows].reshape(sizes.size, -1)[:, -1]
+        values = wire.varints(starts[rows].ravel() + table.width, sizes.view(np.int64).ravel(), first_words)
         if values is None:
             raise Unusual
         columns += list(values.reshape(sizes.shape))

@@ -28,9 +28,9 @@ def require(condition: Array | np.bool_ | bool) -> None:
         raise Unusual
 
 
-def bands(start: int, stop: int, width: int) -> list[slice]:
+def bands(start: int, stop: int, width: int, at_once: int = _AT_ONCE) -> list[slice]:
     """Divides the rows from `start` to `stop` of an array of this width into those to work on at once."""
-    step = max(1, _AT_ONCE // width)
+    step = max(1, at_once // width)
     return [slice(row, min(row + step, stop)) for row in range(start, stop, step)]
 
 
@@ -43,6 +43,11 @@ class Wire:
     def __init__(self, data: Array) -> None:
         self.bytes = data if len(data) > 1 else np.resize(data, 2)  # `take` refuses an empty array
         self._next_bytes = self.bytes[1:]
+
+    def prefetch(self, start: int, stop: int, messages: int) -> None:
+        """Brings small messages into the processor's cache. Reading in order does that far sooner."""
+        if 0 < stop - start <= 1024 * messages:
+            self.bytes[start:stop:64].max()
 
     def at(self, position: Array, dtype: str) -> Array:
         """The values of `dtype` that begin at these positions."""
