@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from itertools import chain
 
 from raydata_stats.errors import InvalidArgumentError
@@ -15,6 +16,7 @@ _STATED_DELIMITER = re.compile(rb'("?)sep=([^"\r\n])\1[,;\t]*\s*', re.IGNORECASE
 _DIGITS = re.compile(r"\d+")
 _EXTENSION = re.compile(r".+(\.[A-Za-z][A-Za-z0-9]{1,4})")
 _MOST_TITLE_ROWS = 20
+_EMPTY = f'{_DELIMITERS}" \r\n'.encode()
 
 
 def stated_delimiter(row: bytes) -> str | None:
@@ -23,13 +25,17 @@ def stated_delimiter(row: bytes) -> str | None:
     return found[2].decode() if found and found[2].isascii() else None
 
 
-def title_ends(lines: list[int], last_lines: list[int]) -> list[int]:
-    """The indices of the first few rows that follow an empty row, given where each row begins and ends."""
-    return [
-        index
-        for index in range(1, min(len(lines), _MOST_TITLE_ROWS))
-        if lines[index] > last_lines[index - 1] + 1
-    ]
+def possible_titles(rows: list[bytes], lines: list[int]) -> Iterator[tuple[list[bytes], int]]:
+    """For each of the first rows that follows an empty row: the rows above that hold text, and its index.
+
+    `rows` begin on these `lines`. A row of nothing but delimiters and quotes is empty, whichever they are.
+    """
+    above, following = list[bytes](), 0
+    for index, (row, line) in enumerate(zip(rows[:_MOST_TITLE_ROWS], lines, strict=False)):
+        if row.strip(_EMPTY):
+            if line > following and (above or index):
+                yield above, index
+            above, following = [*above, row], line + len(row.splitlines())
 
 
 def is_title_block(dialect: Dialect, above: list[bytes], rows: list[bytes]) -> bool:
@@ -40,7 +46,7 @@ def is_title_block(dialect: Dialect, above: list[bytes], rows: list[bytes]) -> b
     titles = list(map(dialect.cells, above))
     if any(len(cells) == usual and not _is_title(cells) for cells in titles):
         return False
-    filled = [sum(map(bool, cells)) for cells in titles]
+    filled = [sum(map(bool, cells)) for cells in titles] or [0]
     # With more cells, the rows above could be a table of their own, or a header that lacks a name.
     is_one_text = filled[0] <= 1 or len(above) == 1
     return max(filled) <= 1 or (is_one_text and _names_numbers(names, _columns_below(dialect, names, rows)))

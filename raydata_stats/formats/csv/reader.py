@@ -170,10 +170,9 @@ class CsvFormat(LineFormat):
         if stated := header.stated_delimiter(texts[0]):
             return replace(self, skip_rows=lines[0], delimiter=self.delimiter or stated)._start(file)
         if self._has_header:
-            last_lines = [line for rows in sample for line in rows.last_lines[:_LAYOUT_ROWS].tolist()]
-            for end in header.title_ends(lines, last_lines):
+            for above, end in header.possible_titles(first_rows, lines):
                 below = first_rows[end:]
-                if header.is_title_block(self._dialect(file, given, below), texts[:end], below):
+                if header.is_title_block(self._dialect(file, given, below), above, below):
                     return replace(self, skip_rows=lines[end] - 1)._start(file)
         dialect = self._dialect(file, given, first_rows)
         if dialect is given and (self.column_names is None or len(self.column_names) > 1):
