@@ -177,7 +177,7 @@ class Server:
                 self._events_due = False
             if step is not None and not events.user_steps:
                 self._remember_events(events.logdir, user_steps=True)
-            events.write(encoded.snapshot(series=False), delivered, step)
+            events.write(encoded.snapshot(points=False), delivered, step)
 
         if events := self._events:
             self._attempt("write event files", lambda: write(events))

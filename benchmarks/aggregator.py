@@ -127,18 +127,18 @@ def typical_report(rank: int) -> Report:
         )
         for place, kind in enumerate(kinds)
     ]
-    loop = ConsumerStats.from_plain(times("wall", "startup", "waiting", "stepping", "cpu"))
+    loop = ConsumerStats.from_plain(times("startup", "waiting", "stepping", "cpu"))
     loop.delivered, loop.waits, loop.steps = 10_000, spread(10_000), spread(10_000)
     series = [
         TimelinePoint(n + x, 100 * n, n * x, n - x, {"Prefetch": x}) for n, x in enumerate(random.random(100))
     ]
-    telemetry = RunStats(f"{rank:016x}", "train", rank, "actors", consumer=loop, stages=stages, series=series)
+    telemetry = RunStats(f"{rank:016x}", "train", rank, "actors", consumer=loop, stages=stages, points=series)
     parts = [
         MergeableTotals(Totals({f"train_{kind}": spread(count) for kind in kinds}, times(*kinds))).to_text()
         for count in (10_000, 100)
     ]
     numbered = [ReportPart(place, 0, text) for place, text in enumerate(parts)]
-    return Report(telemetry.run, 0, "train", rank, numbered, run=to_text(telemetry.to_plain()))
+    return Report(telemetry.run, 0, "train", rank, numbered, run=to_text([telemetry.to_plain()]))
 
 
 def simulate(stats: rs.StatsAggregator, ranks: range, seconds: int) -> None:

@@ -8,8 +8,8 @@ import raydata_stats as rs
 from benchmarks.figures import target
 from benchmarks.truth.lines import python_loop
 from raydata_stats.diagnosis.comparison import compared
+from raydata_stats.diagnosis.job import Job
 from raydata_stats.diagnosis.verdict import Verdict
-from raydata_stats.report.diagnosis import verdicts
 
 _PAIRS = 20
 
@@ -31,7 +31,7 @@ def _judged(work: Callable[[float], None], scale: float) -> list[Verdict]:
         (stats := rs.StatsAggregator(in_process=True)),
     )
     list(rs.Dataset.range(256).map(lambda _: work(scale)).batch(4).with_options(options))
-    return verdicts(stats.snapshot())
+    return Job(stats.snapshot()).verdicts
 
 
 def run() -> None:

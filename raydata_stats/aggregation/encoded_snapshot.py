@@ -13,22 +13,24 @@ from raydata_stats.stats.totals import Totals
 class EncodedSnapshot:
     totals: Totals
     runs: list[str]
-    """Each a `RunStats` as text."""
+    """For each tag and rank, a list of `RunStats` as text."""
     tags: list[str]
     gaps: list[str]
     evicted_tags: int
+    tag: str | None
 
-    def snapshot(self, series: bool = True) -> Snapshot:
-        """The runs' time series take most of the decoding, so a reader that ignores them can say so."""
-        left_out: dict[str, Any] = {} if series else {"series": []}
+    def snapshot(self, points: bool = True) -> Snapshot:
+        """The runs' points in time take most of the decoding, so a reader that ignores them can say so."""
+        left_out: dict[str, Any] = {} if points else {"points": []}
         return Snapshot(
             histograms=self.totals.histograms,
             scalars=self.totals.scalars,
             counters=self.totals.counters,
-            runs=[RunStats.from_plain(json.loads(run) | left_out) for run in self.runs],
+            runs=[RunStats.from_plain(run | left_out) for text in self.runs for run in json.loads(text)],
             tags=self.tags,
             gaps=self.gaps,
             evicted_tags=self.evicted_tags,
+            tag=self.tag,
         )
 
     def to_plain(self) -> dict[str, Any]:

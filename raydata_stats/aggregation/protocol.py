@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 
 class ReportPart(NamedTuple):
@@ -37,7 +37,7 @@ class Report(NamedTuple):
     parts: list[ReportPart]
     delivered: int = 0
     run: str | None = None
-    """`RunStats` as text."""
+    """A list of `RunStats` as text: the loaders of this process under the tag and rank."""
     began: int = 0
     """From the last receipt, so that runs keep their order when the aggregator restarts."""
     final: bool = False

@@ -40,7 +40,7 @@ class _ReporterState:
 
 @dataclass
 class _RankTotals:
-    """What one rank's finished reporters left under one tag, and the telemetry of its latest run."""
+    """What one rank's finished reporters left under one tag, and its latest telemetry."""
 
     folded: MergeableTotals | str = field(default_factory=MergeableTotals)
     run: str | None = None
@@ -114,7 +114,7 @@ class AggregatorState:
             )
         totals = _across_ranks(list(ranks.values()))
         return EncodedSnapshot(
-            totals, [run for _, run in sorted(runs)], sorted(self._tags), gaps, self._evicted
+            totals, [run for _, run in sorted(runs)], sorted(self._tags), gaps, self._evicted, tag
         )
 
     def reset(self, tag: str | None = None) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 
 from raydata_stats.aggregation.protocol import to_text
 from raydata_stats.aggregation.state import AggregatorState
+from raydata_stats.aggregation.upgrade import upgraded
 from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from raydata_stats.locations import locate, scrubbed, shown, split_url, written_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_IN_FOLDER = "aggregator.json"
 
 
@@ -53,7 +54,7 @@ class StateFile:
                 )
             if zlib.crc32(to_text(document["state"]).encode()) != document["crc32"]:
                 raise ValueError("its checksum is wrong")
-            return AggregatorState.from_plain(document["state"])
+            return AggregatorState.from_plain(upgraded(document["state"], version))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise DataLossError(
                 f"{self.location} is damaged, or is not an aggregator's state ({type(error).__name__}: "

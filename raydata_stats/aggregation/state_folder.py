@@ -6,6 +6,7 @@ import time
 import uuid
 from contextlib import suppress
 
+from raydata_stats.aggregation import batch_counts
 from raydata_stats.aggregation.state import AggregatorState
 from raydata_stats.aggregation.state_file import FILE_IN_FOLDER, StateFile, located
 from raydata_stats.errors import DataLossError, NotFoundError
@@ -21,7 +22,10 @@ def read_snapshot(path: str | os.PathLike[str], tag: str | None = None, rank: in
     state_file = StateFile(location)
     if (state := merged(location) if state_file.is_in_folder else state_file.load()) is None:
         raise NotFoundError(f"No aggregator has saved its state at {state_file.location}")
-    return state.read(tag, rank).snapshot()
+    snapshot = state.read(tag, rank).snapshot()
+    if state_file.is_in_folder:
+        batch_counts.catch_up(snapshot.runs, *located(location))
+    return snapshot
 
 
 def is_folder(location: str) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from raydata_stats.actors.client import AggregatorClient, client_at
 from raydata_stats.actors.ranks import default_rank
 from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
-from raydata_stats.driver import reporting
+from raydata_stats.driver import reporting, tags
 from raydata_stats.errors import InvalidArgumentError, whole_number
 from raydata_stats.limits import checked_name
 from raydata_stats.locations import absolute
@@ -74,7 +74,7 @@ class StatsAggregator:
         return EncodedSnapshot.from_plain(plain).snapshot()
 
     def diagnose(self, tag: str | None = None) -> Any:
-        """Whether the loop waits for its input, which stage is slow, and what to change."""
+        """Whether the job, or one tag's loop, waits for data, which stage is slow, and what to change."""
         from raydata_stats.report.diagnosis import diagnose
 
         return diagnose(self.snapshot(tag))
@@ -114,7 +114,8 @@ class StatsAggregator:
 
     def reset(self, tag: str | None = None) -> None:
         """Forgets what one tag, or every tag, has recorded so far. Running iterators count on from zero."""
-        reporting.ask(self._connected(), "reset", _optional_tag(tag))
+        tags.forget(self._connected(), _optional_tag(tag))
+        reporting.ask(self._connected(), "reset", tag)
 
     def delete(self) -> None:
         """Ends the aggregator, removes its saved state and frees its name. Event files stay."""

@@ -8,11 +8,12 @@ from typing import Any, Protocol, Self
 from raydata_stats.actors.ranks import default_rank, own_shard
 from raydata_stats.driver import checkpoint
 from raydata_stats.driver.checkpoint import Bookmark, Checkpoint
+from raydata_stats.driver.loop import timeline
 from raydata_stats.driver.run import Run
 from raydata_stats.driver.script_seed import next_script_seed
 from raydata_stats.engine.node import Node, Shard
 from raydata_stats.errors import FailedPreconditionError, OutOfRangeError, whole_number
-from raydata_stats.integrations import whole_script
+from raydata_stats.integrations import pipelines
 from raydata_stats.plan.shards import for_rank
 from raydata_stats.plan.steps import Plan, compile_plan
 from raydata_stats.stats.ledger import Scope
@@ -76,9 +77,7 @@ class Iterator:
         closer.atexit, self._forget = False, closer.detach
         if self._attachment is not None:
             run.attach(*self._attachment)
-        if whole_script.is_measured():
-            source = next(step for step in plan.step.walk() if not step.node.internal)
-            whole_script.measure(self._dataset, source.label, run.collector)
+        pipelines.report(self._dataset, plan, run.collector, to_script=True)
         run.start()
 
     def __iter__(self) -> Self:
@@ -112,11 +111,11 @@ class Iterator:
 
     def paused(self) -> AbstractContextManager[None]:
         """Leaves the time inside a `with` block, such as validation, out of the loop's timings."""
-        return nullcontext() if self._run is None else self._run.collector.clock.paused()
+        return nullcontext() if self._run is None else timeline.paused(self._run.collector.marks.loader)
 
     def track(self, result: Any) -> Any:
         """Notes when a step's result, a JAX array or a future, is ready. Returns it at once."""
-        return result if self._run is None else self._run.collector.clock.track(result)
+        return result if self._run is None else self._run.collector.marks.loader.track(result)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data from which any iterator of the same pipeline gives the elements not yet taken here."""
@@ -140,6 +139,7 @@ class Iterator:
         self._aggregator, self._attachment = aggregator, (scope, rank)
         if self._run is not None:
             self._run.attach(scope, rank)
+            pipelines.report(self._dataset, self._plan, self._run.collector, to_script=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("an Iterator cannot be pickled; pickle its dataset, or its state_dict()")

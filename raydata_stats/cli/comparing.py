@@ -7,9 +7,9 @@ import click
 from raydata_stats.cli import output
 from raydata_stats.cli.snapshot_reader import SnapshotReader
 from raydata_stats.diagnosis.comparison import compared
+from raydata_stats.diagnosis.job import Job
 from raydata_stats.errors import FailedPreconditionError
 from raydata_stats.report import comparison as words
-from raydata_stats.report.diagnosis import verdicts
 from raydata_stats.report.formatting import printable
 from raydata_stats.report.html.comparison import render_comparison
 
@@ -18,7 +18,7 @@ def compare(
     before: SnapshotReader, after: SnapshotReader, as_json: bool, path: str | None, most_slower: float | None
 ) -> bool:
     """Returns whether the later run passes."""
-    sides = verdicts(before.read_once()), verdicts(after.read_once())
+    sides = Job(before.read_once()).verdicts, Job(after.read_once()).verdicts
     tags = [sorted(each.tag for each in side if each.enough_data) for side in sides]
     if not (comparisons := compared(*sides)):
         raise FailedPreconditionError(

@@ -15,9 +15,10 @@ from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.snapshot import Snapshot
 
 _STYLES = {
-    r"(?m)^(\[.*\] )?(Input bound|Stuck):": "bold red",
-    r"(?m)^(\[.*\] )?Not input bound:": "bold green",
-    r"(?m)^(Slowest stage|Straggler|Uneven ranks|Too little data|No data|Gap):": "bold",
+    r"(?m)^(Input bound( now)?|Stuck):": "bold red",
+    r"(?m)^\[.*\]$": "bold",
+    r"(?m)^Not input bound:": "bold green",
+    r"(?m)^(Slowest stage|Straggler|Uneven ranks|Unequal epochs|Too little data|No data|Gap):": "bold",
     r"(?m)^Try .*?x faster": "green",
 }
 

@@ -30,8 +30,14 @@ def command_of(words: Sequence[str], is_module: bool) -> list[str]:
 def emptied(folder: str) -> str:
     """Its absolute path, with the states of an earlier run removed."""
     os.makedirs(folder, exist_ok=True)
-    for state in Path(folder).glob(f"process-[0-9]*-{'[0-9a-f]' * 12}.json"):
-        state.unlink(missing_ok=True)
+    digit = "[0-9a-f]"
+    for pattern in (
+        f"process-[0-9]*-{digit * 12}.json",
+        f"batches-{digit * 16}",
+        "raydata_stats-loaders.jsonl",
+    ):
+        for earlier in Path(folder).glob(pattern):
+            earlier.unlink(missing_ok=True)
     return os.path.abspath(folder)
 
 

@@ -1,11 +1,10 @@
 """The changes worth making to an input-bound run, each tried on the model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
-from raydata_stats import released_names
 from raydata_stats.diagnosis import sizing
 from raydata_stats.diagnosis.model import CONSUMER, Load, Model
 from raydata_stats.options import UNKNOWN_CARDINALITY
@@ -30,6 +29,9 @@ class Remedy(Enum):
     MORE_WORKERS = auto()
     MORE_WORKERS_EACH_ITS_PART = auto()
     KEEP_WORKERS = auto()
+    KEEP_ITERATOR = auto()
+    MORE_PREFETCH = auto()
+    MORE_SHARDS = auto()
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,24 @@ class Change:
     setting: str
     value: int | str
     predicted_speedup: float
+    """Of the loop, until `Job` has made it that of the whole job."""
     next_limit: NextLimit
     """What sets the pace once the change is made."""
     workers: str | None = None
+    adds_threads: bool = False
+    """Whether a function that one thread has called so far is to be called by several."""
     assumes_gil_released: bool = False
     together_with: tuple[StageStats, ...] = ()
     """The other stages that must change too."""
     memory: float = 0.0
     """The bytes of the buffer or cache."""
+    tags: tuple[str, ...] = ()
+    also: dict[str, Any] = field(default_factory=dict)
+
+
+def diluted(speedup: float, part: float) -> float:
+    """The speed-up of a whole, of which only `part` becomes `speedup` times faster."""
+    return 1 / max(1 - part * (1 - 1 / speedup), 1e-9)
 
 
 def can_be_parallel(stage: StageStats) -> bool:
@@ -108,8 +120,10 @@ class Adviser:
         stage, calls = load.stage, after.loads[load.stage.name].parallelism
         setting = "num_parallel_reads" if Trait.PARALLEL_READS in stage.traits else "num_parallel_calls"
         change = self._change(Remedy.MORE_CALLS, load, setting, calls, after)
-        if self._workers(load) == "threads" and not load.workers and not self._threads_only(stage):
-            return replace(change, workers="threads")
+        if self._workers(load) == "threads" and not load.workers and Trait.PARALLEL_CALLS in stage.traits:
+            return replace(
+                change, adds_threads=True, workers=None if self._threads_only(stage) else "threads"
+            )
         return change
 
     def _parallel(self) -> Iterator[Change]:
@@ -200,7 +214,3 @@ def _next_limit(model: Model) -> NextLimit:
 
 def _worthwhile(changes: list[Change]) -> list[Change]:
     return [change for change in changes if change.predicted_speedup >= WORTHWHILE]
-
-
-if not TYPE_CHECKING:  # or a type checker would accept any name
-    __getattr__ = released_names.module_getattr(__name__)

@@ -1,6 +1,7 @@
 """How one run differs from another, and whether by more than noise."""
 
 import math
+import re
 from dataclasses import dataclass
 from statistics import stdev
 from typing import NamedTuple
@@ -8,10 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_stats.diagnosis.hotspots import hotspots
-from raydata_stats.diagnosis.runs import active, label, observed_rate, timed_elements, waiting_share
+from raydata_stats.diagnosis.runs import (
+    active,
+    batch_size,
+    in_one_pass,
+    label,
+    observed_rate,
+    timed_elements,
+    waiting_share,
+    within_passes,
+)
 from raydata_stats.diagnosis.verdict import Verdict
 from raydata_stats.stats.histogram import Histogram
-from raydata_stats.stats.telemetry import DATALOADER, RunStats
+from raydata_stats.stats.telemetry import RunStats
 
 _MOST_PARTS, _FEWEST_PARTS = 10, 4
 _LEAST_NOISE = 0.03  # two runs differ by this much however steady each is
@@ -34,12 +44,38 @@ class Comparison:
     after: Verdict
 
     @property
+    def unit(self) -> str:
+        """What is compared: samples, if both runs know how many a batch has."""
+        return "sample" if batch_size(self.before.total) and batch_size(self.after.total) else "element"
+
+    def _size(self, verdict: Verdict) -> float:
+        return (self.unit == "sample" and batch_size(verdict.total)) or 1.0
+
+    @property
     def throughput(self) -> tuple[float, float]:
-        """Over several passes of a DataLoader, starting its workers for each is part of the time."""
-        runs = *self.before.runs, *self.after.runs
-        recurs = all(run.placement == DATALOADER and run.consumer.passes > 1 for run in runs)
-        rate = _rate_with_starts if recurs else observed_rate
-        return rate(self.before.runs), rate(self.after.runs)
+        """The starts of passes count, if both runs have timed those."""
+        sides = self.before, self.after
+        is_timed = not any(
+            1 < run.consumer.passes <= run.consumer.untimed for each in sides for run in each.runs
+        )
+        before, after = (
+            observed_rate(each.runs if is_timed else list(map(within_passes, each.runs))) * self._size(each)
+            for each in sides
+        )
+        return before, after
+
+    @property
+    def differences(self) -> dict[str, tuple[object, object]]:
+        """The loader's settings that differ. None stands for one that a run lacks."""
+        before, after = self.before.total.settings, self.after.total.settings
+        names = (name for name in before | after if before.get(name) != after.get(name))
+        return {name: (before.get(name), after.get(name)) for name in names}
+
+    def _for_each_unit(self, before: "Times", after: "Times") -> list[Pair]:
+        sides = zip((before, after), map(self._size, (self.before, self.after)), strict=True)
+        return _paired(
+            *({key: (name, each / size) for key, (name, each) in times.items()} for times, size in sides)
+        )
 
     @property
     def waiting(self) -> tuple[float, float]:
@@ -47,7 +83,7 @@ class Comparison:
 
     @property
     def slower(self) -> float:
-        """0.25 if an element takes a quarter longer. Negative if it is faster."""
+        """0.25 if a sample or element takes a quarter longer. Negative if it is faster."""
         before, after = self.throughput
         return before / after - 1
 
@@ -66,8 +102,8 @@ class Comparison:
 
     @property
     def stages(self) -> list[Pair]:
-        """Each stage's own seconds for an element delivered, divided among its parallel calls."""
-        return _paired(_stage_times(self.before), _stage_times(self.after))
+        """Each stage's own seconds for a sample or element delivered, divided among its parallel calls."""
+        return self._for_each_unit(_stage_times(self.before), _stage_times(self.after))
 
     @property
     def hotspots(self) -> list[Pair]:
@@ -77,27 +113,50 @@ class Comparison:
             {key: line for key, line in _line_times(each).items() if key in notable}
             for each in (self.before, self.after)
         )
-        pairs = _paired(before, after)
+        pairs = self._for_each_unit(before, after)
         return sorted(pairs, key=lambda pair: -abs((pair.after or 0) - (pair.before or 0)))
 
 
 def compared(before: list[Verdict], after: list[Verdict]) -> list[Comparison]:
-    """Tag by tag, for those with enough data on both sides. Two single tags match whatever their names."""
-    before, after = ([each for each in side if each.enough_data] for side in (before, after))
+    """Loader by loader, for those with enough data on both sides. Two single ones match whatever they are."""
     if len(before) == len(after) == 1:
-        return [Comparison(*before, *after)]
-    return [Comparison(one, other) for one in before for other in after if one.tag == other.tag]
+        pairs = [(*before, *after)]
+    else:
+        pairs = []
+        scored = [(_likeness(one, other), one, other) for one in before for other in after]
+        for score, one, other in sorted(scored, key=lambda each: -each[0]):
+            if score and not any(one is first or other is second for first, second in pairs):
+                pairs.append((one, other))
+    found = [Comparison(one, other) for one, other in pairs if one.enough_data and other.enough_data]
+    return sorted(found, key=lambda each: -active(each.before.total))
 
 
-def _rate_with_starts(runs: list[RunStats]) -> float:
-    return sum(
-        run.consumer.delivered / (active(run) + run.consumer.startup + run.consumer.warmup) for run in runs
+def _likeness(one: Verdict, other: Verdict) -> float:
+    """0 for loaders that cannot be the same. `run` numbers its tags in order of use, so those say little.
+
+    An edit moves the lines at which loaders are built, so the variables and the data count too.
+    """
+    first, second = one.total, other.total
+    if not (first.automatic_tag or second.automatic_tag):
+        return (one.tag == other.tag) * (1 + (one.name == other.name) + 2 * (first.site == second.site))
+    names = {re.sub(r"_\d+$", "", each.tag) for each in (one, other)}
+    same_variables = bool(first.variables) and first.variables == second.variables
+    if len(names) > 1 and not same_variables:
+        return 0.0
+    lengths = sorted(in_one_pass(run) * (batch_size(run) or 1) for run in (first, second))
+    return (
+        1
+        + 4 * same_variables
+        + 2 * (first.site == second.site)
+        + 2 * (first.settings.get("sampler") == second.settings.get("sampler"))
+        + 2 * lengths[0] / max(lengths[1], 1)
+        + (one.tag == other.tag) / 10
     )
 
 
 def _relative_error(run: RunStats) -> float:
     """Of its time for an element: from equal parts of the run, or in a short one from single elements."""
-    points = [(at.delivered, at.waiting - at.open_wait + at.stepping) for at in run.series if at.delivered]
+    points = [(at.delivered, at.waiting - at.open_wait + at.stepping) for at in run.points if at.delivered]
     points = list(dict([(1, 0.0), *points, (run.consumer.delivered, active(run))]).items())
     if (parts := min(len(points) - 1, _MOST_PARTS)) >= _FEWEST_PARTS:
         counts, times = zip(*sorted(points), strict=True)

@@ -28,7 +28,7 @@ def growing(run: RunStats) -> list[Growth]:
     for owner, stages in by_owner.items():
         points = [
             (each.wall, each.memory[owner])
-            for each in run.series
+            for each in run.points
             if each.delivered and each.memory.get(owner)
         ]
         is_meant = any(

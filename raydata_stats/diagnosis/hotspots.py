@@ -1,4 +1,4 @@
-"""The lines that a stage's time went to."""
+"""The lines that the time of a stage, a step or a wait went to."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ class Hotspot:
     """For a step of a `Compose`, its class."""
     location: str
     share: float
-    """Of the stage's own time, from 0 to 1."""
+    """Of the stage's or the step's own time, from 0 to 1."""
     call: str | None
     """The library's function beneath the line, if most of its time went there."""
     waiting_share: float | None
@@ -22,9 +22,14 @@ class Hotspot:
 
 
 def hotspots(stage: StageStats) -> list[Hotspot]:
-    """The largest first."""
+    return hotspots_among(stage.lines, stage.sampled)
+
+
+def hotspots_among(lines: list[LineTime], sampled: float = 0.0) -> list[Hotspot]:
+    """The largest first. `sampled` includes the seconds of any lines that were left out."""
+    sampled = max(sampled, sum(line.seconds for line in lines), 1e-9)
     by_line: dict[tuple[str, str], list[LineTime]] = {}
-    for line in stage.lines:
+    for line in lines:
         by_line.setdefault((line.function, line.location), []).append(line)
     found = []
     for (function, location), calls in by_line.items():
@@ -32,5 +37,5 @@ def hotspots(stage: StageStats) -> list[Hotspot]:
         waiting, computing = sum(each.waiting for each in calls), sum(each.computing for each in calls)
         call = longest.call if longest.call and longest.seconds > seconds / 2 else None
         known = waiting / (waiting + computing) if waiting + computing > seconds / 2 else None
-        found.append(Hotspot(function, location, seconds / max(stage.sampled, seconds), call, known))
+        found.append(Hotspot(function, location, seconds / sampled, call, known))
     return [each for each in sorted(found, key=lambda each: -each.share)[:_MOST] if each.share >= _SMALLEST]

@@ -17,6 +17,7 @@ from raydata_stats.stats.traits import Trait
 
 CONSUMER = "consumer"
 USABLE_CORES = 0.93  # the rest goes to Ray's own processes and to imperfect scheduling
+_FAIR_SHARE = 0.5  # of a core
 _CALL_SECONDS = 0.001  # CPU time of one task for an actor, on each side
 _BYTES_PER_SECOND = 5e9  # copying into or out of shared memory, on each side
 _CHUNK_WORK = 1e-4  # a stage's own time for a chunk, besides its calls
@@ -212,13 +213,22 @@ def contention(run: RunStats) -> float:
     return min(sum(stage.runnable for stage in run.stages) / work, 0.9) if work else 0.0
 
 
+def free_cores(run: RunStats, in_use: float, ranks: int) -> float:
+    """The cores that a run could have had, of which it used `in_use`. On a full machine it gets a share."""
+    if run.idle_cores is None:
+        return run.machine_cores
+    return max((in_use + run.idle_cores / ranks) / USABLE_CORES, _FAIR_SHARE)
+
+
 def measured(run: RunStats, ranks: int = 1) -> Model:
     """The model of a run that shares its cores with `ranks - 1` others like it."""
     period, elements = observed_period(run), timed_elements(run)
     weights, overheads = _weights(run.stages), _overheads(run.stages)
     loads = {}
     for stage in run.stages:
-        scale = weights[stage.name] / max(stage.elements_out - bool(stage.warmup), 1)
+        scale = weights[stage.name] / max(
+            stage.elements_out - bool(stage.warmup) * max(run.consumer.passes, 1), 1
+        )
         own = 0.0 if stage.prefetches else max(stage.work - stage.runnable, 0.0)
         times = (
             own * scale,
@@ -236,8 +246,10 @@ def measured(run: RunStats, ranks: int = 1) -> Model:
     if run.placement == "local" and run.machine_cores > 1:  # the ranks may each have a machine
         cores = max(cores, min(in_use, run.cores))
     free = max(cores * (1 - contention(run)), min(in_use / USABLE_CORES, run.cores), 0.01)
+    if run.cores <= run.machine_cores:
+        free = min(free, free_cores(run, in_use, ranks))
     model = Model(loads, run.consumer.stepping / elements, loop_cpu, free, run.machine_cores)
-    model = replace(model, overlapped=run.consumer.device in (CUDA, TRACKED))
+    model = replace(model, overlapped=run.consumer.device in (CUDA, TRACKED) or run.fed)
     return _with_gil(model, period)
 
 

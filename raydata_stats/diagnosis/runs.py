@@ -1,24 +1,38 @@
 """Arithmetic on telemetry: a run's rates, the sum of several runs, and the difference between two moments."""
 
+import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from raydata_stats.stats.histogram import Histogram
-from raydata_stats.stats.telemetry import UNSEEN, ConsumerStats, LineTime, RunStats, StageStats, TimelinePoint
+from raydata_stats.stats.telemetry import (
+    DATALOADER,
+    SAMPLER,
+    UNSEEN,
+    ConsumerStats,
+    LineTime,
+    RunStats,
+    StageStats,
+)
+from raydata_stats.stats.traits import Trait
+
+RECENT_SECONDS = 60.0
+CHANGED = 0.1  # the difference between two waiting shares that is worth telling
 
 _Stats = TypeVar("_Stats", StageStats, ConsumerStats)
-_MOST_POINTS, _MOST_LINES = 100, 48
+_MOST_LINES = 48
 
 _CUMULATIVE = {
     StageStats: "passes elements_in elements_out errors bytes_out bytes_read chunks work cpu runnable "
-    "starved blocked handoff process_cpu startup warmup fill restarts",
-    ConsumerStats: "wall startup warmup waiting stepping paused delivered cpu passes",
+    "starved blocked handoff process_cpu startup warmup fill restarts sampled",
+    ConsumerStats: "startup warmup waiting stepping paused restarting delivered untimed cpu passes",
 }
 
 
 def active(run: RunStats) -> float:
-    """The loop's seconds without start-up, warm-up and pauses."""
+    """The loop's seconds of waiting and stepping."""
     return run.consumer.waiting + run.consumer.stepping
 
 
@@ -27,8 +41,49 @@ def waiting_share(run: RunStats) -> float:
 
 
 def timed_elements(run: RunStats) -> int:
-    """The elements that `active` time paid for: each pass's first is warm-up."""
-    return max(run.consumer.delivered - bool(run.consumer.warmup) * max(run.consumer.passes, 1), 1)
+    """The elements that `active` time paid for."""
+    return max(run.consumer.delivered - run.consumer.untimed, 1)
+
+
+def within_passes(run: RunStats) -> RunStats:
+    """Without starting and ending passes, as a pipeline's stages leave out each pass's first element."""
+    loop = run.consumer
+    untimed = max(loop.passes, loop.untimed) if loop.restarting else loop.untimed
+    kept = max(loop.delivered - untimed, 1) / timed_elements(run)
+    within = replace(
+        loop,
+        warmup=loop.warmup + loop.restarting,
+        waiting=max(loop.waiting - loop.restarting, 0.0),
+        stepping=loop.stepping * kept,
+        cpu=loop.cpu * kept,
+        restarting=0.0,
+        untimed=untimed,
+    )
+    return replace(run, consumer=within)
+
+
+def batch_size(run: RunStats) -> float | None:
+    """The mean number of samples in what the loop gets, if that is known to be a batch."""
+    sizes = [stage.elements_in / stage.elements_out for stage in _batching(run, run.stages[-1:])]
+    return math.prod(sizes) or None if sizes else run.settings.get("batch_size")
+
+
+def _batching(run: RunStats, last: list[StageStats]) -> Iterator[StageStats]:
+    """The stages up to `last` that have batched its elements, unless a later one took the batches apart."""
+    by_name = {stage.name: stage for stage in run.stages}
+    while last and (stage := last[0]).elements_out <= 1.5 * stage.elements_in:
+        if Trait.BATCHES in stage.traits and stage.elements_out:
+            yield stage
+        last = [by_name[name] for name in stage.inputs[:1] if name in by_name]
+
+
+def unit(run: RunStats, stage: StageStats | None = None) -> str:
+    """The word for what the loop gets, or for what a stage makes."""
+    if stage is None:
+        return "batch" if batch_size(run) else "element"
+    if run.placement == DATALOADER and stage.name == SAMPLER:
+        return unit(run)
+    return "batch" if any(_batching(run, [stage])) else "sample" if batch_size(run) else "element"
 
 
 def in_one_pass(run: RunStats) -> int:
@@ -55,7 +110,7 @@ def plan_of(run: RunStats) -> tuple[str, ...]:
 
 
 def merged(runs: list[RunStats]) -> RunStats:
-    """Runs of one plan as if they had followed one another, so that its rates are those of a mean rank."""
+    """The ranks of one loader as if they had followed one another, so that its rates are a mean rank's."""
     total = runs[0]
     for run in runs[1:]:
         others = {stage.name: stage for stage in run.stages}
@@ -66,40 +121,25 @@ def merged(runs: list[RunStats]) -> RunStats:
             restarts=total.restarts + run.restarts,
             consumer=_sum(total.consumer, run.consumer, 1),
             stages=[_sum(s, others[s.name], 1) if s.name in others else s for s in total.stages],
-            series=[],
+            step_lines=joined(total.step_lines, run.step_lines),
+            wait_lines=joined(total.wait_lines, run.wait_lines),
+            points=[],
+            recent=[],
         )
     return total
 
 
-def followed_by(first: RunStats, second: RunStats) -> RunStats:
-    """Two passes of one loop as one run."""
-    loop = first.consumer
-    later = [
-        replace(
-            point,
-            wall=point.wall + loop.wall,
-            delivered=point.delivered + loop.delivered,
-            waiting=point.waiting + loop.waiting,
-            stepping=point.stepping + loop.stepping,
-        )
-        for point in second.series
-    ]
-    series, span = list[TimelinePoint](), (loop.wall + second.consumer.wall) / _MOST_POINTS
-    for point in [*first.series, *later]:
-        if not series or point.wall // span > series[-1].wall // span:
-            series.append(point)
-    total = merged([second, first] if second.stages else [first, second])
-    return replace(
-        total, rank=second.rank, series=series, origin=first.origin, length=max(first.length, second.length)
-    )
-
-
 def added(first: StageStats, second: StageStats) -> StageStats:
+    """What is not cumulative is the first's."""
     return _sum(first, second, 1)
 
 
-def subtracted(first: StageStats, second: StageStats) -> StageStats:
-    return _sum(first, second, -1)
+def added_by_name(later: list[StageStats], earlier: list[StageStats]) -> list[StageStats]:
+    """The stages of two passes. A pass that has only begun may lack some."""
+    first, second = ({stage.name: stage for stage in stages} for stages in (later, earlier))
+    names = second | first if len(second) > len(first) else first | second
+    both = ([each[name] for each in (first, second) if name in each] for name in names)
+    return [added(*found) if len(found) > 1 else found[0] for found in both]
 
 
 def since(before: RunStats, now: RunStats) -> RunStats:
@@ -111,7 +151,13 @@ def since(before: RunStats, now: RunStats) -> RunStats:
         else stage
         for stage in now.stages
     ]
-    return replace(now, consumer=_sum(now.consumer, before.consumer, -1), stages=stages)
+    return replace(
+        now,
+        consumer=_sum(now.consumer, before.consumer, -1),
+        stages=stages,
+        step_lines=joined(now.step_lines, before.step_lines, -1),
+        wait_lines=joined(now.wait_lines, before.wait_lines, -1),
+    )
 
 
 def _sum(first: _Stats, second: _Stats, sign: int) -> _Stats:
@@ -122,11 +168,8 @@ def _sum(first: _Stats, second: _Stats, sign: int) -> _Stats:
     if isinstance(first, StageStats) and isinstance(second, StageStats):
         combine = Counter.__add__ if sign > 0 else Counter.__sub__
         changes["used"] = dict(combine(Counter(first.used), Counter(second.used)))
+        changes["lines"] = joined(first.lines, second.lines, sign)
         if sign > 0:
-            changes["lines"], changes["sampled"] = (
-                _joined(first.lines, second.lines),
-                first.sampled + second.sampled,
-            )
             changes["draws"], changes["memory"] = (
                 first.draws or second.draws,
                 max(first.memory, second.memory),
@@ -143,9 +186,13 @@ def _sum(first: _Stats, second: _Stats, sign: int) -> _Stats:
     return replace(first, **changes)
 
 
-def _joined(first: list[LineTime], second: list[LineTime]) -> list[LineTime]:
-    lines: dict[tuple[str, ...], LineTime] = {}
-    for line in (*first, *second):
-        key = line.function, line.location, line.call
-        lines[key] = lines[key].plus(line) if key in lines else line
-    return sorted(lines.values(), key=lambda line: -line.seconds)[:_MOST_LINES]
+def joined(first: list[LineTime], second: list[LineTime], sign: int = 1) -> list[LineTime]:
+    lines = {(line.function, line.location, line.call): line for line in first}
+    for line in second:
+        if (key := (line.function, line.location, line.call)) in lines:
+            lines[key] = lines[key].plus(line, sign)
+        elif sign > 0:
+            lines[key] = line
+    return sorted((each for each in lines.values() if each.seconds > 0), key=lambda line: -line.seconds)[
+        :_MOST_LINES
+    ]

@@ -2,7 +2,7 @@
 
 from raydata_stats.diagnosis import sizing
 from raydata_stats.diagnosis.model import Load, Model, measured
-from raydata_stats.diagnosis.runs import active, since, waiting_share
+from raydata_stats.diagnosis.runs import active, since, waiting_share, within_passes
 from raydata_stats.stats.telemetry import RunStats
 
 _SHORTEST_WINDOW = 0.4
@@ -16,7 +16,7 @@ _THREADS_PER_CORE = 32
 
 def tune(before: RunStats, now: RunStats) -> dict[str, int]:
     """New parallel calls or buffer sizes for the autotuned stages that need them, by stage name."""
-    window = since(before, now)
+    window = within_passes(since(before, now))
     if active(window) < _SHORTEST_WINDOW or window.consumer.delivered < _FEWEST_ELEMENTS:
         return {}
     model = measured(window)

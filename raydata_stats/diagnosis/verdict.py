@@ -1,14 +1,14 @@
-"""The judgement of one tag: whether its loops wait for their input, for which stage, and what to change."""
+"""The judgement of one loader on all ranks: which stage its loop waits for, and what to change."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from statistics import median
 from typing import NamedTuple
 
 from raydata_stats.diagnosis import dataloader
-from raydata_stats.diagnosis.advice import Adviser, Change, can_be_parallel
+from raydata_stats.diagnosis.advice import WORTHWHILE, Adviser, Change, can_be_parallel, diluted
 from raydata_stats.diagnosis.growth import Growth, growing
-from raydata_stats.diagnosis.hotspots import Hotspot, hotspots
+from raydata_stats.diagnosis.hotspots import Hotspot, hotspots, hotspots_among
 from raydata_stats.diagnosis.model import Load, Model, calibrated, contention, measured, observed_period
 from raydata_stats.diagnosis.runs import (
     active,
@@ -18,9 +18,10 @@ from raydata_stats.diagnosis.runs import (
     plan_of,
     timed_elements,
     waiting_share,
+    within_passes,
 )
 from raydata_stats.diagnosis.sizing import burst_source
-from raydata_stats.stats.telemetry import DATALOADER, UNSEEN, RunStats, StageStats
+from raydata_stats.stats.telemetry import DATALOADER, SAMPLER, UNSEEN, RunStats, StageStats
 from raydata_stats.stats.traits import Trait
 
 INPUT_BOUND = 0.15  # the waiting share from which a loop counts as input bound
@@ -57,6 +58,7 @@ class Obstacle(Enum):
 
     SEQUENTIAL = auto()
     FULL_CORES = auto()
+    IN_THE_LOOP = auto()
 
 
 class SlowestStage(NamedTuple):
@@ -83,7 +85,13 @@ class Verdict:
     """All of `runs`, merged."""
     model: Model
     """The measured model of `total`."""
+    name: str = ""
+    """The tag, with more if that alone does not tell the loader from the others."""
     enough_data: bool = False
+    holds_up_loop: bool = False
+    """Whether its loop is input bound, and this loader has a notable part in that."""
+    is_recent: bool = False
+    """Whether the loop has been input bound only lately, so that the last minute is what is judged."""
     straggler: Straggler | None = None
     slowest: SlowestStage | None = None
     changes: list[Change] = field(default_factory=list)
@@ -92,13 +100,22 @@ class Verdict:
     @property
     def pacesetter(self) -> RunStats:
         """The run that is judged. Ranks that synchronise all go at the pace of a straggler that waits."""
+        if self.is_recent:
+            return merged([recent for run in self.runs for recent in run.recent])
         if self.straggler and waiting_share(self.straggler.run) >= INPUT_BOUND:
             return self.straggler.run
         return self.total
 
     @property
-    def input_bound(self) -> bool:
-        return self.enough_data and waiting_share(self.pacesetter) >= INPUT_BOUND
+    def ranks_on_machine(self) -> int:
+        machines = [run.origin.get("machine") for run in self.runs]
+        return max(map(machines.count, machines))
+
+    @property
+    def restarts_in_each_step(self) -> bool:
+        """Whether the loop waits since it begins a new pass for each batch, as `next(iter(loader))` does."""
+        loop = self.total.consumer
+        return self.holds_up_loop and self.total.length != 1 and loop.delivered < 1.5 * loop.passes
 
     @property
     def bottleneck(self) -> StageStats | None:
@@ -108,7 +125,37 @@ class Verdict:
 
     @property
     def hotspots(self) -> list[Hotspot]:
-        return hotspots(self.bottleneck) if self.bottleneck else []
+        if self.restarts_in_each_step and self.total.iterated_at and not self.stuck:
+            function, location = self.total.iterated_at
+            return [Hotspot(function, location, 1.0, "iter", None)]
+        if self.bottleneck:
+            return hotspots(self.bottleneck)
+        is_opaque = (self.holds_up_loop or self.total.consumer.failed) and not self.total.stages
+        return hotspots_among(self.pacesetter.wait_lines) if is_opaque else []
+
+    @property
+    def waits_for_starts(self) -> bool:
+        """Whether most waiting is for the first elements of passes, which take far longer than the others."""
+        loop = self.pacesetter.consumer
+        first, later = loop.restarting / max(loop.passes - 1, 1), loop.waiting - loop.restarting
+        return loop.restarting > later and first > 3 * later / max(loop.delivered - loop.passes, 1)
+
+    @property
+    def unequal_epochs(self) -> dict[int, list[int]]:
+        """The ranks by their epoch, if their latest passes began together and yet are different epochs."""
+        runs = [run for run in self.runs if run.rank is not None and run.epoch is not None]
+        by_epoch: dict[int, list[int]] = {}
+        for run in runs:
+            by_epoch.setdefault(run.epoch or 0, []).append(run.rank or 0)
+        if len(by_epoch) < 2:
+            return {}
+        first, last = (choose(runs, key=lambda run: run.epoch or 0) for choose in (min, max))
+        only_lags = last.pass_began - first.pass_began > (first.ended - first.pass_began) / 2
+        return (
+            {}
+            if only_lags and len(by_epoch) == 2 and not self.total.finished
+            else dict(sorted(by_epoch.items()))
+        )
 
     @property
     def is_upper_bound(self) -> bool:
@@ -164,51 +211,57 @@ class Verdict:
 
 
 def judge(tag: str, runs: list[RunStats]) -> Verdict:
+    """What can be said of a loader alone. `explain` adds the rest, once its loop has been judged."""
     runs = sorted(runs, key=lambda run: -1 if run.rank is None else run.rank)
     plan = plan_of(max(runs, key=lambda run: run.consumer.delivered))
     total = merged(sorted(runs, key=lambda run: (plan_of(run) != plan, -len(run.stages))))
-    verdict = Verdict(tag, runs, total, measured(total, len(runs)))
+    verdict = Verdict(tag, runs, total, measured(within_passes(total), len(runs)), name=tag)
     verdict.enough_data = any(map(_enough_data, runs))
     verdict.straggler = _straggler(runs)
-    if total.placement == DATALOADER:
-        _judge_dataloader(verdict)
-    elif verdict.input_bound and verdict.pacesetter.stages:
-        verdict.slowest, verdict.changes = _slowest_and_changes(verdict.pacesetter, len(runs))
     verdict.stuck = [stuck for run in runs for stuck in _stuck_stages(run)][::-1]
-    for stage, _ in verdict.stuck:  # a change to any other stage would not help
-        verdict.changes = [
-            each for each in verdict.changes if each.stage and label(each.stage) == label(stage)
-        ]
     return verdict
 
 
-def _judge_dataloader(verdict: Verdict) -> None:
-    run, ranks = verdict.pacesetter, len(verdict.runs)
-    if not run.stages:
-        return
-    model = measured(run, ranks)
-    if verdict.input_bound and dataloader.explains_the_wait(run, model):
-        verdict.changes += dataloader.more_workers(run, model, ranks)
-        load = max(model.loads.values(), key=lambda load: load.own)
-        obstacle = None if verdict.changes or not load.workers else _obstacle(load, parallel=True)
-        verdict.slowest = SlowestStage(
-            load,
-            load.stage.own_time.mean,
-            min(_busy_share(run, model, load.stage), 1),
-            False,
-            False,
-            obstacle,
-        )
-    if verdict.enough_data:
-        verdict.changes += dataloader.lasting_workers(run, model)
-    verdict.changes.sort(key=lambda change: -change.predicted_speedup)
+def explain(loop: list[Verdict]) -> None:
+    """Finds the slowest stages and the changes worth making, for loaders that take turns in one loop."""
+    dataloaders = [each for each in loop if each.total.placement == DATALOADER and each.total.stages]
+    for verdict in (each for each in loop if each.holds_up_loop and each.pacesetter.stages):
+        if verdict.total.placement == DATALOADER:
+            verdict.slowest = _slowest_of_dataloader(verdict.pacesetter, verdict.ranks_on_machine)
+        elif not verdict.restarts_in_each_step:
+            verdict.slowest, verdict.changes = _slowest_and_changes(verdict.pacesetter, len(verdict.runs))
+    if lead := next((each for each in dataloaders if each.holds_up_loop), None):
+        runs = [each.pacesetter for each in dataloaders]
+        ranks = len(lead.runs) if lead.pacesetter.rank is None else 1
+        lead.changes = dataloader.changes(runs, lead.ranks_on_machine, ranks)
+        if lead.slowest and lead.slowest.load.workers and not lead.changes:
+            lead.slowest = lead.slowest._replace(obstacle=_obstacle(lead.slowest.load, parallel=True))
+    for verdict in loop:
+        for stage, _ in verdict.stuck:  # a change to any other stage would not help
+            if verdict.slowest and label(verdict.slowest.load.stage) != label(stage):
+                verdict.slowest = None
+            verdict.changes = [
+                each for each in verdict.changes if each.stage and label(each.stage) == label(stage)
+            ]
+
+
+def _slowest_of_dataloader(run: RunStats, ranks: int) -> SlowestStage | None:
+    """None if the time goes elsewhere: to starting workers, or to passing or pinning batches."""
+    model, workers = measured(run, ranks), dataloader.working_workers(run)
+    busy = {name: load.stage.work / (workers if load.workers else 1) for name, load in model.loads.items()}
+    if sum(busy.values()) <= 0.3 * run.consumer.waiting:
+        return None
+    load = model.loads[max(busy, key=busy.__getitem__)]
+    share = min(_busy_share(run, model, load.stage), 1)
+    obstacle = Obstacle.IN_THE_LOOP if load.stage.name == SAMPLER else None
+    return SlowestStage(load, load.stage.own_time.mean, share, False, False, obstacle)
 
 
 def time_shares(run: RunStats, model: Model, stage: StageStats) -> TimeShares:
     consumer = run.consumer
     span = max(consumer.warmup + active(run), 1e-9)
     copies = model.concurrency(stage.parent) if stage.parent in model.loads else 1
-    working = min((stage.work + stage.warmup) / model.concurrency(stage.name) / span, 1.0)
+    working = min((stage.work + stage.warmup + stage.stuck) / model.concurrency(stage.name) / span, 1.0)
     handoff = min(stage.handoff / copies / span, 1.0)
     idle, waited = max(1 - working - handoff, 0.0), stage.starved + max(stage.blocked - consumer.paused, 0.0)
     # The waits of inner datasets that run together add up to more than the time that passed.
@@ -240,7 +293,8 @@ def _straggler(runs: list[RunStats]) -> Straggler | None:
     return None
 
 
-def _slowest_and_changes(run: RunStats, ranks: int) -> tuple[SlowestStage | None, list[Change]]:
+def _slowest_and_changes(whole: RunStats, ranks: int) -> tuple[SlowestStage | None, list[Change]]:
+    run = within_passes(whole)
     model = measured(run, ranks)
     burst = burst_source(run, model)
     limits = [limit for limit in model.limits() if limit.stage]
@@ -254,6 +308,9 @@ def _slowest_and_changes(run: RunStats, ranks: int) -> tuple[SlowestStage | None
     stage, bursty = load.stage, burst is not None
     fitted = calibrated(model, observed_period(run), bursty)
     changes = Adviser(run, fitted, fitted.loads[stage.name], bursty).changes()
+    part = 1 - whole.consumer.restarting / max(active(whole), 1e-9)
+    changes = [replace(each, predicted_speedup=diluted(each.predicted_speedup, part)) for each in changes]
+    changes = [each for each in changes if each.predicted_speedup >= WORTHWHILE]
     slowest = SlowestStage(
         load,
         seconds=stage.own_time.mean if stage.own_time.count else stage.work / max(stage.elements_out, 1),
@@ -273,11 +330,13 @@ def _obstacle(load: Load, parallel: bool = False) -> Obstacle | None:
 
 def _stuck_stages(run: RunStats) -> list[StuckStage]:
     """Those that have been on one element for unusually long, unless a stage of an inner dataset is why."""
+    if run.finished and not run.consumer.failed:
+        return []
+    shortest = _STUCK_SECONDS / 4 if run.consumer.failed else _STUCK_SECONDS  # it may have timed out
     late = [
         stage
         for stage in run.stages
-        if not (run.finished or stage.prefetches)
-        and stage.stuck > max(_STUCK_SECONDS, 3 * stage.own_time.max)
+        if not stage.prefetches and stage.stuck > max(shortest, 3 * stage.own_time.max)
     ]
     parents = {stage.parent for stage in late}
     return [StuckStage(stage, run.rank) for stage in late if stage.name not in parents]

@@ -1,24 +1,32 @@
-"""What one run has handed over, on its way to the aggregators."""
+"""What one pass of a pipeline has handed over, on its way to the aggregators."""
 
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from datetime import datetime
+from dataclasses import dataclass
 
 from raydata_stats.actors.client import client_at
 from raydata_stats.driver import reporting
-from raydata_stats.driver.loop_clock import LoopClock
-from raydata_stats.driver.origin import origin
+from raydata_stats.driver.loop import timeline
+from raydata_stats.driver.loop.failure import give_up
+from raydata_stats.driver.loop.identity import Identity
+from raydata_stats.driver.loop.loader import Loader
+from raydata_stats.driver.tags import REPORT_SECONDS, Tag
 from raydata_stats.stats.ledger import STATISTICS, Key, Ledger, Scope, commit
 from raydata_stats.stats.run_length import Numbers
-from raydata_stats.stats.telemetry import ConsumerStats, RunStats, StageStats, TimelinePoint
+from raydata_stats.stats.telemetry import RunStats, StageStats
 from raydata_stats.stats.totals import Totals
 
-REPORT_SECONDS = 1.0
-MOST_POINTS = 100
 _MOST_PENDING = 200_000  # numbers held, with `_SMALL` more for each piece
 _SMALL = 256
+
+
+@dataclass(eq=False)
+class _Source:
+    """The stages of this pass, as its loader reads them."""
+
+    stages: Callable[[bool], list[StageStats]]
+    tick: Callable[[], list[StageStats]]
 
 
 class StatsCollector:
@@ -29,45 +37,57 @@ class StatsCollector:
         description: RunStats,
         settle: Callable[[], None],
         stages: Callable[[bool], list[StageStats]],
-        buffers: Callable[[], list[StageStats]] = list,
-        scopes: Sequence[Scope] = (),
-        delimiter: str = "_",
+        buffers: Callable[[], list[StageStats]],
+        scopes: Sequence[Scope],
+        delimiter: str,
     ) -> None:
         """`settle` calls `add` for all that was handed over.
 
         `stages(fresh)` gives the telemetry, and `buffers` the part of it that is read between reports.
         """
-        self.clock = LoopClock()
-        self._description, self._settle, self._stages, self._buffers = description, settle, stages, buffers
+        self._description, self._settle, self._source = description, settle, _Source(stages, buffers)
+        self.marks = timeline.Pass(Loader(description))
+        self.marks.loader.sources.append(self._source)
         self._scopes, self._delimiter = list(scopes), delimiter
         self._default: Scope | None = None
-        self._observer: tuple[reporting.Reporter, Callable[[RunStats], RunStats]] | None = None
-        self._began = datetime.now()
+        self._tags: list[Tag] = []
         self._reporters: dict[tuple[str, str], reporting.Reporter] = {}
-        self.items = 0
-        """How many items' entries have been added."""
+        self.items = self.delivered = 0
+        """How many items' entries have been added, and how many of those items were elements."""
         self._pending: list[tuple[Key, Numbers]] = []
         self._deltas: list[tuple[Scope, Totals]] = []
         self._entries = self._unreported = 0
-        self._timeline = _Timeline()
         self._reported_at = time.monotonic()
         self._lock = threading.RLock()
         reporting.register(self)
 
     @property
     def watched(self) -> bool:
-        return bool(self._default or self._scopes or self._observer)
+        return bool(self._default or self._scopes or self._tags)
 
     def attach(self, scope: Scope, rank: int | None) -> None:
-        """From the next element on, `scope` takes the entries that have none, and the telemetry."""
+        """From the next element on, `scope` takes the entries that have none."""
         self._settle()
         with self._lock:
             self._commit()
             self._default, self._description.rank = scope, rank
 
-    def observe(self, scope: Scope, rank: int | None, changed: Callable[[RunStats], RunStats]) -> None:
-        """`scope` gets the telemetry as `changed` makes it, whoever else gets that and the entries."""
-        self._observer = reporting.Reporter(client_at(scope.address), scope.tag, rank), changed
+    def outermost_tag(self) -> Tag | None:
+        """The one that is to get the telemetry."""
+        scopes = self._outermost()
+        return Tag.at(scopes[-1].address, scopes[-1].tag, self._description.rank) if scopes else None
+
+    def report_to(self, tag: Tag, identity: Identity, earlier: Loader | None) -> None:
+        """`earlier` is the loader of which this pass is a later epoch, if any."""
+        timeline.account()
+        if earlier not in (None, self.marks.loader) and not self._tags and not self.marks.batches:
+            self.marks.move_to(earlier)
+        loader = self.marks.loader
+        loader.identity = loader.identity or identity
+        if self.marks.closed_at is None:
+            self._tags.append(tag)
+            tag.pass_began(loader)
+            self.marks.lane().connect()
 
     def add(self, ledger: Ledger, delivered: int, first: int = 0) -> None:
         """Adds the entries of the items from number `first` on, unless they have been added."""
@@ -80,7 +100,7 @@ class StatsCollector:
             size = sum([len(getattr(values, "firsts", values)) + _SMALL for _, values in entries])
             if first == self.items:  # signal handlers run only at calls and loops, so this is all or nothing
                 self.items += ledger.items
-                self.clock.delivered += delivered
+                self.delivered += delivered
                 self._unreported += delivered
                 self._pending += entries
                 self._entries += size
@@ -89,7 +109,7 @@ class StatsCollector:
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        self.clock.after_fork()
+        self._tags = []
 
     def _reporter(self, scope: Scope) -> reporting.Reporter:
         if (place := (scope.address, scope.tag)) not in self._reporters:
@@ -131,94 +151,39 @@ class StatsCollector:
         self._unreported = 0
 
     def telemetry(self) -> RunStats:
-        description = replace(self._description)  # first, so that only the last stages count as finished
-        stages = self._stages(True)
-        self._settle()
-        with self._lock:
-            restarts = sum(stage.restarts for stage in stages)
-            run = replace(description, consumer=self.clock.read(), stages=stages, restarts=restarts)
-            return replace(run, series=self._timeline.extended(run))
+        timeline.account()
+        return self.marks.loader.read()
 
     def collect(self, telemetry: bool) -> list[reporting.Reporter]:
-        if telemetry and self.watched and not self._description.origin:
-            self._description.origin = origin(self._began, self._description.machine_cores)
-        run = self.telemetry() if telemetry and self.watched else None
+        """Only the totals. A `Tag` reports the telemetry."""
         self._settle()
         with self._lock:
             self._commit()
-            # Another thread may have finished the run meanwhile.
-            if run is not None and run.finished == self._description.finished:
-                for scope in self._outermost()[-1:]:
-                    self._reporter(scope).set_telemetry(run)
-                if self._observer:
-                    self._observer[0].set_telemetry(self._observer[1](run))
-            return [*self._reporters.values(), *(self._observer[:1] if self._observer else ())]
+            return list(self._reporters.values())
 
     def tick(self) -> None:
-        self.clock.look_for_devices()
         if time.monotonic() - self._reported_at >= REPORT_SECONDS:
             self._reported_at = time.monotonic()
-            self.clock.fold()
-            for reporter in self.collect(True):
+            timeline.account()
+            for reporter in self.collect(False):
                 reporter.send()
-        elif self.watched and self._timeline.wants_extra_point(self.clock.age):
-            stages = self._buffers() if self._timeline.has_begun else self._stages(False)
-            self._settle()
-            with self._lock:
-                self._timeline.add(self.clock.read(), stages)
 
     def finish(self) -> None:
-        self._description.finished = True
-        for reporter in self.collect(True):
+        loader = self.marks.loader
+        try:
+            timeline.account()
+            if self._tags:
+                loader.retire(self._source)
+        except Exception as error:
+            give_up(error, [loader])
+        loader.open_passes.discard(self.marks)
+        loader.sources = [each for each in loader.sources if each is not self._source]
+        for tag in self._tags:
+            if not tag.is_automatic:
+                tag.pass_ended()
+        for reporter in self.collect(False):
             reporter.finish()
         reporting.unregister(self)
         with self._lock:
-            self._settle, self._stages = lambda: None, lambda _: []  # these refer to the run and its data
-            self._buffers = list
+            self._settle, self._source = lambda: None, _Source(lambda _: [], list)  # they refer to the run
             self._reporters, self._scopes, self._default = {}, [], None  # they keep an aggregator alive
-            self._observer = None
-
-
-class _Timeline:
-    """Points of a run, thinned so that they always span all of it."""
-
-    def __init__(self) -> None:
-        self._points: list[TimelinePoint] = []
-        self._spacing = 0.2
-        self._filled: dict[str, tuple[float, int]] = {}
-        self._memory: dict[str, int] = {}
-        self._reported_at = 0.0  # the last point that had all stages
-
-    @property
-    def has_begun(self) -> bool:
-        return bool(self._points)
-
-    def wants_extra_point(self, wall: float) -> bool:
-        """Only a young run has points between its reports."""
-        spacing = max(self._spacing, wall / 8)
-        return (
-            spacing < REPORT_SECONDS / 2 and wall - (self._points[-1].wall if self._points else 0) >= spacing
-        )
-
-    def extended(self, run: RunStats) -> list[TimelinePoint]:
-        wall = run.consumer.wall
-        if run.finished or wall - self._reported_at >= max(
-            self._spacing, min(wall / 8, 0.9 * REPORT_SECONDS)
-        ):
-            self._reported_at = wall
-            self.add(run.consumer, run.stages)
-        return self._points.copy()
-
-    def add(self, loop: ConsumerStats, stages: list[StageStats]) -> None:
-        """Where the stages tell no memory, it is that of the point before."""
-        self._memory = {stage.memory_owner: stage.memory for stage in stages if stage.memory} or self._memory
-        point = TimelinePoint(loop.wall, loop.delivered, loop.waiting, loop.stepping, memory=self._memory)
-        point.open_wait = max(loop.waiting - loop.waits.sum, 0.0)
-        for stage in stages:
-            fill, taken = self._filled.get(stage.name, (0.0, 0))
-            if stage.capacity and stage.elements_out > taken:
-                point.fill[stage.name] = min((stage.fill - fill) / (stage.elements_out - taken), 1.0)
-                self._filled[stage.name] = stage.fill, stage.elements_out
-        self._points.append(point)
-        if len(self._points) > MOST_POINTS:
-            self._points, self._spacing = self._points[::2], self._spacing * 2

@@ -49,6 +49,21 @@ def usable_cores(root: Path = Path("/")) -> float:
     return float(max(min(limits), 1))
 
 
+def core_seconds() -> tuple[float, float]:
+    """The seconds since boot that the cores of this process were unused, and that one core has run.
+
+    A process of low priority gives way, so its time counts as unused.
+    """
+    every = psutil.cpu_times(percpu=True)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(every))
+    own = [every[core]._asdict() for core in allowed if core < len(every)]
+    unused = sum(times.get(name, 0.0) for times in own for name in ("idle", "iowait", "nice"))
+    busy = sum(
+        times.get(name, 0.0) for times in own for name in ("user", "system", "irq", "softirq", "steal")
+    )
+    return unused, (unused + busy) / max(len(own), 1)
+
+
 def _control_groups(root: Path, controller: str) -> Iterator[tuple[Path, str]]:
     """This process's, and those that they lie in. A container may show its own as the outermost."""
     with suppress(OSError):

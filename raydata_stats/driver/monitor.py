@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import raydata_stats.driver.reporting  # noqa: F401  (its exit hook must run after the one below)
 from raydata_stats.actors import exit_hooks
-from raydata_stats.driver import device  # noqa: F401  (and so must this one's)
 
 TICK_SECONDS = 0.25
 _FINISH_SECONDS = 5.0

@@ -38,7 +38,7 @@ class _Part:
 
 
 class Reporter:
-    """Reports one run of one iterator, under one tag and rank. Any thread may call any method."""
+    """Reports the totals of one pass, or telemetry, under one tag and rank. Any thread may call it."""
 
     def __init__(self, client: AggregatorClient, tag: str, rank: int | None) -> None:
         self._client, self._tag, self._rank = client, tag, rank
@@ -59,8 +59,9 @@ class Reporter:
             self._unsent.merge(MergeableTotals(delta))
             self._delivered += delivered
 
-    def set_telemetry(self, run: RunStats) -> None:
-        self._run = to_text(dataclasses.replace(run, tag=self._tag, rank=self._rank).to_plain())
+    def set_telemetry(self, runs: list[RunStats]) -> None:
+        own = (dataclasses.replace(run, tag=self._tag, rank=self._rank) for run in runs)
+        self._run = to_text([run.to_plain() for run in own])
 
     def send(self) -> None:
         """Sends everything so far, unless the last report is still on its way. Never waits or raises."""

@@ -15,6 +15,7 @@ from typing import Any
 from raydata_stats.actors.ranks import default_rank
 from raydata_stats.driver.collector import StatsCollector
 from raydata_stats.driver.failure_log import FailureLog
+from raydata_stats.driver.loop.lane import FAILED
 from raydata_stats.driver.monitor import Monitor
 from raydata_stats.driver.stall import StallWatch
 from raydata_stats.driver.supervisor import Supervisor
@@ -23,6 +24,7 @@ from raydata_stats.engine.history import History, failures_in
 from raydata_stats.engine.interrupts import LoopWait
 from raydata_stats.engine.stream import Cancelled, EpochContext
 from raydata_stats.errors import DeadlineExceededError, FailedPreconditionError
+from raydata_stats.operators.ignore_errors import error_of_empty_epoch, raised_for_empty_epoch
 from raydata_stats.plan.steps import Plan
 from raydata_stats.stats.ledger import Scope
 from raydata_stats.stats.telemetry import RunStats
@@ -52,6 +54,7 @@ class Run:
         warned: set[str],
         convert: Callable[[Any], Any] | None,
     ) -> None:
+        entered = time.perf_counter()
         self._epoch_context = epoch_context
         self._plan = plan
         self._failures = FailureLog(plan.step, epoch_context.history.listed())
@@ -73,7 +76,7 @@ class Run:
             plan, epoch_context.path[0], tuned, self._monitor.wake, self._warn
         )
         self._stall = StallWatch(supervisor.stages, lambda: supervisor.rebuilding, plan.options.timeout)
-        supervisor.description.run, supervisor.description.rank = os.urandom(8).hex(), default_rank()
+        supervisor.description.epoch, supervisor.description.rank = epoch_context.path[0], default_rank()
         supervisor.description.length = plan.step.cardinality
         delimiter = plan.options.experimental_stats.delimiter
         self.collector = StatsCollector(
@@ -84,7 +87,9 @@ class Run:
             plan.scopes,
             delimiter,
         )
-        self._clock = self.collector.clock
+        self._marks = self.collector.marks
+        self._marks.begin(entered)
+        self._here = self._marks.here
         self._tunes = any(step.node.autotuned for step in plan.step.walk())
         self._tuned_from: RunStats | None = None
         self._tuned_at = 0.0
@@ -101,6 +106,7 @@ class Run:
         try:
             if not self._before.ended:
                 self._supervisor.start()
+            self._marks.begun()
         except Cancelled:  # closed by another thread
             self.close()
         except BaseException:
@@ -110,8 +116,9 @@ class Run:
     def take(self) -> Any:
         """The next element. Raises `StopIteration` at the end, and once closed."""
         with self._taking:
+            lane = getattr(self._here, "lane", None) or self._marks.lane()
             try:
-                self._clock.enter(time.perf_counter())
+                lane.enter(time.perf_counter())
                 index = self._used
                 if index >= self._plain:
                     index = self._advance()
@@ -120,16 +127,16 @@ class Run:
                 element, items[index] = items[index], None
                 if self._convert is not None:
                     element = self._convert(element)
-                self._clock.leave(time.perf_counter())
+                lane.leave(time.perf_counter())
                 return element
             except BaseException:
                 self._plain = 0
-                self.collector.clock.note(inside=False)
+                lane.leave_without_batch(FAILED)
                 raise
 
     def _advance(self) -> int:
         """The index of the next element, pulling a chunk if need be. Uses and raises anything else."""
-        self.collector.clock.note(inside=True)
+        self._marks.lane().ensure_entered()
         if self._broken is not None:
             raise self._broken.with_traceback(None)
         if self._closed or self.position().ended:
@@ -149,6 +156,8 @@ class Run:
         if items[index] is END:
             self._supervisor.description.length = self.used - 1
             self.close()
+            if (ignored := error_of_empty_epoch(self._before, self._chunk)) is not None:
+                raise raised_for_empty_epoch(ignored)
             raise StopIteration
         raise items[index].exception()
 
@@ -171,8 +180,6 @@ class Run:
             raise
         finally:
             self._stall.since = wait.interrupt = None
-        if not self._items:
-            self.collector.clock.warmed()
         for message in chunk.ledger.warnings():
             self._warn(message)
         with self._settling:
@@ -221,11 +228,12 @@ class Run:
             position = self.position(unused)
             self._settle()
             history = History.of(self._failures.needed_at(position), position.marks)
-            errors = max(self.collector.items - self.collector.clock.delivered - position.ended, 0)
+            errors = max(self.collector.items - self.collector.delivered - position.ended, 0)
         return self._epoch_context._replace(history=history), position, errors
 
     def close(self) -> None:
         self._closed, self._plain = True, 0
+        self._marks.close()
         self._monitor.stop()
 
     def _stopping(self) -> None:
@@ -262,7 +270,7 @@ class Run:
             self._tuned_from = now
 
     def _finish(self) -> None:
-        self.collector.clock.stop()
+        self._marks.close()
         try:
             self._supervisor.stop(self.collector.watched)
         finally:

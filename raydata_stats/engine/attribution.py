@@ -14,7 +14,12 @@ from raydata_stats.engine import users_code
 from raydata_stats.engine.frames import Frame, Stack, class_of_self, frozen
 from raydata_stats.engine.users_code import PACKAGE, module_of, path_of
 
-_OUTERMOST = {("engine.stage", "pull"), ("engine.calls", "work"), ("integrations.fetch_meter", "fetch")}
+_OUTERMOST = {
+    ("engine.stage", "pull"),
+    ("engine.calls", "work"),
+    ("integrations.fetch_meter", "fetch"),
+    ("integrations.fetch_meter", "sample"),
+}
 """Frames above these belong to the loop or to the actor, and not to the stage."""
 _CALLERS = (
     "engine.calls",
@@ -136,11 +141,6 @@ def _is_of_this_process(frame: FrameType) -> bool:
 def _users(frames: list[Frame]) -> list[Frame]:
     users = users_code.among([frame.live for frame in frames])
     return [frame for frame in frames if frame.live in users]
-
-
-def users_line() -> str:
-    """The innermost line of the user's code on this thread's stack."""
-    return next((f"{path}:{line}" for path, _, line in users_stack()), "")
 
 
 def is_in_call(stack: Stack) -> bool:

@@ -1,8 +1,8 @@
-"""Timing a DataLoader's fetching and collating as two stages, in whichever process does them."""
+"""Timing a DataLoader's sampling, fetching and collating as stages, in whichever process does them."""
 
 import json
 import multiprocessing.util
-import os
+import selectors
 import socket
 import threading
 import time
@@ -12,28 +12,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from raydata_stats.aggregation.protocol import to_text
 from raydata_stats.engine.blocks import Objects
+from raydata_stats.engine.interrupts import raised_by_handler
 from raydata_stats.engine.meter import BLOCKED, WORKING, Meter, Stopwatch, Usage
 from raydata_stats.engine.sampler import share_samples
 from raydata_stats.stats.run_length import constant
-from raydata_stats.stats.telemetry import StageStats
+from raydata_stats.stats.telemetry import COLLATE, FETCH, SAMPLER, StageStats
 
-FETCH, COLLATE = "Fetch", "Collate"
 MOST_BYTES = 1 << 16  # in a worker's message
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _MOST_NOTED = 256
 
 
 class _Batches:
-    """One of the two stages. A batch is only noted, and counted later with others, which is quicker."""
+    """One of the stages. A batch is only noted, and counted later with others, which is quicker."""
 
     def __init__(self, name: str) -> None:
         self.meter = Meter(StageStats(name), users_code=True)
         self.stopwatch = Stopwatch(self.meter)
         self._noted: deque[tuple[Usage, int, int, int]] = deque()
         self._lock = threading.RLock()
-        self.meter.profile.start()
 
     def note(self, made: list[Any], used: int) -> None:
         block = Objects(made)
@@ -58,47 +56,93 @@ class _Batches:
 
 
 class FetchMeter:
-    def __init__(self) -> None:
-        self._stages = _Batches(FETCH), _Batches(COLLATE)
+    """A failure of its own ends the timing, and is raised only to whoever reads it."""
 
-    def measure(self, fetcher: Any) -> Any:
+    def __init__(self) -> None:
+        self._sampler, self._fetched, self._collated = self._stages = tuple(
+            map(_Batches, (SAMPLER, FETCH, COLLATE))
+        )
+        self._error: Exception | None = None
+
+    def start(self) -> None:
+        for stage in self._stages:
+            stage.meter.profile.start()
+
+    def stop(self) -> None:
+        for stage in self._stages:
+            stage.meter.profile.stop()
+
+    def sample(self, next_index: Callable[[Any], Any], iterator: Any) -> Any:
+        """Times the private method by which a DataLoader's iterator asks its sampler for a batch."""
+        try:
+            self._sampler.stopwatch.switch(WORKING)
+        except Exception as error:
+            self._fail(error)
+        is_batch = False
+        try:
+            index, is_batch = next_index(iterator), True
+            return index
+        finally:
+            try:
+                self._sampler.stopwatch.switch(BLOCKED)
+                self._sampler.note([None] * is_batch, 0)
+            except Exception as error:
+                self._fail(error)
+
+    def measure(self, fetcher: Any) -> None:
         """Takes the private object that a DataLoader's iterator or worker gets batches from."""
-        fetched, collated = self._stages
+        fetched, collated = self._fetched, self._collated
         fetching, collating = fetched.stopwatch, collated.stopwatch
         get_batch, collate_fn, itself = type(fetcher).fetch, fetcher.collate_fn, weakref.ref(fetcher)
         is_batched = fetcher.auto_collation
 
         def fetch(index: Any) -> Any:
-            fetching.switch(WORKING)
+            try:
+                fetching.switch(WORKING)
+            except Exception as error:
+                self._fail(error)
             try:
                 return get_batch(itself(), index)
             except BaseException:
-                fetching.switch(BLOCKED)
-                collating.switch(BLOCKED)
+                try:
+                    for stage in (fetched, collated):
+                        stage.stopwatch.switch(BLOCKED)
+                        stage.note([], 0)
+                except Exception as error:
+                    self._fail(error)
                 raise
 
         def collate(samples: Any) -> Any:
-            fetching.switch(BLOCKED)
-            made = samples if is_batched and isinstance(samples, list) else [samples]
+            made = samples if is_batched and type(samples) is list else [samples]
             count = len(made)
-            fetched.note(made, 0)
-            collating.switch(WORKING)
+            try:
+                fetching.switch(BLOCKED)
+                fetched.note(made, 0)
+                collating.switch(WORKING)
+            except Exception as error:
+                self._fail(error)
             batch = collate_fn(samples)
-            collating.switch(BLOCKED)
-            collated.note([batch], count)
+            try:
+                collating.switch(BLOCKED)
+                collated.note([batch], count)
+            except Exception as error:
+                self._fail(error)
             return batch
 
         fetcher.fetch, fetcher.collate_fn = fetch, collate
-        return fetcher
+
+    def _fail(self, error: Exception) -> None:
+        if raised_by_handler(error):
+            raise error
+        self._error = self._error or error.with_traceback(None)
 
     def read(self) -> list[StageStats]:
+        """The sampler's, the fetching's and the collating's."""
+        if self._error is not None:
+            raise self._error
         for stage in self._stages:
             stage.count()
         return [stage.meter.read() for stage in self._stages]
-
-    def stop(self) -> None:
-        for stage in self._stages:
-            stage.meter.profile.stop()
 
 
 class InWorker:
@@ -111,31 +155,43 @@ class InWorker:
         if self._own_init is not None:
             self._own_init(worker)
         with suppress(Exception):  # another PyTorch may lack these names, and is then not looked into
-            self._start()
+            self._start(worker)
 
-    def _start(self) -> None:
+    def _start(self, worker: int) -> None:
         from torch.utils.data import _DatasetKind, get_worker_info
 
         share_samples(getattr(get_worker_info(), "num_workers", 1))
         began, cpu = time.monotonic(), time.process_time()
-        create, meter = _DatasetKind.create_fetcher, FetchMeter()
+        create, meter, sending = _DatasetKind.create_fetcher, FetchMeter(), threading.Lock()
+        meter.start()
 
         def create_fetcher(*arguments: Any) -> Any:
             fetcher = create(*arguments)
-            with suppress(AttributeError):
+            with suppress(Exception):
                 meter.measure(fetcher)
             return fetcher
 
         def send() -> None:
-            stages = meter.read()
-            stages[-1].process_cpu = time.process_time() - cpu
-            with suppress(OSError):  # the loop is not reading, or has gone
-                self._channel.send(f"{os.getpid()} {to_text([each.to_plain() for each in stages])}".encode())
+            with sending:
+                try:
+                    stages = meter.read()[1:]
+                    stages[-1].process_cpu = time.process_time() - cpu
+                    message: Any = [each.to_plain() for each in stages]
+                except Exception as error:
+                    message = repr(error)
+                with suppress(OSError):  # the loop is not reading, or has gone
+                    self._channel.send(f"{worker} {json.dumps(message, default=float)}".encode())
 
         def keep_sending() -> None:
-            while True:
-                time.sleep(min(max(time.monotonic() - began, _SHORTEST_PAUSE), _LONGEST_PAUSE))
-                send()
+            """The loop asks all workers at once for their latest, by leaving a message unread."""
+            with suppress(Exception), selectors.DefaultSelector() as asked:
+                asked.register(self._channel, selectors.EVENT_READ)
+                while True:
+                    is_asked = asked.select(
+                        min(max(time.monotonic() - began, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+                    )
+                    send()
+                    time.sleep(_SHORTEST_PAUSE / 10 * bool(is_asked))
 
         self._channel.setblocking(False)
         send()  # before any batch, since a brief pass may be over before the next message
@@ -145,5 +201,11 @@ class InWorker:
 
 
 def received(message: bytes) -> list[StageStats]:
-    """Takes what follows the worker's process id."""
-    return list(map(StageStats.from_plain, json.loads(message)))
+    """Takes what follows the worker's number."""
+    try:
+        stages = json.loads(message)
+    except ValueError:  # it was too long, and has been cut
+        return []
+    if isinstance(stages, str):
+        raise RuntimeError(f"in a DataLoader's worker: {stages}")
+    return list(map(StageStats.from_plain, stages))

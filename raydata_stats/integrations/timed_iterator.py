@@ -1,97 +1,121 @@
-"""Measuring how long a loop waits for any other loader."""
+"""Marking where a loop's waits for any other loader begin and end.
 
-import os
+The script's calls and the measuring alternate here. Each stretch of measuring has a plain `try` of its own,
+so that a failure in it, even of the call itself, never reaches the script.
+"""
+
+import copy
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from raydata_stats.actors.ranks import default_rank
-from raydata_stats.driver.collector import StatsCollector
+from raydata_stats.driver.loop import timeline
+from raydata_stats.driver.loop.failure import give_up
+from raydata_stats.driver.loop.identity import Identity, locations
+from raydata_stats.driver.loop.lane import FAILED
+from raydata_stats.driver.loop.loader import Loader
 from raydata_stats.driver.machine import available_memory, usable_cores
-from raydata_stats.driver.monitor import Monitor
-from raydata_stats.integrations import trainers
-from raydata_stats.stats.ledger import Ledger, Scope
-from raydata_stats.stats.telemetry import RunStats, StageStats
+from raydata_stats.driver.tags import Tag
+from raydata_stats.engine import users_code
+from raydata_stats.engine.attribution import users_stack
+from raydata_stats.integrations import whole_script
+from raydata_stats.integrations.dataloader_probe import Probe, innermost_dataset, settings_of
+from raydata_stats.stats.telemetry import RunStats
 
-_thread = threading.local()
+_LONG_WAIT = 0.5  # seconds, after which an error may be a timeout
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.inside: list[WatchedPass] = []
+        """The passes in whose `iter()` or `next()` this thread is, the innermost last."""
+
+
+thread = _Thread()
 
 
 class Watch:
-    """Where the passes over one loader are reported. Each is a run."""
+    """What `stats.watch` was told of one loader, or with no aggregator, what `raydata-stats run` measures."""
 
-    def __init__(self, aggregator: Any, tag: str) -> None:
+    def __init__(self, aggregator: Any = None, tag: str = "") -> None:
         self._aggregator = aggregator  # a private one lasts as long as its handles
         self._tag = tag
-        self._latest: Callable[[], TimedIterator | None] = lambda: None
+        self._site, self._built_at = users_stack(), time.perf_counter()
+        self._latest: Loader | None = None
+        self.is_broken = False
 
-    def timed(self, loader: Any, start: Callable[[], Iterator[Any]] | None = None) -> Iterator[Any]:
+    def timed(self, iterable: Any, start: Callable[[], Iterator[Any]] | None = None) -> Iterator[Any]:
         """`start` makes the loader's own iterator."""
-        start = start or (lambda: iter(loader))
-        if in_dataloader_worker() or any(each.watch is self for each in starting_passes()):
-            return start()
-        timed = TimedIterator(Pass(self, loader), start)
-        self._latest = weakref.ref(timed)
-        return timed
+        inside, measured = thread.inside, None
+        try:
+            measured = self._begin(iterable)
+        except Exception as error:
+            give_up(error, [self, self._latest])
+        if measured is None:
+            return start() if start else iter(iterable)
+        try:
+            inside.append(measured)
+            iterator = start() if start else iter(iterable)
+        except BaseException:
+            measured.marks.close()
+            measured.marks.loader.open_passes.discard(measured.marks)
+            raise
+        finally:
+            inside.pop()
+        try:
+            measured.marks.begun()
+            return TimedIterator(iterator, measured)
+        except Exception as error:
+            give_up(error, [self, measured.marks.loader])
+            return iterator
 
-    def connect(self, collector: StatsCollector) -> None:
-        collector.attach(Scope(self._aggregator._address, self._tag, ""), default_rank())
+    def _begin(self, iterable: Any) -> "WatchedPass | None":
+        entered = time.perf_counter()
+        if in_dataloader_worker() or (found := self.loader_of(iterable)) is None:
+            return None
+        if any(each.marks.loader is found[0] for each in thread.inside):
+            return None
+        return WatchedPass(self, *found, is_dataloader(iterable), entered)
 
-    def marking(self, collate_fn: Any) -> "Marked":
-        return Marked(collate_fn, self)
+    def loader_of(self, iterable: Any) -> tuple[Loader, list[Tag]] | None:
+        """What is known of `iterable`, and where that is reported. None once measuring has failed."""
+        if self.is_broken or (self._latest and self._latest.is_broken):
+            return None
+        data = innermost_dataset(iterable) if is_dataloader(iterable) else iterable
+        users_code.adopt(type(data).__module__)
+        settings, tags = settings_of(iterable), []
+        if self._aggregator is None:
+            identity = Identity.of(iterable, data, whole_script.site_of(iterable), settings)
+            loader = whole_script.find(type(data).__name__, identity)
+        else:
+            identity = Identity.of(self, data, self._site, settings)
+            tags.append(Tag.at(self._aggregator._address, self._tag, default_rank()))
+            loader = tags[0].find(identity)
+        if loader is None:
+            cores = usable_cores()
+            loader = Loader(RunStats("", cores=cores, machine_cores=cores, memory=available_memory()))
+            loader.identity, loader.description.settings = identity, settings
+            if self._aggregator is not None:
+                loader.known_at = loader.known_at if self._latest else self._built_at
+                tags[0].loaders.append(loader)
+        self._latest = loader
+        if whole_script.is_measured() and not type(data).__module__.startswith("raydata_stats."):
+            name = type(data).__name__ if is_dataloader(iterable) or not self._tag else self._tag
+            tags.append(whole_script.tag_of(name, loader))
+        return loader, tags
 
     def paused(self) -> AbstractContextManager[None]:
-        return timed.paused() if (timed := self._latest()) else nullcontext()
+        return timeline.paused(self._latest) if self._latest else nullcontext()
 
     def track(self, result: Any) -> Any:
-        return timed.track(result) if (timed := self._latest()) else result
+        return self._latest.track(result) if self._latest else result
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, (self._aggregator, self._tag)
-
-
-class Marked:
-    """A `collate_fn` by which a DataLoader is known to have been built from a watched one."""
-
-    def __init__(self, function: Any, watch: Watch) -> None:
-        vars(self).update(__wrapped__=function, _watch=watch)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return self.__wrapped__.__class__
-
-    def __call__(self, samples: Any) -> Any:
-        return self.__wrapped__(samples)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.__wrapped__, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self.__wrapped__, name)
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self.__wrapped__ == unmarked(other)[0])
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
-
-    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
-        """A worker needs only the function."""
-        return next, (iter([self.__wrapped__]),)
-
-
-def unmarked(collate_fn: Any) -> tuple[Any, list[Watch]]:
-    watches = []
-    while isinstance(collate_fn, Marked):
-        watches.append(collate_fn._watch)
-        collate_fn = collate_fn.__wrapped__
-    return collate_fn, watches
 
 
 def in_dataloader_worker() -> bool:
@@ -99,119 +123,138 @@ def in_dataloader_worker() -> bool:
     return data is not None and data.get_worker_info() is not None
 
 
-def starting_passes() -> list["Pass"]:
-    """Those that this thread is getting the first element of."""
-    passes: list[Pass] = vars(_thread).setdefault("passes", [])
-    return passes
+def is_dataloader(iterable: Any) -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and issubclass(type(iterable), data.DataLoader)
 
 
-class Pass:
-    """Apart from the iterator, so that the monitor's thread does not keep an abandoned iterator alive."""
+class WatchedPass:
+    def __init__(
+        self, watch: Watch, loader: Loader, tags: list[Tag], wants_dataloader: bool, entered: float
+    ) -> None:
+        self.watch, self._tags = watch, tags
+        self.taken = 0
+        self.wants_dataloader = wants_dataloader
+        """Whether a DataLoader that starts inside this pass is the loader's own, as with Accelerate's."""
+        for _, function, _ in (site := users_stack()[:1]):
+            loader.description.iterated_at = [function, *locations(site)]
+        self.marks = timeline.Pass(loader)
+        self.marks.begin(entered)
+        for probe in self._probes():
+            probe.meter.start()
+        for tag in tags:
+            tag.counted.setdefault(loader, 0)
+            tag.pass_began(loader)
 
-    def __init__(self, watch: Watch, loader: Any) -> None:
-        self.watch = watch
-        self.taken = self._collected = 0
-        self.stages: Callable[[], list[StageStats]] | None = None
-        """A DataLoader's, once it is known."""
-        self.receive: Callable[[], None] = lambda: None
-        """Takes in its workers' messages, for which their socket has only so much room."""
-        data, cores = sys.modules.get("torch.utils.data"), usable_cores()
-        self.is_dataloader = data is not None and isinstance(loader, data.DataLoader)
-        self.description = RunStats(
-            os.urandom(8).hex(), cores=cores, machine_cores=cores, memory=available_memory()
-        )
-        with suppress(Exception):
-            if self.is_dataloader and loader._dataset_kind == 0 and _has_stock_sampler(loader):
-                self.description.length = len(loader)
-        self._lock = threading.Lock()
-        self.collector = StatsCollector(
-            self.description, self._collect_count, lambda _: self.stages() if self.stages else []
-        )
-        watch.connect(self.collector)
-        self.monitor = Monitor(self._tick, self._finish)
-        self.monitor.start()
+    def _probes(self) -> list[Probe]:
+        return [each for each in self.marks.loader.sources if isinstance(each, Probe)]
 
-    @contextmanager
-    def starting(self) -> Iterator[None]:
-        starting_passes().append(self)
-        try:
-            yield
-        finally:
-            starting_passes().remove(self)
+    def failed(self, entered: float) -> None:
+        self.marks.lane().leave_without_batch(FAILED)
+        if time.perf_counter() - entered > _LONG_WAIT:
+            for probe in self._probes():
+                probe.ask_workers()  # where they are stuck
 
-    def _collect_count(self) -> None:
-        with self._lock:
-            taken = self.taken
-            self.collector.add(Ledger.blank(0), taken - self._collected)
-            self._collected = taken
-
-    def _tick(self) -> None:
-        self.receive()
-        self.collector.tick()
-
-    def _finish(self) -> None:
-        self.collector.clock.stop()
-        self.collector.finish()
-        self.stages, self.receive = None, lambda: None
-
-
-def _has_stock_sampler(loader: Any) -> bool:
-    """The `len()` of any other may take long, or draw random numbers."""
-    parts = [
-        part for name in ("batch_sampler", "sampler") if (part := getattr(loader, name, None)) is not None
-    ]
-    return all(
-        type(part).__module__.startswith(("torch.", "accelerate.", "torchdata.")) and _has_stock_sampler(part)
-        for part in parts
-    )
+    def close(self) -> None:
+        loader = self.marks.loader
+        self.marks.close()
+        loader.open_passes.discard(self.marks)
+        for probe in () if loader.open_passes else self._probes():
+            probe.meter.stop()
+        for tag in self._tags:
+            if not tag.is_automatic and self.taken > 1:  # a loop that makes a pass in each step must not wait
+                tag.pass_ended()
 
 
 class TimedIterator:
-    """Stands in for the loader's iterator."""
+    """Stands in for the loader's iterator: in `isinstance`, for its attributes, and when it is pickled."""
 
-    def __init__(self, measured: Pass, start: Callable[[], Iterator[Any]]) -> None:
-        self._pass, self._clock = measured, measured.collector.clock
-        self._stop = weakref.finalize(self, measured.monitor.stop)
-        self._stop.atexit = False
-        self._fetcher = trainers.callers().fetcher
-        self.paused, self.track = self._clock.paused, self._clock.track
-        with measured.starting():
-            self._iterator = start()
+    __slots__ = ("__weakref__", "_rs_iterator", "_rs_pass", "_rs_watch")
+    _rs_iterator: Any
+    _rs_pass: WatchedPass | None
+    _rs_watch: Watch
+
+    def __init__(self, iterator: Iterator[Any], measured: WatchedPass) -> None:
+        for name, value in ("_rs_iterator", iterator), ("_rs_watch", measured.watch), ("_rs_pass", measured):
+            object.__setattr__(self, name, value)
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        measured, clock = self._pass, self._clock
-        clock.enter(time.perf_counter())
+        measured, inside, lane = self._rs_pass, thread.inside, None
+        if measured is not None:
+            marks = measured.marks
+            try:
+                # A subclass may keep one iterator over all epochs, and draw on that inside its own.
+                if not inside or marks.loader not in [each.marks.loader for each in inside]:
+                    (lane := marks.lane()).enter(entered := time.perf_counter())
+            except Exception as error:
+                lane = None
+                give_up(error, [measured.watch, marks.loader])
+        if measured is None or lane is None:
+            return next(self._rs_iterator)
         try:
-            if measured.taken:
-                element = next(self._iterator)
-            else:
-                with measured.starting():  # a generator, such as Accelerate's, only now starts its DataLoader
-                    element = next(self._iterator)
-                clock.warmed()
-        except StopIteration:
-            if measured.description.length < 0 and self._stop.alive:
-                measured.description.length = measured.taken
-            if measured.stages:
-                clock.ended_workers()
-            self._stop()
+            inside.append(measured)
+            element = next(self._rs_iterator)
+        except BaseException as raised:
+            try:
+                if isinstance(raised, StopIteration):
+                    object.__setattr__(self, "_rs_pass", None)
+                    marks.loader.description.length = measured.taken
+                    measured.close()
+                else:
+                    measured.failed(entered)
+            except Exception as error:
+                give_up(error, [measured.watch, marks.loader])
             raise
         finally:
-            clock.leave(time.perf_counter())
-        measured.taken += 1
-        if self._fetcher is not None and trainers.is_fetching_its_last(self._fetcher):
-            self._stop()  # Lightning never asks for the end
+            inside.pop()
+        measured.taken, measured.wants_dataloader = measured.taken + 1, False
+        try:
+            lane.leave(time.perf_counter())
+        except Exception as error:
+            give_up(error, [measured.watch, marks.loader])
         return element
 
+    def __del__(self) -> None:
+        """Dropping an iterator ends its workers, which the loop waits for."""
+        if (measured := getattr(self, "_rs_pass", None)) is not None and not sys.is_finalizing():
+            try:
+                if (lane := getattr(measured.marks.here, "lane", None)) and not thread.inside:
+                    lane.ensure_entered()
+                object.__setattr__(self, "_rs_iterator", None)
+                measured.close()
+            except Exception as error:
+                give_up(error, [measured.watch, measured.marks.loader])
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._rs_iterator)
+
     def __len__(self) -> int:
-        return len(self._iterator)  # type: ignore[arg-type]
+        return len(self._rs_iterator)
 
     def __bool__(self) -> bool:
-        return True
+        return bool(self._rs_iterator)
+
+    def __repr__(self) -> str:
+        return repr(self._rs_iterator)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_iterator":
+        if name.startswith("_rs_"):
             raise AttributeError(name)
-        return getattr(self._iterator, name)
+        is_ours = name in ("paused", "track") and not hasattr(self._rs_iterator, name)
+        return getattr(self._rs_watch if is_ours else self._rs_iterator, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._rs_iterator, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._rs_iterator, name)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self._rs_iterator)
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        return next, (iter([self._rs_iterator]),)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from raydata_stats.integrations.marked import Marked
 from raydata_stats.integrations.timed_iterator import Watch
 
 
@@ -46,7 +47,7 @@ def _as_subclass(loader: Any, watch: Watch) -> Any:
         return _as_subclass, (_sharing(self, base), watch)
 
     def get_collate_fn(self: Any) -> Any:
-        return watch.marking(_sharing(self, base).collate_fn)
+        return Marked(_sharing(self, base).collate_fn, watch)
 
     def set_collate_fn(self: Any, function: Any) -> None:
         vars(self)["collate_fn"] = function

@@ -1,78 +1,123 @@
-"""Under `raydata-stats run`: a tag for each loader of the script, and the sum of all its passes."""
+"""Under `raydata-stats run`: knowing each loader of the script by where it was built, and giving it a tag."""
 
 import functools
+import json
 import multiprocessing
 import os
-import threading
+import sys
+import time
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Any
+
+import psutil
 
 from raydata_stats.actors import in_process
 from raydata_stats.actors.ranks import default_rank, own_shard
-from raydata_stats.diagnosis.runs import followed_by, plan_of
-from raydata_stats.driver.collector import StatsCollector
-from raydata_stats.engine.attribution import users_line
-from raydata_stats.integrations.timed_iterator import Watch
-from raydata_stats.stats.ledger import Scope
-from raydata_stats.stats.telemetry import RunStats
+from raydata_stats.aggregation.batch_counts import BatchCount
+from raydata_stats.driver.loop.identity import Identity, Site, locations, reference
+from raydata_stats.driver.loop.loader import Loader, process
+from raydata_stats.driver.tags import Tag
+from raydata_stats.engine import users_code
+from raydata_stats.engine.attribution import users_stack
 
 FOLDER_VARIABLE = "RAYDATA_STATS_RUN"
 """Where each process of the script saves its statistics."""
-_MOST_TAGS = 100
+_TAGS_FILE = "raydata_stats-loaders.jsonl"
+_MOST_TAGS = 100  # for one name
 
-_watches: list["_ScriptWatch"] = []
-_lock = threading.RLock()
-
-
-def _after_fork() -> None:
-    global _watches, _lock
-    _watches, _lock = [], threading.RLock()
-
+_tagged: list[tuple[str, Loader, Tag]] = []
+_sites: dict[int, tuple[Site, Any]] = {}
+"""By the id of each live DataLoader, where it was built and a weak reference to its dataset."""
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_tagged.clear)
 
 
 def is_measured() -> bool:
     return FOLDER_VARIABLE in os.environ
 
 
-def watch_of(loader: Any, name: str) -> Watch:
-    """A new DataLoader is known by its dataset and its use, since a trainer may build one for each epoch."""
-    with _lock:
-        watch = next((each for each in _watches if each.loader() is loader), None)
-        watch = watch or _found(loader.dataset, name, (users_line(), type(loader.sampler).__name__))
-        watch.loader = _reference(loader)
-        return watch
+def note_site(dataloader: Any, dataset: Any) -> None:
+    """A trainer that builds a DataLoader anew, to shard it, passes on the site of the script's own."""
+    users_code.adopt(type(dataset).__module__)
+    site, caller = users_stack(), sys._getframe(2).f_code.co_filename
+    if not site or site[0][0] != caller:
+        others = (each for key, each in _sites.copy().items() if key != id(dataloader))
+        site = next((known for known, data in others if data() is dataset is not None), site)
+    if id(dataloader) not in _sites:
+        weakref.finalize(dataloader, _sites.pop, id(dataloader), None).atexit = False
+    _sites[id(dataloader)] = site, reference(dataset)
 
 
-def measure(dataset: Any, name: str, collector: StatsCollector) -> None:
-    """For a pass over one of this package's datasets."""
-    _found(dataset, name, dataset._node.location).connect(collector)
+def site_of(dataloader: Any) -> Site:
+    """One that was unpickled or copied is known by where it is first used."""
+    if id(dataloader) not in _sites:
+        note_site(dataloader, None)
+    return _sites[id(dataloader)][0]
 
 
-def _found(dataset: Any, name: str, use: Hashable) -> "_ScriptWatch":
-    """A dataset that is new takes over the tag of one that was used alike and is gone."""
-    with _lock:
-        alike = [watch for watch in _watches if watch.name == name]
-        same_use = [watch for watch in alike if watch.use == use]
-        watch = next((each for each in same_use if each.dataset() is dataset), None)
-        watch = watch or next((each for each in same_use if each.dataset() is None), None)
-        if watch is None and len(alike) >= _MOST_TAGS:
-            watch = alike[-1]
-        elif watch is None:
-            _watches.append(watch := _ScriptWatch(name, f"{name}_{len(alike) + 1}" if alike else name, use))
-        watch.dataset = _reference(dataset)
-        return watch
+def find(name: str, identity: Identity) -> Loader | None:
+    """A loader that is new takes over from one that was built alike, if that is gone or has the same data."""
+    with process.lock:
+        named = [(loader, loader.identity) for each, loader, _ in _tagged if each == name and loader.identity]
+        found = [loader for loader, known in named if known.is_same(identity)] or [
+            loader
+            for loader, known in named
+            if known.is_built_alike(identity)
+            and (known.holder() is None or (known.data() is identity.data() and not loader.open_passes))
+        ]
+        if found:
+            found[0].identity = identity
+        return found[0] if found else named[-1][0] if len(named) >= _MOST_TAGS else None
 
 
-def _reference(value: Any) -> Callable[[], Any]:
-    try:
-        return weakref.ref(value)
-    except TypeError:  # such as a list
-        return lambda: None
+def tag_of(name: str, loader: Loader) -> Tag:
+    with process.lock:
+        if known := next((tag for _, each, tag in _tagged if each is loader), None):
+            return known
+        folder = os.environ[FOLDER_VARIABLE]
+        site = locations(loader.identity.site) if loader.identity else []
+        number = _number(folder, name, site, {tag.name for _, _, tag in _tagged})
+        tag = Tag.at(_aggregator().address, _numbered(name, number), _rank())
+        tag.is_automatic = loader.joins_job = True
+        loader.count = BatchCount(folder, loader.id)
+        if not _tagged:  # the job began with its process
+            age = max(
+                time.time() - psutil.Process().create_time() - (time.perf_counter() - loader.began), 0.0
+            )
+            loader.began, loader.times.startup = loader.began - age, loader.times.startup + age
+        _tagged.append((name, loader, tag))
+        return tag
+
+
+def _numbered(name: str, number: int) -> str:
+    return f"{name}_{number + 1}" if number else name
+
+
+def _number(folder: str, name: str, site: list[str], own_tags: set[str]) -> int:
+    """Ranks may use their loaders in different orders, so they agree on the numbers through a file.
+
+    Each adds a line for each of its loaders. The first line of a site that is new takes the next number.
+    """
+    with open(os.path.join(folder, _TAGS_FILE), "a+", encoding="utf-8") as file:
+        file.write(json.dumps([name, site, process.id]) + "\n")
+        file.seek(0)
+        lines = [json.loads(line) for line in file if line.endswith("\n")]
+    sites: list[list[str]] = []
+    taken: set[tuple[str, int]] = set()
+    number = 0
+    for _, its_site, its_process in (line for line in lines if line[0] == name):
+        # A rank that another has started lacks the outer frames of that other.
+        alike = (
+            at for at, known in enumerate(sites) if all(a == b for a, b in zip(known, its_site, strict=False))
+        )
+        its_number = next((at for at in alike if (its_process, at) not in taken), len(sites))
+        sites += [its_site] * (its_number == len(sites))
+        taken.add((its_process, its_number))
+        number = its_number if its_process == process.id else number
+    while _numbered(name, number) in own_tags:  # the file was emptied, by a `run` on another machine
+        number += 1
+    return number
 
 
 @functools.cache
@@ -87,28 +132,3 @@ def _rank() -> int | None:
     count, index = own_shard() or (1, 0)
     number = multiprocessing.current_process().name.rpartition("-")[2]
     return index if count > 1 else int(number) - 1 if number.isdecimal() else None
-
-
-class _ScriptWatch(Watch):
-    def __init__(self, name: str, tag: str, use: Hashable) -> None:
-        super().__init__(None, tag)
-        self.name, self.use = name, use
-        self.dataset: Callable[[], Any] = lambda: None
-        self.loader: Callable[[], Any] = lambda: None
-        self._ended: RunStats | None = None
-        self._running: dict[str, RunStats] = {}
-
-    def connect(self, collector: StatsCollector) -> None:
-        collector.observe(Scope(_aggregator().address, self._tag, ""), _rank(), self._with_earlier_passes)
-
-    def _with_earlier_passes(self, run: RunStats) -> RunStats:
-        with _lock:
-            self._running[run.run] = run
-            if self._ended and self._ended.stages and run.stages and plan_of(self._ended) != plan_of(run):
-                self._ended = None
-            passes = [
-                each for each in (self._ended, *self._running.values()) if each and each.consumer.delivered
-            ]
-            if run.finished and self._running.pop(run.run).consumer.delivered:
-                self._ended = followed_by(self._ended, run) if self._ended else run
-            return replace(functools.reduce(followed_by, passes), finished=run.finished) if passes else run

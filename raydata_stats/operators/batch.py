@@ -13,6 +13,7 @@ from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.stream import ERRORS_LOSE_BATCH
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
 from raydata_stats.options import UNKNOWN_CARDINALITY
+from raydata_stats.stats.traits import Trait
 
 
 def batches_in(elements: int, size: int, drop_remainder: bool) -> int:
@@ -27,6 +28,8 @@ def elements_batched(elements: int, size: int, drop_remainder: bool) -> int:
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Batch(Operator):
+    traits = frozenset({Trait.BATCHES})
+
     checks_replay = True
 
     batch_size: int

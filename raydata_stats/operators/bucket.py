@@ -16,6 +16,7 @@ from raydata_stats.operators.held import reread
 from raydata_stats.operators.map import Calling
 from raydata_stats.operators.padding import Padder, padded_spec, record_padding
 from raydata_stats.operators.stacking import batched_spec, stack
+from raydata_stats.stats.traits import Trait
 
 
 class _Bucket(NamedTuple):
@@ -27,6 +28,8 @@ class _Bucket(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class BucketBySequenceLength(Calling):
+    traits = frozenset({Trait.BATCHES})
+
     checks_replay = True
 
     boundaries: tuple[int, ...]

@@ -13,10 +13,13 @@ from raydata_stats.engine.stream import ERRORS_LOSE_BATCH
 from raydata_stats.operators.batch import batches_in, elements_batched
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
+from raydata_stats.stats.traits import Trait
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class MapAndBatch(Map):
+    traits = frozenset({Trait.PARALLEL_CALLS, Trait.BATCHES})
+
     batch_size: int
     drop_remainder: bool
 

@@ -1,6 +1,7 @@
 """The changes that a verdict recommends, in words."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from raydata_stats.diagnosis.advice import Change, NextLimit, Remedy
 from raydata_stats.diagnosis.runs import label
@@ -11,39 +12,47 @@ from raydata_stats.stats.traits import Trait
 
 @dataclass(frozen=True)
 class Advice:
-    """One change, and how many times faster the loop should go with it."""
+    """One change, and how many times faster the job should go with it."""
 
     stage: str | None
     """The stage to change or to add something after. None for the whole pipeline or DataLoader."""
     setting: str
-    """An argument's name, `placement`, or the method to add: `prefetch` or `cache`."""
+    """An argument's name, `placement`, the method to add (`prefetch`, `cache`), `iterator` or `shards`."""
     value: int | str
     predicted_speedup: float
     workers: str | None = None
     """With `num_parallel_calls`, the `workers` to pass as well, where the default would not do."""
+    tags: tuple[str, ...] = ()
+    """The loaders to change."""
+    also: dict[str, Any] = field(default_factory=dict, hash=False)
+    """Other arguments of a DataLoader that the gain depends on."""
     _text: str = field(default="", repr=False, compare=False)
 
     def __str__(self) -> str:
         return self._text
 
 
-def advice_of(verdict: Verdict) -> list[Advice]:
-    slowest = verdict.slowest.load.stage.name if verdict.slowest else ""
-    return [_advice(change, slowest, verdict.pacesetter.cores) for change in verdict.changes]
-
-
-def _advice(change: Change, slowest: str, cores: float) -> Advice:
-    gain = f"about {times(change.predicted_speedup)} faster{_qualification(change)}"
-    text = f"Try {_action(change, slowest)}: {gain}."
+def advice_of(verdict: Verdict, change: Change) -> Advice:
+    slowest, speedup = verdict.slowest.load.stage.name if verdict.slowest else "", change.predicted_speedup
+    text = f"Try {_action(change, slowest)}: about {times(speedup)} faster{_qualification(change)}."
     if change.remedy is not Remedy.KEEP_WORKERS:
-        text += f" {_next_limit(change.next_limit, slowest, cores)}"
+        text += f" {_next_limit(change.next_limit, slowest, verdict.pacesetter.cores)}"
     stage = label(change.stage) if change.stage else None
-    return Advice(stage, change.setting, change.value, change.predicted_speedup, change.workers, text)
+    return Advice(
+        stage, change.setting, change.value, speedup, change.workers, change.tags, change.also, text
+    )
 
 
 def _action(change: Change, slowest: str) -> str:
-    if change.setting in ("num_workers", "persistent_workers"):
-        return f"{change.setting}={change.value} on the DataLoader"
+    also = "".join(f", {name}={value}" for name, value in change.also.items())
+    loaders = "the DataLoader" if len(change.tags) < 2 else f"each of the {len(change.tags)} DataLoaders"
+    match change.setting:
+        case "num_workers" | "persistent_workers" | "prefetch_factor":
+            return f"{change.setting}={change.value}{also} on {loaders}"
+        case "iterator":
+            return f"calling iter() on {loaders} once, before the loop{also.replace(', ', ', with ')}"
+        case "shards":
+            return f"splitting the data into {change.value} equal shards, one for each worker"
     if change.stage is None:
         with_actors = ', with workers="actors" there' if change.remedy is Remedy.AVOID_GIL else ""
         return f'options.{change.setting} = "{change.value}"{with_actors}'
@@ -72,12 +81,14 @@ def _qualification(change: Change) -> str:
             return ", as the pipeline then works while the loop does"
         case Remedy.BRIDGE_BURSTS:
             return f", as {size(change.memory)} of buffer then bridges the bursts"
-        case Remedy.MORE_WORKERS:
+        case Remedy.MORE_PREFETCH:
+            return f", as workers can then get further ahead, for up to {size(change.memory)} of batches"
+        case Remedy.MORE_WORKERS | Remedy.KEEP_ITERATOR | Remedy.MORE_SHARDS:
             return ""
         case Remedy.MORE_WORKERS_EACH_ITS_PART:
             return ", if the dataset gives each worker only its part (see get_worker_info)"
         case Remedy.KEEP_WORKERS:
-            return " from the second epoch on, as no workers are started for it"
+            return ", as no workers are then started for each epoch"
         case Remedy.CACHE:
             return (
                 f" from the second epoch on, for {size(change.memory)} of memory, "
@@ -87,7 +98,11 @@ def _qualification(change: Change) -> str:
 
 def _conditions(change: Change) -> list[str]:
     conditions, traits = [], change.stage.traits if change.stage else []
-    if change.assumes_gil_released:
+    if change.adds_threads:
+        conditions.append(
+            "if the function is thread-safe" + " and releases the GIL" * change.assumes_gil_released
+        )
+    elif change.assumes_gil_released:
         conditions.append("if the function releases the GIL")
     if change.together_with:
         conditions.append(f"together with the change to {' and '.join(map(label, change.together_with))}")

@@ -12,7 +12,7 @@ _MOST_HOTSPOTS = 8
 
 def headline(comparison: Comparison) -> str:
     before, after = comparison.throughput
-    rates = f"from {figure(before)} to {figure(after)} elements a second"
+    rates = f"from {figure(before)} to {figure(after)} {comparison.unit}s a second"
     ratio = max(before, after) / min(before, after)
     by = times(ratio) if ratio >= 1.95 else f"{ratio - 1:.0%}"
     word, noise = "slower" if after < before else "faster", f"the noise of {comparison.noise:.0%}"
@@ -49,6 +49,8 @@ def change(pair: Pair) -> str:
 def origin_table(comparison: Comparison, only_differences: bool) -> Table:
     before, after = comparison.before.total.origin, comparison.after.total.origin
     rows = [[name, before.get(name, "-"), after.get(name, "-")] for name in before | after]
+    for name, values in comparison.differences.items():
+        rows.append([name, *("-" if value is None else str(value) for value in values)])
     return Table(
         ["Run", "Before", "After"], [row for row in rows if row[1] != row[2] or not only_differences]
     )
@@ -59,10 +61,10 @@ def text(comparisons: list[Comparison]) -> str:
 
 
 def _sections(comparison: Comparison, with_tag: bool) -> Iterator[str]:
-    tag = f"[{printable(comparison.after.tag)}] " if with_tag else ""
+    tag = f"[{printable(comparison.after.name)}] " if with_tag else ""
     yield f"{tag}{headline(comparison)}\n{waiting(comparison)}"
     for title, pairs in timings(comparison).items():
-        yield str(timing_table(f"{title}, for each element", pairs))
+        yield str(timing_table(f"{title}, for each {comparison.unit}", pairs))
     if (origins := origin_table(comparison, only_differences=True)).rows:
         yield str(origins)
 
@@ -73,6 +75,7 @@ def plain(comparison: Comparison) -> dict[str, Any]:
 
     return {
         "tag": comparison.after.tag,
+        "unit": comparison.unit,
         "throughput": both(comparison.throughput),
         "waiting_share": both(comparison.waiting),
         "slower": comparison.slower,
@@ -80,5 +83,6 @@ def plain(comparison: Comparison) -> dict[str, Any]:
         "beyond_noise": comparison.beyond_noise,
         "stages": [pair._asdict() for pair in comparison.stages],
         "hotspots": [pair._asdict() for pair in comparison.hotspots],
+        "settings": {name: both(values) for name, values in comparison.differences.items()},
         "origin": both((comparison.before.total.origin, comparison.after.total.origin)),
     }

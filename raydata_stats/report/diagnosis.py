@@ -3,19 +3,38 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from raydata_stats.diagnosis.hotspots import Hotspot, hotspots
-from raydata_stats.diagnosis.runs import label, observed_rate, waiting_share
-from raydata_stats.diagnosis.verdict import Verdict, judge, time_shares
-from raydata_stats.report import markup
+from raydata_stats.diagnosis.job import Job, Loop
+from raydata_stats.diagnosis.runs import label, observed_rate
+from raydata_stats.diagnosis.verdict import Verdict, time_shares
+from raydata_stats.report import markup, overview
 from raydata_stats.report.advice import Advice, advice_of
 from raydata_stats.report.formatting import printable
 from raydata_stats.report.markup import el
 from raydata_stats.report.sentences import sentences
-from raydata_stats.report.tables import Table, rank_table, stage_table, wall_time
+from raydata_stats.report.tables import Table, rank_table, stage_table
 from raydata_stats.stats.snapshot import Snapshot
-from raydata_stats.stats.telemetry import RunStats
+
+MOST_LOOPS = 12  # that are described in full
+
+
+@dataclass(frozen=True)
+class LoopTimes:
+    tags: list[str]
+    """Of the loaders that take turns in it."""
+    waiting: float
+    """This and the next are seconds on a mean rank."""
+    stepping: float
+    waiting_share: float
+    delivered: int
+    step_hotspots: list[Hotspot]
+
+
+def _loop_times(loop: Loop) -> LoopTimes:
+    tags, parts = [verdict.tag for verdict in loop.verdicts], loop.parts
+    delivered = loop.verdicts[0].total.consumer.delivered
+    return LoopTimes(tags, parts.waiting, parts.stepping, parts.waiting_share, delivered, loop.step_hotspots)
 
 
 @dataclass(frozen=True)
@@ -43,54 +62,71 @@ def _stage_times(verdict: Verdict) -> Iterator[StageTimes]:
 
 
 class Diagnosis:
-    """Whether a loop waits for its data, for which stage, and what to change. Print it for the whole story.
+    """Whether a job waits for its data, for which stage, and what to change. Print it for the whole story.
 
-    With several tags, the attributes describe the input-bound one that waited longest.
+    The attributes that name a stage describe the loader that costs the job most.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._verdicts = verdicts(snapshot)
+        self._job = job = Job(snapshot)
         self._caveats = caveats(snapshot)
-        self._describe()
-
-    def _describe(self) -> None:
-        first = self._verdicts[0] if self._verdicts else None
-        self.input_bound: bool = first is not None and first.input_bound
+        lead = job.lead
+        self.input_bound: bool = job.input_bound
         """False also when there is too little data to tell."""
-        self.waiting_share: float = waiting_share(first.total) if first else 0.0
-        """The share of the loop's time spent waiting for an element, from 0 to 1, over all ranks."""
-        self.bottleneck: str | None = label(first.bottleneck) if first and first.bottleneck else None
+        self.waiting_share: float = job.parts.waiting_share
+        """Waiting as a share of waiting and steps, from 0 to 1, over all loops and ranks."""
+        self.recent_waiting_share: float = job.recent.waiting_share if job.recent else self.waiting_share
+        """The same at the end of the run, if that differs."""
+        parts = overview.wall_parts(job).values()
+        self.wall_time: dict[str, float] = dict(
+            zip(("startup", "waiting", "stepping", "other"), parts, strict=True)
+        )
+        self.loops: list[LoopTimes] = list(map(_loop_times, job.loops))
+        """The costliest first."""
+        self.bottleneck: str | None = label(lead.bottleneck) if lead and lead.bottleneck else None
         """The stage that the loop waits for, such as `Map(decode_jpeg)`."""
-        self.straggler: int | None = first.straggler.run.rank if first and first.straggler else None
+        self.straggler: int | None = next(
+            (each.straggler.run.rank for each in job.verdicts if each.straggler), None
+        )
         """The rank that is clearly behind the others."""
-        self.advice: list[Advice] = advice_of(first) if first else []
+        self.advice: list[Advice] = [advice_of(*each) for each in job.changes]
         """Changes to try, the best first."""
-        self.hotspots: list[Hotspot] = first.hotspots if first else []
+        self.hotspots: list[Hotspot] = lead.hotspots if lead else []
         """Where the bottleneck's time goes, the largest first."""
-        self.stack: list[str] = first.stuck[0].stage.stack if first and first.stuck else []
+        longest = max(self.loops, key=lambda loop: loop.stepping, default=None)
+        self.step_hotspots: list[Hotspot] = longest.step_hotspots if longest else []
+        """Where the steps' own time goes, in the loop that has most of it."""
+        self.stack: list[str] = lead.stuck[0].stage.stack if lead and lead.stuck else []
         """Where a stage is stuck, the innermost call last."""
-        self.upper_bound: bool = first is not None and first.is_upper_bound
+        self.upper_bound: bool = any(verdict.is_upper_bound for verdict in job.verdicts)
         """Whether a device is in use that may have been busy while the loop waited."""
-        self.throughput: float = observed_rate(first.runs) if first else 0.0
+        self.throughput: float = observed_rate(lead.runs) if lead else 0.0
         """Elements a second, over all ranks."""
-        self.stages: list[StageTimes] = list(_stage_times(first)) if first else []
-        self.origin: dict[str, str] = first.total.origin if first else {}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Judges the runs again, since a verdict that another version pickled may have other fields."""
-        vars(self).update(state)
-        self._verdicts = [judge(verdict.tag, verdict.runs) for verdict in self._verdicts]
-        self._describe()
+        self.stages: list[StageTimes] = list(_stage_times(lead)) if lead else []
+        self.origin: dict[str, str] = lead.total.origin if lead else {}
 
     def _sections(self) -> Iterator[list[str] | Table]:
-        for verdict in self._verdicts:
-            tag = f"[{verdict.tag}] " if len(self._verdicts) > 1 and verdict.tag else ""
-            headline, *rest = sentences(verdict)
-            yield [tag + headline, *rest]
-            if verdict.total.stages:
-                yield stage_table(verdict)
-            yield rank_table(verdict)
-            yield [wall_time(verdict)]
+        job = self._job
+        opening = (
+            [overview.headline(job), *overview.qualifications(job), overview.wall_time(job)]
+            if job.loops
+            else []
+        )
+        if has_several := len(job.verdicts) > 1:
+            yield opening
+            yield overview.loop_table(job)
+        for loop in job.loops[:MOST_LOOPS]:
+            for verdict in loop.verdicts[:MOST_LOOPS]:
+                said = [
+                    *sentences(job, verdict),
+                    *(overview.own_time(loop) if verdict is loop.verdicts[0] else ()),
+                ]
+                yield [f"[{verdict.name or 'untagged'}]", *said] if has_several else opening + said
+                if verdict is not loop.verdicts[0] and len(loop.verdicts) > 2:
+                    continue
+                if verdict.total.stages:
+                    yield stage_table(verdict)
+                yield rank_table(verdict)
         if self._caveats:
             yield self._caveats
 
@@ -118,17 +154,7 @@ class Diagnosis:
 
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
-    """Judges the latest run of each tag and rank in `snapshot`."""
     return Diagnosis(snapshot)
-
-
-def verdicts(snapshot: Snapshot) -> list[Verdict]:
-    """One for each tag, the most pressing first."""
-    by_tag: dict[str, list[RunStats]] = {}
-    for run in snapshot.runs:
-        by_tag.setdefault(run.tag, []).append(run)
-    judged = [judge(tag, runs) for tag, runs in by_tag.items()]
-    return sorted(judged, key=lambda v: (not v.input_bound, not v.enough_data, -v.total.consumer.waiting))
 
 
 def caveats(snapshot: Snapshot) -> list[str]:

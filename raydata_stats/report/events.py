@@ -8,8 +8,9 @@ from typing import NamedTuple
 from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 
+from raydata_stats.diagnosis.job import Job
 from raydata_stats.diagnosis.runs import active, timed_elements
-from raydata_stats.diagnosis.verdict import Verdict, judge
+from raydata_stats.report import overview
 from raydata_stats.report.diagnosis import caveats
 from raydata_stats.report.event_files import EventFiles
 from raydata_stats.report.formatting import printable
@@ -83,16 +84,19 @@ class EventWriter:
             moved = [each for each in map(self._since_last_write, runs) if each.active_seconds > 0]
             if not moved:
                 continue
-            verdict = judge(tag, runs)
+            job = Job(Snapshot(runs=runs, tag=tag))
+            verdict = job.verdicts[0]
             group = f"input_{tag}" if tag else "input"
             throughput = sum(each.elements / each.active_seconds for each in moved)
-            share = sum(each.waiting_seconds for each in moved) / sum(each.active_seconds for each in moved)
+            share = sum(max(each.waiting_seconds, 0) for each in moved) / sum(
+                each.active_seconds for each in moved
+            )
             yield Summary.Value(tag=f"{group}/elements_per_second", simple_value=throughput)
             yield Summary.Value(tag=f"{group}/waiting_share", simple_value=share)
             yield from _percentiles(f"{group}/wait_seconds", verdict.total.consumer.waits)
             for stage in verdict.total.stages:
                 yield from _percentiles(f"{group}/{stage.name}/own_seconds", stage.own_time)
-            yield _text(f"{group}/verdict", _verdict_text(verdict, snapshot))
+            yield _text(f"{group}/verdict", _verdict_text(job, snapshot))
 
     def _since_last_write(self, run: RunStats) -> _Progress:
         now, before = _progress(run), self._progress.get(run.run, _Progress())
@@ -116,8 +120,15 @@ def _percentiles(name: str, histogram: Histogram) -> Iterator[Summary.Value]:
             yield Summary.Value(tag=f"{name}/{suffix}", simple_value=histogram.quantile(share))
 
 
-def _verdict_text(verdict: Verdict, snapshot: Snapshot) -> str:
-    text = "\n".join(map(printable, sentences(verdict) + caveats(snapshot)))
+def _verdict_text(job: Job, snapshot: Snapshot) -> str:
+    verdict = job.verdicts[0]
+    lines = [
+        overview.headline(job),
+        *overview.qualifications(job),
+        *sentences(job, verdict),
+        *caveats(snapshot),
+    ]
+    text = "\n".join(map(printable, lines))
     return f"{text}\n\n{stage_table(verdict)}" if verdict.total.stages else text
 
 

@@ -32,7 +32,15 @@ def size(count: float) -> str:
 
 
 def counted(count: float, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,.10g} {noun}s"
+    return f"1 {noun}" if count == 1 else f"{count:,.10g} {plural(noun)}"
+
+
+def plural(noun: str) -> str:
+    return noun + ("es" if noun.endswith(("ch", "ss")) else "s")
+
+
+def one(noun: str) -> str:
+    return f"an {noun}" if noun[0] in "aeiou" else f"a {noun}"
 
 
 def times(speedup: float) -> str:

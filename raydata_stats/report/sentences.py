@@ -1,48 +1,39 @@
-"""A verdict in words."""
+"""The verdict on one loader, in words."""
 
 from collections.abc import Iterator
 
+from raydata_stats.diagnosis import dataloader
 from raydata_stats.diagnosis.hotspots import Hotspot
+from raydata_stats.diagnosis.job import Job
 from raydata_stats.diagnosis.model import contention
-from raydata_stats.diagnosis.runs import active, label, waiting_share
-from raydata_stats.diagnosis.verdict import FEWEST_ELEMENTS, SHORTEST_RUN, Obstacle, SlowestStage, Verdict
+from raydata_stats.diagnosis.runs import label, unit
+from raydata_stats.diagnosis.verdict import Obstacle, SlowestStage, Verdict
 from raydata_stats.report.advice import advice_of
-from raydata_stats.report.formatting import counted, duration, size, times
-from raydata_stats.stats.telemetry import CUDA, TRACKED, StageStats
+from raydata_stats.report.formatting import counted, duration, one, size, times
+from raydata_stats.stats.telemetry import DATALOADER, RunStats, StageStats
 from raydata_stats.stats.traits import Trait
 
 _NOTABLE, _MOST_HOTSPOTS = 0.05, 4
 
 
-def sentences(verdict: Verdict) -> list[str]:
+def sentences(job: Job, verdict: Verdict) -> list[str]:
     """All that there is to say, in reading order."""
-    spots = [
-        f"  {spot.share:4.0%}  {hotspot_text(spot)}" for spot in verdict.hotspots if spot.share >= _NOTABLE
-    ]
     return [
-        headline(verdict),
         *findings(verdict),
-        *spots[:_MOST_HOTSPOTS],
+        *hotspot_lines(verdict.hotspots),
         *obstacle(verdict),
-        *map(str, advice_of(verdict)),
+        *most_gain(job, verdict),
+        *(str(advice_of(verdict, change)) for change in verdict.changes),
         *notes(verdict),
     ]
 
 
-def headline(verdict: Verdict) -> str:
-    total, pacesetter = verdict.total, verdict.pacesetter
-    if not verdict.enough_data:
-        seen = f"{counted(total.consumer.delivered, 'element')} in {duration(active(total))}"
-        needed = f"{FEWEST_ELEMENTS} elements and {duration(SHORTEST_RUN)} after the first"
-        return f"Too little data: {seen}. A verdict takes {needed}."
-    waited = f"{waiting_share(total):.0%} of the time"
-    if len(verdict.runs) > 1:
-        waited += f" over {len(verdict.runs)} ranks"
-    if pacesetter is not total:
-        waited += f", and {waiting_share(pacesetter):.0%} on rank {pacesetter.rank}"
-    answer = "Input bound" if verdict.input_bound else "Not input bound"
-    who = "device" if total.consumer.device in (CUDA, TRACKED) else "loop"
-    return f"{answer}: the {who} waited for data {waited}."
+def hotspot_lines(spots: list[Hotspot]) -> list[str]:
+    return [
+        f"  {spot.share:4.0%}  {hotspot_text(spot)}"
+        for spot in spots[:_MOST_HOTSPOTS]
+        if spot.share >= _NOTABLE
+    ]
 
 
 def hotspot_text(spot: Hotspot) -> str:
@@ -66,42 +57,73 @@ def hotspot_detail(spot: Hotspot) -> str:
 
 def findings(verdict: Verdict) -> Iterator[str]:
     """What holds the loop up."""
-    if verdict.is_upper_bound and verdict.enough_data:
-        yield (
-            "That is an upper bound: a device is in use, and may have been busy meanwhile. For the true "
-            "figure, pass each step's result to track() on the iterator or the watched loader, or wait for "
-            "the device after each step."
-        )
+    run = verdict.pacesetter
     for index, (stage, rank) in enumerate(verdict.stuck):
         of_rank = "" if rank is None else f" of rank {rank}"
-        yield f"Stuck: {_located(stage)}{of_rank} has been on one element for {duration(stage.stuck)}."
+        word = unit(run) if run.placement == DATALOADER else unit(run, stage)
+        yield f"Stuck: {_located(stage)}{of_rank} has been on one {word} for {duration(stage.stuck)}."
         if all(stage.stack != other.stack for other, _ in verdict.stuck[:index]):
             yield from (f"    in {line}" for line in stage.stack)
     if ends := verdict.uneven_ranks:
-        parts = [f"{_ranks(ranks)} after {counted(length, 'step')}" for length, ranks in ends.items()]
+        parts = [
+            f"{_numbered(ranks)} end{'s' * (len(ranks) == 1)} after {counted(length, 'step')}"
+            for length, ranks in ends.items()
+        ]
         others = ["the others go on"] * (sum(map(len, ends.values())) < len(verdict.runs))
         yield (
             f"Uneven ranks: {'; '.join([*parts[:4], *others])}. Ranks that synchronise hang when one ends "
             'early: use from_source(..., even="drop"), or repeat() and take().'
         )
+    if epochs := verdict.unequal_epochs:
+        parts = [f"epoch {epoch} on {_numbered(ranks)}" for epoch, ranks in epochs.items()]
+        yield (
+            f"Unequal epochs: {'; '.join(parts[:4])}. Their shards then overlap and miss rows: give every "
+            "rank the same epoch, with initialize(epoch) or set_epoch(epoch)."
+        )
     if straggler := verdict.straggler:
         yield (
             f"Straggler: rank {straggler.run.rank} {'waits' if straggler.waits_longer else 'takes'} "
-            f"{duration(straggler.seconds)} an element, "
+            f"{duration(straggler.seconds)} {one(unit(run))}, "
             f"against {duration(straggler.usual_seconds)} on the others."
         )
-    if verdict.slowest:
-        yield from _slowest(verdict.slowest)
-    elif verdict.input_bound:
-        if verdict.pacesetter.stages:
-            yield "Little of that is fetching or collating: look at the sampler, pinning and a batch's size."
-        most = times(1 / max(1 - waiting_share(verdict.pacesetter), 1e-3))
-        yield f"A loader that never kept it waiting would make it up to {most} faster."
+    if verdict.holds_up_loop:
+        yield from _causes(verdict, run)
+
+
+def _causes(verdict: Verdict, run: RunStats) -> Iterator[str]:
+    loop = run.consumer
+    restart = duration(loop.restarting / max(loop.passes - 1, 1))
+    if idle := dataloader.idle_workers(run):
+        workers = counted(len(run.worker_batches), "worker")
+        yield f"{idle} of {workers} produced nothing: the dataset has too few shards."
+    if verdict.restarts_in_each_step:
+        yield f"The loop begins a pass for each {unit(run)}, as next(iter(loader)) does, at {restart} each."
+    elif verdict.waits_for_starts:
+        yield f"{loop.restarting / loop.waiting:.0%} of the waiting is for a pass to start: {restart} each."
+        if run.stages and run.placement != DATALOADER:
+            slowest = max(run.stages, key=lambda stage: stage.warmup)
+            yield f"{_located(slowest)} is slowest to start. With repeat(), a pipeline runs on across epochs."
+        elif run.settings.get("num_workers") and not verdict.changes:
+            yield "The workers begin only when a pass does. With an endless sampler they would keep ahead."
+    elif run.stages and not verdict.slowest and not verdict.stuck:
+        yield "Little of that is sampling, fetching or collating: look at pinning and a batch's size."
+    if verdict.slowest and not verdict.restarts_in_each_step:
+        yield from _slowest(verdict.slowest, run, verdict.is_recent)
+
+
+def most_gain(job: Job, verdict: Verdict) -> Iterator[str]:
+    """For a loader that holds its loop up, if no change can be named."""
+    is_advised = any(verdict.tag in change.tags for _, change in job.changes)
+    if verdict.holds_up_loop and not is_advised and not verdict.stuck:
+        most = times(job.most_gain(verdict))
+        yield f"A loader that never kept it waiting would make the job up to {most} faster."
 
 
 def notes(verdict: Verdict) -> Iterator[str]:
     """What else is worth knowing."""
     run = verdict.total
+    if run.fed:
+        yield "A thread passes this loader's batches on, so the waiting is that of the thread taking them."
     for stage in verdict.harsh_filters:
         kept = f"{stage.elements_out:,} of {stage.elements_in:,}"
         yield f"{label(stage)} drops nearly everything: it kept {kept}."
@@ -112,7 +134,7 @@ def notes(verdict: Verdict) -> Iterator[str]:
     if verdict.mostly_warmup:
         shuffled = any(Trait.SHUFFLES in stage.traits for stage in run.stages)
         why = " A shuffle fills its buffer first." if shuffled else ""
-        yield f"The first element took {duration(run.consumer.warmup)}, more than all the rest.{why}"
+        yield f"The first {unit(run)} took {duration(run.consumer.warmup)}, more than all the rest.{why}"
     for rank, growth in verdict.growing:
         names = ", ".join(map(label, growth.stages)) + ("" if rank is None else f" on rank {rank}")
         where = (
@@ -127,14 +149,15 @@ def notes(verdict: Verdict) -> Iterator[str]:
         yield f"The stages spent {contention(run):.0%} of their working time waiting for a free core."
 
 
-def _slowest(slowest: SlowestStage) -> Iterator[str]:
+def _slowest(slowest: SlowestStage, run: RunStats, is_recent: bool) -> Iterator[str]:
     load = slowest.load
     busy = f"busy {slowest.busy_share:.0%} of the time"
     if load.workers:
         busy += f" on {counted(load.parallelism, load.workers.removesuffix('s'))}"
-    yield f"Slowest stage: {_located(load.stage)}, {duration(slowest.seconds)} an element, {busy}."
+    word, lately = unit(run, load.stage), " in the last minute" * is_recent
+    yield f"Slowest stage{lately}: {_located(load.stage)}, {duration(slowest.seconds)} {one(word)}, {busy}."
     if slowest.bursty:
-        yield f"It comes in bursts: its slowest element took {duration(load.stage.own_time.max)}."
+        yield f"It comes in bursts: its slowest {word} took {duration(load.stage.own_time.max)}."
     elif slowest.mostly_handoff:
         yield "Handing its elements from process to process takes longer than making them."
 
@@ -144,14 +167,18 @@ def obstacle(verdict: Verdict) -> Iterator[str]:
     slowest, cores = verdict.slowest, counted(verdict.pacesetter.cores, "core")
     if slowest and slowest.obstacle is Obstacle.SEQUENTIAL:
         yield "It cannot run in parallel: make it cheaper, or move its work into a map."
+    elif slowest and slowest.obstacle is Obstacle.IN_THE_LOOP:
+        yield "The sampler runs in the loop's own thread, where no worker can help it: make it cheaper."
     elif slowest and slowest.obstacle is Obstacle.FULL_CORES:
         more = "workers" if slowest.load.workers == "workers" else "parallel calls"
-        yield f"More {more} would gain little on {cores}: it needs to be cheaper."
+        idle = verdict.pacesetter.idle_cores
+        busy = ", which are already busy" if idle is not None and idle < 0.5 else ""
+        yield f"More {more} would gain little on {cores}{busy}: it needs to be cheaper."
 
 
-def _ranks(ranks: list[int]) -> str:
+def _numbered(ranks: list[int]) -> str:
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"ranks {', '.join(map(str, ranks[:8]))}{more} end" if len(ranks) > 1 else f"rank {ranks[0]} ends"
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
 
 
 def _located(stage: StageStats) -> str:

@@ -7,9 +7,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from raydata_stats.diagnosis.runs import label, throughput, timed_elements, waiting_share
+from raydata_stats.diagnosis.runs import label, throughput, timed_elements, unit, waiting_share
 from raydata_stats.diagnosis.verdict import Verdict, time_shares
-from raydata_stats.report.formatting import counted, duration, figure, printable, size
+from raydata_stats.report.formatting import counted, duration, figure, plural, printable, size
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats
 
@@ -29,6 +29,8 @@ _EXPENDABLE = (
     "Mean",
     "Min",
     "Wait p99",
+    "Passes",
+    "Time",
 )
 
 
@@ -103,7 +105,9 @@ def rank_table(verdict: Verdict) -> Table:
     if len(rows) > 1:
         rows.append(row("All", verdict.total, sum(map(throughput, verdict.runs))))
     waits = (f"Wait {name}" for name in QUANTILES)
-    return Table(["", "Elements", "Per second", "Waiting", *waits, "Step"], rows)
+    return Table(
+        ["", plural(unit(verdict.total)).capitalize(), "Per second", "Waiting", *waits, "Step"], rows
+    )
 
 
 def rank_name(verdict: Verdict, run: RunStats) -> str:
@@ -111,25 +115,8 @@ def rank_name(verdict: Verdict, run: RunStats) -> str:
     return f"{name} (straggler)" if verdict.is_straggler(run) else name
 
 
-def wall_parts(verdict: Verdict) -> dict[str, float]:
-    """Where the wall time of a mean rank went."""
-    loop = verdict.total.consumer
-    parts = {"start-up": loop.startup, "warm-up": loop.warmup, "waiting": loop.waiting}
-    parts |= {"in the loop": loop.stepping, "paused": loop.paused}
-    return {name: seconds / len(verdict.runs) for name, seconds in parts.items()}
-
-
-def wall_time(verdict: Verdict) -> str:
-    parts = " + ".join(
-        f"{duration(seconds)} {name}" for name, seconds in wall_parts(verdict).items() if seconds
-    )
-    whole = duration(verdict.total.consumer.wall / len(verdict.runs))
-    return f"Wall time{' per rank' * (len(verdict.runs) > 1)}: {whole}" + (f" = {parts}." if parts else ".")
-
-
 def origin_line(verdict: Verdict) -> str:
-    """Empty for a run of release 0.1."""
-    first = ("date", "machine", "script")
+    first = ("date", "machine", "script", "arguments")
     return "; ".join(
         text if name in first else f"{name} {text}" for name, text in verdict.total.origin.items()
     )

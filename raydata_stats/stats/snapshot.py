@@ -8,7 +8,7 @@ from raydata_stats.stats.telemetry import RunStats, StageStats
 
 @dataclass
 class Snapshot:
-    """Exact totals under the Summary's names, and the telemetry of the latest run of each tag and rank."""
+    """Exact totals under the Summary's names, and the telemetry of each loader on each rank."""
 
     histograms: dict[str, Histogram] = field(default_factory=dict)
     scalars: dict[str, float] = field(default_factory=dict)
@@ -20,6 +20,8 @@ class Snapshot:
     gaps: list[str] = field(default_factory=list)
     """A sentence for each reason why these figures may be incomplete."""
     evicted_tags: int = 0
+    tag: str | None = None
+    """The tag that was asked for, if the snapshot holds only one."""
 
     @property
     def stages(self) -> list[StageStats]:

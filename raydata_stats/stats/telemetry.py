@@ -1,17 +1,18 @@
-"""Live measurements of one run. All are cumulative since the run began, and times are in seconds.
+"""Live measurements of one loader. All are cumulative over its passes, and times are in seconds.
 
 Unlike the ledger, these include read-ahead. Each duration is read from one process's monotonic clock.
 """
 
-from dataclasses import MISSING, dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
-from raydata_stats import released_names
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.traits import Trait
 
 DATALOADER = "dataloader"
 """The placement of a watched DataLoader."""
+SAMPLER, FETCH, COLLATE = "Sampler", "Fetch", "Collate"
+"""The stages of a DataLoader. Its sampler is one only if that takes a notable time."""
 CUDA, TRACKED, UNSEEN = "cuda", "tracked", "unseen"
 """How a device that is in use was judged: by events, by `track`, or not at all."""
 
@@ -38,13 +39,6 @@ class _Plain:
         vars(same).update(vars(self))
         return same
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """An earlier release's pickle lacks the newer fields."""
-        vars(self).update(state)
-        for item in fields(self) if len(state) < len(type(self).__annotations__) else ():  # type: ignore[arg-type]
-            if item.name not in state and item.default_factory is not MISSING:
-                setattr(self, item.name, item.default_factory())
-
 
 def _encoded(value: Any) -> Any:
     if isinstance(value, list):
@@ -69,9 +63,9 @@ class LineTime(_Plain):
     computing: float
     waiting: float
 
-    def plus(self, other: "LineTime") -> "LineTime":
+    def plus(self, other: "LineTime", sign: int = 1) -> "LineTime":
         names = ("seconds", "computing", "waiting")
-        return replace(self, **{name: getattr(self, name) + getattr(other, name) for name in names})
+        return replace(self, **{name: getattr(self, name) + sign * getattr(other, name) for name in names})
 
 
 @dataclass
@@ -168,57 +162,39 @@ class StageStats(_Plain):
     def prefetches(self) -> bool:
         return Trait.PREFETCHES in self.traits
 
-    @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> Self:
-        return super().from_plain(_with_traits(plain))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_with_traits(state))
-
-
-# Release 0.1 saved and sent only a stage's kind. No later operator belongs in this table.
-_RELEASED_KINDS = {
-    Trait.PREFETCHES: ("Prefetch",),
-    Trait.RUNS_DOWNSTREAM: ("Prefetch", "Indices"),
-    Trait.PARALLEL_CALLS: ("Map", "ParallelMap", "MapAndBatch", "RandomMap", "ParseExample", "Source"),
-    Trait.PARALLEL_READS: ("TFRecord", "TextLine", "Csv", "JsonLines", "Parquet"),
-    Trait.PARALLEL_DATASETS: ("Interleave", "ParallelInterleaveV2"),
-    Trait.SHUFFLES: ("Shuffle",),
-    Trait.FILTERS: ("Filter",),
-    Trait.CACHES: ("Cache",),
-    Trait.UNCACHEABLE: ("Shuffle", "RandomMap", "Repeat"),
-}
-
-
-def _with_traits(stage: dict[str, Any]) -> dict[str, Any]:
-    if "traits" in stage:
-        return stage
-    traits = sorted(trait.value for trait, kinds in _RELEASED_KINDS.items() if stage.get("kind") in kinds)
-    return stage | {"traits": traits}
-
 
 @dataclass
 class ConsumerStats(_Plain):
-    """The loop that takes the elements. The five parts add up to `wall`."""
+    """The loop that takes a loader's elements. The first five parts add up to `wall`."""
 
-    wall: float = 0.0
     startup: float = 0.0
-    """Starting Ray and the actors."""
+    """The first `iter()`, which may start Ray or workers, and the first step, which may compile."""
     warmup: float = 0.0
-    """Waiting for the first element, once started."""
+    """Waiting for the very first element."""
     waiting: float = 0.0
-    """Inside `next()`, from the second element on, unless a device was still busy."""
+    """Inside this loader's `iter()` and `next()` after start-up, unless a device was still busy."""
     stepping: float = 0.0
-    """Outside `next()`, or while the device was busy."""
+    """The rest of the loop: its steps, and its waits for other loaders that take turns with this one."""
     paused: float = 0.0
+    """Inside `paused()`, and steps far longer than their neighbours."""
+    restarting: float = 0.0
+    """The part of `waiting` that went to ending a pass, and to starting the next up to its first element."""
     delivered: int = 0
+    untimed: int = 0
+    """The delivered elements whose wait is not in `waiting`, such as the very first."""
+    passes: int = 1
+    """The passes that gave an element."""
     cpu: float = 0.0
-    """CPU time of the consumer's whole process since the first element, outside pauses."""
+    """CPU time of the consumer's whole process during `waiting` and `stepping`."""
     waits: Histogram = field(default_factory=Histogram)
     steps: Histogram = field(default_factory=Histogram)
     device: str = ""
-    passes: int = 1
-    """More where runs have been added up."""
+    failed: bool = False
+    """Whether the latest wait ended in an error or an interrupt."""
+
+    @property
+    def wall(self) -> float:
+        return self.startup + self.warmup + self.waiting + self.stepping + self.paused
 
 
 @dataclass
@@ -226,6 +202,7 @@ class TimelinePoint(_Plain):
     """The consumer's cumulative figures at one moment, and each prefetch's mean fill since the last."""
 
     wall: float
+    """Seconds since `RunStats.began`."""
     delivered: int
     waiting: float
     stepping: float
@@ -238,7 +215,7 @@ class TimelinePoint(_Plain):
 
 @dataclass
 class RunStats(_Plain):
-    """One pass of an iterator, or of a loader given to `watch`. Of those, only a DataLoader has stages."""
+    """All passes over one loader on one rank. Of watched loaders, only a DataLoader has stages."""
 
     run: str
     """A random id."""
@@ -249,22 +226,58 @@ class RunStats(_Plain):
     """The cores that the run's processes can use: the cluster's, or under `local` the machine's."""
     machine_cores: float = 1.0
     """The cores of the consumer's machine, which bound what threads can do."""
+    idle_cores: float | None = None
+    """How many cores of the consumer's machine were unused while the loop ran, if the system tells."""
     memory: int = 0
     """Bytes available on the consumer's machine when the run began."""
     length: int = -2
-    """The elements of the whole pass: -1 if endless, -2 while unknown."""
+    """The elements of a whole pass: -1 if endless, -2 while unknown."""
     finished: bool = False
+    """Whether no pass is going on."""
     restarts: int = 0
     consumer: ConsumerStats = field(default_factory=ConsumerStats)
     stages: list[StageStats] = field(default_factory=list)
     """Each stage comes after its inputs and its inner datasets' stages; the last feeds the consumer."""
-    series: list[TimelinePoint] = field(default_factory=list)
-    persistent_workers: bool = False
-    iterable_dataset: bool = False
-    """These two describe a DataLoader."""
+    points: list[TimelinePoint] = field(default_factory=list)
     origin: dict[str, str] = field(default_factory=dict)
-    """The date, the machine, the versions and the script's commit."""
+    """The date, the machine, the versions, and the script's arguments and commit."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """A DataLoader's arguments, or a pipeline's placement, parallel calls and buffers."""
+    worker_batches: list[int] = field(default_factory=list)
+    """How many batches each of a DataLoader's workers has made."""
+    epoch: int | None = None
+    """The epoch of a pipeline's latest pass."""
 
+    site: list[str] = field(default_factory=list)
+    """The user's lines that built the loader, such as `train.py:30`, the innermost first."""
+    variables: str = ""
+    """The names that the lines of `site` assign to, which last when an edit moves the lines."""
+    automatic_tag: bool = False
+    iterated_at: list[str] = field(default_factory=list)
+    """The user's function and line that began the latest pass."""
+    step_lines: list[LineTime] = field(default_factory=list)
+    wait_lines: list[LineTime] = field(default_factory=list)
+    """Where samples found the loop's thread while it waited, outside any stage."""
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
-    __getattr__ = released_names.module_getattr(__name__)
+    process: str = ""
+    """A random id, which the loaders of one process share."""
+    loop: str = ""
+    """A random id, which loaders that take turns in one step share."""
+    inside: str = ""
+    """The `run` of the loader in whose `next()` this one is drawn on."""
+    background: bool = False
+    """Whether its loop runs on a thread other than the main one."""
+    fed: bool = False
+    """Whether a thread passes its elements on, so that `waiting` is that of the thread which takes them."""
+    began: float = 0.0
+    """This and the next two are seconds since 1970, or 0 if unknown."""
+    pass_began: float = 0.0
+    ended: float = 0.0
+    recent: list["RunStats"] = field(default_factory=list)
+    """The last minute alone, if the loop waited far more in it than before."""
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        run = super().from_plain(plain | {"recent": []})
+        run.recent = list(map(RunStats.from_plain, plain.get("recent", ())))
+        return run

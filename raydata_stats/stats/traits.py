@@ -18,6 +18,8 @@ class Trait(StrEnum):
     """Given `num_parallel_calls`, it runs that many inner datasets at once, up to its `cycle_length`."""
     SHUFFLES = "shuffles"
     """It fills a buffer before its first element, and then takes one element for each that it gives."""
+    BATCHES = "batches"
+    """Each of its elements is a batch of those that it takes."""
     FILTERS = "filters"
     """It drops the elements that a function rejects."""
     CACHES = "caches"

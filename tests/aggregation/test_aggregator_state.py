@@ -70,7 +70,7 @@ def test_a_reset_wipes_what_a_live_reporter_sends_again():
 
 def test_telemetry_is_that_of_the_run_that_began_last():
     def run(name):
-        return to_text(telemetry(10, 1, 1, run=name).to_plain())
+        return to_text([telemetry(10, 1, 1, run=name).to_plain()])
 
     state = AggregatorState()
     state.receive(report("old", values(1), run=run("old")))

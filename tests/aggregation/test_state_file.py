@@ -60,7 +60,7 @@ def test_what_was_saved_last_is_read(tmp_path, form):
         (lambda text: text.replace('"delivered":5', '"delivered":6'), DataLossError, "checksum"),
         (lambda text: json.dumps({"some": "other file"}), DataLossError, "not an aggregator's state"),
         (lambda text: "[" * 100_000, DataLossError, "damaged"),
-        (lambda text: text.replace('_format":1', '_format":2'), FailedPreconditionError, "Upgrade"),
+        (lambda text: text.replace('_format":1', '_format":3'), FailedPreconditionError, "Upgrade"),
     ],
     ids=["empty", "cut", "changed", "foreign", "nested", "newer"],
 )

@@ -63,7 +63,7 @@ def test_a_read_includes_every_element_that_this_process_has_delivered(stats):
 def test_tags_and_ranks_are_read_apart_and_diagnosed(stats):
     for tag, rank, waiting in (("train", 0, 0.1), ("train", 1, 3), ("test", None, 0.1)):
         loop = Loop(stats, tag, rank).deliver(waiting)
-        loop.reporter.set_telemetry(telemetry(100, waiting, 4 - waiting))
+        loop.reporter.set_telemetry([telemetry(100, waiting, 4 - waiting)])
         loop.finish()
     assert stats.snapshot("train").histograms["h"].count == 2
     assert stats.snapshot("train", rank=1).histograms["h"].sum == 3
@@ -173,7 +173,7 @@ def test_events_and_state_are_written_as_the_run_goes_without_tensorflow(create,
     stats = create(path=f"file://{tmp_path}/state.json")
     stats.set_summary_writer(f"file://{tmp_path}/logs")
     loop = Loop(stats, "train").deliver(*range(10))
-    loop.reporter.set_telemetry(telemetry(10, 3, 1))
+    loop.reporter.set_telemetry([telemetry(10, 3, 1)])
     loop.reporter.send()
     assert eventually(lambda: points(tmp_path / "logs", "h")) == [(10, 10)]
     assert eventually(lambda: read_snapshot(tmp_path / "state.json").histograms)["h"].count == 10

@@ -15,7 +15,7 @@ from helpers import placed
 import raydata_stats as rs
 from raydata_stats.cli import main
 from raydata_stats.diagnosis.comparison import compared
-from raydata_stats.report.diagnosis import verdicts
+from raydata_stats.diagnosis.job import Job
 from raydata_stats.report.html.comparison import render_comparison
 
 RUN = [sys.executable, "-m", "raydata_stats.cli", "run"]
@@ -145,5 +145,5 @@ def test_the_gate_and_the_json(saved):
 
 
 def test_names_stay_text_in_the_page():
-    page = render_comparison(compared(*[verdicts(hostile_snapshot())] * 2), HOSTILE, HOSTILE)
+    page = render_comparison(compared(*[Job(hostile_snapshot()).verdicts] * 2), HOSTILE, HOSTILE)
     assert "&lt;script&gt;" in page and "<script" not in page and "<img" not in page

@@ -2,14 +2,14 @@ import pytest
 from constructed import run, stage
 
 from raydata_stats.diagnosis.comparison import compared
-from raydata_stats.report.diagnosis import verdicts
+from raydata_stats.diagnosis.job import Job
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import LineTime, TimelinePoint
 
 
 def comparison(before, after):
-    (only,) = compared(*(verdicts(Snapshot(runs=[each])) for each in (before, after)))
+    (only,) = compared(*(Job(Snapshot(runs=[each])).verdicts for each in (before, after)))
     return only
 
 
@@ -18,7 +18,7 @@ def short_run(calls):
     each = sum(calls) / 60
     mapped = stage("Map", out=60, cpu=each, own_time=Histogram([call / 1e3 for call in calls]))
     stats = run(mapped, wait=each, delivered=60)
-    stats.consumer.waits, stats.series = Histogram([5 * each / 1e3, 0, 0, 0, 0] * 12), []
+    stats.consumer.waits, stats.points = Histogram([5 * each / 1e3, 0, 0, 0, 0] * 12), []
     return stats
 
 
@@ -26,7 +26,7 @@ def long_run(parts):
     """Of 100 elements for each part, which takes so many seconds."""
     stats = run(stage("Map", cpu=sum(parts)), wait=sum(parts))
     ends = [sum(parts[:count]) for count in range(1, 11)]
-    stats.series = [TimelinePoint(1 + end, 100 * count, end, 0) for count, end in enumerate(ends, 1)]
+    stats.points = [TimelinePoint(1 + end, 100 * count, end, 0) for count, end in enumerate(ends, 1)]
     return stats
 
 

@@ -72,7 +72,7 @@ def test_threads_that_release_the_gil_get_more_threads():
 
 
 def test_local_threads_for_cpu_bound_work_come_with_their_condition():
-    assert "if the function releases the GIL" in str(
+    assert "if the function is thread-safe and releases the GIL" in str(
         first(run(stage("Map", cpu=9), wait=9, placement="local"))
     )
 

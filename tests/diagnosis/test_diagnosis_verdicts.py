@@ -13,8 +13,9 @@ def test_the_answer_comes_first():
     diagnosis = judged(slow_map())
     assert (diagnosis.input_bound, diagnosis.bottleneck, diagnosis.straggler) == (True, "Map(decode)", None)
     assert diagnosis.waiting_share == pytest.approx(0.8)
-    assert str(diagnosis).splitlines()[:3] == [
+    assert str(diagnosis).splitlines()[:4] == [
         "Input bound: the loop waited for data 80% of the time.",
+        "Wall time: 21 s = 1 s start-up + 16 s waiting + 4 s in steps.",
         "Slowest stage: Map(decode) at train.py:41, 20 ms an element, busy 100% of the time.",
         "Try num_parallel_calls=5 there: about 5.0x faster. The next limit is then the loop itself.",
     ]
@@ -128,11 +129,11 @@ def test_no_data_says_why():
     assert "subscribe" in text and "'train'" in text
 
 
-def test_start_up_warm_up_and_pauses_are_shown_apart():
+def test_start_up_and_pauses_are_shown_apart():
     stats = slow_map()
-    stats.consumer.warmup, stats.consumer.paused, stats.consumer.wall = 2, 100, 123
+    stats.consumer.warmup, stats.consumer.paused = 2, 100
     assert judged(stats).waiting_share == pytest.approx(0.8)
-    parts = "1 s start-up + 2 s warm-up + 16 s waiting + 4 s in the loop + 100 s paused"
+    parts = "3 s start-up + 16 s waiting + 4 s in steps + 100 s other"
     assert f"Wall time: 123 s = {parts}." in str(judged(stats))
 
 
@@ -142,11 +143,15 @@ def test_a_watched_loader_gets_the_first_line():
     assert "75% of the time" in str(diagnosis) and "up to 4.0x faster" in str(diagnosis)
 
 
-def test_the_tag_that_waited_longest_speaks_for_several():
+def test_several_tags_get_one_verdict_and_the_costliest_comes_first():
     diagnosis = judged(slow_map(wait=0, step=30, tag="eval"), slow_map(tag="train"))
     assert diagnosis.bottleneck == "Map(decode)"
-    assert str(diagnosis).startswith("[train] Input bound")
-    assert "[eval] Not input bound" in str(diagnosis)
+    assert (
+        str(diagnosis).startswith("Input bound: the job waited for data 32%")
+        and str(diagnosis).count("bound") == 1
+    )
+    assert [loop.tags for loop in diagnosis.loops] == [["train"], ["eval"]]
+    assert diagnosis.advice[0].predicted_speedup == pytest.approx(50 / 34, rel=0.02)
 
 
 def test_restarts_gaps_and_nodes_are_shown():

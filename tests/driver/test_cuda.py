@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from simulated_cuda import SimulatedCuda, Stream
 
-from raydata_stats.driver import cuda as measuring
+from raydata_stats.driver.loop import cuda as measuring
 
 
 @pytest.fixture

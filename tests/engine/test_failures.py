@@ -120,7 +120,6 @@ BROKEN = rs.Dataset.range(20).map(misspelt)
     ],
     ids=["plain", "cached and endless", "inner", "endless errors"],
 )
-@pytest.mark.skip(reason="Run does not raise it yet")
 def test_ignore_errors_raises_when_the_loop_would_get_nothing_else(placement, make):
     dataset = placed(make(), placement)
     for _ in range(2):

@@ -41,7 +41,7 @@ def test_a_watched_dataloader_is_still_one_and_gives_the_same(stats):
     list(torch.utils.data.DataLoader(range(8), 4, collate_fn=stats.watch(plain, "rebuilt").collate_fn))
     list(plain)
     assert {run.tag: run.consumer.delivered for run in stats.snapshot().runs} == {
-        "": 3,
+        "": 6,
         "copied": 3,
         "rebuilt": 2,
     }

@@ -1,4 +1,4 @@
-"""Traits travel in telemetry, and are told from the kind where release 0.1 wrote it."""
+"""Traits travel in telemetry, and are told from the kind in a state of format 1."""
 
 import json
 
@@ -6,7 +6,8 @@ from constructed import judged, run, stage
 from helpers import placed
 
 import raydata_stats as rs
-from raydata_stats.stats.telemetry import RunStats, StageStats
+from raydata_stats.aggregation.upgrade import upgraded
+from raydata_stats.stats.telemetry import RunStats
 from raydata_stats.stats.traits import Trait
 
 
@@ -14,7 +15,8 @@ def as_released(stats):
     plain = json.loads(json.dumps(stats.to_plain()))
     for each in plain["stages"]:
         del each["traits"]
-    return RunStats.from_plain(plain)
+    state = upgraded({"shares": [["", None, {"run": json.dumps(plain | {"series": []})}]]}, 1)
+    return RunStats.from_plain(json.loads(state["shares"][0][2]["run"])[0])
 
 
 def test_released_kinds_get_the_traits_that_their_operators_declare(stats, write):
@@ -34,7 +36,9 @@ def test_released_kinds_get_the_traits_that_their_operators_declare(stats, write
         list(iterator)
     (sent,) = stats.snapshot().runs
     assert {trait for each in sent.stages for trait in each.traits} == set(Trait)
-    assert [each.traits for each in as_released(sent).stages] == [each.traits for each in sent.stages]
+    assert [set(each.traits) for each in as_released(sent).stages] == [
+        set(each.traits) for each in sent.stages
+    ]
 
 
 def test_a_new_operator_is_diagnosed_by_its_traits():
@@ -45,7 +49,3 @@ def test_a_new_operator_is_diagnosed_by_its_traits():
     assert advised([]) == []
     assert advised([Trait.PARALLEL_CALLS, "of a later version"]) == ["num_parallel_calls"]
     assert advised([Trait.PARALLEL_READS]) == ["num_parallel_reads"]
-
-
-def test_declared_traits_win_over_a_released_kind():
-    assert StageStats.from_plain(StageStats("Map", "Map").to_plain()).traits == []

@@ -6,8 +6,21 @@ from raydata_stats.report.diagnosis import diagnose
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import ConsumerStats, RunStats, StageStats, TimelinePoint
+from raydata_stats.stats.traits import Trait
 
 HOSTILE = '</text></td></title><script>document.title="ran"</script><img src=x> [bold red]\x1b[2J\n"\\'
+KINDS = {
+    Trait.PREFETCHES: ("Prefetch",),
+    Trait.RUNS_DOWNSTREAM: ("Prefetch",),
+    Trait.PARALLEL_CALLS: ("Map", "ParallelMap", "MapAndBatch", "RandomMap", "Source"),
+    Trait.PARALLEL_READS: ("TFRecord", "TextLine"),
+    Trait.PARALLEL_DATASETS: ("Interleave", "ParallelInterleaveV2"),
+    Trait.SHUFFLES: ("Shuffle",),
+    Trait.BATCHES: ("Batch", "Collate"),
+    Trait.FILTERS: ("Filter",),
+    Trait.CACHES: ("Cache",),
+    Trait.UNCACHEABLE: ("Shuffle", "RandomMap", "Repeat"),
+}
 
 
 def stage(name, *, out=1000, cpu=0.0, sleep=0.0, handoff=0.0, size=8, takes=None, **fields):
@@ -28,7 +41,7 @@ def stage(name, *, out=1000, cpu=0.0, sleep=0.0, handoff=0.0, size=8, takes=None
         "own_time": Histogram(np.full(min(out, 1000), each)),
     }
     described |= fields
-    traits = StageStats.from_plain({"name": name, "kind": described["kind"]}).traits
+    traits = sorted(trait.value for trait, kinds in KINDS.items() if described["kind"] in kinds)
     return StageStats(name, **{"traits": traits} | described)
 
 
@@ -47,7 +60,6 @@ def run(*stages, wait, step=0.0, delivered=1000, placement="actors", cores=8, **
             each.process = "consumer" if placement == "local" else "actor"
     waiting, stepping = delivered * wait / 1e3, delivered * step / 1e3
     consumer = ConsumerStats(
-        wall=1 + waiting + stepping,
         startup=1,
         waiting=waiting,
         stepping=stepping,
@@ -55,14 +67,14 @@ def run(*stages, wait, step=0.0, delivered=1000, placement="actors", cores=8, **
         waits=Histogram(np.full(min(delivered, 1000), wait / 1e3)),
         steps=Histogram(np.full(min(delivered, 1000), step / 1e3)),
     )
-    series = [
+    points = [
         TimelinePoint(
             1 + (waiting + stepping) * x, int(delivered * x), waiting * x, stepping * x, {"Prefetch": 0.5}
         )
         for x in (0.25, 0.5, 0.75, 1)
     ]
     described = {"placement": placement, "cores": cores, "machine_cores": cores, "memory": 16 * 10**9}
-    return RunStats("id", consumer=consumer, stages=list(stages), series=series, **described | fields)
+    return RunStats("id", consumer=consumer, stages=list(stages), points=points, **described | fields)
 
 
 def slow_map(wait=16.0, step=4.0, **fields):
@@ -82,7 +94,7 @@ def bursty(*after, **fields):
 def hostile_snapshot():
     named = stage(HOSTILE, kind="Map", cpu=20, location=HOSTILE, node=HOSTILE, restarts=1)
     runs = [run(stage("Range", node="a"), named, wait=20, tag=HOSTILE), slow_map(wait=1, step=20)]
-    runs[0].series[0].fill[HOSTILE] = 1
+    runs[0].points[0].fill[HOSTILE] = 1
     recorded = {HOSTILE: Histogram([1, 2, 3])}, {HOSTILE: 1.5}, {HOSTILE: {HOSTILE: 2}}
     return Snapshot(*recorded, runs=runs, tags=[HOSTILE, ""], gaps=[HOSTILE])
 

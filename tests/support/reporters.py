@@ -22,7 +22,6 @@ def values(*numbers, name="h"):
 def telemetry(delivered, waiting, stepping, run="run", label="Map(decode)", **fields):
     """A loop that waits for one map."""
     loop = ConsumerStats(
-        wall=waiting + stepping,
         waiting=waiting,
         stepping=stepping,
         delivered=delivered,

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import defaultdict
 
-from raydata_stats.driver import cuda as measuring
+from raydata_stats.driver.loop import cuda as measuring
 
 
 class Stream:

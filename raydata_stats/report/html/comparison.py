@@ -12,7 +12,6 @@ from raydata_stats.report.html.document import bar_row, document, scrollable, se
 from raydata_stats.report.markup import el
 
 _COLOURS = {"before": "line5", "after": "working"}
-_HINT = "Own time for each element delivered to the loop, divided among parallel calls."
 
 
 def render_comparison(comparisons: list[Comparison], before: str, after: str) -> str:
@@ -26,17 +25,22 @@ def _sections(comparison: Comparison) -> Iterator[Element]:
     if comparison.after.tag:
         card.append(el("p", comparison.after.tag, class_="tag"))
     figures = {
-        "elements a second": " → ".join(map(figure, comparison.throughput)),
+        f"{comparison.unit}s a second": " → ".join(map(figure, comparison.throughput)),
         "waiting for data": " → ".join(map("{:.0%}".format, comparison.waiting)),
     }
     first, _, rest = words.headline(comparison).partition(". ")
     card.extend([el("h2", f"{first}."), el("p", rest), tiles(figures)])
     yield card
+    hint = f"Own time for each {comparison.unit} delivered to the loop, divided among parallel calls."
     for title, pairs in words.timings(comparison).items():
         longest = max(seconds or 0 for pair in pairs for seconds in pair[1:]) or 1
-        yield section(f"{title}s", _HINT, legend(_COLOURS), *(_row(pair, longest) for pair in pairs))
+        yield section(f"{title}s", hint, legend(_COLOURS), *(_row(pair, longest) for pair in pairs))
     if (origins := words.origin_table(comparison, only_differences=False)).rows:
-        yield section("Runs", "When, where and with what they were made.", scrollable(markup.table(origins)))
+        yield section(
+            "Runs",
+            "When and how they were made, and the settings that differ.",
+            scrollable(markup.table(origins)),
+        )
 
 
 def _row(pair: Pair, longest: float) -> Element:

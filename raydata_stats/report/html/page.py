@@ -4,40 +4,51 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from raydata_stats.diagnosis.hotspots import Hotspot
-from raydata_stats.diagnosis.runs import label, throughput, waiting_share
+from raydata_stats.diagnosis.job import Job, Loop
+from raydata_stats.diagnosis.runs import label, observed_rate, unit
 from raydata_stats.diagnosis.verdict import Verdict
-from raydata_stats.report import markup, tables
+from raydata_stats.report import markup, overview, tables
 from raydata_stats.report.advice import advice_of
-from raydata_stats.report.diagnosis import caveats, verdicts
-from raydata_stats.report.formatting import duration, figure, times
+from raydata_stats.report.diagnosis import MOST_LOOPS, caveats
+from raydata_stats.report.formatting import duration, figure, one, plural, times
 from raydata_stats.report.html import charts
 from raydata_stats.report.html.document import bar_row, document, scrollable, section, tiles
 from raydata_stats.report.html.pipeline import pipeline
 from raydata_stats.report.markup import el
-from raydata_stats.report.sentences import findings, headline, hotspot_detail, notes, obstacle
+from raydata_stats.report.sentences import findings, hotspot_detail, most_gain, notes, obstacle
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import RunStats, TimelinePoint
 
-_WALL_COLOURS = ("line5", "hand-off", "starved", "working", "blocked")
+_WALL_COLOURS = ("line5", "starved", "working", "blocked")
 _FEW_ELEMENTS = 10
 _MOST_HOTSPOTS = 6
 
 
 def render_report(snapshot: Snapshot, title: str) -> str:
     """The whole HTML document for a snapshot."""
-    missing = [el("p", line, class_="note") for line in caveats(snapshot)]
-    judged = (part for verdict in verdicts(snapshot) for part in _sections(verdict))
-    parts = [*([el("section", *missing)] if missing else []), *judged, *_recorded(snapshot)]
-    return document(title, "input pipeline report", parts)
+    job, missing = Job(snapshot), [el("p", line, class_="note") for line in caveats(snapshot)]
+    parts = [*([el("section", *missing)] if missing else []), *([_overview(job)] if job.loops else [])]
+    for loop in job.loops[:MOST_LOOPS]:
+        for verdict in loop.verdicts[:MOST_LOOPS]:
+            parts += _sections(job, loop, verdict)
+    return document(title, "input pipeline report", [*parts, *_recorded(snapshot)])
 
 
-def _sections(verdict: Verdict) -> Iterator[Element]:
+def _sections(job: Job, loop: Loop, verdict: Verdict) -> Iterator[Element]:
     run = verdict.total
-    yield _answer(verdict)
-    if verdict.bottleneck and verdict.hotspots:
-        yield _hotspots(verdict.hotspots, label(verdict.bottleneck))
+    if len(job.verdicts) > 1:
+        built = [el("small", f"built at {place}") for place in run.site[:1]]
+        yield el("h1", verdict.name or "untagged", *built, class_="loader")
+        if said := list(_said(job, verdict)):
+            yield el("section", *said)
+    if verdict.hotspots:
+        whose = label(verdict.bottleneck) if verdict.bottleneck else "the waiting"
+        yield _hotspots("Hotspots", verdict.hotspots, f"Where the time of {whose} goes, by line.")
+    if verdict is loop.verdicts[0] and overview.own_time(loop):
+        each = f"{duration(overview.step_seconds(loop))} {one(unit(run))}"
+        yield _hotspots("The step", loop.step_hotspots, f"Where the loop's own time of {each} goes, by line.")
     if run.stages:
-        hint = "How each stage spent its time, and its own time for each element delivered to the loop."
+        hint = f"How each stage spent its time, and its own time for each {unit(run)} delivered to the loop."
         yield section("Pipeline", hint, *pipeline(verdict))
     yield el("div", *_over_time(verdict), class_="charts")
     timings = [(label(stage), stage.own_time) for stage in run.stages if not stage.prefetches]
@@ -50,12 +61,14 @@ def _sections(verdict: Verdict) -> Iterator[Element]:
             "Stages", "Counts include read-ahead.", scrollable(markup.table(tables.stage_table(verdict)))
         )
     title = "Ranks" if len(verdict.runs) > 1 else "Loop"
-    yield section(title, tables.wall_time(verdict), scrollable(markup.table(tables.rank_table(verdict))))
+    yield section(
+        title, "All passes, without start-up.", scrollable(markup.table(tables.rank_table(verdict)))
+    )
     if made := tables.origin_line(verdict):
         yield el("p", made, class_="hint origin")
 
 
-def _hotspots(spots: list[Hotspot], stage: str) -> Element:
+def _hotspots(title: str, spots: list[Hotspot], hint: str) -> Element:
     rows = []
     for spot in spots[:_MOST_HOTSPOTS]:
         name = el(
@@ -66,32 +79,37 @@ def _hotspots(spots: list[Hotspot], stage: str) -> Element:
         colour = "starved" if (spot.waiting_share or 0) > 0.5 else "working"
         rows.append(bar_row(name, [(spot.share, colour)], f"{spot.share:.0%}"))
     key = charts.legend({"computing": "working", "waiting": "starved"})
-    return section("Hotspots", f"Where the time of {stage} goes, by line.", key, *rows)
+    return section(title, hint, key, *rows)
 
 
-def _answer(verdict: Verdict) -> Element:
-    css_class = "bound" if verdict.input_bound else "free" if verdict.enough_data else ""
-    card = el("section", class_=f"verdict {css_class}")
-    if verdict.tag:
-        card.append(el("p", verdict.tag, class_="tag"))
-    card.append(el("h2", headline(verdict)))
-    card.extend(
-        el("p", line, class_="stack" * line.startswith(" "))
-        for line in (*findings(verdict), *obstacle(verdict))
+def _said(job: Job, verdict: Verdict) -> Iterator[Element]:
+    for line in (*findings(verdict), *obstacle(verdict), *most_gain(job, verdict)):
+        yield el("p", line, class_="stack" * line.startswith(" "))
+    for advice in (advice_of(verdict, change) for change in verdict.changes):
+        yield el("div", el("b", times(advice.predicted_speedup)), el("span", str(advice)), class_="advice")
+    yield from (el("p", note, class_="note") for note in notes(verdict))
+
+
+def _overview(job: Job) -> Element:
+    css_class = "bound" if job.input_bound else "free" if job.enough_data else ""
+    card, parts, lead = (
+        el("section", class_=f"verdict {css_class}"),
+        overview.wall_parts(job),
+        job.verdicts[0],
     )
-    for advice in advice_of(verdict):
-        card.append(
-            el("div", el("b", times(advice.predicted_speedup)), el("span", str(advice)), class_="advice")
-        )
-    card.extend(el("p", note, class_="note") for note in notes(verdict))
-    parts = tables.wall_parts(verdict)
     figures = {
-        "elements delivered": f"{verdict.total.consumer.delivered:,}",
-        "elements a second": figure(sum(map(throughput, verdict.runs))),
-        "waiting for data": f"{waiting_share(verdict.total):.0%}",
         "wall time": duration(sum(parts.values())),
+        "waiting for data": f"{job.parts.waiting_share:.0%}",
     }
-    card.append(tiles(figures))
+    if is_alone := len(job.verdicts) == 1:
+        card.extend([el("p", lead.tag, class_="tag")] * bool(lead.tag))
+        word = plural(unit(lead.total))
+        figures |= {
+            word: f"{lead.total.consumer.delivered:,}",
+            f"{word} a second": figure(observed_rate(lead.runs)),
+        }
+    card.append(el("h2", overview.headline(job)))
+    card.extend([*(el("p", line) for line in overview.qualifications(job)), tiles(figures)])
     bar, colours = el("div", class_="bar"), {}
     for (name, seconds), colour in zip(parts.items(), _WALL_COLOURS, strict=True):
         if seconds:
@@ -100,6 +118,7 @@ def _answer(verdict: Verdict) -> Element:
             )
             colours[f"{name} {duration(seconds)}"] = colour
     card.extend([bar, charts.legend(colours)])
+    card.extend(_said(job, lead) if is_alone else [scrollable(markup.table(overview.loop_table(job)))])
     return card
 
 
@@ -118,13 +137,13 @@ def _over_time(verdict: Verdict) -> Iterator[Element]:
             spent = waited + now.stepping - before.stepping
             if spent > 0:
                 rates.setdefault(name, []).append((now.wall, (now.delivered - before.delivered) / spent))
-                waits.setdefault(name, []).append((now.wall, waited / spent))
+                waits.setdefault(name, []).append((now.wall, min(max(waited / spent, 0), 1)))
             for stage, fill in now.fill.items():
                 fills.setdefault(f"{name}: {stage}" if len(verdict.runs) > 1 else stage, []).append(
                     (now.wall, fill)
                 )
     for title, hint, series, top in (
-        ("Throughput", "Elements a second.", rates, 0),
+        ("Throughput", f"{plural(unit(verdict.total)).capitalize()} a second.", rates, 0),
         ("Waiting", "The share of the loop's time.", waits, 1),
         ("Buffer fill", "Counts the element being taken.", fills, 1),
         ("Memory", "Bytes in each process, by its last stage.", memory, 0),
@@ -138,19 +157,19 @@ def _over_time(verdict: Verdict) -> Iterator[Element]:
 def _intervals(run: RunStats) -> Iterator[tuple[TimelinePoint, TimelinePoint]]:
     """Each long enough to hold several elements, so that a slow loop's rate does not jump about."""
     before = TimelinePoint(0.0, 0, 0.0, 0.0)
-    for now in run.series:
+    for now in run.points:
         if (
             now.delivered - before.delivered >= _FEW_ELEMENTS
-            or now.wall - before.wall >= run.consumer.wall / 20
+            or now.wall - before.wall >= run.points[-1].wall / 20
         ):
             yield before, now
             before = now
 
 
 def _short(value: float) -> str:
-    for unit, length in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+    for suffix, length in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if length <= abs(value) < 1e3 * length:
-            return f"{value / length:.3g}{unit}"
+            return f"{value / length:.3g}{suffix}"
     return f"{value:.3g}"
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from raydata_stats.diagnosis.runs import label, timed_elements, waiting_share
+from raydata_stats.diagnosis.runs import label, timed_elements, unit, waiting_share
 from raydata_stats.diagnosis.verdict import TimeShares, Verdict, time_shares
 from raydata_stats.report.formatting import counted, duration
 from raydata_stats.report.html.charts import WIDTH, legend, svg, text
@@ -41,7 +41,7 @@ def pipeline(verdict: Verdict) -> list[Element]:
         row = (label(stage), _details(stage), shares, own)
         drawing.extend(_row(places[stage.name], left, *row, slowest=stage.name == slowest))
     waiting, step = waiting_share(run), run.consumer.stepping / timed_elements(run)
-    taken = counted(run.consumer.delivered, "element")
+    taken = counted(run.consumer.delivered, unit(run))
     drawing.extend(
         _row(loop, left, "Your loop", taken, TimeShares(1 - waiting, waiting, 0, 0), step, slowest=False)
     )

@@ -15,6 +15,7 @@ main { max-width: 1080px; margin: 0 auto; padding: 24px 20px 48px; overflow-wrap
 h1 { font-size: 22px; margin: 0; }
 h1 small, .hint, .legend, .tile span { color: var(--soft); font-size: 13px; font-weight: 400; }
 h1 small { margin-left: 10px; }
+h1.loader { margin-top: 34px; }
 h2 { font-size: 24px; line-height: 1.25; margin: 0 0 8px; }
 h3 { font-size: 16px; margin: 0 0 2px; }
 p { margin: 4px 0; }

@@ -1,0 +1,1 @@
+"""Measuring the loop: each thread that takes batches has one timeline, whichever loaders gave them."""
