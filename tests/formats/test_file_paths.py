@@ -16,7 +16,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from raydata_stats import locations
 from raydata_stats.errors import InvalidArgumentError, NotFoundError
-from raydata_stats.formats import paths
+from raydata_stats.formats import file_names, local_listing, paths
 from raydata_stats.formats.file import File
 from raydata_stats.formats.partitions import partitions_of
 from raydata_stats.formats.paths import Finder, with_ranges_expanded
@@ -199,9 +199,9 @@ def windows(tmp_path, monkeypatch):
     globs = SimpleNamespace(
         has_magic=glob.has_magic, glob=lambda pattern, root_dir: glob.glob(pattern, root_dir=here(root_dir))
     )
-    monkeypatch.setattr(paths, "os", system)
-    monkeypatch.setattr(locations, "os", system)
-    monkeypatch.setattr(paths, "glob", globs)
+    for module in paths, local_listing, file_names, locations:
+        monkeypatch.setattr(module, "os", system)
+    monkeypatch.setattr(local_listing, "glob", globs)
 
 
 def test_windows_paths(windows, write):

@@ -134,7 +134,7 @@ class CsvFormat(LineFormat):
         if cursor:
             place, names, types, *found = cursor
             defaults: list[Any] = [self.delimiter or ",", False, [], False]
-            delimiter, padded, commas, is_quoted = [*found, *defaults[len(found) :]]
+            delimiter, padded, commas, is_quoted = found + defaults[len(found) :]
             dialect, lines = Dialect(delimiter, self.quotechar, padded), self
         else:
             skip_rows, dialect, names, commas, is_quoted, cells = self._start(file)
