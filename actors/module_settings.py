@@ -100,18 +100,20 @@ class Modules:
         self._versions: dict[str, int] = {}
         self._applied: dict[Path, tuple[bytes | None, Any]] = {}
         """The digest of the script's value, and the value that this actor had before."""
+        self._loaded: dict[int, tuple[Pickled, Any]] = {}
+        """The values of this job, by the id of their pickle, which several settings may share."""
         self._importing = threading.local()
 
     def adopt(self, script: ModuleSettings) -> None:
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
-        self._waiting, self._installed = {}, {}
+        self._waiting, self._installed, self._loaded = {}, {}, {}
         paths = {setting.path for setting in script.settings}
         reloaded = [name for name, now in script.versions.items() if self._versions.get(name, now) != now]
         self._restore([path for path in self._applied if path not in paths or path[0] in reloaded])
-        importlib.invalidate_caches() if reloaded else None
         for name in reloaded:
             if name in sys.modules:
+                importlib.invalidate_caches()
                 importlib.reload(sys.modules[name])
         self._versions |= script.versions
         self._installed = dict(script.installed)
@@ -121,7 +123,7 @@ class Modules:
 
     def end_job(self) -> None:
         """Lets go of the job's arrays."""
-        self._waiting = {}
+        self._waiting, self._loaded = {}, {}
         self._restore([path for path, (digest, _) in self._applied.items() if digest is None])
 
     def _restore(self, paths: list[Path]) -> None:
@@ -153,7 +155,9 @@ class Modules:
         if value.digest is None or before != value.digest:
             if value.digest is None or own is _ABSENT or self._digest(own) != value.digest:
                 try:
-                    _assign(path, value.load())
+                    if id(value) not in self._loaded:
+                        self._loaded[id(value)] = value, value.load()
+                    _assign(path, self._loaded[id(value)][1])
                 except Exception as error:
                     error.add_note(f"It is the script's value of {'.'.join(map(str, path))}.")
                     raise

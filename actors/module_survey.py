@@ -107,6 +107,8 @@ class Survey:
         self._assigned: dict[str, set[str]] = {}
         self._unpicklable: set[Path] = set()
         self._settings: list[Setting] = []
+        self._dumped: dict[int, tuple[Any, Pickled]] = {}
+        """By id, so that an object with several names stays one object."""
 
     def note(self, value: Any) -> None:
         """Is shown every object that is pickled for the pipeline."""
@@ -210,7 +212,9 @@ class Survey:
 
     def _take(self, path: Path, value: Any) -> None:
         try:
-            self._settings.append(Setting(path, self._dump(value)))
+            if id(value) not in self._dumped:
+                self._dumped[id(value)] = value, self._dump(value)
+            self._settings.append(Setting(path, self._dumped[id(value)][1]))
         except Exception:  # such as a lock or a connection, of which each process needs its own
             self._unpicklable.add(path)
 

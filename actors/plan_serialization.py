@@ -157,7 +157,7 @@ class PlanSerializer:
     def finish(self, values: Sequence[dict[str, SerializedValue]]) -> None:
         """Adds the state of the script's modules to all that was serialized.
 
-        Every actor gets the whole state, since one stage may call a method of an element that another has made.
+        Every actor gets the whole state, since a stage may call a method of an element made elsewhere.
         """
         settings = self._survey.finish(self._dump_setting)
         self.words, self._survey = self._survey.words, Survey()

@@ -89,6 +89,13 @@ def test_a_module_that_is_imported_inside_the_function_or_read_by_name(module):
     assert on_actors(user.read) == on_actors(lambda _: [settings.SIZE, 2]) == [64, 2]
 
 
+def test_an_object_that_two_modules_name_stays_one(module):
+    settings = module("OPTIONS = {}")
+    user = module("import {name} as s\nSAME = s.OPTIONS\ndef read(_): return s.OPTIONS is SAME and SAME")
+    settings.OPTIONS["size"] = 64
+    assert on_actors(user.read) == {"size": 64}
+
+
 def test_a_method_of_an_element_sees_the_scripts_value_in_a_later_stage(module):
     user = module("SIZE = 1\nclass Item:\n def size(self): return SIZE\ndef make(_): return Item()")
     user.SIZE = 2
