@@ -69,7 +69,11 @@ class Client(AggregatorClient):
                 call: PendingAnswer = method.remote(PROTOCOL_VERSION, plain, operation, *arguments).future()
         except Exception as error:
             call = Future()
-            call.set_exception(error)
+            # For a class that it cannot unpickle, Ray makes a stand-in whose methods take no arguments.
+            is_stand_in = isinstance(error, TypeError) and "positional arguments" in str(error)
+            call.set_exception(
+                self._of_another_version("its class does not load here") if is_stand_in else error
+            )
         return call
 
     def answer(self, call: PendingAnswer, timeout: float) -> Answer:
@@ -89,15 +93,19 @@ class Client(AggregatorClient):
         except Exception as error:
             raise errors.FailedPreconditionError(f"{self.title} failed: {error}") from error
         if reply.version != PROTOCOL_VERSION:
-            raise errors.FailedPreconditionError(
-                f"{self.title} was created by another version of raydata_stats: it speaks protocol "
-                f"{reply.version}, and this one speaks {PROTOCOL_VERSION}. Install that version, use another "
-                f"name, or remove the aggregator with `raydata-stats delete {self.name}`."
+            raise self._of_another_version(
+                f"it speaks protocol {reply.version}, and this one speaks {PROTOCOL_VERSION}"
             )
         if (self._incarnation or self._first_incarnation()) not in ("", reply.incarnation):
             self.warn(f"{self.title} died and was restarted. Running iterators send their totals again.")
         self._incarnation = reply.incarnation
         return self._opened(reply)
+
+    def _of_another_version(self, sign: str) -> errors.FailedPreconditionError:
+        return errors.FailedPreconditionError(
+            f"{self.title} was created by another version of raydata_stats: {sign}. Install that version, "
+            f"use another name, or remove the aggregator with `raydata-stats delete {self.name}`."
+        )
 
     def connect(self) -> None:
         find_ray()
