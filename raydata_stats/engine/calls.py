@@ -24,8 +24,8 @@ from raydata_stats.engine.meter import Usage
 from raydata_stats.engine.ownership import SCALARS, detached, taken
 from raydata_stats.engine.recording import Recorder
 from raydata_stats.engine.sampler import Profile, working
+from raydata_stats.engine.size_estimates import estimated_size
 from raydata_stats.engine.stream import CancelToken
-from raydata_stats.engine.values import estimated_size
 from raydata_stats.stats.ledger import Ledger, Scope
 from raydata_stats.stats.run_length import Numbers, RunLength, as_array
 from raydata_stats.stats.telemetry import LineTime

@@ -142,6 +142,8 @@ class Meter:
                 stats.stuck = max(stats.stuck, elapsed)
             if (delegated := stopwatch.delegated_at()) is not None:
                 stats.stuck = max(stats.stuck, now - delegated)
+        if stats.stuck >= _STACK_AFTER and stats.workers != "actors":
+            self.profile.count_work(stats.stuck)  # a stage that stalls early has not been sampled yet
         lines = sorted(self.profile.lines(), key=lambda line: -line.seconds)
         stats.lines, stats.sampled = lines[:_MOST_LINES], sum(line.seconds for line in lines)
         stats.stack = self.profile.stack() if stats.stuck >= _STACK_AFTER else []

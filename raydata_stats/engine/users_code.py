@@ -24,8 +24,12 @@ adopted: set[str] = set()
 
 def adopt(module: str) -> None:
     """`module` defines a dataset or a mapped function."""
-    if (package := module.partition(".")[0]) not in _WELL_KNOWN:
-        adopted.add(package)
+    if not is_well_known(module):
+        adopted.add(module.partition(".")[0])
+
+
+def is_well_known(module: str) -> bool:
+    return module.partition(".")[0] in _WELL_KNOWN
 
 
 def among(frames: list[FrameType]) -> list[FrameType]:

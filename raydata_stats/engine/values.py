@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-import cloudpickle
 import numpy as np
 import optree
 
 from raydata_stats.engine.mappings import rebuilt
+from raydata_stats.engine.size_estimates import pickled_size
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.limits import MAX_NESTING
 from raydata_stats.tensors import SparseTensor
@@ -20,7 +20,6 @@ _FIXED_SIZES = {bool: 1, int: 8, float: 8, complex: 16}
 _COMMON_LEAVES = frozenset({*_FIXED_SIZES, str, bytes, np.ndarray, type(None)})
 _LARGE_ELEMENT_BYTES = 1 << 20
 _OWN_ROW_BYTES = 512
-_DEEPEST_ESTIMATE = 8  # levels; a value may even hold itself
 _NAMESPACE = "raydata_stats"
 
 
@@ -182,31 +181,4 @@ def size(value: Any, depth: int = 0) -> int:
         return int(value.nbytes)
     if isinstance(value, Mapping):
         return size(dict(value), depth)
-    return len(cloudpickle.dumps(value))
-
-
-def estimated_size(value: Any, depth: int = 0) -> int:
-    """Like `size`, but quick whatever the value: long sequences are sampled and nothing is pickled."""
-    kind = type(value)
-    if kind is np.ndarray and not value.dtype.hasobject:
-        return int(value.nbytes)
-    if kind in _FIXED_SIZES:
-        return 8
-    if kind is bytes or kind is str:
-        return len(value)
-    parts: Any = _parts(value)
-    if parts is None or depth >= _DEEPEST_ESTIMATE:
-        return _opaque_size(value)
-    depth, count = depth + 1, len(parts)
-    if count > 3 and not isinstance(value, (tuple, dict, UserDict)):
-        return sum([estimated_size(parts[i], depth) for i in (0, count // 2, -1)]) * count // 3
-    return sum([estimated_size(part, depth) for part in parts])
-
-
-def _opaque_size(value: Any) -> int:
-    held = [value, *getattr(value, "__dict__", {}).values()]
-    return sum([part.nbytes if isinstance(part, np.ndarray) else _own_size(part) for part in held])
-
-
-def _own_size(value: Any) -> int:
-    return value.numel() * value.element_size() if is_tensor(value) else sys.getsizeof(value)
+    return pickled_size(value)

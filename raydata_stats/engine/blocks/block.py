@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from raydata_stats.engine import values
+from raydata_stats.engine.size_estimates import estimated_size
 from raydata_stats.stats.run_length import Numbers
 
 
@@ -105,7 +106,7 @@ class Listed(Block):
         items = self.items
         if items and type(items[0]) is bytes and set(map(type, items)) == {bytes}:
             return sum(map(len, items))  # records differ too much in size for a sample
-        return values.estimated_size(items, -1)
+        return estimated_size(items, -1)
 
 
 class Objects(Listed):
