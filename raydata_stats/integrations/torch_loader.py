@@ -13,6 +13,7 @@ from raydata_stats.driver.other_ranks import rest_of_epoch, unseeded_step
 from raydata_stats.engine.node import Shard
 from raydata_stats.errors import FailedPreconditionError, whole_number
 from raydata_stats.integrations import trainers
+from raydata_stats.integrations.dynamo import never_compiled
 from raydata_stats.integrations.torch_tensors import Converter, torch
 from raydata_stats.integrations.trainers import Callers
 from raydata_stats.options import UNKNOWN_CARDINALITY
@@ -28,7 +29,7 @@ class _Pass:
     through_accelerate: bool
     trains_lightning: bool
     lightning_epoch: tuple[Any, int] | None = None
-    """A weak reference to the loop that began an epoch with it, and that loop's count of epochs."""
+    """A weak reference to the trainer that began an epoch with this pass, and its count of epochs."""
     bookmark: Bookmark | None = None
     held: int = 0
     """Batches that the trainer has fetched ahead of its step."""
@@ -56,19 +57,20 @@ class TorchLoader(torch.utils.data.IterableDataset):
         self._ahead_of_accelerate = 0  # epochs
         self._sampled: list[Any] = []
 
+    @never_compiled
     def __iter__(self) -> Iterator[Any]:
         if torch.utils.data.get_worker_info() is not None:
             raise FailedPreconditionError(
                 "to_torch() is running in a DataLoader's worker, where each worker would yield all the data. "
                 "Iterate over it directly, as it takes the DataLoader's place, or set num_workers to 0"
             )
-        if (callers := trainers.callers()).only_checking:
+        if (callers := trainers.known_callers()).only_checking:
             return iter(())
         plan, latest = self._plan(callers), _Pass(callers.accelerate_wraps, callers.trains)
         self._check(plan, callers)
-        if callers.fit_loop:
-            latest.lightning_epoch = weakref.ref(callers.fit_loop), trainers.epochs_done(callers.fit_loop)
-            if (overlooked := trainers.overlooked_state(callers.fit_loop, self)) is not None:
+        if callers.trainer:
+            latest.lightning_epoch = weakref.ref(callers.trainer), trainers.epochs_done(callers.trainer)
+            if (overlooked := trainers.overlooked_state(callers.trainer, self)) is not None:
                 self.load_state_dict(overlooked)
         # A callback's look at the data must not become the state that Lightning saves.
         is_aside = (
@@ -90,21 +92,22 @@ class TorchLoader(torch.utils.data.IterableDataset):
             iterator.initialize(start.epoch + 1)
         else:
             iterator._start(plan, start)
-            if callers.fit_loop and (rest := rest_of_epoch(plan, start.epoch_context)) is not None:
-                trainers.set_batches_done(callers.fit_loop, len(self) - rest + start.position.used)
+            if callers.trainer and (rest := rest_of_epoch(plan, start.epoch_context)) is not None:
+                trainers.set_batches_done(callers.trainer, len(self) - rest + start.position.used)
         if not is_aside:
             self._latest, self._loaded, self._epoch = latest, None, None
         return iterator
 
-    def _epoch_for_lightning(self, fit_loop: Any, epochs_done: int) -> int:
+    def _epoch_for_lightning(self, trainer: Any, epochs_done: int) -> int:
         """It may start iterating twice for one epoch, and its count may be ahead after a resume."""
         last = self._latest
-        if last and last.bookmark and last.lightning_epoch and last.lightning_epoch[0] == fit_loop:
+        if last and last.bookmark and last.lightning_epoch and last.lightning_epoch[0] == trainer:
             return last.bookmark.epoch + (last.lightning_epoch[1] != epochs_done)
         return epochs_done
 
     def __len__(self) -> int:
-        return length(for_rank(self.dataset._node, _rank(trainers.callers())))
+        """What the caller gets by iterating: its rank's shard, or all if Accelerate deals the elements out."""
+        return length(for_rank(self.dataset._node, _rank(trainers.known_callers())))
 
     def __bool__(self) -> bool:
         return True
@@ -112,7 +115,7 @@ class TorchLoader(torch.utils.data.IterableDataset):
     def set_epoch(self, epoch: int) -> None:
         """The next iterator gives this epoch: from its start, or from a state of it that was loaded."""
         epoch = whole_number("epoch", epoch, 0)
-        if trainers.callers().accelerate_iterates:  # what the script has asked for comes first
+        if trainers.known_callers().accelerate_iterates:  # what the script has asked for comes first
             if (wanted := self._loaded["epoch"] if self._loaded else self._epoch) is not None:
                 self._ahead_of_accelerate = wanted - epoch
                 return
@@ -127,7 +130,7 @@ class TorchLoader(torch.utils.data.IterableDataset):
 
     def state_dict(self) -> dict[str, str]:
         """Where the latest iterator is, or else where the next will begin. Its one key never changes."""
-        callers, latest = trainers.callers(), self._latest
+        callers, latest = trainers.known_callers(), self._latest
         if callers.in_lightning:
             self._warn_of_other_ranks(self._plan(callers))
         if self._loaded is not None:
@@ -145,7 +148,7 @@ class TorchLoader(torch.utils.data.IterableDataset):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iterator goes on from there. After the end of an epoch, that is the next epoch."""
-        plan = self._plan(trainers.callers())
+        plan = self._plan(trainers.known_callers())
         start = checkpoint.loaded(plan, state)
         self._loaded, self._epoch = (
             checkpoint.saved(plan, start),
@@ -185,13 +188,13 @@ class TorchLoader(torch.utils.data.IterableDataset):
                 f"This process is one of {ranks} ranks, but its pipeline has no shard, so all may get the "
                 'same data. Give its source shard="auto". If that is meant, or if the datasets inside an '
                 "interleave or flat_map are sharded, give it shard=(1, 0).",
-                stacklevel=3,
+                stacklevel=4,
             )
         if callers.skips and cardinality(plan.node) == UNKNOWN_CARDINALITY:
             warnings.warn(
                 "The Trainer resumes a pipeline of unknown length by skipping batches of its first epoch. If "
                 "the checkpoint is from a later one, data is repeated. End the pipeline with repeat().",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     # To skip batches, Accelerate builds a DataLoader of the next two. The sampler gets each batch from this
