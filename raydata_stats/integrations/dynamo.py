@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-_Self, _Result = TypeVar("_Self"), TypeVar("_Result")
+_Self = TypeVar("_Self")
+_Result = TypeVar("_Result")
 
 
 def never_compiled(method: Callable[[_Self], _Result]) -> Callable[[_Self], _Result]:

@@ -106,7 +106,7 @@ class TorchLoader(torch.utils.data.IterableDataset):
         return epochs_done
 
     def __len__(self) -> int:
-        """What the caller gets by iterating: its rank's shard, or all if Accelerate deals the elements out."""
+        """What the caller gets by iterating: its rank's shard, or all if Accelerate deals them out."""
         return length(for_rank(self.dataset._node, _rank(trainers.known_callers())))
 
     def __bool__(self) -> bool:

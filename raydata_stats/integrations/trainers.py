@@ -131,8 +131,9 @@ def _still_to_restore(trainer: Any) -> Any:
 @_expecting()
 def epochs_done(trainer: Any) -> int:
     """From a checkpoint between two epochs, Lightning restores this count and no loader's state."""
-    saved = _still_to_restore(trainer)
-    return int(saved["epoch_progress"]["current"]["processed"] if saved else trainer.current_epoch)
+    saved = _still_to_restore(trainer)  # `trainer.current_epoch` lags behind this count after a resume
+    progress = saved["epoch_progress"] if saved else trainer.fit_loop.epoch_progress.state_dict()
+    return int(progress["current"]["processed"])
 
 
 @_expecting()
