@@ -136,7 +136,6 @@ class Workers:
     """Those of one iterator, and the socket over which they report."""
 
     def __init__(self, count: int) -> None:
-        self.is_over = False
         self._count = count
         self._latest: dict[int, bytes] = {}
         self._iterator: Callable[[], Any] = lambda: None
@@ -153,7 +152,11 @@ class Workers:
         return InWorker(own_init, self._channel)
 
     def end_with(self, iterator: Any) -> None:
-        self._iterator = weakref.ref(iterator, lambda _: setattr(self, "is_over", True))
+        self._iterator = weakref.ref(iterator)
+
+    @property
+    def is_over(self) -> bool:
+        return isinstance(self._iterator, weakref.ref) and self._iterator() is None
 
     def receive(self) -> set[int]:
         """Returns the workers that were heard from."""
@@ -167,7 +170,7 @@ class Workers:
 
     def ask(self) -> None:
         self.receive()
-        if self.is_over or getattr(self._iterator(), "_shutdown", True):
+        if getattr(self._iterator(), "_shutdown", True):
             return
         heard, deadline = set[int](), time.monotonic() + _ANSWER_SECONDS
         with suppress(OSError):

@@ -147,3 +147,104 @@ def test_the_gate_and_the_json(saved):
 def test_names_stay_text_in_the_page():
     page = render_comparison(compared(*[Job(hostile_snapshot()).verdicts] * 2), HOSTILE, HOSTILE)
     assert "&lt;script&gt;" in page and "<script" not in page and "<img" not in page
+
+
+PRELUDE = """
+import os, signal, sys, time, torch
+from torch.utils.data import DataLoader
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, count, seconds):
+        self.count, self.seconds = count, seconds
+    def __len__(self):
+        return self.count
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return index
+
+def loader(count, seconds, size=1):
+    return DataLoader(Rows(count, seconds), size)
+
+def steps(batches, seconds=0.005):
+    for _ in batches:
+        time.sleep(seconds)
+"""
+
+
+def measured(folder, script, *arguments, save="saved"):
+    (folder / "train.py").write_text(PRELUDE + script)
+    command = [*RUN, "--json", "--save", save, "train.py", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return json.loads(done.stderr[done.stderr.index("{\n") :])
+
+
+def test_a_script_that_is_killed_keeps_its_count(tmp_path):
+    script = """
+for step, _ in enumerate(loader(400, 0.01), 1):
+    if step == 76:
+        os.kill(os.getpid(), signal.SIGTERM)
+"""
+    diagnosis = measured(tmp_path, script)
+    assert diagnosis["input_bound"] and diagnosis["loops"][0]["delivered"] == 76
+
+
+def test_a_subclass_that_keeps_one_iterator_counts_each_batch_once(tmp_path):
+    script = """
+class MultiEpochs(DataLoader):
+    def __init__(self, dataset):
+        super().__init__(dataset, num_workers=1)
+        self.iterator = super().__iter__()
+    def __iter__(self):
+        for _ in range(20):
+            yield next(self.iterator)
+
+train = MultiEpochs(Rows(1000, 0.02))
+for epoch in range(3):
+    steps(train)
+"""
+    diagnosis = measured(tmp_path, script)
+    assert [loop["delivered"] for loop in diagnosis["loops"]] == [60] and diagnosis[
+        "bottleneck"
+    ] == "Fetch(Rows)"
+
+
+def test_ranks_agree_on_their_loaders_whatever_each_uses_first(tmp_path):
+    script = """
+def main(rank):
+    if rank == 0:
+        steps(loader(8, 0.04))
+    steps(loader(30, 0.02))
+
+other = torch.multiprocessing.get_context("fork").Process(target=main, args=(1,))
+os.environ.update(WORLD_SIZE="2", RANK="1")
+other.start()
+os.environ.update(RANK="0")
+main(0)
+other.join()
+"""
+    diagnosis = measured(tmp_path, script)
+    assert [loop["delivered"] for loop in diagnosis["loops"]] == [60, 8] and diagnosis["straggler"] is None
+
+
+def test_compare_pairs_loaders_by_where_they_were_built_and_counts_samples(tmp_path):
+    script = """
+train = loader(240, 0.002, int(sys.argv[1]))
+validation = loader(10, 0.02)
+if sys.argv[1] == "12":
+    steps(validation)
+steps(train, 0.02)
+steps(validation)
+"""
+    measured(tmp_path, script, "4", "--api-key", "abc", save="before")
+    measured(tmp_path, "\n\n" + script, "12", "--token=abc", save="after")
+    folders = [str(tmp_path / name) for name in ("before", "after")]
+    done = CliRunner().invoke(main, ["compare", *folders, "--json", "--fail-if-slower", "50%"])
+    train, validation = json.loads(done.stdout)["tags"]
+    assert done.exit_code == 0 and train["slower"] < -0.25 and train["unit"] == "sample"
+    assert train["settings"] == {"batch_size": {"before": 4, "after": 12}} and not validation["settings"]
+    text = CliRunner().invoke(main, ["compare", *folders]).stdout
+    assert (
+        "samples a second" in text
+        and "4 --api-key hidden" in text
+        and "abc" not in text.replace(train["origin"]["after"]["machine"], "")
+    )

@@ -25,6 +25,7 @@ from raydata_stats.driver.origin import origin
 from raydata_stats.engine.sampler import Profile
 from raydata_stats.stats.telemetry import CUDA, TRACKED, UNSEEN, ConsumerStats, LineTime, RunStats, StageStats
 
+_TO_DATE = time.time() - time.perf_counter()
 _MOST_LINES = 24
 _KEEP_EVERY = 10.0  # seconds between the earlier readings that the last minute is told from
 
@@ -98,7 +99,6 @@ class Loader:
         self._points = Points()
         self._earlier: deque[RunStats] = deque()
         self._origin: dict[str, str] = {}
-        self._to_date = time.time() - time.perf_counter()
 
     @property
     def is_asynchronous(self) -> bool:
@@ -172,9 +172,9 @@ class Loader:
                 inside=self.inside,
                 fed=bool(taker),
                 background=not (self.on_main_thread or taker),
-                began=self.began + self._to_date,
-                pass_began=self.pass_began + self._to_date,
-                ended=self.ended + self._to_date,
+                began=self.began + _TO_DATE,
+                pass_began=self.pass_began + _TO_DATE,
+                ended=self.ended + _TO_DATE,
             )
 
     def report(self) -> RunStats:
