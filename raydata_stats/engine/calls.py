@@ -3,16 +3,17 @@
 import functools
 import inspect
 import math
+import operator
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, groupby, islice, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Block, RecordBatches
+from raydata_stats.engine.blocks import Array, Block, RecordBatches
 from raydata_stats.engine.bulk import BulkCalls
 from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, as_parts
 from raydata_stats.engine.dataset_storage import DatasetStorage
@@ -26,12 +27,13 @@ from raydata_stats.engine.recording import Recorder
 from raydata_stats.engine.sampler import Profile, working
 from raydata_stats.engine.size_estimates import estimated_size
 from raydata_stats.engine.stream import CancelToken
+from raydata_stats.engine.values import are_ints
 from raydata_stats.stats.ledger import Ledger, Scope
 from raydata_stats.stats.run_length import Numbers, RunLength, as_array
 from raydata_stats.stats.telemetry import LineTime
 
 QUICK_CALL = 5e-6
-"""Calls quicker than this are timed in runs. Timing each would make the `tiny` workload XX times as slow."""
+"""Calls quicker than this are timed in runs. Timing each would make the `tiny` workload 3 times as slow."""
 LONGEST_RUN = 64
 
 
@@ -170,48 +172,59 @@ class Caller:
                 return made
             task = task._replace(block=task.block.slice(0, self._bulk.singly(len(task.block))))
         results, breaks = list[Any](), list[int]()
-        function, after_call = self._prepared_for(task), self._call.after_call
-        elements, total = iter(self._call.arguments(task.block)), len(task.block)
-        spread, users_code = tuple if self._call.spreads else None, self._call.users_code
+        outputs, total, after_call = self._outputs(task), len(task.block), self._call.after_call
         length, done = 1 if after_call else self.run_length, 0
-        ends, times = list[int](), list[float]()
+        ends, seconds, was_quick = list[int](), list[float](), False
         then = time.perf_counter()
         with Recorder(results) as recorder:
             while done < total:
                 try:
-                    for element in islice(elements, length):
-                        result = function(*element) if type(element) is spread else function(element)
-                        if type(result) not in SCALARS and users_code:
-                            holder, result = [result], None
-                            result = taken(holder)
-                        results.append(result)
+                    self._take(islice(outputs, length), results)
+                    if len(results) < done + length and len(results) < total:
+                        raise StopIteration  # the function's own, which was taken for the end
                 except Exception as error:
                     breaks.append(len(results))
                     results.append(Failure(error, self._call.label))
                 now = time.perf_counter()
-                each = (now - then) / (len(results) - done)
-                done, then = len(results), now
-                ends.append(done)
-                times.append(each)
+                took, then = now - then, now
+                is_quick, done = took < QUICK_CALL * (len(results) - done), len(results)
+                if is_quick and was_quick:  # one entry serves both runs, since later stages work on each
+                    ends[-1], seconds[-1] = done, seconds[-1] + took
+                else:
+                    ends.append(done)
+                    seconds.append(took)
+                was_quick = is_quick
                 if after_call is not None:
                     self._token.check()
                     if not after_call(results[-1]):
                         break
                     then = time.perf_counter()
-                elif each < QUICK_CALL:  # so quick a call cannot have filled much memory
-                    length = min(2 * length, LONGEST_RUN)
+                elif is_quick:  # so quick a call cannot have filled much memory
+                    length = 2 * length if length < LONGEST_RUN else length
                 else:
                     self._token.check()
                     length, room = 1, room - estimated_size(results[-1])
                 if now > deadline or room <= 0:
                     break
         self.run_length = length
-        ledger = Ledger(_cost(times, ends))
+        ledger = Ledger(_cost(seconds, ends))
         recorder.write(ledger, self._call.scope)
         return Chunk(as_parts(results, breaks), ledger)
 
-    def _prepared_for(self, task: Task) -> Callable[..., Any]:
-        """The function, with what each of the task's calls needs: random numbers, or a replay's rules."""
+    def _take(self, outputs: Iterator[Any], results: list[Any]) -> None:
+        """Adds each result before the next call is made, so those that came before an error are kept.
+
+        `groupby` checks their types without running Python, which would add 15% to the `tiny` workload.
+        """
+        for kind, group in groupby(outputs, type):
+            if kind in SCALARS or not self._call.users_code:
+                results.extend(group)
+            else:
+                while holder := [*islice(group, 1)]:
+                    results.append(taken(holder))
+
+    def _outputs(self, task: Task) -> Iterator[Any]:
+        """The function's results, lazily. It goes on after an error."""
         function: Any = self._function
         if task.replay_plan is not None:
             function = _as_before(function, task, task.replay_plan)
@@ -219,12 +232,20 @@ class Caller:
             function = _with_generators(function, task.entropy, task.first)
         if self._seeder and task.global_key:
             function = self._seeder.seeded(function, task.first)
-        return function
+        elements = self._call.arguments(task.block)
+        if not self._call.spreads or isinstance(task.block, Array) or are_ints(elements):
+            return map(function, elements)
+        if (kinds := set(map(type, elements))) == {tuple}:
+            return starmap(function, elements)
+        if tuple not in kinds:
+            return map(function, elements)
+        return map(lambda each: function(*each) if type(each) is tuple else function(each), elements)
 
 
-def _cost(times: list[float], ends: list[int]) -> Numbers:
-    """The time of each call, from the mean time of each run of calls and where the run ends."""
-    runs = RunLength(times, ends)
+def _cost(seconds: list[float], ends: list[int]) -> Numbers:
+    """The time of each call, from the time of each run of calls and where the run ends."""
+    lengths = map(operator.sub, ends, [0, *ends])
+    runs = RunLength(list(map(operator.truediv, seconds, lengths)), ends)
     return as_array(runs) if len(ends) > 1 and ends[-1] < 8 * len(ends) else runs
 
 

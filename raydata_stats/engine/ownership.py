@@ -17,15 +17,16 @@ import pickle
 import sys
 import types
 import uuid
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from raydata_stats.engine.interrupts import pass_on_interrupt
 from raydata_stats.engine.mappings import rebuilt
-from raydata_stats.engine.values import deeper, is_plain_tuple, is_sparse, is_tensor
+from raydata_stats.engine.values import are_ints, deeper, is_plain_tuple, is_sparse, is_tensor
+from raydata_stats.limits import MAX_NESTING
 
 
 class Immutable:
@@ -41,7 +42,8 @@ _NEVER_COPIED = (
     *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, numbers.Rational),
     *(type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, types.CodeType),
 )
-_PACKAGES_OF_IMMUTABLE_VALUES = frozenset({"jax", "jaxlib", "pyarrow", "ray", "tensorflow"})
+_PACKAGES_OF_IMMUTABLE_VALUES = frozenset({"jax", "jaxlib", "ray", "tensorflow"})
+_FEW = 16
 _SOLE = 2
 """What `sys.getrefcount` gives for an object with one holder, since its argument counts too.
 
@@ -72,25 +74,32 @@ def _taken(value: Any, depth: int) -> Any:
     if kind is np.ndarray:
         return value if _owns_memory(value) else detached(value, depth)
     if kind is dict:
-        if SCALARS.issuperset(map(type, value.values())):
+        return _with_parts_taken(value, value, depth)
+    if kind is not list and kind is not tuple:
+        if _is_never_copied(kind):
             return value
-        return dict(zip(value, _taken_parts(value.values(), depth)))  # noqa: B905  (the keyword is slow)
-    if kind is tuple or kind is list:
-        return value if SCALARS.issuperset(map(type, value)) else kind(_taken_parts(value, depth))
-    if _is_never_copied(kind):
+        if not is_plain_tuple(kind):
+            is_private = _owns_memory(value) if is_tensor(value) else _has_private_parts(value)
+            return value if is_private else detached(value, depth)
+    if _are_scalars(value) and depth < MAX_NESTING:
         return value
-    if is_plain_tuple(kind):
-        return kind._make(_taken_parts(value, depth))
-    is_private = _owns_memory(value) if is_tensor(value) else _has_private_parts(value)
-    return value if is_private else detached(value, depth)
+    if kind is list:
+        return _with_parts_taken(value, range(len(value)), depth)
+    parts = _with_parts_taken(list(value), range(len(value)), depth, _SOLE + 1)
+    return tuple.__new__(kind, parts)
 
 
-def _taken_parts(parts: Collection[Any], depth: int) -> list[Any]:
-    depth, counts = deeper(depth), list(map(sys.getrefcount, parts))
-    return [
-        part if type(part) in SCALARS else _taken(part, depth) if count == _SOLE else detached(part, depth)
-        for part, count in zip(parts, counts)  # noqa: B905
-    ]
+def _with_parts_taken(parts: Any, keys: Iterable[Any], depth: int, sole: int = _SOLE) -> Any:
+    """Changes a dict or list in place. `sole` is the count of a part that nothing else holds."""
+    depth = deeper(depth)
+    for key in keys:
+        if type(parts[key]) not in SCALARS:
+            parts[key] = (_taken if sys.getrefcount(parts[key]) == sole else detached)(parts[key], depth)
+    return parts
+
+
+def _are_scalars(values: Any) -> bool:
+    return (len(values) > _FEW and are_ints(values)) or SCALARS.issuperset(map(type, values))
 
 
 def _owns_memory(array: Any) -> bool:
@@ -117,38 +126,42 @@ def _owns_storage(tensor: Any) -> bool:
 
 
 def _has_private_parts(value: Any) -> bool:
-    """Whether every reference to a mutable object inside `value` comes from inside it too."""
-    found, references, unvisited = dict[int, Any](), Counter[int](), [value]
-    while unvisited:
-        if _hides_shared_memory(unvisited[-1]):
+    """Whether every reference to a mutable object inside `value` comes from inside it too.
+
+    A part is looked into once all its references are found, so the search never enters a shared object.
+    """
+    unresolved, references, private = dict[int, Any](), dict[int, int](), [value]
+    while private:
+        if _hides_shared_memory(private[-1]):
             return False
-        _visit(unvisited.pop(), found, references, unvisited)
-    if id(value) in found:  # its holders outside are not known here
-        return False
-    counts = map(sys.getrefcount, found.values())
-    return all(count - _SOLE == references[key] for key, count in zip(found, counts, strict=True))
+        for key in _count_references(private.pop(), unresolved, references):
+            if sys.getrefcount(unresolved[key]) - _SOLE == references[key]:
+                private.append(unresolved.pop(key))
+    return not unresolved
 
 
-def _visit(value: Any, found: dict[int, Any], references: Counter[int], unvisited: list[Any]) -> None:
-    if type(value) is np.ndarray or is_tensor(value):
-        return
-    parts = gc.get_referents(value)
-    for part in () if SCALARS.issuperset(map(type, parts)) else parts:
-        kind = type(part)
-        if kind in SCALARS or (kind is tuple and SCALARS.issuperset(map(type, part))):
-            continue
-        if not _is_never_copied(kind):
-            references[id(part)] += 1
-            if id(part) not in found:
-                found[id(part)] = part
-                unvisited.append(part)
+def _count_references(value: Any, found: dict[int, Any], references: dict[int, int]) -> set[int]:
+    """Adds the mutable objects that `value` refers to, by id. Returns those ids."""
+    keys = set[int]()
+    parts = [] if type(value) is np.ndarray or is_tensor(value) else gc.get_referents(value)
+    for part in () if _are_scalars(parts) else parts:
+        kind, key = type(part), id(part)
+        if not (kind in SCALARS or (kind is tuple and _are_scalars(part)) or _is_never_copied(kind)):
+            found[key], references[key] = part, references.get(key, 0) + 1
+            keys.add(key)
+    return keys
 
 
 def _hides_shared_memory(value: Any) -> bool:
     """Whether it may view memory by a reference that the garbage collector does not see."""
     if isinstance(value, np.ndarray) or is_tensor(value):
         return not _owns_memory(value)
-    return isinstance(value, np.void | memoryview) or _is_image_over_a_buffer(value)
+    return isinstance(value, np.void | memoryview) or _is_image_over_a_buffer(value) or _is_arrow(value)
+
+
+def _is_arrow(value: Any) -> bool:
+    """Arrow's values are immutable, but may view a NumPy array that is not."""
+    return type(value).__module__ == "pyarrow.lib"
 
 
 def _is_image_over_a_buffer(value: Any) -> bool:
@@ -165,7 +178,7 @@ def overlap(first: Any, last: Any) -> bool:
         return True
     if is_tensor(first) and not is_sparse(first):
         return bool(first.data_ptr() == last.data_ptr())
-    if (first is last and not isinstance(first, tuple)) or _is_image_over_a_buffer(first):
+    if (first is last and not isinstance(first, tuple)) or _is_image_over_a_buffer(first) or _is_arrow(first):
         return True
     if isinstance(first, np.ndarray):
         return first.dtype == object and any(map(overlap, first.flat, last.flat))
@@ -183,7 +196,11 @@ def detached(value: Any, depth: int = 0) -> Any:
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy("K")
     if kind is dict:
-        return dict(zip(value, _detached_parts(value.values(), depth)))  # noqa: B905
+        made, depth = value.copy(), deeper(depth)
+        for key, part in value.items():
+            if type(part) not in SCALARS:
+                made[key] = detached(part, depth)
+        return made
     if kind is tuple or kind is list:
         return kind(_detached_parts(value, depth))
     if _is_never_copied(kind):
@@ -200,7 +217,7 @@ def detached(value: Any, depth: int = 0) -> Any:
 
 
 def _detached_parts(parts: Collection[Any], depth: int) -> Collection[Any]:
-    if SCALARS.issuperset(map(type, parts)):
+    if _are_scalars(parts) and depth < MAX_NESTING:
         return parts
     depth = deeper(depth)
     return [detached(part, depth) for part in parts]
@@ -216,6 +233,7 @@ def _has_own_copy(value: Any) -> bool:
     return (
         isinstance(value, np.ndarray | np.void | memoryview | types.MappingProxyType)
         or hasattr(type(value), "__deepcopy__")
+        or _is_arrow(value)
         or (isinstance(value, dict) and getattr(value, "__dict__", None) is value)
     )
 
@@ -227,10 +245,14 @@ def _own_copy(value: Any, depth: int) -> Any:
         made = np.array(value) if isinstance(value, np.memmap) else value.copy()
         if made.dtype == object:
             items = np.asarray(made).reshape(-1)
-            items[:] = np.fromiter(_detached_parts(items, depth), object, len(items))
+            items[:] = np.fromiter(_detached_parts(items.tolist(), depth), object, len(items))
         return copy.deepcopy(made) if made.dtype.hasobject and made.dtype != object else made
     if isinstance(value, memoryview):
         return np.array(value).data
+    if _is_arrow(value):  # the pickle of a slice would hold the whole array
+        with suppress(AttributeError, TypeError, ValueError, NotImplementedError):  # as for a scalar
+            return value.take(np.arange(len(value)))
+        return value
     if not hasattr(type(value), "__deepcopy__"):
         return _like_mapping(value, depth)
     try:

@@ -9,6 +9,7 @@ import threading
 import types
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
 from helpers import placed
@@ -81,6 +82,7 @@ REFILLED = {
     "new UserDict": in_buffer(lambda buffer: collections.UserDict(x=buffer), lambda row: row["x"][0]),
     "array of objects": in_buffer(lambda buffer: np.array([buffer, None], object), lambda row: row[0][0]),
     "image": in_buffer(lambda buffer: Image.fromarray(buffer[None]), lambda image: image.getpixel((0, 0))),
+    "arrow": in_buffer(pyarrow.array, lambda array: array[0].as_py()),
     "large array": in_place(lambda: np.zeros(10_000), set_first),
     "tensor": in_place(lambda: torch.zeros(1), set_first),
     "dict": in_place(dict, set_first),
