@@ -4,7 +4,7 @@ import io
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
@@ -111,10 +111,11 @@ def absolute(path: Any, keep_slash: bool = False) -> str:
 
 
 @contextmanager
-def written_whole(files: Any, path: str) -> Iterator[IO[bytes]]:
+def written_whole(files: Any, path: str, final: Callable[[], str] | None = None) -> Iterator[IO[bytes]]:
     """Opens a file that becomes `path` at the end of the `with` block, and is removed after an error.
 
     `files` is an fsspec file system. A writer that is killed leaves a `.partial` file beside `path`.
+    `final` gives another path to use instead, where that is known only at the end.
     """
     draft = f"{path}.{uuid.uuid4().hex[:8]}.partial"
     files.makedirs(files._parent(path), exist_ok=True)
@@ -125,7 +126,7 @@ def written_whole(files: Any, path: str) -> Iterator[IO[bytes]]:
                 descriptor = file.fileno()
                 file.flush()
                 os.fsync(descriptor)
-        files.mv(draft, path)
+        files.mv(draft, final() if final else path)
     except BaseException:
         with suppress(Exception):
             files.rm_file(draft)

@@ -69,6 +69,7 @@ class Options(_Group):
     startup_timeout: float | int = 60.0
     hide_gpus: bool = True  # from the actors that ask for none
     timeout: float | int | None = None
+    trust_checkpoints: bool = False  # whether loading one may run code
     experimental_latency_all_edges: bool = False
     experimental_stats: StatsOptions
     experimental_optimization: OptimizationOptions

@@ -12,8 +12,9 @@ import numpy as np
 from raydata_stats.actors.ranks import own_shard
 from raydata_stats.api import arguments
 from raydata_stats.api.arguments import calling, common, optional_seed, signature, workers_of
+from raydata_stats.api.epochs import Epochs
 from raydata_stats.api.iterator import Iterator, LoaderIterator
-from raydata_stats.api.splits import note_cut
+from raydata_stats.api.splits import checked_cut
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.node import Node
 from raydata_stats.engine.ownership import Immutable
@@ -39,8 +40,7 @@ from raydata_stats.operators.sample import SampleFromDatasets
 from raydata_stats.operators.scan import Scan, encoded_state
 from raydata_stats.operators.shard import Shard
 from raydata_stats.operators.shuffle import Shuffle
-from raydata_stats.operators.stacking import objects
-from raydata_stats.operators.take import Skip, Take
+from raydata_stats.operators.take import Cut, Skip, Take
 from raydata_stats.operators.take_while import TakeWhile
 from raydata_stats.operators.unbatch import Unbatch, gives_lists_of_batches
 from raydata_stats.operators.watchers import WithOptions
@@ -51,7 +51,7 @@ from raydata_stats.plan.rewrites import options_of
 from raydata_stats.plan.shards import check_shardable, for_rank
 from raydata_stats.sources.generator import FromGenerator
 from raydata_stats.sources.indexed import Fetch, Indices, Lookup, fetches_many
-from raydata_stats.sources.memory import FromTensors, Range, TensorSlice, as_given, sliceable
+from raydata_stats.sources.memory import FileNames, FromTensors, Range, TensorSlice, as_given, sliceable
 from raydata_stats.tensors import SparseSpec, SparseTensor
 
 Function = Callable[..., Any]
@@ -75,9 +75,13 @@ class Dataset(Immutable):
                 "datasets, use flat_map or interleave"
             )
         self._node = node
-        self._next_epoch = 0
+        self._epochs = Epochs(node)
         self._tuned: dict[str, int] = {}
         self._warned: set[str] = set()
+
+    @property
+    def _next_epoch(self) -> int:
+        return self._epochs.next
 
     # Sources
 
@@ -164,8 +168,9 @@ class Dataset(Immutable):
         storage_options: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """The paths in a folder, a glob or a list of them: shuffled, or sorted with `shuffle=False`."""
-        files = Finder(arguments.storage_options(storage_options)).find(file_pattern)
-        found = Dataset.from_tensor_slices(objects([file.path for file in files]), name)
+        options = arguments.storage_options(storage_options)
+        paths = [file.path for file in Finder(options).find(file_pattern)]
+        found = Dataset(FileNames.of(paths, options, **common(name)))
         return found.shuffle(len(found), seed) if shuffle or shuffle is None else found
 
     @staticmethod
@@ -414,10 +419,9 @@ class Dataset(Immutable):
         """All but the first `count` elements; none for -1."""
         return self._cut(Skip, count, name)
 
-    def _cut(self, kind: type[Node], count: int, name: str | None) -> "Dataset":
-        dataset = self._then(kind, name, count=whole_number("count", count, -1))
-        note_cut(dataset._node)
-        return dataset
+    def _cut(self, kind: type[Cut], count: int, name: str | None) -> "Dataset":
+        cut = kind(inputs=(self._node,), count=whole_number("count", count, -1), **common(name))
+        return Dataset(checked_cut(cut))
 
     def shard(self, num_shards: int | str, index: int | None = None, name: str | None = None) -> "Dataset":
         """Every `num_shards`-th element, from the `index`-th; or this rank's, for "auto".
@@ -440,11 +444,13 @@ class Dataset(Immutable):
         """These elements, then those of `dataset`."""
         return _checked(Concatenate(inputs=_nodes("concatenate", [self, dataset]), **common(name)))
 
-    def cache(self, filename: Any = "", name: str | None = None) -> "Dataset":
-        """Keeps the first complete pass, in memory or in a file, and serves later passes from it."""
-        return self._then(
-            Cache, name, storage=DatasetStorage(), filename=absolute(filename) if filename else ""
-        )
+    def cache(self, filename: Any = "", name: str | None = None, *, verify: bool = True) -> "Dataset":
+        """Keeps the first complete pass, in memory or in a file, and serves later passes from it.
+
+        With `verify`, a file that another pipeline, function or input wrote is an error.
+        """
+        path = absolute(filename) if filename else ""
+        return self._then(Cache, name, storage=DatasetStorage(), filename=path, verify=bool(verify))
 
     def prefetch(self, buffer_size: int, name: str | None = None) -> "Dataset":
         """Keeps at least `buffer_size` elements ready."""

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, Self
 
 from raydata_stats.actors.ranks import default_rank, own_shard
+from raydata_stats.api.epochs import Epochs, Pass
 from raydata_stats.driver import checkpoint
 from raydata_stats.driver.checkpoint import Bookmark, Checkpoint
 from raydata_stats.driver.loop import timeline
@@ -25,7 +26,7 @@ class _Dataset(Protocol):
     _node: Node
     _tuned: dict[str, int]
     _warned: set[str]
-    _next_epoch: int
+    _epochs: Epochs
 
 
 class Iterator:
@@ -39,6 +40,7 @@ class Iterator:
         self._dataset = dataset
         self._plan = compile_plan(dataset._node)
         self._bookmark: Bookmark | None = None
+        self._pass: Pass | None = None
         self._convert = convert
         self._run: Run | None = None
         self._forget: Callable[[], Any] = lambda: None
@@ -50,7 +52,7 @@ class Iterator:
     def initialize(self, epoch: int | None = None) -> None:
         """Starts, or starts again: at the dataset's next epoch, or at `epoch`."""
         epoch, plan = None if epoch is None else whole_number("epoch", epoch, 0), self._for_this_rank()
-        self._start(plan, checkpoint.beginning(plan, self._dataset._next_epoch if epoch is None else epoch))
+        self._start(plan, checkpoint.beginning(plan, self._dataset._epochs.next if epoch is None else epoch))
 
     def _rank(self) -> Shard | None:
         return own_shard()
@@ -61,7 +63,6 @@ class Iterator:
         return compile_plan(for_rank(self._dataset._node, rank), rank)
 
     def _start(self, plan: Plan, start: Checkpoint) -> None:
-        self._dataset._next_epoch = start.epoch + 1
         self.close()
         self._plan, (epoch_context, position, _) = plan, start
         if self._plan.options.placement != "local":
@@ -71,9 +72,10 @@ class Iterator:
         self._run = run = Run(
             self._plan, epoch_context, position, self._dataset._tuned, self._dataset._warned, self._convert
         )
-        self._bookmark = Bookmark(plan, run, start)
+        self._bookmark, self._pass = Bookmark(plan, run, start), Pass(run, plan.step)
+        self._dataset._epochs.begin(self._dataset._node, start.epoch, None if position.used else self._pass)
         self._forget()
-        closer = weakref.finalize(self, _close, weakref.ref(run))
+        closer = weakref.finalize(self, _close, weakref.ref(run), self._pass)
         closer.atexit, self._forget = False, closer.detach
         if self._attachment is not None:
             run.attach(*self._attachment)
@@ -100,8 +102,9 @@ class Iterator:
 
     def close(self) -> None:
         """Gives back the actors and sends the last statistics. `state_dict()` still works."""
-        if self._run is not None:
+        if self._run is not None and self._pass is not None:
             self._run.close()
+            self._pass.end()
 
     def __enter__(self) -> Self:
         return self
@@ -123,9 +126,12 @@ class Iterator:
         assert self._bookmark is not None
         return self._bookmark.state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a `state_dict()`. The dataset's next epoch is then the one after the state's."""
-        self._start(plan := self._for_this_rank(), checkpoint.loaded(plan, state))
+    def load_state_dict(self, state: Mapping[str, Any], *, trusted: bool = False) -> None:
+        """Goes on from a `state_dict()`. The dataset's next epoch is then the one after the state's.
+
+        Only if it is `trusted` may the state of a `scan` be more than plain data, which can run code.
+        """
+        self._start(plan := self._for_this_rank(), checkpoint.loaded(plan, state, trusted))
 
     def _subscribe(self, aggregator: Any, tag: str, rank: int | None) -> None:
         if self._plan.options.experimental_stats.aggregator is not None:
@@ -179,7 +185,8 @@ class LoaderIterator(Iterator):
         return element
 
 
-def _close(reference: "weakref.ref[Run]") -> None:
+def _close(reference: "weakref.ref[Run]", started: Pass) -> None:
     """A run's own thread keeps it alive until it has ended."""
     if (run := reference()) is not None:
         run.close()
+        started.end()

@@ -12,6 +12,7 @@ from raydata_stats.actors.ranks import own_shard
 from raydata_stats.api import arguments
 from raydata_stats.api.dataset import DEFAULT_CYCLE_LENGTH, Dataset
 from raydata_stats.api.transformations import parse_example_dataset
+from raydata_stats.engine.checksums.pipelines import STANDS_FOR
 from raydata_stats.engine.lazy_length import LazyLength
 from raydata_stats.engine.node import Node, Sharding
 from raydata_stats.errors import InvalidArgumentError
@@ -27,9 +28,9 @@ from raydata_stats.formats.tar import TarFormat
 from raydata_stats.formats.text import TextLineFormat
 from raydata_stats.formats.tfrecord import TFRecordFormat
 from raydata_stats.locations import absolute, is_url, shown
-from raydata_stats.operators.stacking import objects
 from raydata_stats.options import AUTOTUNE
-from raydata_stats.sources.files import Files
+from raydata_stats.sources.files import Files, reading_settings
+from raydata_stats.sources.memory import FileNames
 
 Shard = tuple[int, int] | str | None
 StorageOptions = Mapping[str, Any] | None
@@ -97,8 +98,10 @@ def _share(filenames: Any, reads: int, fields: dict[str, Any], sharding: Shardin
             length = LazyLength(files, functools.partial(_rows_in, format, options, of_each), of_all)
         if reads == 1:
             return Files(paths=files, lazy_length=length, shard=(count, index), **fields)
-        names = Dataset(replace(Dataset.from_tensor_slices(objects(files))._node, shard=(count, index)))
+        names = Dataset(FileNames.of(files, options, shard=(count, index), **arguments.common(None)))
     read = functools.partial(read_file, fields)
+    settings = format.identity, fields.get("stride"), reading_settings(format, fields.get("partitions"))
+    setattr(read, STANDS_FOR, settings)  # the other fields hold lines, folders and credentials
     if reads == 1:
         return names.flat_map(read, output_signature=format.spec)._node
     cycle = DEFAULT_CYCLE_LENGTH if reads == AUTOTUNE else reads

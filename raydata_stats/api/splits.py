@@ -1,47 +1,89 @@
-"""Noticing a dataset that is split with `take` and `skip`, although its order changes with each epoch."""
+"""Refusing a split by `take` and `skip` whose two sides would not see the same order."""
 
-import warnings
+import threading
 import weakref
-from typing import Any
+from collections import deque
+from dataclasses import dataclass, replace
 
 from raydata_stats.engine.node import Node
-from raydata_stats.operators.repeat import Repeat
-from raydata_stats.operators.take import Skip, Take
+from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.operators.interleave import Interleave
+from raydata_stats.operators.shuffle import Shuffle
+from raydata_stats.operators.take import SPLIT_REMEDY, Cut
 from raydata_stats.operators.watchers import Watcher
-from raydata_stats.stats.traits import Trait
-
-_cut: "weakref.WeakValueDictionary[Any, Node]" = weakref.WeakValueDictionary()
-"""The nodes that `take` or `skip` has cut, by the kind of cut and the node's description."""
-_warned: "weakref.WeakSet[Node]" = weakref.WeakSet()
+from raydata_stats.plan.randomness import new_orders, without_repeats
 
 
-def note_cut(cut: Node) -> None:
-    """Warns when a `take` and a `skip` have cut the same reshuffled data. Either alone is no split."""
-    assert isinstance(cut, Take | Skip)
-    if cut.count <= 0 or not (shuffles := _reshuffles(cut)):
-        return
-    node = cut.inputs[0]
-    while len(node.inputs) == 1 and not (node.reshuffles or isinstance(node, Take | Skip)):
-        node = node.inputs[0]
-    # Not by the node itself, since a function may build the same pipeline once for each side.
-    description = tuple(
-        (each.identity, each.location) for each in node.walk() if not isinstance(each, Watcher)
-    )
-    _cut[type(cut), description] = node
-    if (Skip if isinstance(cut, Take) else Take, description) in _cut and shuffles[0] not in _warned:
-        _warned.add(shuffles[0])
-        warnings.warn(
-            f"take and skip split the data that is shuffled at {shuffles[0].location}, but its order changes "
-            "with each epoch, so the same elements will turn up on both sides. Split before shuffling, or "
-            "after a shuffle(..., seed=..., reshuffle_each_iteration=False).",
-            stacklevel=4,
+@dataclass
+class _Side:
+    """A `take` or a `skip`. Its data is described, since a script may build it once for each side."""
+
+    kind: type
+    count: int
+    stages: tuple[str, ...]
+    """The identities up to the last stage that may decide the order."""
+    locations: tuple[str, ...]
+    drawn_seeds: tuple[int, ...]
+    cut: "weakref.ref[Node]"
+    is_direct: bool
+    """Whether it cuts that stage's own elements."""
+    has_partner: bool = False
+
+    def splits_with(self, other: "_Side") -> bool:
+        """A `take` that only looked at the data has another count than a `skip`, and is gone by then."""
+        if other.kind is self.kind or other.stages != self.stages:
+            return False
+        same_code, both_exist = other.locations == self.locations, other.cut() is not None
+        if other.count == self.count:
+            return same_code or both_exist
+        take, skip = sorted((self, other), key=lambda side: side.kind.__name__ != "Take")
+        return (
+            same_code and both_exist and (take.count < skip.count or not (take.is_direct and skip.is_direct))
         )
 
 
-def _reshuffles(node: Node) -> list[Node]:
-    """Those that reach `node`. A cache fixes the order, and after a `repeat` a cut only counts steps."""
-    if node.reshuffles:
-        return [node]
-    if Trait.CACHES in node.traits or isinstance(node, Repeat):
-        return []
-    return [found for source in node.inputs for found in _reshuffles(source)]
+_sides: deque[_Side] = deque(maxlen=256)
+_noting = threading.Lock()
+
+
+def checked_cut(cut: Cut) -> Node:
+    """Raises if the cut and an earlier one split data whose order changes. Either alone is no split."""
+    upstream, changing = without_repeats(cut), new_orders(cut)
+    unseeded = [
+        each for each in upstream if isinstance(each, Shuffle) and each.unseeded and not each.reshuffle
+    ]
+    suspects = [*changing, *unseeded, *(each for each in upstream if isinstance(each, Interleave))]
+    if cut.count <= 0 or not suspects:
+        return cut
+    source = cut.inputs[0]
+    while len(source.inputs) == 1 and source not in suspects and not isinstance(source, Cut):
+        source = source.inputs[0]
+    stages = [each for each in source.walk() if not isinstance(each, Watcher)]
+    side = _Side(
+        type(cut),
+        cut.count,
+        tuple(each.identity for each in stages),
+        tuple(each.location for each in stages),
+        tuple(each.drawn_seed for each in unseeded),
+        weakref.ref(cut),
+        source is cut.inputs[0],
+    )
+    with _noting:
+        others = [other for other in _sides if side.splits_with(other)]
+        partners = [other for other in others if other.drawn_seeds == side.drawn_seeds]
+        if others and changing:
+            raise InvalidArgumentError(
+                f"take and skip split data to which the {changing[0].kind} at {changing[0].location} gives "
+                "a new order in each epoch, so the same elements would turn up on both sides. " + SPLIT_REMEDY
+            )
+        if not partners and not all(other.has_partner for other in others):
+            raise InvalidArgumentError(
+                f"take and skip split data that was built twice, and the shuffle at {unseeded[0].location} "
+                "has no seed, so the same elements would turn up on both sides. Give it a seed"
+            )
+        if partners:  # only running it shows whether its inner datasets are shuffled
+            side.cut = weakref.ref(cut := replace(cut, splits=True))
+            for each in side, *partners:
+                each.has_partner = True
+        _sides.append(side)
+    return cut

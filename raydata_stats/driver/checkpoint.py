@@ -1,16 +1,19 @@
 """The format of `Iterator.state_dict()`: plain data, with a version."""
 
 import copy
-import difflib
 import json
 import secrets
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
 from raydata_stats.driver.old_checkpoints import upgraded
 from raydata_stats.driver.other_ranks import on_this_rank
 from raydata_stats.driver.run import Run
+from raydata_stats.driver.safe_pickles import vetted
+from raydata_stats.engine.checksums.pipelines import Checksums, data_checksums, differing, stages_differ
 from raydata_stats.engine.chunk import START, Position
 from raydata_stats.engine.history import BY_RANK, History
 from raydata_stats.engine.node import Shard, Step
@@ -34,7 +37,8 @@ class Checkpoint(NamedTuple):
         return self.epoch_context.path[0]
 
 
-class Bookmark(NamedTuple):
+@dataclass
+class Bookmark:
     """Gives the state of a run, also after it has ended."""
 
     plan: Plan
@@ -45,10 +49,14 @@ class Bookmark(NamedTuple):
     def epoch(self) -> int:
         return self.start.epoch
 
+    @cached_property
+    def _data(self) -> list[Checksums]:
+        return _data_of(self.plan.step)
+
     def state(self, unused: int = 0) -> dict[str, Any]:
         """With `unused` 1, as it was before the last element was taken."""
         epoch_context, position, errors = self.run.checkpoint(unused)
-        return saved(self.plan, Checkpoint(epoch_context, position, self.start.errors + errors))
+        return saved(self.plan, Checkpoint(epoch_context, position, self.start.errors + errors), self._data)
 
 
 def beginning(plan: Plan, epoch: int) -> Checkpoint:
@@ -64,6 +72,10 @@ def _identities(step: Step) -> list[str]:
     return [each.node.identity for each in step.walk()]
 
 
+def _data_of(step: Step) -> list[Checksums]:
+    return [data_checksums(each.node) for each in step.walk()]
+
+
 def _plain(value: Any) -> Any:
     """A copy in which named tuples are plain ones, so that a stored state names no class."""
     if isinstance(value, dict):
@@ -73,11 +85,12 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def saved(plan: Plan, checkpoint: Checkpoint) -> dict[str, Any]:
+def saved(plan: Plan, checkpoint: Checkpoint, data: list[Checksums] | None = None) -> dict[str, Any]:
     epoch_context = checkpoint.epoch_context
     return {
         _MARK: VERSION,
         "pipeline": _identities(plan.step),
+        "data": _plain(data or _data_of(plan.step)),
         "seed": epoch_context.seed,
         "epoch": epoch_context.path[0],
         "facts": dict(epoch_context.facts),
@@ -90,8 +103,8 @@ def saved(plan: Plan, checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def loaded(plan: Plan, state: Any) -> Checkpoint:
-    """The state may be from another rank's shard of the same pipeline."""
+def loaded(plan: Plan, state: Any, trusted: bool = False) -> Checkpoint:
+    """The state may be from another rank's shard of the same pipeline. Unless `trusted`, it runs no code."""
     if isinstance(state, Mapping) and isinstance(state.get(_MARK), str):
         try:
             state = json.loads(state[_MARK])
@@ -107,6 +120,7 @@ def loaded(plan: Plan, state: Any) -> Checkpoint:
     try:
         state = state if state[_MARK] == VERSION else upgraded(state, state[_MARK])
         theirs = list(map(str, state["pipeline"]))
+        data = list(map(dict, state["data"]))
         used, savepoint, skip, ended, marks = Position(*copy.deepcopy(state["position"]))
         position = Position(int(used), savepoint, int(skip), bool(ended), dict(marks))
         history = History.of(state["failures"], position.marks)
@@ -116,22 +130,37 @@ def loaded(plan: Plan, state: Any) -> Checkpoint:
         )
         errors, shards = int(state["errors"]), list(map(_shard, state["shards"]))
         rank = _shard(state["rank"] or (1, 0))
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InvalidArgumentError(f"this state is damaged: {error!r}") from None
     own, as_saved = shards_of(plan.node), plan
     if len(shards) != len(own):
         shards = own
     elif shards != own:
         as_saved = compile_plan(with_shards(plan.node, shards))
-    if theirs != (ours := _identities(as_saved.step)):
-        lines = "\n".join(line for line in difflib.ndiff(theirs, ours) if not line.startswith("?"))
+    if lines := stages_differ(theirs, _identities(as_saved.step)):
         raise InvalidArgumentError(f"this state is from a different pipeline (- saved, + here):\n{lines}")
+    own_rank = plan.step.rank or (1, 0)
+    # Where ranks have the same pipeline, the script may have given each its own data.
+    if shards != own or rank == own_rank or rank[0] != own_rank[0]:
+        _check_data(data, as_saved.step)
+    if not trusted and not plan.options.trust_checkpoints:
+        position = position._replace(savepoint=vetted(position.savepoint))
+    plan.step.facts()  # raises if another pipeline has written a cache's file
     if any(name.endswith(BY_RANK) for name in position.marks):
-        shards, own = [*shards, rank], [*own, plan.step.rank or (1, 0)]
+        shards, own = [*shards, rank], [*own, own_rank]
     if shards == own:
         return Checkpoint(epoch_context, position, errors)
     ranks = prod(count for count, _ in shards), prod(count for count, _ in own)
     return Checkpoint(*on_this_rank(plan.step, epoch_context, position, errors, ranks))
+
+
+def _check_data(theirs: list[Checksums], step: Step) -> None:
+    for checksums, each in zip(theirs, step.walk(), strict=False):
+        if checksums and (what := differing(checksums, data_checksums(each.node))):
+            raise InvalidArgumentError(
+                f"this state was saved on other data: in {each.label}, {what} is not the same. Resume on the "
+                "same data, or begin an epoch without the state"
+            )
 
 
 def _shard(stored: Any) -> Shard:

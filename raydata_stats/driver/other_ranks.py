@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from raydata_stats.engine.chunk import START, Position
-from raydata_stats.engine.history import UNSEEDED, History
+from raydata_stats.engine.history import UNSEEDED, UNSEEDED_VALUES, History
 from raydata_stats.engine.node import Node, Step
 from raydata_stats.engine.stream import EpochContext
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.cache import Cache, without_history
 from raydata_stats.operators.ignore_errors import IgnoreErrors
-from raydata_stats.operators.map import RandomMap
+from raydata_stats.plan.randomness import draws_without_seed
 from raydata_stats.plan.steps import Plan
 from raydata_stats.sources.indexed import Indices
 
@@ -70,7 +70,7 @@ def unseeded_step(step: Step) -> Step | None:
 
 
 def _is_unseeded(step: Step) -> bool:
-    return step.node.unseeded or (isinstance(step.node, RandomMap) and step.node.seed is None)
+    return draws_without_seed(step.node)
 
 
 def _regular_stages(step: Any) -> Iterator[Step]:
@@ -96,7 +96,9 @@ def _check_repeatable(step: Step, position: Position, ranks: tuple[int, int]) ->
             "Resume on as many ranks as before, or from the end of an epoch"
         )
     for each in step.walk():
-        has_inner = any(re.fullmatch(rf"{each.id}(/.*)? {UNSEEDED}", name) for name in position.marks)
+        has_inner = any(
+            re.fullmatch(rf"{each.id}(/.*)? ({UNSEEDED}|{UNSEEDED_VALUES})", name) for name in position.marks
+        )
         if _is_unseeded(each) or has_inner:
             raise InvalidArgumentError(
                 f"this state is from another rank, and {each.label} at {each.node.location} draws without a "

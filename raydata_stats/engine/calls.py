@@ -17,6 +17,7 @@ from raydata_stats.engine.blocks import Array, Block, RecordBatches
 from raydata_stats.engine.bulk import BulkCalls
 from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, as_parts
 from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.engine.entropy import CallEntropy
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.global_rng import CallSeeder, DrawWatch, build
 from raydata_stats.engine.history import ReplayPlan
@@ -58,7 +59,7 @@ class Task(NamedTuple):
     block: Block
     first: int = 0
     """The position of the first item in its stream."""
-    entropy: tuple[int, ...] | None = None
+    entropy: CallEntropy | None = None
     """If set, each call is also given a generator seeded by this and its position."""
     replay_plan: ReplayPlan | None = None
     """Set if these calls have been made before."""
@@ -272,10 +273,10 @@ def _as_before(function: Any, task: Task, replay_plan: ReplayPlan) -> Callable[.
     return call
 
 
-def _with_generators(function: Any, entropy: tuple[int, ...], first: int) -> Callable[..., Any]:
+def _with_generators(function: Any, entropy: CallEntropy, first: int) -> Callable[..., Any]:
     positions = count(first)
     return lambda *parts: function(*parts, _rng_for_random_map(entropy, next(positions)))
 
 
-def _rng_for_random_map(entropy: tuple[int, ...], position: int) -> np.random.Generator:
-    return np.random.default_rng([*entropy, position])
+def _rng_for_random_map(entropy: CallEntropy, position: int) -> np.random.Generator:
+    return np.random.default_rng(entropy.at(position))

@@ -11,8 +11,9 @@ from raydata_stats.engine.blocks import EMPTY, Block
 from raydata_stats.engine.calls import CallSpec, Task
 from raydata_stats.engine.chunk import CHUNK_ELEMENTS, START, End, Position
 from raydata_stats.engine.emitter import Emitter, Results
+from raydata_stats.engine.entropy import CallEntropy
 from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.history import BY_RANK, UNSEEDED, PastFailure, Progress, ReplayPlan, failures_in
+from raydata_stats.engine.history import PastFailure, Progress, ReplayPlan, failures_in
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.mapper import Mapped, Mapper
 from raydata_stats.engine.node import Remote, Step
@@ -66,10 +67,8 @@ class Context(Emitter):
         """Opens the dataset made from input item `number`; in a parallel stage, on a thread of its own."""
         state = self._state
         step = state.executor.compile_inner(dataset, self.step)
-        if step.by_rank:
-            self._mark(BY_RANK)
-        if any(each.node.unseeded for each in step.walk()):
-            self._mark(UNSEEDED)
+        for kind in step.marks:
+            self.mark(kind)
         path = (*self.epoch_context.path, number)
         history = self.epoch_context.history.inside(self.step, self.epoch_context.path, number)
         epoch_context = self.epoch_context._replace(
@@ -192,7 +191,7 @@ class Context(Emitter):
         self,
         source: Input,
         call: CallSpec,
-        entropy: tuple[int, ...] | None = None,
+        entropy: CallEntropy | None = None,
         most: int | None = None,
         timing: str = "",
     ) -> Generator[Mapped, None, None]:

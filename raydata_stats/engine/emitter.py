@@ -4,7 +4,7 @@ Entries of an item that gave no output go with the next output, as they would in
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -172,8 +172,20 @@ class Emitter:
         Entries(ledger := Ledger.blank(1), self._state.step).count(label, constant(amount, 1))
         self._output.add_together([], ledger)
 
-    def _mark(self, kind: str) -> None:
-        self._note(mark_key(self._state.step, kind))
+    def mark(self, kind: str, value: int = 1) -> None:
+        """Puts a mark of this step on its next output, for later stages to see."""
+        self._note(mark_key(self._state.step, kind), value)
 
-    def _note(self, key: Key) -> None:
-        self._output.add_together([], Ledger(constant(0.0, 1), {key: Series(constant(1, 1))}))
+    def mark_items(self, source: Input, kind: str, values: Callable[[int], list[int | None]]) -> None:
+        """Marks the items of `source` as they are used. `values(n)` gives a value or None for the next n."""
+        key = mark_key(self._state.step, kind)
+
+        def on_use(ledger: Ledger, count: int) -> None:
+            if (given := values(count)).count(None) < count:
+                counts = np.array([value is not None for value in given] + [False] * (len(ledger) - count))
+                ledger.add(key, Series.counted(np.array([v for v in given if v is not None]), counts))
+
+        source.on_use.append(on_use)
+
+    def _note(self, key: Key, value: int = 1) -> None:
+        self._output.add_together([], Ledger(constant(0.0, 1), {key: Series(constant(value, 1))}))

@@ -5,21 +5,25 @@ Stages that call a function or read a file record two things in the ledger: how 
 when a stream is opened to resume or to recover.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import Shard, Step
 from raydata_stats.errors import StageDiedError
 from raydata_stats.stats.ledger import FAILED, MARK, Key, Ledger, Series
 from raydata_stats.stats.run_length import counting
 
 PASS, POSITION, CHECKSUM, CONTENT = "pass", "position", "checksum", "content"
-"""The kinds of mark. The last is a checksum of a generator's elements."""
-BY_RANK, UNSEEDED = "by rank", "unseeded"
-"""Marks that a step has opened a dataset with `shard="auto"`, or one whose order has no seed."""
+"""The kinds of mark. The last is a checksum of a generator's elements, or of a step's inner datasets."""
+BY_RANK, UNSEEDED, UNSEEDED_VALUES, RESHUFFLED = "by rank", "unseeded", "unseeded values", "reshuffled"
+"""Marks that a step has opened an inner dataset: with `shard="auto"`, whose order has no seed, that draws
+anything without a seed, or whose order changes with each epoch."""
+INNER_SHARD = "inner shard"
+"""A mark whose value is the shard that a step's latest inner dataset takes, from `shard_as_mark`."""
+_MOST_SHARDS = 1 << 24
 _RETRY_SECONDS = (0.0, 0.25, 1.0)
 _QUICK_RETRIES = (0.0, 0.0)
 
@@ -98,6 +102,18 @@ def mark_name(step: Step, kind: str) -> str:
 
 def mark_key(step: Step, kind: str) -> Key:
     return Key(MARK, mark_name(step, kind), step.label)
+
+
+def shard_as_mark(shards: Iterable[Shard]) -> int:
+    """One number for the shard that these amount to, one after another."""
+    count, index = 1, 0
+    for parts, part in shards:
+        count, index = count * parts, index + count * part
+    return count * _MOST_SHARDS + index
+
+
+def shard_in_mark(value: float) -> Shard:
+    return divmod(int(value), _MOST_SHARDS)
 
 
 class Progress:

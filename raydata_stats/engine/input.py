@@ -2,12 +2,30 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
 
 from raydata_stats.engine.blocks import EMPTY, Block
 from raydata_stats.engine.chunk import END, Chunk, End, Part, Position
 from raydata_stats.engine.failure import Failure
 from raydata_stats.engine.stream import EpochContext, Stream
-from raydata_stats.stats.ledger import Ledger
+from raydata_stats.stats.ledger import MARK, Ledger
+from raydata_stats.stats.run_length import value_at
+
+MarkWatcher = Callable[[int, str, Any], None]
+"""Is given the number of an item, and the name and the value of a mark that it bears."""
+
+
+def _marks_in(ledger: Ledger, kinds: tuple[str, ...]) -> list[tuple[int, str, Any]]:
+    """Of an item's several values for one mark, only the last counts."""
+    found = []
+    for key, series in ledger.series.items():
+        if key.kind == MARK and key.name.endswith(kinds):
+            bounds = series.bounds(len(ledger))
+            for item in np.diff(bounds).nonzero()[0].tolist():
+                found.append((item, key.name, value_at(series.values, int(bounds[item + 1]) - 1)))
+    return sorted(found)
 
 
 class _LedgerQueue:
@@ -53,6 +71,7 @@ class Input:
         self.ended = position.ended
         """Whether the end has been used."""
         self.on_use: list[Callable[[Ledger, int], None]] = [on_use]
+        self._watchers: list[tuple[tuple[str, ...], MarkWatcher]] = []
         self._stream = stream
         self._pull = pull
         self._unread: deque[Part] = deque()
@@ -62,7 +81,7 @@ class Input:
 
     @property
     def facts(self) -> Mapping[str, str]:
-        """Those that it was opened with."""
+        """The facts that this input was opened with."""
         return self.epoch_context.facts
 
     @property
@@ -85,6 +104,9 @@ class Input:
             assert self._stream is not None
             if not (chunk := self._pull(self._stream, wait)):
                 return 0
+            for kinds, seen in self._watchers:
+                for item, name, value in _marks_in(chunk.ledger, kinds):
+                    seen(self.read_count + item, name, value)
             self._unread.extend(chunk.parts)
             chunk.parts = []  # only its length and savepoints are still needed
             self._chunks.append(chunk)
@@ -92,6 +114,17 @@ class Input:
             self._turn_to_part()
         coming = self._unread[0]
         return self.available if isinstance(coming, Block) else coming
+
+    def watch_marks(self, kinds: tuple[str, ...], seen: MarkWatcher) -> None:
+        """Calls `seen` for the marks of these kinds that came before, and for each later one as it arrives.
+
+        Call it before the first read. `seen` then learns of a mark before the item that bears it is read.
+        """
+        for name, value in sorted(self._before_chunks.marks.items()):
+            if name.endswith(kinds):
+                seen(self.count, name, value)
+        if kinds:
+            self._watchers.append((kinds, seen))
 
     def _turn_to_part(self) -> None:
         self.available = len(self._unread[0]) if self._unread and isinstance(self._unread[0], Block) else 0

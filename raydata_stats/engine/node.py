@@ -15,6 +15,14 @@ from raydata_stats.stats.traits import Trait
 
 Shard = tuple[int, int]
 """A number of shards or ranks, and the index of one."""
+_SETTINGS = {
+    "function": "the function",
+    "collate_fn": "collate_fn",
+    "features": "features",
+    "padded_shapes": "padded_shapes",
+    "padding_values": "padding_values",
+}
+"""The fields that are settings in any node that has them, with what messages call them."""
 
 
 class Sharding(NamedTuple):
@@ -64,7 +72,7 @@ class Node:
     lazy_length: LazyLength | None = None
     """Its number of elements, where that is too costly for `cardinality`."""
     shard: Shard = (1, 0)
-    """The one that it yields."""
+    """The shard that this node yields."""
     sharding: Sharding | None = None
 
     @property
@@ -85,6 +93,23 @@ class Node:
         is not at its default.
         """
         raise NotImplementedError
+
+    @property
+    def data(self) -> Mapping[str, Any]:
+        """What a source reads, by what a message calls it: values, or a `FileList`.
+
+        A checkpoint or a cache file of other data is refused.
+        """
+        return {}
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """What else decides the node's elements, besides its identity. Only a cache file must agree."""
+        return {
+            name: value
+            for field, name in _SETTINGS.items()
+            if (value := getattr(self, field, None)) is not None
+        }
 
     @property
     def does_nothing(self) -> bool:
@@ -226,8 +251,8 @@ class Step:
     """The count and the index of each shard that its elements come from. They tell ranks apart."""
     rank: Shard | None = (1, 0)
     """The loop's, for `shard="auto"` in an inner dataset. None if it is one of several, and not known."""
-    by_rank: bool = False
-    """Whether it is the last of an inner dataset that has `shard="auto"`."""
+    marks: tuple[str, ...] = ()
+    """For the last step of an inner dataset: the kinds of mark that tell later stages of that dataset."""
 
     @property
     def qualified_name(self) -> str:

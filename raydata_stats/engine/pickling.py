@@ -7,6 +7,7 @@ import functools
 import io
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -59,10 +60,10 @@ def _by_value(kind: type) -> tuple[str, bytes]:
     return cloudpickle.cloudpickle._get_or_create_tracker_id(kind), cloudpickle.dumps(kind)
 
 
-def known_class(identity: str, pickled: bytes) -> Any:
-    """Cache files name this function, so it must stay here."""
+def known_class(identity: str, pickled: bytes, loads: Callable[[bytes], Any] = cloudpickle.loads) -> Any:
+    """Cache files name this function. If it moves, `_MOVED` in operators/cache_file.py must still find it."""
     known = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(identity)
-    return cloudpickle.loads(pickled) if known is None else known
+    return loads(pickled) if known is None else known
 
 
 class Deferred:

@@ -23,11 +23,15 @@ _REMEDY = (
 
 
 class GeneratorChangedError(StageDiedError):
-    """Run again, a generator gave other elements."""
+    """Run again, a generator gave other elements, or a function made other inner datasets."""
 
     @classmethod
     def of(cls, label: str) -> "GeneratorChangedError":
-        return cls(f"{label} cannot be replayed: run again, the generator did not give the same elements")
+        return cls(
+            f"{label} cannot be replayed: run again, it gave other elements than before, so some would be "
+            "lost or repeated. Seed what it draws, or draw the numbers in a random_map before it. Its files "
+            "must not have changed"
+        )
 
 
 class Checksum:
@@ -79,7 +83,7 @@ class Replay:
     """Follows the items that a stage makes or reads again, and drops."""
 
     def __init__(self, step: Step, unknown_failures: list[PastFailure], strict: bool) -> None:
-        """`unknown_failures` gets those that the history lacks, as after a checkpoint of format 1."""
+        """`unknown_failures` gets those that the history lacks, as after a checkpoint that lists none."""
         self._strict = strict
         self._step = step
         self._unknown_failures = unknown_failures
@@ -104,9 +108,10 @@ class Replay:
             and value != (tuple(expected[name]) if name.endswith(PASS) else expected[name])
         ]
         if changed and self._strict:
-            for label in (self._labels[name] for name in changed if name.endswith(CONTENT)):
+            first = min(changed, key=_most_telling_first)
+            if first.endswith(CONTENT):
+                label = self._labels[first]
                 raise StreamAborted(failure=Failure(GeneratorChangedError.of(label), label))
-            first = min(changed, key=lambda name: (not name.endswith(CHECKSUM), _upstream_first(name)))
             raise self._error(self._labels[first], "gave other elements than before")
 
     def ended_early(self, expected: Mapping[str, Any]) -> StreamAborted:
@@ -120,6 +125,7 @@ class Replay:
         return StreamAborted(failure=Failure(StageDiedError(reason), label))
 
 
-def _upstream_first(name: str) -> list[float]:
+def _most_telling_first(name: str) -> tuple[bool, list[float], bool]:
     """Steps are numbered after their inputs, and an inner dataset's steps come before their parent."""
-    return [*map(float, name.split()[0].split("/")), np.inf]
+    place = [*map(float, name.split()[0].split("/")), np.inf]
+    return not name.endswith((CHECKSUM, CONTENT)), place, not name.endswith(CONTENT)

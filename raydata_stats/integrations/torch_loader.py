@@ -88,7 +88,7 @@ class TorchLoader(torch.utils.data.IterableDataset):
             iterator.initialize(self._epoch_for_lightning(*latest.lightning_epoch))
         elif state is None:
             iterator.initialize(epoch)
-        elif (start := checkpoint.loaded(plan, state)).position.ended and epoch is None:
+        elif (start := checkpoint.loaded(plan, state, trusted=True)).position.ended and epoch is None:
             iterator.initialize(start.epoch + 1)
         else:
             iterator._start(plan, start)
@@ -146,10 +146,10 @@ class TorchLoader(torch.utils.data.IterableDataset):
             )
         return checkpoint.as_text(latest.bookmark.state(latest.held))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, trusted: bool = False) -> None:
         """The next iterator goes on from there. After the end of an epoch, that is the next epoch."""
         plan = self._plan(trainers.known_callers())
-        start = checkpoint.loaded(plan, state)
+        start = checkpoint.loaded(plan, state, trusted)
         self._loaded, self._epoch = (
             checkpoint.saved(plan, start),
             self._epoch if self._epoch == start.epoch else None,

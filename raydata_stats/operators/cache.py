@@ -1,6 +1,5 @@
 """`cache`, in memory or in a file."""
 
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import closing
@@ -12,12 +11,22 @@ from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Part, Position
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.dataset_storage import DatasetStorage
 from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.history import History, PastFailure
+from raydata_stats.engine.history import (
+    INNER_SHARD,
+    RESHUFFLED,
+    UNSEEDED,
+    UNSEEDED_VALUES,
+    History,
+    PastFailure,
+    shard_in_mark,
+)
+from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Node
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.serialization import sendable
 from raydata_stats.locations import appended, shown
-from raydata_stats.operators.cache_store import CacheStore, FileStore, MemoryStore, Writer
+from raydata_stats.operators.cache_file import FileStore, Fingerprint
+from raydata_stats.operators.cache_store import CacheStore, Filling, MemoryStore, Writer
 from raydata_stats.stats.traits import Trait
 
 
@@ -33,8 +42,12 @@ class Cache(Operator):
 
     storage: DatasetStorage
     filename: str
+    verify: bool = True
+    auto_suffix: str = ""
+    """Of the file's name, for the shards that are "auto"."""
     suffix: str = ""
-    """Of the file's name, for one rank's part of the data."""
+    """The same for all shards but those of inner datasets, which show only as elements arrive."""
+    fingerprint: Fingerprint | None = None
 
     @property
     def detail(self) -> str:
@@ -53,42 +66,102 @@ class Cache(Operator):
     def resharded(self, inputs: tuple[Node, ...]) -> Self:
         """With `shard="auto"` all ranks name the same cache, and each needs its own."""
         shards = [each.sharding.shard for each in inputs[0].walk() if each.sharding and each.sharding.auto]
-        suffix = "".join(f".{index}-of-{count}" for count, index in shards)
-        return replace(self, inputs=inputs, suffix=suffix, storage=self.storage.part(suffix))
+        suffix = _suffix(shards)
+        return replace(self, inputs=inputs, auto_suffix=suffix, storage=self.storage.part(suffix))
 
-    def _store(self) -> CacheStore:
-        return FileStore(appended(self.filename, self.suffix)) if self.filename else MemoryStore(self.storage)
+    def prepared(self, shards: tuple[int, ...], rank: str) -> Self:
+        """For a step with these shards. `rank` tells ranks apart where inner datasets may be sharded."""
+        return replace(
+            self,
+            storage=self.storage.part(rank) if rank else self.storage,
+            suffix=_suffix(list(zip(shards[::2], shards[1::2], strict=True))),
+            fingerprint=Fingerprint(self.inputs[0], self.verify) if self.filename else None,
+        )
+
+    def _store(self, inner_shard: int = 0) -> CacheStore:
+        if self.fingerprint is None:
+            return MemoryStore(self.storage)
+        own = FileStore(self._path(inner_shard), self.fingerprint)
+        if self.suffix != self.auto_suffix and not own.exists():
+            shared = FileStore(appended(self.filename, self.auto_suffix), self.fingerprint)
+            if shared.is_anonymous():  # it cannot tell whose it is, so it is served as it always was
+                return shared
+        return own
+
+    def _path(self, inner_shard: int) -> str:
+        return appended(
+            self.filename, self.suffix + _suffix([shard_in_mark(inner_shard)] * bool(inner_shard))
+        )
 
     def initial_fact(self) -> str | None:
-        return self._store().completed()
+        if self.fingerprint is not None:
+            if fact := self.storage.fact:  # this dataset has used the file, and does not judge it again
+                (self.fingerprint.stages,), filling = self.storage.contents, Filling.of(fact)
+                if self._store(filling.inner_shard).has(filling):
+                    return fact
+            self.fingerprint.renew()
+        if fact := self._store().completed():
+            self.record_fact(fact)
+        return fact
 
     def record_fact(self, fact: str) -> None:
-        self._store().complete(_pass_in(fact) if self.filename else fact)
+        self._store(Filling.of(fact).inner_shard).complete(fact)
+        if self.fingerprint is not None:
+            self.storage.fact, self.storage.contents = fact, [self.fingerprint.stages]
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         fact, position, *errors = saved or (context.epoch_context.facts.get(context.step.id), None)
         if fact is None:
-            yield from self._fill(context, position, *errors)
-            return
-        served = position or 0
+            source = context.open(position)
+            shard = _FirstInnerShard(source)
+            while self.filename and not source.count and not source.peek():
+                yield
+            if not source.count and shard.position == 0 and self.filename:
+                fact = self._store(shard.value).completed()
+            if fact is None:
+                yield from self._fill(context, source, shard, *errors)
+                return
+            source.close()
+            fact, position = Filling.of(fact)._replace(inner_shard=shard.value).fact, 0
+            context.announce(fact)
+        filling, served = Filling.of(fact), position or 0
         context.saves(lambda: (fact, served))
-        store, skip = self._store(), served
-        blocks = store.read(skip) if store.has(_pass_in(fact)) else self._refilled(context, fact, skip)
-        for block in blocks:
+        _mark_as_filled(context, filling)
+        store = self._store(filling.inner_shard)
+        for block in store.read(served) if store.has(filling) else self._refilled(context, filling, served):
             context.emit(block)
             served += len(block)
             yield
 
+    def _writer(self, context: Context, filling: Filling, shard: "_FirstInnerShard") -> Writer:
+        if self.fingerprint is None:
+            return MemoryStore(self.storage).writer(filling)
+
+        def on_error(error: OSError) -> None:
+            context.warn(
+                f"{context.step.label} could not write its file, and so keeps nothing of this pass: {error}. "
+                "The next pass tries again."
+            )
+
+        return FileStore(self._path(0), self.fingerprint).writer(
+            filling, lambda: self._path(shard.value), on_error
+        )
+
     def _fill(
-        self, context: Context, position: Any, passed_on: int = 0, ignored: int = 0, failures: Any = ()
+        self,
+        context: Context,
+        source: Input,
+        shard: "_FirstInnerShard",
+        passed_on: int = 0,
+        ignored: int = 0,
+        failures: Any = (),
     ) -> StageLoop:
         """`passed_on` and `ignored` count the errors of this pass, and `failures` says where they were."""
-        this_pass = json.dumps([context.epoch_context.seed, context.epoch_context.path])
-        path, history = context.epoch_context.path, context.epoch_context.history
+        epoch = context.epoch_context
+        filling = Filling(epoch.seed, list(epoch.path), None, {}, epoch.quirks)
         # A replay does not record again the failures that it repeats.
-        repeated = {each for each in history.listed() if each.path[: len(path)] == path}
-        failures = sorted(repeated.union(PastFailure(s, tuple(p), *rest) for s, p, *rest in failures))
-        source = context.open(position)
+        repeated = {each for each in epoch.history.listed() if each.path[: len(epoch.path)] == epoch.path}
+        failures = sorted(repeated.union(History.of(failures, {}).listed()))
         context.saves(lambda: (None, source.position(), passed_on, ignored, failures))
 
         def note(new: list[PastFailure], dropped: int) -> None:
@@ -96,7 +169,7 @@ class Cache(Operator):
             ignored, failures = ignored + dropped, (*failures, *new)
 
         context.watch_errors(source, note)
-        with closing(self._store().writer(this_pass, wanted=not source.count)) as writer:
+        with closing(Writer() if source.count else self._writer(context, filling, shard)) as writer:
             while not isinstance(got := source.read(CHUNK_ELEMENTS), End):
                 parts = [got] if passed_on or isinstance(got, Failure) else _written(context, writer, got)
                 for part in parts:
@@ -114,36 +187,54 @@ class Cache(Operator):
                     "them, put ignore_errors() before the cache."
                 )
                 return
-            writer.finish()
+            if not writer.finish():
+                return
         if ignored:
             context.warn(
                 f"{context.step.label} kept a pass in which ignore_errors() dropped {_errors(ignored)}. "
                 "Every later pass lacks the same elements."
             )
-        repeating = failures, source.position().marks, context.epoch_context.quirks
-        context.announce(json.dumps([*json.loads(this_pass), *repeating]))
+        marks = source.position().marks
+        context.announce(filling._replace(failures=failures, marks=marks, inner_shard=shard.value).fact)
 
-    def _refilled(self, context: Context, fact: str, skip: int) -> Iterator[Block]:
+    def _refilled(self, context: Context, filling: Filling, skip: int) -> Iterator[Block]:
         """If some have been served already, the rest must be the very same, and so that is checked."""
-        seed, path, *rest = json.loads(fact)
-        failures, marks, quirks = rest or ([], {}, context.epoch_context.quirks)
         epoch_context = context.epoch_context._replace(
-            seed=seed, path=tuple(path), history=History.of(failures or [], marks), quirks=tuple(quirks)
+            seed=filling.seed,
+            path=tuple(filling.path),
+            history=History.of(filling.failures or [], filling.marks),
+            quirks=tuple(filling.quirks),
         )
         source = context.open(None, 0, epoch_context)
-        end = Position(sys.maxsize, None, 0, True, marks if skip else {})
-        with closing(self._store().writer(_pass_in(fact), wanted=True)) as writer:
+        shard, end = (
+            _FirstInnerShard(source),
+            Position(sys.maxsize, None, 0, True, filling.marks if skip else {}),
+        )
+        with closing(self._writer(context, filling._replace(failures=None, marks={}), shard)) as writer:
             for got in context.replay(source, end):
-                if isinstance(got, Failure) and (
-                    failures is not None or self.filename
-                ):  # the pass that was kept had none
-                    raise got.exception()
+                if isinstance(got, Failure) and (filling.failures is not None or self.filename):
+                    raise got.exception()  # the pass that was kept had none
+                if shard.value and not filling.inner_shard:  # as after another rank's state
+                    _mark_as_filled(context, filling := filling._replace(inner_shard=shard.value))
+                    context.announce(filling.fact)
                 block = EMPTY if isinstance(got, Failure) else got
                 writer.write(block)
                 yield block.slice(min(skip, len(block)), len(block))
                 skip = max(skip - len(block), 0)
             writer.finish()
-        self.record_fact(fact)
+        self.record_fact(filling._replace(inner_shard=shard.value).fact)
+
+
+class _FirstInnerShard:
+    """The first shard that an inner dataset of an earlier stage takes, as a mark, and where it came."""
+
+    def __init__(self, source: Input) -> None:
+        self.value, self.position = 0, -1
+        source.watch_marks((INNER_SHARD,), self._note)
+
+    def _note(self, position: int, _: str, value: float) -> None:
+        if not self.value:
+            self.value, self.position = int(value), position
 
 
 def _written(context: Context, writer: Writer, block: Block) -> list[Part]:
@@ -158,15 +249,23 @@ def _written(context: Context, writer: Writer, block: Block) -> list[Part]:
     return [block]
 
 
-def _pass_in(fact: str) -> str:
-    """A fact is the seed and path of a pass and, once it has ended, the history needed to repeat it."""
-    return json.dumps(json.loads(fact)[:2])
+def _mark_as_filled(context: Context, filling: Filling) -> None:
+    """Later stages learn from the cache what they would have learned from the inner datasets before it."""
+    if filling.inner_shard:
+        context.mark(INNER_SHARD, filling.inner_shard)
+    for kind in UNSEEDED, UNSEEDED_VALUES, RESHUFFLED:
+        if any(name.endswith(kind) for name in filling.marks):
+            context.mark(kind)
 
 
 def without_history(fact: str) -> str:
     """For another rank, whose pass had other elements and other errors."""
-    seed, path, *rest = json.loads(fact)
-    return json.dumps([seed, path, [], {}, rest[-1]]) if rest else fact
+    filling = Filling.of(fact)
+    return filling._replace(failures=filling.failures and [], marks={}, inner_shard=0).fact
+
+
+def _suffix(shards: list[tuple[int, int]]) -> str:
+    return "".join(f".{index}-of-{count}" for count, index in shards)
 
 
 def _errors(count: int) -> str:

@@ -3,14 +3,20 @@
 from collections import deque
 from collections.abc import Generator, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from raydata_stats.engine.calls import CallSpec
+from raydata_stats.engine.checksums.pipelines import inner_checksum, inner_files_checksum
+from raydata_stats.engine.checksums.values import of_scalars
 from raydata_stats.engine.chunk import END, End, Position, as_items
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.history import CONTENT, INNER_SHARD, shard_as_mark
 from raydata_stats.engine.input import Input
+from raydata_stats.engine.node import Node
+from raydata_stats.engine.replay import GeneratorChangedError
 from raydata_stats.engine.small_datasets import MOST_AT_ONCE
 
 
@@ -19,15 +25,26 @@ class SavedInner(NamedTuple):
     position: tuple[Any, ...]
     """A plain tuple, so that the failure log does not take it for the position of the stage's own input."""
     facts: Mapping[str, str]
+    checksums: Any
+    """Of the dataset and of its files. Either is None if it is not known."""
 
 
-class Inner(NamedTuple):
+@dataclass
+class Inner:
     origin: Position
     """Of the input element that the dataset was made from."""
     source: Input
+    checksum: int
+    node: Node | None = None
+    """None if the dataset has been read whole, after which its file may have been used again."""
+
+    @cached_property
+    def files_checksum(self) -> int | None:
+        return None if self.node is None else inner_files_checksum(self.node)
 
     def saved(self) -> SavedInner:
-        return SavedInner(self.origin, tuple(self.source.position()), self.source.facts)
+        position, checksums = tuple(self.source.position()), (self.checksum, self.files_checksum)
+        return SavedInner(self.origin, position, self.source.facts, checksums)
 
 
 class InnerDatasets:
@@ -37,7 +54,11 @@ class InnerDatasets:
     since a function may reuse for its next dataset what the last one reads, such as a temporary file.
     """
 
-    def __init__(self, context: Context, call: CallSpec, outer: Input, cycle_length: int) -> None:
+    def __init__(
+        self, context: Context, call: CallSpec, outer: Input, cycle_length: int, checksum: int | None
+    ) -> None:
+        self.checksum = checksum
+        """Of the datasets whose items have been used, which a replay must make again. None if not known."""
         self.outer = outer
         self.ended = outer.ended
         self._context = context
@@ -47,6 +68,24 @@ class InnerDatasets:
         self._results = context.mapped(outer, call, most=MOST_AT_ONCE if small else 1)
         self._opened: deque[Inner | Failure | End] = deque()
         self._number = outer.count
+        # For each item that has been called on and not used:
+        self._checksums: deque[int] = deque()
+        self._shards: deque[int | None] = deque()
+        context.mark_items(outer, CONTENT, lambda count: [self._checksum_after_next() for _ in range(count)])
+        context.mark_items(outer, INNER_SHARD, lambda count: [self._shards.popleft() for _ in range(count)])
+
+    def _checksum_after_next(self) -> int | None:
+        if not (own := self._checksums.popleft()) or self.checksum is None:
+            return None
+        self.checksum = of_scalars(own, self.checksum)
+        return self.checksum
+
+    def _shard_of(self, node: Node) -> int | None:
+        if not node.inputs and node.sharding is None:
+            return None
+        given = [each.sharding for each in node.walk() if each.sharding and each.sharding.given]
+        rank = self._context.step.rank or (1, 0)
+        return shard_as_mark(rank if each.auto else each.shard for each in given) if given else None
 
     def next(self, wait: bool) -> Inner | Failure | End | None:
         """None if the next is not ready."""
@@ -73,11 +112,13 @@ class InnerDatasets:
             small = self._small.take() if self._small else []
             for index, made in enumerate(as_items([result.made])[0]):
                 origin = self.outer.position(self._number - self.outer.count)
-                self._opened.append(
-                    Inner(origin, small[index])
-                    if index < len(small)
-                    else _opened(self._context, made, origin, None, None)
-                )
+                if index < len(small):
+                    opened: Inner | Failure = Inner(origin, small[index], 0)
+                else:
+                    opened = _opened(self._context, made, origin, None, None)
+                self._opened.append(opened)
+                self._checksums.append(opened.checksum if isinstance(opened, Inner) else 0)
+                self._shards.append(self._shard_of(made._node) if isinstance(opened, Inner) else None)
                 self._number += 1
         return True
 
@@ -91,9 +132,10 @@ def _opened(context: Context, made: Any, origin: Position, position: Any, facts:
     if isinstance(made, Failure):
         return made
     try:
-        return Inner(origin, context.open_inner(made, origin.used, position, facts))
+        source = context.open_inner(made, origin.used, position, facts)
     except (TypeError, ValueError) as error:
         return context.failure(error)
+    return Inner(origin, source, inner_checksum(made._node), made._node)
 
 
 def reopened(
@@ -120,6 +162,9 @@ def reopened(
             yield
         if isinstance(opened := _opened(context, made, origin, inner.position, inner.facts), Failure):
             raise opened.error
+        checksums = zip(inner.checksums, (opened.checksum, opened.files_checksum), strict=True)
+        if context.strict_replay and any(before not in (None, now) for before, now in checksums):
+            raise GeneratorChangedError.of(context.step.label)
         slots[index] = opened
     if (until := Position(*position)).ended:
         outer.close()

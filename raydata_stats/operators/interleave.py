@@ -47,12 +47,12 @@ class Interleave(Calling):
         return self.output_signature
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        position, slots, turn, taken = saved or (None, [None] * self.cycle_length, 0, 0)
+        position, slots, turn, taken, checksum = saved or (None, [None] * self.cycle_length, 0, 0, 0)
         call = self.call(context.step)
         outer, inners = yield from reopened(context, call, position, slots)
-        with closing(InnerDatasets(context, call, outer, self.cycle_length)) as upcoming:
+        with closing(InnerDatasets(context, call, outer, self.cycle_length, checksum)) as upcoming:
             cycle = _Cycle(context, upcoming, inners, turn, taken, self.block_length)
-            context.saves(lambda: (outer.position(), *cycle.saved()))
+            context.saves(lambda: (outer.position(), *cycle.saved(), upcoming.checksum))
             while cycle.turns:
                 cycle.advance()
                 yield

@@ -7,11 +7,13 @@ from typing import Any
 
 from raydata_stats.engine.calls import CallSpec, function_name
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.entropy import CallEntropy
+from raydata_stats.engine.history import INNER_SHARD, shard_in_mark
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.mapper import Mapped
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.stream import SEEDS_IGNORE_SHARDS
+from raydata_stats.engine.stream import SEEDS_IGNORE_INNER_SHARDS, SEEDS_IGNORE_SHARDS
 from raydata_stats.stats.traits import Trait
 
 
@@ -65,14 +67,14 @@ class Map(Calling):
     def spec(self) -> Any:
         return self.output_signature
 
-    def entropy(self, context: Context) -> tuple[int, ...] | None:
+    def entropy(self, context: Context, source: Input) -> CallEntropy | None:
         return None
 
     def results(
         self, context: Context, source: Input, most: int | None = None
     ) -> Generator[Mapped, None, None]:
         timing = f"{self.detail}::execution_time" if self.reports_execution_time else ""
-        return context.mapped(source, self.call(context.step), self.entropy(context), most, timing)
+        return context.mapped(source, self.call(context.step), self.entropy(context, source), most, timing)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         source = context.open(saved)
@@ -98,7 +100,15 @@ class RandomMap(Map):
     def identity(self) -> str:
         return f"RandomMap({self.detail}, seed={self.seed})"
 
-    def entropy(self, context: Context) -> tuple[int, ...]:
-        """Each rank counts its positions from 0, so its shard is needed to tell them apart."""
-        shards = () if SEEDS_IGNORE_SHARDS in context.epoch_context.quirks else context.step.shards
-        return (*context.entropy(self.seed), *shards)
+    def entropy(self, context: Context, source: Input) -> CallEntropy:
+        """Each rank counts its positions from 0, so its shards are needed to tell ranks apart."""
+        quirks = context.epoch_context.quirks
+        shards = () if SEEDS_IGNORE_SHARDS in quirks else context.step.shards
+        entropy = CallEntropy((*context.entropy(self.seed), *shards))
+
+        def note_shard(position: int, name: str, value: float) -> None:
+            entropy.note_shard(position, name, shard_in_mark(value), source.count)
+
+        if SEEDS_IGNORE_INNER_SHARDS not in quirks:
+            source.watch_marks((INNER_SHARD,), note_shard)
+        return entropy

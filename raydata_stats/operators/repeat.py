@@ -5,6 +5,8 @@ from typing import Any
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.operators.shard import EMPTY_SHARD_REMEDY
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 from raydata_stats.stats.traits import Trait
 
@@ -43,14 +45,23 @@ class Repeat(Operator):
     def run(self, context: Context, saved: Any) -> StageLoop:
         """For ever, it ends if its first pass is empty, or a great many in a row, rather than spin."""
         number, position, patience = saved or (0, None, 1)
-        source = None
+        source, dropped = None, set[int]()
+        must_give = self.count < 0 and context.step.shards and not context.step.parent
         context.saves(lambda: (number, source and source.position(), patience))
         while number != self.count and (patience > 0 or self.count > 0):
             epoch_context = context.epoch_context._replace(path=(*context.epoch_context.path, number))
             source = context.open(position, epoch_context=epoch_context)
+            if must_give and not number:
+                context.watch_errors(source, lambda _, count: dropped.add(count))
             for block in context.blocks(source):
                 context.one_each(source, block)
                 patience = 1 + _MOST_EMPTY_PASSES if block else patience
                 yield
+            if must_give and not number and source.count == 1 and not dropped:  # only the end came
+                count, index = context.step.shards[-2:]
+                raise InvalidArgumentError(
+                    f"shard {index} of {count} at {self.location} is empty, so this rank has nothing to "
+                    f"repeat. {EMPTY_SHARD_REMEDY}"
+                )
             number, position, patience, source = number + 1, None, patience - 1, None
             yield

@@ -10,8 +10,10 @@ from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.concatenate import common_spec, total_cardinality
 from raydata_stats.operators.seekable_rng import SeekableRng
+from raydata_stats.operators.shard import EMPTY_SHARD_REMEDY
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 _WORTH_GATHERING = 16  # fewer ready elements than this are quicker taken one by one
@@ -22,6 +24,8 @@ class SampleFromDatasets(Operator):
     weights: tuple[float, ...]
     seed: int | None
     stop_on_empty_dataset: bool
+    corpus_shards: tuple[str, ...] = ()
+    """For each input that is a shard of a corpus, and so must not be empty, which shard. Else ""."""
 
     @property
     def kind(self) -> str:
@@ -35,6 +39,10 @@ class SampleFromDatasets(Operator):
     @property
     def unseeded(self) -> bool:
         return self.seed is None
+
+    @property
+    def reshuffles(self) -> bool:
+        return len(self.weights) > 1
 
     def cardinality(self) -> int:
         endless = all(node.cardinality() == INFINITE_CARDINALITY for node in self.inputs)
@@ -61,6 +69,10 @@ class SampleFromDatasets(Operator):
             source = sources[picks[count]]
             got = source.read(1)
             if isinstance(got, End):
+                if not source.count and (shard := self.corpus_shards[picks[count]]):
+                    raise InvalidArgumentError(
+                        f"{shard} is empty, so this rank's mixture would lack it. {EMPTY_SHARD_REMEDY}"
+                    )
                 context.finish(source)
                 if self.stop_on_empty_dataset:
                     return

@@ -2,6 +2,7 @@
 
 import base64
 import pickle
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,9 @@ from raydata_stats.engine.pickling import dumps
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.map import Calling
 
+PICKLE = "pickle"
+"""The key under which a savepoint holds the state. Loading a checkpoint vets whatever is under this key."""
+
 
 def encoded_state(state: Any) -> str:
     """A pickle as text, since a savepoint is plain data."""
@@ -20,6 +24,10 @@ def encoded_state(state: Any) -> str:
         return base64.b64encode(dumps(state)).decode()
     except Exception as error:
         raise InvalidArgumentError(f"the state of scan cannot be pickled: {error}") from error
+
+
+def _decoded(text: str) -> Any:
+    return pickle.loads(base64.b64decode(text))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -31,6 +39,10 @@ class Scan(Calling):
     def identity(self) -> str:
         return f"Scan({self.detail})"
 
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return {**super().settings, "initial_state": _decoded(self.initial_state)}
+
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 
@@ -38,9 +50,9 @@ class Scan(Calling):
         return None
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        position, encoded = saved or (None, self.initial_state)
-        source, state = context.open(position), pickle.loads(base64.b64decode(encoded))
-        context.saves(lambda: (source.position(), encoded_state(state)))
+        position, encoded = saved or (None, {PICKLE: self.initial_state})
+        source, state = context.open(position), _decoded(encoded[PICKLE])
+        context.saves(lambda: (source.position(), {PICKLE: encoded_state(state)}))
 
         def advance(element: Any) -> Any:
             nonlocal state

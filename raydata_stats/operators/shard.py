@@ -7,10 +7,23 @@ import numpy as np
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.errors import InvalidArgumentError
+
+UNSEEDED_SHARD = (
+    "has no seed, so each rank would shard a different order and elements would be repeated and lost. Give "
+    "it a seed, the same on every rank"
+)
+EMPTY_SHARD_REMEDY = (
+    "Give every shard a file, or pass the paths to a reader with shard=, which deals out the records of too "
+    "few files"
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Shard(Operator):
+    refused_marks: tuple[str, ...] = ()
+    """Those by which an earlier stage says that its inner datasets differ from rank to rank."""
+
     @property
     def num_shards(self) -> int:
         return self.shard[0]
@@ -38,11 +51,18 @@ class Shard(Operator):
     def run(self, context: Context, saved: Any) -> StageLoop:
         position, ahead = saved or (None, self.index)  # elements before the next that is ours
         source = context.open(position)
+        source.watch_marks(self.refused_marks, self._refuse)
         context.saves(lambda: (source.position(), ahead))
         for block in context.blocks(source):
             context.selected(source, block, every_nth(len(block), self.num_shards, ahead))
             ahead = (ahead - len(block)) % self.num_shards
             yield
+
+    def _refuse(self, *_: Any) -> None:
+        raise InvalidArgumentError(
+            f"a shuffle or random_map inside an interleave or flat_map before the shard at {self.location} "
+            + UNSEEDED_SHARD
+        )
 
 
 def every_nth(length: int, n: int, first: int) -> np.ndarray:

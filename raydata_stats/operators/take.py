@@ -3,21 +3,46 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS
+from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Position
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.history import RESHUFFLED, UNSEEDED
+from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
+
+SPLIT_REMEDY = (
+    "Split before anything random, or after a shuffle(..., seed=..., reshuffle_each_iteration=False), and "
+    "shuffle each side afterwards. list_files and from_source take shuffle=False"
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Take(Operator):
+class Cut(Operator):
     count: int
     """Negative for all."""
+    splits: bool = False
+    """Whether another cut gives the rest of the same data."""
 
     @property
     def detail(self) -> str:
         return str(self.count)
 
+    def _open(self, context: Context, position: Position | None) -> Input:
+        source = context.open(position)
+        source.watch_marks((RESHUFFLED, UNSEEDED) if self.splits else (), self._refuse)
+        return source
+
+    def _refuse(self, *_: Any) -> None:
+        raise InvalidArgumentError(
+            f"take and skip split data at {self.location} to which a dataset inside an interleave or "
+            "flat_map gives a new order in each epoch, so the same elements would turn up on both sides. "
+            + SPLIT_REMEDY
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Take(Cut):
     @property
     def identity(self) -> str:
         return f"Take({self.count})"
@@ -36,7 +61,7 @@ class Take(Operator):
         position, left = saved or (None, self.count)
         if not left:
             return
-        source = context.open(position)
+        source = self._open(context, position)
         context.saves(lambda: (source.position(), left))
 
         def wanted() -> int:
@@ -51,14 +76,7 @@ class Take(Operator):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Skip(Operator):
-    count: int
-    """Negative for all."""
-
-    @property
-    def detail(self) -> str:
-        return str(self.count)
-
+class Skip(Cut):
     @property
     def identity(self) -> str:
         return f"Skip({self.count})"
@@ -79,7 +97,7 @@ class Skip(Operator):
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         position, left = saved or (None, self.count)
-        source = context.open(position)
+        source = self._open(context, position)
         context.saves(lambda: (source.position(), left))
         for block in context.blocks(source):
             skipped = len(block) if left < 0 else min(left, len(block))

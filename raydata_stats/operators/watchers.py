@@ -10,6 +10,10 @@ from raydata_stats.stats.ledger import Scope
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Watcher(Node):
+    @property
+    def does_nothing(self) -> bool:
+        return True
+
     def cardinality(self) -> int:
         return self.inputs[0].cardinality()
 

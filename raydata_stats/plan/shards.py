@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from raydata_stats.engine.node import Node, Shard
 from raydata_stats.errors import FailedPreconditionError, InvalidArgumentError
+from raydata_stats.operators.map import RandomMap
+from raydata_stats.operators.shard import UNSEEDED_SHARD
+from raydata_stats.plan.randomness import unseeded_order
 
 
 def check_shardable(node: Node, shards: int) -> None:
-    if shards > 1 and (random := next((each for each in node.walk() if each.unseeded), None)):
-        raise InvalidArgumentError(
-            f"the shuffle at {random.location} has no seed, so each rank would shard a different order and "
-            "elements would be repeated and lost. Give it a seed, the same on every rank"
-        )
+    if shards > 1 and (random := unseeded_order(node)):
+        kind = "random_map" if isinstance(random, RandomMap) else "shuffle"
+        raise InvalidArgumentError(f"the {kind} at {random.location} {UNSEEDED_SHARD}")
 
 
 def check_sharded_once(counts: Sequence[int], rank: Shard, node: Node) -> None:

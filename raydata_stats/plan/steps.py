@@ -3,9 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from raydata_stats.engine.history import BY_RANK
 from raydata_stats.engine.node import Node, Probe, Shard, Step
 from raydata_stats.operators.watchers import BytesProducedStats, LatencyStats, SetStatsAggregator, Watcher
 from raydata_stats.options import Options
+from raydata_stats.plan.preparing import prepared
+from raydata_stats.plan.randomness import inner_marks
 from raydata_stats.plan.rewrites import options_of, rewritten
 from raydata_stats.plan.shards import check_sharded_once, for_rank
 from raydata_stats.stats.ledger import HISTOGRAM, Key, Scope
@@ -39,8 +42,9 @@ def compile_inner(dataset: Any, parent: Step) -> Step:
         check_sharded_once(parent.shards[::2], parent.rank or (1, 0), node)
     if node.inputs:
         node = rewritten(node, options_of(node))
+    marks = inner_marks(node) + (BY_RANK,) * by_rank
     step = _Compiler(parent, parent.rank).step(node, parent.scope)
-    return replace(step, by_rank=True) if by_rank else step
+    return replace(step, marks=marks) if marks else step
 
 
 class _Compiler:
@@ -66,8 +70,9 @@ class _Compiler:
         number, self._steps = self._steps, self._steps + 1
         earlier = inputs or ([self._parent] if self._parent else [])
         shards = tuple(part for step in earlier for part in step.shards)
+        own = prepared(node, shards, self._rank) if inputs else node
         return Step(
-            node=replace(node, inputs=(), sharding=None) if inputs or node.sharding else node,
+            node=replace(own, inputs=(), sharding=None) if inputs or node.sharding else node,
             inputs=inputs,
             id=f"{self._parent.id}/{number}" if self._parent else str(number),
             name=self._unique(node.name or node.kind),

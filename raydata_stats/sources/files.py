@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.engine.blocks import Block
+from raydata_stats.engine.checksums.files import FileList
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.emitter import Entries
 from raydata_stats.engine.history import Progress
@@ -74,6 +75,14 @@ class Files(Operator):
     def identity(self) -> str:
         files = f"{len(self.paths)} files, checksum {checksum_of_names(self.paths)}"
         return f"{self.format.identity} of {files}, stride={self.stride}"
+
+    @property
+    def data(self) -> Mapping[str, Any]:
+        return {"the list of files": FileList(self.paths, self.storage_options)}
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return reading_settings(self.format, self.partitions)
 
     @property
     def runs_users_code(self) -> bool:
@@ -188,6 +197,12 @@ class Files(Operator):
         if count == 1:
             return context.emit(records)
         return context.selected(None, records, every_nth(len(records), count, (index - seen) % count))
+
+
+def reading_settings(format: Format, partitions: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What decides the records of given files, besides the format's identity."""
+    function = format.function if isinstance(format, CustomFormat) else None
+    return {"the function": function, "the partitions": list((partitions or {}).values())}
 
 
 def _pass_on(file: File, context: Context) -> None:

@@ -1,5 +1,7 @@
 """`from_source`: a list of indices, and a map that looks each one up."""
 
+import inspect
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -69,19 +71,19 @@ class Fetch:
     """Looks up a source's items, while it holds `lock` if there is one."""
 
     def __init__(self, source: Any, lock: AbstractContextManager[Any] | None = None) -> None:
-        self._source, self._lock = source, lock
+        self.source, self._lock = source, lock
 
     def for_thread(self) -> "Fetch":
-        return Fetch(*for_thread(self._source))
+        return Fetch(*for_thread(self.source))
 
     def __call__(self, index: int) -> Any:
         if self._lock is None:
-            return self._source[index]
+            return self.source[index]
         with self._lock:
-            return taken([self._source[index]])  # before another thread can change it
+            return taken([self.source[index]])  # before another thread can change it
 
     def many(self, indices: list[int]) -> Block | None:
-        source = self._source
+        source = self.source
         if is_hugging_face(source.__getitems__) and source.format["type"] is None:
             # It reads by column, into new Python objects, which its `__getitems__` only turns into rows.
             batch = source[indices]
@@ -124,6 +126,15 @@ class Lookup(Map):
     @property
     def identity(self) -> str:
         return f"Source({self.source_type})"
+
+    @property
+    def data(self) -> Mapping[str, Any]:
+        return {"the source": cast(Fetch, self.function).source}
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        lookup = cast(Fetch, self.function).source.__getitem__
+        return {"__getitem__": lookup} if inspect.ismethod(lookup) else {}
 
     def call(self, step: Step) -> CallSpec:
         """An inner dataset may be read on one thread of several."""

@@ -1,11 +1,13 @@
 """Sources of values that are already in memory."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from raydata_stats.engine.blocks import Objects, borrowed, integers, zipped
+from raydata_stats.engine.checksums.files import FileList
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.ownership import detached
@@ -80,6 +82,10 @@ class FromTensors(Operator):
     def identity(self) -> str:
         return "Tensor()"
 
+    @property
+    def data(self) -> Mapping[str, Any]:
+        return {"the element": self.element}
+
     def cardinality(self) -> int:
         return 1
 
@@ -130,6 +136,17 @@ class TensorSlice(Operator):
             return f"TensorSlice({self.length} rows, checksum {checksum_of_names(self.tensors)})"
         return f"TensorSlice({self.length} rows)"
 
+    @property
+    def data(self) -> Mapping[str, Any]:
+        leaves = [self.tensors] if type(self.tensors) is np.ndarray else flatten(self.tensors)[0]
+        return {f"array {number}": leaf for number, leaf in enumerate(leaves, 1)} | {
+            "the number of arrays": len(leaves)
+        }
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return {"the structure": map_leaves(lambda _: None, self.tensors)}
+
     def cardinality(self) -> int:
         return self.length
 
@@ -150,3 +167,22 @@ class TensorSlice(Operator):
             done = stop
             if done < self.length:
                 yield
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class FileNames(TensorSlice):
+    """Rows that are known to be the paths or URLs of files."""
+
+    storage_options: Mapping[str, Any] | None
+
+    @classmethod
+    def of(cls, paths: Sequence[str], storage_options: Mapping[str, Any] | None, **fields: Any) -> Self:
+        return cls(tensors=objects(list(paths)), length=len(paths), storage_options=storage_options, **fields)
+
+    @property
+    def kind(self) -> str:
+        return "TensorSlice"
+
+    @property
+    def data(self) -> Mapping[str, Any]:
+        return {"the list of files": FileList(self.tensors.tolist(), self.storage_options)}

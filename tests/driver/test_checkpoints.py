@@ -16,14 +16,14 @@ SAMPLES = Path(__file__).parent.parent / "samples"
 
 
 @pytest.mark.filterwarnings("ignore:Cache")
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_stored_states_of_every_version_still_resume(version):
     samples = json.loads((SAMPLES / f"checkpoints_v{version}.json").read_text())
     assert {sample["state"]["raydata_stats_checkpoint"] for sample in samples} == {version}
     for sample in samples:
         iterator = placed(build(sample["recipe"])).make_initializable_iterator()
         iterator.load_state_dict(sample["state"])
-        expected = list(Model(release=version).run(sample["recipe"]))
+        expected = list(Model(release=version if version < VERSION else None).run(sample["recipe"]))
         assert items(iterator) == expected[sample["taken"] :]
 
 

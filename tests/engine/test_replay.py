@@ -154,7 +154,7 @@ def test_a_file_that_got_shorter_is_noticed(tmp_path):
     dataset = placed(rs.TextLineDataset(path).shuffle(500))
     _, state = stopped(dataset, 300)
     path.write_text("line\n" * 600)
-    with pytest.raises(rs.errors.StageDiedError, match="TextLine"):
+    with pytest.raises(rs.errors.InvalidArgumentError, match=r"lines\.txt is not the same"):
         next(resumed(dataset, state))
 
 
@@ -198,7 +198,7 @@ def test_a_cache_after_ignore_errors_says_how_many_it_lacks_and_is_refilled_alik
 def test_another_kind_of_block_is_not_taken_for_a_change(ray_running, placements):
     dataset = rs.Dataset.range(200).map(abs).batch(2).shuffle(20, 1)
     first, state = stopped(placed(dataset, placements[0], 3), 30)
-    assert first + items(resumed(placed(dataset, placements[1]), state)) == items(iter(placed(dataset)))
+    assert first + items(resumed(placed(dataset, placements[1]), state)) == stopped(placed(dataset), None)[0]
 
 
 @pytest.mark.filterwarnings("ignore:Lists of tensors")
@@ -207,4 +207,4 @@ def test_nor_is_a_warning_that_comes_at_other_places():
     pairs = rs.Dataset.zip(numbers, numbers.map(lambda _: [torch.zeros(1)]))
     dataset = pairs.batch(2).map(lambda number, _: number).shuffle(20, 1)
     first, state = stopped(placed(dataset, chunk=3), 30)
-    assert first + items(resumed(placed(dataset), state)) == items(iter(placed(dataset)))
+    assert first + items(resumed(placed(dataset), state)) == stopped(placed(dataset), None)[0]

@@ -1,6 +1,8 @@
 """What differs from one epoch to the next, and what lasts."""
 
 import functools
+import itertools
+import operator
 import os
 
 import pytest
@@ -64,13 +66,14 @@ def test_a_cache_that_was_only_read_ahead_is_not_complete(stats, placement):
 
 
 def test_a_file_cache_serves_another_dataset_and_is_never_half_valid(placement, tmp_path):
-    def cached(offset):
-        return placed(rs.Dataset.range(50).map(lambda x: x + offset).cache(tmp_path / "cache"), placement)
+    def cached(offset, verify=True):
+        numbers = rs.Dataset.range(50).map(lambda x: x + offset)
+        return placed(numbers.cache(tmp_path / "cache", verify=verify), placement)
 
     with iter(cached(100)) as abandoned:
         next(abandoned)
     assert not (tmp_path / "cache").exists()
-    assert list(cached(0)) == list(cached(200)) == list(range(50))
+    assert list(cached(0)) == list(cached(0)) == list(cached(200, verify=False)) == list(range(50))
 
 
 def test_a_killed_cache_writer_leaves_nothing_valid(ray_running, tmp_path):
@@ -91,6 +94,78 @@ def test_a_file_that_is_not_a_cache_is_left_alone(tmp_path):
     assert (tmp_path / "notes").read_text() == "precious"
 
 
-def test_an_endless_repeat_of_a_used_up_generator_ends():
-    once = iter(range(3))
-    assert list(placed(rs.Dataset.from_generator(lambda: once).repeat())) == [0, 1, 2]
+@pytest.mark.parametrize("wrap", [lambda once: once, lambda once: map(abs, once)])
+@pytest.mark.parametrize("make", [lambda: iter(range(3)), lambda: (x for x in range(3))])
+def test_a_used_up_generator_is_an_error(make, wrap):
+    once = make()
+    dataset = placed(rs.Dataset.from_generator(lambda: wrap(once)).ignore_errors())
+    assert list(dataset) == [0, 1, 2]
+    with pytest.raises(rs.errors.FailedPreconditionError, match="used up"):
+        list(dataset)
+    assert list(placed(rs.Dataset.from_generator(list).repeat())) == []
+
+
+def shuffled(shard=None):
+    return placed(rs.Dataset.from_source(range(100), shuffle=True, seed=1, shard=shard))
+
+
+def order(batches):
+    return [x for batch in batches for x in batch.tolist()]
+
+
+def test_a_dataset_that_is_derived_in_each_epoch_goes_on_counting():
+    built_once = shuffled().batch(10)
+    expected = [order(built_once) for _ in range(4)]
+    assert len(set(map(tuple, expected))) == 4
+    dataset = shuffled()
+    assert [order(dataset.batch(10)) for _ in range(3)] + [order(dataset.batch(10))] == expected
+    dataset = shuffled()
+    assert [order(dataset.batch(10 + epoch)) for epoch in range(4)] == expected
+
+
+def test_so_does_one_that_is_shuffled_inside_and_one_that_was_resumed():
+    dataset = placed(rs.Dataset.range(1).flat_map(lambda _: rs.Dataset.range(50).shuffle(50, 1)))
+    assert order(dataset.batch(5)) != order(dataset.batch(5))
+    dataset, state = shuffled(), shuffled().batch(10).make_one_shot_iterator(4).state_dict()
+    dataset.batch(10).make_initializable_iterator().load_state_dict(state)
+    assert order(dataset.batch(10)) == order(shuffled().batch(10).make_one_shot_iterator(5))
+
+
+def test_datasets_that_are_derived_side_by_side_stay_aligned():
+    dataset = shuffled()
+    for _ in range(3):
+        assert all(x == -y for x, y in zip(*[dataset.map(f) for f in (abs, operator.neg)], strict=True))
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        lambda rows, batches: next(iter(batches)),
+        lambda rows, batches: [next(iter(batches)) for _ in range(2)],
+        lambda rows, batches: (iterator := iter(batches), next(iterator)),
+        lambda rows, batches: iter(batches).close(),
+        lambda rows, batches: next(iter(batches.to_torch())),
+        lambda rows, batches: next(iter(rows.batch(10))),
+        lambda rows, batches: (list(batches.take(3)), list(rows)),
+    ],
+)
+@pytest.mark.parametrize("derived_again", [False, True])
+def test_a_rank_that_looks_at_a_batch_stays_in_step(look, derived_again):
+    ranks = [(rows := shuffled((2, rank)), rows.batch(10)) for rank in range(2)]
+    orders = []
+    for _ in range(3):
+        kept = look(*ranks[0])  # noqa: F841
+        orders.append(
+            [x for rows, batches in ranks for x in order(rows.batch(10) if derived_again else batches)]
+        )
+        assert sorted(orders[-1]) == list(range(100))
+    assert orders[0] != orders[1] != orders[2]
+
+
+@pytest.mark.parametrize("shard", [None, (2, 0)])
+def test_passes_that_are_cut_short_still_differ(shard):
+    batches = shuffled(shard).batch(10)
+    assert len({tuple(order(itertools.islice(batches, 2))) for _ in range(4)}) == 4
+    assert len({tuple(next(iter(batches))) for _ in range(12)}) >= (8 if shard else 12)
+    whole = shuffled(shard).batch(100)
+    assert len({tuple(next(iter(whole))) for _ in range(4)}) == 4

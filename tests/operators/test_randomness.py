@@ -3,7 +3,6 @@
 import json
 import pickle
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -272,37 +271,3 @@ def test_stages_in_the_scripts_process_draw_from_its_generators():
     for seed in SEEDS.values():
         seed(3)
     assert list(placed(rs.Dataset.range(5).map(lambda _: draws(), 1))) == expected
-
-
-def shuffled(**arguments):
-    return rs.Dataset.range(100).shuffle(100, seed=1, **arguments)
-
-
-def three_ways(dataset):
-    return dataset.take(10), dataset.skip(10).take(10), dataset.skip(20)
-
-
-@pytest.mark.parametrize(
-    "split",
-    [
-        lambda: three_ways(shuffled()),
-        lambda: three_ways(shuffled().map(abs).apply(rs.latency_stats("t")).batch(2)),
-        lambda: three_ways(rs.Dataset.from_source(range(100), shuffle=True)),
-        lambda: (shuffled().skip(10), shuffled().map(abs).take(10)),
-    ],
-)
-def test_splitting_what_is_reshuffled_warns_once(split):
-    with pytest.warns(UserWarning, match=r"test_randomness.py:\d+.*reshuffle_each_iteration=False") as caught:
-        split()
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_other_cuts_do_not_warn():
-    with warnings.catch_warnings(action="error"):
-        three_ways(shuffled(reshuffle_each_iteration=False))
-        three_ways(shuffled().cache())
-        three_ways(shuffled().repeat())
-        assert [part.shuffle(9) for part in three_ways(rs.Dataset.range(100))]
-        dataset = rs.Dataset.range(99).shuffle(9)
-        assert dataset.take(5) and dataset.take(6)
-        assert rs.Dataset.range(99).shuffle(9).skip(5).take(5)

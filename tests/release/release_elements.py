@@ -69,9 +69,9 @@ def placed(dataset, placement="local"):
     return dataset.with_options(options)
 
 
-def resumed(dataset, state):
+def resumed(dataset, state, **trusted):
     iterator = dataset.make_initializable_iterator()
-    iterator.load_state_dict(state)
+    iterator.load_state_dict(state, **trusted)
     return iterator
 
 

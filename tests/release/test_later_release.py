@@ -25,7 +25,7 @@ def cases(tmp_path_factory):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_checkpoints_resume_and_can_be_saved_again(cases, name):
     def load(state):
-        return resumed(placed(cases[name].build()), state)
+        return resumed(placed(cases[name].build()), state, trusted=name == "scan of a class")
 
     for each in CHECKPOINTS[name]["saved"]:
         state, taken = CHECKPOINTS[name]["shared"] | each["state"], []

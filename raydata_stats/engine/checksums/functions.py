@@ -1,0 +1,204 @@
+"""The checksums of a function's code, and of the values that the code reads.
+
+The user's own functions are followed wherever they are called from. A library's count by name. A variable
+that the functions themselves change, such as a counter or a model that is loaded on first use, is left out.
+"""
+
+import dis
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from raydata_stats.engine.checksums.values import Checksummer, of_scalars
+
+_STORES = {"STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
+_CHANGING_METHODS = {
+    *("add", "append", "appendleft", "clear", "discard", "extend", "insert"),
+    *("pop", "popleft", "put", "remove", "setdefault", "update", "write"),
+}
+_OWN_PACKAGE = __name__.partition(".")[0]
+
+
+class Use(NamedTuple):
+    """A variable with the attributes that follow it in the code, as in `self.config.size`."""
+
+    scope: str
+    """"GLOBAL", "DEREF" for a closure's, or "FAST" for a local one."""
+    names: tuple[str, ...]
+    changes: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def uses(code: types.CodeType) -> list[Use]:
+    instructions = [
+        each for each in dis.get_instructions(code) if each.opname not in ("COPY", "EXTENDED_ARG")
+    ]
+    # The target of an assignment begins where its variable does.
+    targets = {each.positions[::2] for each in instructions if each.opname in _STORES and each.positions}
+    found = []
+    for index, instruction in enumerate(instructions):
+        action, scope, *_ = (*instruction.opname.split("_"), "")
+        if scope not in ("GLOBAL", "DEREF", "FAST") or (scope == "FAST" and action != "LOAD"):
+            continue
+        # Since Python 3.13 one instruction may load two variables.
+        names = [instruction.argval if isinstance(instruction.argval, str) else instruction.argval[-1]]
+        changes = action != "LOAD" or (instruction.positions or ())[::2] in targets
+        for following in instructions[index + 1 : index + 9] if action == "LOAD" else ():
+            if following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+                break
+            if following.argval in _CHANGING_METHODS:
+                changes = True
+                break
+            names.append(following.argval)
+            if following.opname == "STORE_ATTR":
+                changes = True
+                break
+        found.append(Use(scope, tuple(names), changes))
+    nested = [use for each in code.co_consts if isinstance(each, types.CodeType) for use in uses(each)]
+    return found + [use for use in nested if use.scope != "FAST"]
+
+
+def changed_attributes(kind: type) -> set[str]:
+    """Those that the class's methods change after `__init__`."""
+    methods = [getattr(each, "fget", each) for base in kind.__mro__ for each in vars(base).values()]
+    return {
+        use.names[1]
+        for method in methods
+        if isinstance(method, types.FunctionType) and method.__name__ not in ("__init__", "__post_init__")
+        for use in uses(method.__code__)
+        if use.changes and len(use.names) > 1 and use.names[:1] == method.__code__.co_varnames[:1]
+    }
+
+
+def _is_users(definition: Any) -> bool:
+    if isinstance(definition, types.FunctionType):
+        module, file = definition.__globals__.get("__name__", ""), definition.__code__.co_filename
+    else:
+        module = definition.__name__ if inspect.ismodule(definition) else definition.__module__
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+    if module.partition(".")[0] in (_OWN_PACKAGE, *sys.builtin_module_names):
+        return False
+    installed = {"site-packages", "dist-packages"}.intersection(file.split(os.sep))
+    return not installed and not file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
+
+
+def _member(instance: Any, name: str) -> Any:
+    """The method, property or constant of this name in the instance's class, if the user wrote that."""
+    owner = next((base for base in type(instance).__mro__ if name in vars(base)), None)
+    if owner is None or not _is_users(owner):
+        return None
+    found = vars(owner)[name]
+    function = getattr(found, "fget", None) or getattr(found, "func", found)
+    if isinstance(function, types.FunctionType):
+        return types.MethodType(function, instance)
+    return getattr(found, "__func__", None if hasattr(found, "__get__") else found)
+
+
+class FunctionChecksummer(Checksummer):
+    def __init__(self, budget: float, changed: set[tuple[int, str]]) -> None:
+        """`changed` collects the variables that functions change: the id of what holds each, and its name."""
+        super().__init__(budget)
+        self._changed = changed
+        self._open: set[tuple[int, int]] = set()
+
+    def parts(self, value: Any) -> dict[str, int]:
+        """The checksum of a function's code under "", and of each variable that it reads under its name."""
+        if not isinstance(value, types.FunctionType | types.MethodType | type):
+            value = _member(value, "__call__") or value
+        function, instance = (value.__func__, value.__self__) if inspect.ismethod(value) else (value, None)
+        if not isinstance(function, types.FunctionType):
+            return {"": self.of(value)}
+        if (key := (id(function), id(instance))) in self._open:  # it calls itself
+            return {}
+        self._open.add(key)
+        read = dict(self._read(function, instance))
+        own: list[Any] = [function.__qualname__]
+        if _is_users(function):
+            own = [_code(function.__code__, function.__doc__), function.__defaults__, function.__kwdefaults__]
+        if instance is not None and (not _is_users(function) or "super" in function.__code__.co_names):
+            read["self"] = instance
+        parts = {"": self.of(own), **{name: self.of(read[name]) for name in sorted(read)}}
+        self._open.remove(key)
+        return parts
+
+    def _read(self, function: types.FunctionType, instance: Any) -> Iterator[tuple[str, Any]]:
+        code, is_users = function.__code__, _is_users(function)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for scope, (name, *attributes), changes in uses(code):
+            if scope == "GLOBAL" and is_users:
+                place, namespace = (id(function.__globals__), name), function.__globals__
+            elif scope == "DEREF" and name in cells:
+                place = id(cells[name]), name
+                namespace = {name: cells[name].cell_contents} if cells[name] != types.CellType() else {}
+            elif scope != "GLOBAL" and instance is not None and (name,) == code.co_varnames[:1]:
+                place, namespace = (id(instance), ""), {name: instance}
+            else:
+                continue
+            value, path = namespace.get(name), [name]
+            for attribute in attributes:
+                if place in self._changed or (inspect.ismodule(value) and not _is_users(value)):
+                    break
+                held = getattr(value, "__dict__", {})
+                inner = id(held if inspect.ismodule(value) else value), attribute
+                if attribute in held or inner in self._changed:
+                    value = held.get(attribute)
+                elif changes and hasattr(value, "__dict__"):  # it is set on first use
+                    value = None
+                elif (value_in_class := _member(value, attribute)) is not None:
+                    value = value_in_class
+                else:
+                    break
+                place = inner
+                path.append(attribute)
+            if changes:
+                self._changed.add(place)
+            elif place not in self._changed and name in namespace:
+                yield ".".join(path), value
+
+    def definition(self, value: Any) -> int:
+        if isinstance(value, types.FunctionType | types.MethodType):
+            return self.of(self.parts(value))
+        if isinstance(value, types.BuiltinFunctionType):
+            reads_owner = value.__name__ not in _CHANGING_METHODS
+            return self.of([value.__name__, value.__self__ if reads_owner else None])
+        if isinstance(value, type) and _is_users(value):
+            members = {
+                name: getattr(member, "__func__", None) or getattr(member, "fget", member)
+                for name, member in vars(value).items()
+                if inspect.isfunction(member) or not name.startswith("_")
+            }
+            return self.of([value.__name__, value.__bases__, self.state(value, members)])
+        return super().definition(value)
+
+    def instance(self, value: Any) -> int:
+        if (wrapped := getattr(value, "__dict__", {}).get("__wrapped__")) is not None:  # as by `lru_cache`
+            return self.of(wrapped)
+        call = _member(value, "__call__")
+        if inspect.ismethod(call) and (id(call.__func__), id(value)) not in self._open:
+            return self.of(call)
+        return super().instance(value)
+
+    def state(self, instance: Any, state: Any) -> Any:
+        if not isinstance(state, dict):
+            return state
+        kind = instance if isinstance(instance, type) else type(instance)
+        changed = changed_attributes(kind) if _is_users(kind) else set()
+        return {
+            name: value
+            for name, value in state.items()
+            if name not in changed and (id(instance), name) not in self._changed
+        }
+
+
+def _code(code: types.CodeType, docstring: str | None = None) -> int:
+    """Comments, docstrings, line numbers and the names of local variables do not count."""
+    constants = [
+        _code(each) if isinstance(each, types.CodeType) else None if each is docstring else each
+        for each in code.co_consts
+    ]
+    return Checksummer().of(constants, of_scalars((code.co_code, *code.co_names)))

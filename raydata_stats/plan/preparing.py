@@ -1,0 +1,43 @@
+"""Telling a node what it needs to know of its inputs, which it will not have once it is a step."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from raydata_stats.engine.checksums.files import FileList
+from raydata_stats.engine.node import Node, Shard
+from raydata_stats.operators import shard
+from raydata_stats.operators.cache import Cache
+from raydata_stats.operators.interleave import Interleave
+from raydata_stats.operators.sample import SampleFromDatasets
+from raydata_stats.plan.randomness import unshardable_marks
+
+
+def prepared(node: Node, shards: tuple[int, ...], rank: Shard | None) -> Node:
+    """`shards` and `rank` are those of the node's step."""
+    if isinstance(node, Cache):
+        may_shard = rank != (1, 0) and any(isinstance(each, Interleave) for each in node.walk())
+        return node.prepared(shards, f" on rank {rank}" if may_shard else "")
+    if isinstance(node, shard.Shard) and not node.does_nothing:
+        return replace(node, refused_marks=unshardable_marks(node.inputs[0]))
+    if isinstance(node, SampleFromDatasets):
+        return replace(node, corpus_shards=tuple(map(_corpus_shard, node.inputs)))
+    return node
+
+
+def _corpus_shard(node: Node) -> str:
+    """Describes the shard that a mixture's input takes, if that is of files."""
+    nodes = list(node.walk())
+    sharded = next((each for each in nodes if each.shard[0] > 1), None)
+    if sharded is None or not any(_is_paths(value) for each in nodes for value in each.data.values()):
+        return ""
+    return f"shard {sharded.shard[1]} of {sharded.shard[0]} at {sharded.location}"
+
+
+def _is_paths(value: Any) -> bool:
+    has_items = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
+    return isinstance(value, FileList) or bool(
+        has_items and len(value) and isinstance(value[0], str | os.PathLike)
+    )
