@@ -11,7 +11,6 @@ from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.stream import ERRORS_LOSE_BATCH
 from raydata_stats.errors import StageDiedError
-from raydata_stats.stats.ledger import IGNORED_ERROR, Key
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -62,8 +61,7 @@ def error_of_empty_epoch(before: Position, chunk: Chunk) -> Failure | None:
     """An error that was dropped, if `chunk` holds only the end of an epoch that gave the loop nothing."""
     if before.used or len(chunk) > 1 or not chunk.ends:
         return None
-    series = chunk.ledger.series.get(Key(IGNORED_ERROR, ""))
-    return None if series is None else cast(Failure, series.values[0])
+    return cast(Failure | None, chunk.ledger.ignored_error())
 
 
 def raised_for_empty_epoch(failure: Failure) -> Exception:

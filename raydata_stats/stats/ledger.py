@@ -183,6 +183,10 @@ class Ledger:
     def warnings(self) -> list[str]:
         return [key.label for key in self.series if key.kind == WARNING]
 
+    def ignored_error(self) -> Any:
+        series = self.series.get(Key(IGNORED_ERROR, ""))
+        return None if series is None else series.values[0]
+
     def facts(self) -> Iterator[tuple[str, str]]:
         return ((key.name, key.label) for key in self.series if key.kind == FACT)
 
