@@ -57,18 +57,24 @@ def site_of(dataloader: Any) -> Site:
 
 
 def find(name: str, identity: Identity) -> Loader | None:
-    """A loader that is new takes over from one that was built alike, if that is gone or has the same data."""
+    """The known loader of which a new pass is a later epoch."""
     with process.lock:
         named = [(loader, loader.identity) for each, loader, _ in _tagged if each == name and loader.identity]
         found = [loader for loader, known in named if known.is_same(identity)] or [
-            loader
-            for loader, known in named
-            if known.is_built_alike(identity)
-            and (known.holder() is None or (known.data() is identity.data() and not loader.open_passes))
+            loader for loader, known in named if _takes_over(identity, known, bool(loader.open_passes))
         ]
         if found:
             found[0].identity = identity
         return found[0] if found else named[-1][0] if len(named) >= _MOST_TAGS else None
+
+
+def _takes_over(new: Identity, known: Identity, is_in_use: bool) -> bool:
+    """One line may build a loader for each epoch, or several that are used side by side.
+
+    A script may keep only a loader's iterator, so a loader that is gone may still be in use.
+    """
+    is_gone, has_same_data = known.holder() is None, known.data() is new.data()
+    return known.is_built_alike(new) and is_gone + has_same_data + (not is_in_use) >= 2
 
 
 def tag_of(name: str, loader: Loader) -> Tag:

@@ -208,6 +208,16 @@ for epoch in range(3):
     ] == "Fetch(Rows)"
 
 
+def test_loaders_that_one_line_builds_are_told_apart(tmp_path):
+    script = """
+steps(zip(*[iter(loader(20, seconds)) for seconds in (0.001, 0.01)]))
+for epoch in range(3):
+    steps(loader(5, 0.01))
+"""
+    loops = measured(tmp_path, script)["loops"]
+    assert {loop["delivered"]: len(loop["tags"]) for loop in loops} == {20: 2, 15: 1}
+
+
 def test_ranks_agree_on_their_loaders_whatever_each_uses_first(tmp_path):
     script = """
 def main(rank):
