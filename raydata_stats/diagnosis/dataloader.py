@@ -152,7 +152,7 @@ class _Loop:
         lead, loaders = runs[0], [_DataLoader.of(run, ranks) for run in runs]
         self._observed = max(map(active, runs)) / ranks
         self._step = max(self._observed - sum(run.consumer.waiting for run in runs) / ranks, 0.0)
-        self._overlaps = lead.fed or lead.consumer.device in (CUDA, TRACKED)
+        self._overlaps = lead.consumer.device in (CUDA, TRACKED)
         inline = sum(each.batches * each.cpu for each in loaders if not each.workers)
         # Threads that a step leaves spinning would give way to workers.
         most = self._step * lead.machine_cores + sum(
@@ -163,6 +163,10 @@ class _Loop:
         allowed = min(lead.machine_cores / ranks_on_machine, free_cores(lead, in_use, ranks_on_machine))
         self._cores = max(allowed * USABLE_CORES, in_use)
         self.loaders = [self._with_measured_restart(each, ranks) for each in loaders]
+        if lead.fed and not self._overlaps:  # a thread may load ahead, or only when the loop asks
+            in_turn = self._seconds(self.loaders)
+            self._overlaps = True
+            self._overlaps = self._observed < (in_turn + self._seconds(self.loaders)) / 2
         self._simulated = self._seconds(self.loaders)
 
     def _with_measured_restart(self, loader: _DataLoader, ranks: int) -> _DataLoader:

@@ -129,12 +129,34 @@ def through_futures(loader):
             yield batch
 
 
-@pytest.mark.parametrize("fed", [through_a_queue, through_futures])
+def through_a_thread_each(loader):
+    iterator = iter(loader)
+    batches = [next(iterator)]
+    while (batch := batches.pop()) is not None:
+        (thread := threading.Thread(target=lambda: batches.append(next(iterator, None)))).start()
+        yield batch
+        thread.join()
+
+
+@pytest.mark.parametrize("fed", [through_a_queue, through_futures, through_a_thread_each])
 @pytest.mark.parametrize(("step", "share"), [(0.05, 0.0), (0.016, 0.6)])
 def test_a_thread_that_passes_batches_on_is_no_loop(stats, fed, step, share):
     train(fed(stats.watch(DataLoader(Rows(25, 0.04)))), step)
     diagnosis = stats.diagnose()
     assert diagnosis.waiting_share == pytest.approx(share, abs=0.14) and diagnosis.input_bound == bool(share)
+
+
+def test_a_feeding_threads_first_batch_is_start_up(stats):
+    loader = (time.sleep(0.02 if batch else 1) or batch for batch in range(30))
+    train(through_a_queue(stats.watch(loader)), 0.04)
+    assert not stats.diagnose().input_bound
+
+
+def test_a_thread_that_loads_only_when_asked_hides_nothing(stats):
+    iterator = iter(stats.watch(DataLoader(Rows(25, 0.03))))
+    with ThreadPoolExecutor(1) as pool:
+        train(iter(lambda: pool.submit(next, iterator, None).result() is None, True), 0.02)
+    assert stats.diagnose().advice[0].predicted_speedup == pytest.approx(2.5, rel=0.25)
 
 
 def test_a_loop_on_a_thread_that_reports_through_a_queue_is_a_loop(stats):

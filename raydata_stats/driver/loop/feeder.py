@@ -21,6 +21,7 @@ from raydata_stats.engine.users_code import PACKAGE, module_of
 _QUEUE = ("get",)
 _FUTURE = ("result", "wait", "as_completed", "select")
 _CONDITION = ("wait", "wait_for", "acquire", "select")
+_ENDING = ("join",)
 HandOver = tuple[str, ...]
 """The names of the calls in which a taker waits."""
 
@@ -34,8 +35,11 @@ _MOST_TAKERS = 16
 _SWITCH_INTERVAL = 1e-4
 
 
-def hand_over_of_caller() -> HandOver | None:
-    """How the two functions nearest to this `next()` seem to pass batches on, if they do."""
+def hand_over_of_caller(follows_ended_thread: bool) -> HandOver | None:
+    """How the two functions nearest to this `next()` seem to pass batches on, if they do.
+
+    A thread that takes over a pass from an ended thread seems to be started for one batch, and then joined.
+    """
     is_main, functions = threading.current_thread() is threading.main_thread(), 0
     frame: Any = sys._getframe()
     while (frame := frame.f_back) and functions < 2:
@@ -49,7 +53,7 @@ def hand_over_of_caller() -> HandOver | None:
         if not is_main and not _SIGNALS.isdisjoint(code.co_names):
             return _CONDITION
         functions += code.co_name not in _ITERATING and not code.co_flags & inspect.CO_GENERATOR
-    return None
+    return _ENDING if follows_ended_thread and not is_main else None
 
 
 class Taker:
@@ -62,11 +66,11 @@ class Taker:
         self.lines = Profile()
 
     def add(self, stack: Stack, seconds: float, hand_over: HandOver, is_loading: bool) -> None:
-        """A thread that runs none of the user's code, or waits for another to end, does neither."""
+        """A thread that runs none of the user's code, or only waits for the job to end, does neither."""
         if (line := attribution.loop_line(stack)) is None:
             return
         calls = _blocked_in(stack) or [line.call.rpartition(".")[2]]
-        if "join" in calls:
+        if "join" in calls and hand_over is not _ENDING:
             return
         if any(call in hand_over for call in calls):
             self.waiting, self.starved = self.waiting + seconds, self.starved + seconds * is_loading
@@ -78,16 +82,17 @@ class Taker:
 class Feeder:
     """Samples the threads that seem to pass one loader's batches on, and those that may take them."""
 
-    def __init__(self, hand_over: HandOver) -> None:
-        self._hand_over = hand_over
-        self._lanes: list[tuple[int, list[float], Callable[[], bool]]] = []
+    def __init__(self, hand_over: HandOver, has_started: Callable[[], bool]) -> None:
+        """The wait for the first batch is start-up, so nothing is sampled until `has_started`."""
+        self._hand_over, self._has_started = hand_over, has_started
+        self._lanes: dict[int, tuple[list[float], Callable[[], bool]]] = {}  # by thread id
         self._seconds = self._loading = self._working = 0.0
         self._takers: dict[int, Taker] = {}
         self._is_sampling = threading.Lock()
 
     def follow(self, stamps: list[float], is_open: Callable[[], bool]) -> None:
         """The calling thread is inside `next()` while it has an odd number of `stamps`."""
-        self._lanes.append((threading.get_ident(), stamps, is_open))
+        self._lanes[threading.get_ident()] = stamps, is_open
         if self._is_sampling.acquire(blocking=False):
             threading.Thread(target=self._keep_sampling, name="raydata_stats-feeder", daemon=True).start()
 
@@ -116,26 +121,27 @@ class Feeder:
                 period = min(max(self._seconds / _ENOUGH_SAMPLES, _SHORTEST_PERIOD), _LONGEST_PERIOD)
                 due = last + (0.5 + jitter.random()) * period
                 time.sleep(max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0))
-                for lane in [lane for lane in self._lanes if not lane[2]()]:
-                    self._lanes.remove(lane)
-                if not self._lanes:
+                if not self._open_lanes():
                     self._is_sampling.release()
-                    if not self._lanes or not self._is_sampling.acquire(blocking=False):
+                    if not self._open_lanes() or not self._is_sampling.acquire(blocking=False):
                         return
-                last = self._sample(due, last)
+                last = self._sample(due, last) if self._has_started() else _slept_until(due)
+
+    def _open_lanes(self) -> dict[int, list[float]]:
+        """The stamps of each thread whose pass is going on."""
+        return {thread: stamps for thread, (stamps, is_open) in self._lanes.copy().items() if is_open()}
 
     def _sample(self, due: float, last: float) -> float:
         """Returns when it looked."""
-        feeders = [thread for thread, _, _ in self._lanes]
+        feeders = self._open_lanes()
         others = [
             each.ident or 0 for each in threading.enumerate() if not each.name.startswith("raydata_stats")
         ]
         others = [thread for thread in others if thread not in feeders][:_MOST_TAKERS]
         switch_interval.shorten(_SWITCH_INTERVAL)
         try:
-            time.sleep(max(due - time.perf_counter(), 0))
-            now, seen = time.perf_counter(), stacks([*feeders, *others])
-            is_loading = any(len(stamps) % 2 for _, stamps, _ in self._lanes)
+            now, seen = _slept_until(due), stacks([*feeders, *others])
+            is_loading = any(len(stamps) % 2 for stamps in feeders.values())
         finally:
             switch_interval.restore(_SWITCH_INTERVAL)
         is_working = any(stack.live and not _blocked_in(stack) for stack in seen[: len(feeders)])
@@ -148,6 +154,11 @@ class Feeder:
         for thread in self._takers.keys() - others if len(self._takers) > 4 * _MOST_TAKERS else ():
             del self._takers[thread]
         return now
+
+
+def _slept_until(due: float) -> float:
+    time.sleep(max(due - time.perf_counter(), 0))
+    return time.perf_counter()
 
 
 def _blocked_in(stack: Stack) -> list[str]:

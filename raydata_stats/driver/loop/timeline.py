@@ -154,7 +154,9 @@ class Pass(PassState):
         super().__init__(loader)
         self.here = threading.local()
         """Its `lane` is the calling thread's, once `lane()` has made that."""
-        self._lanes: list[Lane] = []
+        self._lanes: dict[int, Lane] = {}
+        """By thread id. A new thread takes the id of one that has ended, so these stay few."""
+        self._latest_thread = threading.current_thread()
         self._pid = os.getpid()
 
     def lane(self) -> Lane:
@@ -162,13 +164,17 @@ class Pass(PassState):
             timeline, loader = _timelines.own(), self.loader
             lane = Lane(self, timeline.open_pause())
             if self.closed_at is None and self._pid == os.getpid():
-                if hand_over := feeder.hand_over_of_caller():
-                    loader.feeder, lane.feeds = loader.feeder or feeder.Feeder(hand_over), True
+                earlier_thread, self._latest_thread = self._latest_thread, timeline.thread
+                if hand_over := feeder.hand_over_of_caller(not earlier_thread.is_alive()):
+                    lane.feeds = True
+                    loader.feeder = loader.feeder or feeder.Feeder(
+                        hand_over, lambda: bool(loader.last_batch_at)
+                    )
                     loader.feeder.follow(lane.stamps, lambda: self.closed_at is None)
                 loader.on_main_thread |= timeline.thread is threading.main_thread()
                 loader.look_for_cuda()
                 lane.connect()
-                self._lanes.append(lane)
+                self._lanes[threading.get_ident()] = lane
                 timeline.lanes.append(lane)
             else:
                 lane.stop()
@@ -190,10 +196,10 @@ class Pass(PassState):
 
     def close(self) -> None:
         """A wait that is open ends the pass. It takes no lock, so the garbage collector may call it."""
-        for lane in self._lanes:
+        for lane in list(self._lanes.values()):
             lane.stop()
         self.closed_at = self.closed_at or time.perf_counter()
-        self._lanes = []
+        self._lanes = {}
 
     def move_to(self, earlier: Loader) -> None:
         """Before its first batch, the pass turns out to be a later one of `earlier`."""
@@ -209,7 +215,7 @@ class Pass(PassState):
             earlier.sources += new.sources
             earlier.open_passes.add(self)
             self.loader = earlier
-            for lane in self._lanes:
+            for lane in list(self._lanes.values()):
                 lane.connect()
 
 
