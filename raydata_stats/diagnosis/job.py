@@ -14,7 +14,7 @@ from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import LineTime, RunStats
 
 _LEAST_COST = 0.05  # of the job's time, which an input-bound job must lose to waiting
-_LEAST_GAIN = 1.03  # of the job, for a change to one of its loops to be worth telling
+_LEAST_GAIN = 1.05  # of the job, for a change to one of its loops to be worth telling
 _NOTABLE = 0.1  # a loader's part of its loop's waiting
 _SHORTEST_WINDOW = 2.0
 

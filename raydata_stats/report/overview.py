@@ -11,6 +11,7 @@ from raydata_stats.report.tables import Table
 from raydata_stats.stats.telemetry import CUDA, TRACKED
 
 _MOST_NAMES = 3
+_MOSTLY = 2 / 3  # of the job in waiting and steps, below which the headline's share would mislead
 
 
 def headline(job: Job) -> str:
@@ -49,6 +50,12 @@ def wall_time(job: Job) -> str:
 
 def qualifications(job: Job) -> Iterator[str]:
     """What the headline's figure does not say."""
+    parts = job.parts
+    if job.input_bound and parts.active < _MOSTLY * parts.after_startup:
+        yield (
+            f"That leaves out the other time, such as between passes. With it, the waiting is "
+            f"{parts.waiting / parts.after_startup:.0%} of the job after start-up."
+        )
     if (recent := job.recent) and (job.parts.is_input_bound or not job.is_bound_lately):
         window = "minute" if recent.seconds == RECENT_SECONDS else duration(recent.seconds)
         yield (
@@ -96,5 +103,6 @@ def own_time(loop: Loop) -> list[str]:
     """The top lines of the loop's steps."""
     if not (lines := hotspot_lines(loop.step_hotspots)) or loop.parts.waiting_share > 0.95:
         return []
-    each = one(unit(loop.verdicts[0].total))
+    lead = loop.verdicts[0]
+    each = one(unit(lead.total)) + f" of {lead.name or 'untagged'}" * (len(loop.verdicts) > 1)
     return [f"The loop's own time is {duration(step_seconds(loop))} {each}:", *lines]

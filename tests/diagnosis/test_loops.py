@@ -197,3 +197,11 @@ def test_prometheus_counters_never_fall(stats, loader, spend):
     for _ in loader(4, 0.02):
         scrape()
     assert last["raydata_stats_delivered_elements_total", ("rank", ""), ("tag", "")] == 12
+
+
+def test_a_loop_that_goes_on_from_kept_batches_is_told_its_share_of_the_job(stats, loader, spend):
+    train = loader(10, 0.03)
+    for _ in range(2):
+        for _ in itertools.islice(itertools.cycle(train), 110):
+            spend(0.01)
+    assert "the waiting is 32% of the job" in str(stats.diagnose())
