@@ -32,7 +32,9 @@ def loader_of(system: str) -> object:
 
     options = rs.Options()
     options.placement, _, workers = system.partition("-")
-    dataset = rs.Dataset.from_source(Images(), shuffle=True, num_parallel_calls=2, workers=workers or "actors")
+    dataset = rs.Dataset.from_source(
+        Images(), shuffle=True, num_parallel_calls=2, workers=workers or "actors"
+    )
     return dataset.batch(32).prefetch(2).with_options(options).to_torch()
 
 
