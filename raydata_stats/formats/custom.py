@@ -11,6 +11,7 @@ import numpy as np
 
 from raydata_stats.engine.blocks import Objects
 from raydata_stats.engine.calls import function_name
+from raydata_stats.engine.checksums.values import of_element
 from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS
 from raydata_stats.engine.ownership import detached
 from raydata_stats.errors import DataLossError
@@ -39,7 +40,10 @@ class _CountedReader(io.BufferedReader):
 
 @dataclass(frozen=True)
 class CustomFormat:
-    """The cursor counts the records and errors so far. To resume, the function reads the file again."""
+    """To resume, the function reads the file again.
+
+    The cursor is the number of records and errors so far, alone or with the checksum of the last record.
+    """
 
     kind: ClassVar[str] = "File"
 
@@ -55,18 +59,22 @@ class CustomFormat:
         return f"CustomFormat({function_name(self.function)}, compression_type={self.compression_type!r})"
 
     def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
-        done = cursor or 0
+        done, checksum = cursor if isinstance(cursor, list | tuple) else (cursor or 0, None)
         with opened(file, self.compression_type) as raw:
             stream = _CountedReader(raw, without_secrets(file.path))
             items = iter(self.function(stream))
-            if sum(1 for _ in islice(items, done)) < done:
-                raise DataLossError(f"{file} has fewer records than the {done:,} that were read before")
+            last = list(islice(items, done - 1, done)) if done else [None]
+            if not last or (checksum is not None and of_element(detached(last[0]), 0) != checksum):
+                raise DataLossError(
+                    f"{file} cannot be resumed after {done:,} records: read again, it gave fewer or other "
+                    "records. Seed what the reading function draws, or move that to a shuffle or a random_map"
+                )
             records, offsets, began = list[Any](), [stream.furthest() if done else 0], time.perf_counter()
 
             def gathered() -> Iterator[Piece]:
                 nonlocal records, offsets, began
                 if records:
-                    yield Piece(Objects(records), np.diff(offsets), done)
+                    yield Piece(Objects(records), np.diff(offsets), [done, of_element(records[-1], 0)])
                 records, offsets, began = [], offsets[-1:], time.perf_counter()
 
             try:

@@ -12,6 +12,8 @@ from helpers import items, placed
 
 import raydata_stats as rs
 from raydata_stats.formats import tar
+from raydata_stats.formats.custom import CustomFormat
+from raydata_stats.formats.file import File
 
 DAMAGE = {"error": "DataLossError"}
 
@@ -168,3 +170,16 @@ def test_the_limit_is_on_a_whole_sample(write, monkeypatch):
         assert next(iterator)["cls"] == b"1"
         with pytest.raises(rs.errors.DataLossError, match=r"with 'b\.2', a sample is past the limit"):
             next(iterator)
+
+
+def test_an_own_format_that_gives_another_order_is_not_resumed(write):
+    starts = iter([0, 7])
+
+    def rotated(file):
+        lines, start = file.read().split(), next(starts)
+        return ({"line": line} for line in lines[start:] + lines[:start])
+
+    format, path = CustomFormat(rotated), write("\n".join(map(str, range(20))))
+    cursor = next(format.read(File(path))).cursor
+    with pytest.raises(rs.errors.DataLossError, match="gave fewer or other records"):
+        list(format.read(File(path), json.loads(json.dumps(cursor))))
