@@ -5,7 +5,7 @@ from collections.abc import Generator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.checksums.pipelines import inner_checksum, inner_files_checksum
@@ -18,6 +18,7 @@ from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Node
 from raydata_stats.engine.replay import GeneratorChangedError
 from raydata_stats.engine.small_datasets import MOST_AT_ONCE
+from raydata_stats.operators.map import Calling
 
 
 class SavedInner(NamedTuple):
@@ -131,11 +132,15 @@ class InnerDatasets:
 def _opened(context: Context, made: Any, origin: Position, position: Any, facts: Any) -> Inner | Failure:
     if isinstance(made, Failure):
         return made
+    node: Any = getattr(made, "_node", None)
+    # Before it is opened, since a thread may then run its functions.
+    checksum = (
+        inner_checksum(node, cast(Calling, context.step.node).function) if isinstance(node, Node) else 0
+    )
     try:
-        source = context.open_inner(made, origin.used, position, facts)
+        return Inner(origin, context.open_inner(made, origin.used, position, facts), checksum, node)
     except (TypeError, ValueError) as error:
         return context.failure(error)
-    return Inner(origin, source, inner_checksum(made._node), made._node)
 
 
 def reopened(

@@ -169,6 +169,21 @@ def test_a_generator_or_flat_map_in_another_order_is_refused(form, inner, shuffl
             resumed(build(1), build(2), 17, chunk)
 
 
+def test_an_order_that_an_inner_function_holds_is_checked():
+    calls = []
+
+    def build(seed):
+        def rows(_):
+            order = np.random.default_rng(seed).permutation(60)
+            return Dataset.range(60).map(lambda index: calls.append(index) or order[index])
+
+        return lambda: Dataset.range(1).flat_map(rows)
+
+    assert len(resumed(build(1), build(1), 17)) == 43
+    with pytest.raises(rs.errors.StageDiedError, match="cannot be replayed"):
+        resumed(build(1), build(2), 17)
+
+
 def test_a_cache_that_is_resumed_twice_while_filling_remembers_its_failures():
     def build():
         return placed(Dataset.range(8).map(lambda x: x + 0 // (x % 7)).ignore_errors().cache().repeat(3))

@@ -1,6 +1,7 @@
 """What a pipeline reads and how it computes, as plain data that can be compared and stored."""
 
 import difflib
+import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.calls import unwrapped
 from raydata_stats.engine.checksums.files import FileList, base_name
 from raydata_stats.engine.checksums.functions import FunctionChecksummer, changed_attributes
 from raydata_stats.engine.checksums.values import SCALARS, Checksummer, of_scalars
@@ -88,15 +90,28 @@ def _transforming(node: Node) -> Iterator[Node]:
     return (each for each in node.walk() if not each.does_nothing and passing.isdisjoint(each.traits))
 
 
-def inner_checksum(node: Node) -> int:
-    """Of a dataset that a function made, less its files, which may be temporary. 0 if it only reads files."""
+def inner_checksum(node: Node, maker: Any) -> int:
+    """Of a dataset that `maker` made, less its files, which may be temporary. 0 for files alone."""
     checksum = 0
-    for each in _transforming(node):
+    for each in _transforming(node) if node.inputs else (node,):
         data = list(each.data.values())
         if not (data and isinstance(data[0], FileList)):
+            data += _given_by(maker, getattr(each, "function", None))
             checksum = of_scalars(each.identity, checksum)
             checksum = _DataChecksummer(_BUDGET).of(data, checksum) if data else checksum
     return checksum
+
+
+def _given_by(maker: Any, function: Any) -> list[Any]:
+    """The arrays and lists among `maker`'s local variables that `function` holds, such as a drawn order."""
+    if not inspect.isfunction(function) or not function.__closure__:
+        return []
+    local = getattr(getattr(unwrapped(maker), "__code__", None), "co_cellvars", ())
+    cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
+    with suppress(ValueError):  # a variable is not set
+        held = [cell.cell_contents for name, cell in cells if name in local]
+        return [each for each in held if isinstance(each, np.ndarray | list) or is_tensor(each)]
+    return []
 
 
 def inner_files_checksum(node: Node) -> int | None:
