@@ -17,7 +17,7 @@ import pickle
 import sys
 import types
 import uuid
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -51,8 +51,7 @@ It is never asked about a local variable, whose count depends on Python's versio
 """
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_never_copied(kind: type) -> bool:
+def _is_immutable_or_a_handle(kind: type) -> bool:
     """True of immutable values, and of handles whose copy would close what they stand for."""
     return (
         kind in SCALARS
@@ -61,6 +60,9 @@ def _is_never_copied(kind: type) -> bool:
         or str(kind.__module__).partition(".")[0] in _PACKAGES_OF_IMMUTABLE_VALUES
         or isinstance(getattr(kind, "__del__", None), types.FunctionType)
     )
+
+
+_is_never_copied: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_immutable_or_a_handle)
 
 
 def taken(holder: list[Any]) -> Any:
@@ -300,7 +302,7 @@ class _Copier(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         try:
             reducer = copyreg.dispatch_table.get(type(value))
-            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+            reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception as error:
             pass_on_interrupt(error)
             return _same, (_Shared(value),)

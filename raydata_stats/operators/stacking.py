@@ -33,7 +33,7 @@ def columns(elements: Sequence[Any]) -> dict[Any, Sequence[Any]] | None:
     first = elements[0]
     if isinstance(first, tuple):
         found = _tuple_columns(elements)
-    elif isinstance(first, _STRUCTURES):
+    elif isinstance(first, (dict, Mapping)):
         keys = first.keys()  # a Counter or defaultdict would not say that it lacks a key
         is_alike = all(isinstance(each, (dict, Mapping)) and each.keys() == keys for each in elements)
         found = {key: [element[key] for element in elements] for key in keys} if is_alike else None

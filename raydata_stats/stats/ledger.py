@@ -185,7 +185,7 @@ class Ledger:
 
     def ignored_error(self) -> Any:
         series = self.series.get(Key(IGNORED_ERROR, ""))
-        return None if series is None else series.values[0]
+        return None if series is None else as_array(series.values)[0]
 
     def facts(self) -> Iterator[tuple[str, str]]:
         return ((key.name, key.label) for key in self.series if key.kind == FACT)
