@@ -2,6 +2,7 @@
 
 \b
 hotspots  60 seeded functions, each with one slow line
+loops     the job's verdict and first advice on 100 seeded scripts; `benchmarks.truth.loops` has options
 device    the waiting share against a device's idle share
 watching  what measuring a DataLoader costs
 gate      how often `compare --fail-if-slower 10%` fails
@@ -10,9 +11,15 @@ gate      how often `compare --fail-if-slower 10%` fails
 import click
 
 from benchmarks.figures import machine
-from benchmarks.truth import device, gate, hotspots, watching
+from benchmarks.truth import device, gate, hotspots, loops, watching
 
-PARTS = {"hotspots": hotspots.run, "device": device.run, "watching": watching.run, "gate": gate.run}
+PARTS = {
+    "hotspots": hotspots.run,
+    "loops": loops.run,
+    "device": device.run,
+    "watching": watching.run,
+    "gate": gate.run,
+}
 
 
 @click.command(help=__doc__)
