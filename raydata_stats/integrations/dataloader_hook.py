@@ -12,6 +12,7 @@ from raydata_stats.driver.loop.failure import give_up
 from raydata_stats.driver.loop.loader import Loader
 from raydata_stats.integrations import whole_script
 from raydata_stats.integrations.dataloader_probe import Probe, innermost_dataset, settings_of
+from raydata_stats.integrations.dynamo import never_compiled
 from raydata_stats.integrations.marked import unmarked
 from raydata_stats.integrations.timed_iterator import Watch, in_dataloader_worker, thread
 from raydata_stats.stats.telemetry import DATALOADER
@@ -72,6 +73,7 @@ def _noting_site(own: Callable[..., None]) -> Callable[..., None]:
 
 
 def _iterating(own: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+    @never_compiled
     def iterate(dataloader: Any) -> Iterator[Any]:
         def start() -> Iterator[Any]:
             iterator = own(dataloader)

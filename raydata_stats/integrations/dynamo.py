@@ -18,7 +18,7 @@ def never_compiled(method: Callable[[_Self], _Result]) -> Callable[[_Self], _Res
     modules = sys.modules
 
     @functools.wraps(method)
-    def wrapper(self: _Self) -> _Result:
+    def iterate(self: _Self) -> _Result:
         if "torch._dynamo" not in modules or (callback := _set_callback(None)) is None:
             return method(self)
         try:
@@ -26,8 +26,8 @@ def never_compiled(method: Callable[[_Self], _Result]) -> Callable[[_Self], _Res
         finally:
             _set_callback(callback)
 
-    wrapper._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return wrapper
+    iterate._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return iterate
 
 
 def _set_callback(callback: object) -> object:

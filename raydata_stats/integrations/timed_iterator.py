@@ -24,6 +24,7 @@ from raydata_stats.engine import users_code
 from raydata_stats.engine.attribution import users_stack
 from raydata_stats.integrations import whole_script
 from raydata_stats.integrations.dataloader_probe import Probe, innermost_dataset, settings_of
+from raydata_stats.integrations.dynamo import never_compiled
 from raydata_stats.stats.telemetry import RunStats
 
 _LONG_WAIT = 0.5  # seconds, after which an error may be a timeout
@@ -181,6 +182,7 @@ class TimedIterator:
     def __iter__(self) -> Iterator[Any]:
         return self
 
+    @never_compiled
     def __next__(self) -> Any:
         measured, inside, lane = self._rs_pass, thread.inside, None
         if measured is not None:
@@ -217,6 +219,7 @@ class TimedIterator:
             give_up(error, [measured.watch, marks.loader])
         return element
 
+    @never_compiled
     def __del__(self) -> None:
         """Dropping an iterator ends its workers, which the loop waits for."""
         if (measured := getattr(self, "_rs_pass", None)) is not None and not sys.is_finalizing():
@@ -230,7 +233,7 @@ class TimedIterator:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._rs_iterator)
+        return self._rs_iterator.__class__
 
     def __len__(self) -> int:
         return len(self._rs_iterator)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from raydata_stats.integrations.dynamo import never_compiled
 from raydata_stats.integrations.marked import Marked
 from raydata_stats.integrations.timed_iterator import Watch
 
@@ -40,6 +41,7 @@ def _as_subclass(loader: Any, watch: Watch) -> Any:
     """
     base: Any = type(loader)
 
+    @never_compiled
     def iterate(self: Any) -> Iterator[Any]:
         return watch.timed(_sharing(self, base))
 
@@ -80,9 +82,11 @@ class Watched:
         self._watch = watch
         self._for_next: Iterator[Any] | None = None
 
+    @never_compiled
     def __iter__(self) -> Iterator[Any]:
         return self._for_next or self._watch.timed(self._iterable)
 
+    @never_compiled
     def __next__(self) -> Any:
         """For a loader that is itself an iterator."""
         if not isinstance(self._iterable, Iterator):
