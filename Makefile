@@ -21,7 +21,7 @@ test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 $(@D)/bin/python -m pip install --quiet --disable-pip-version-check -e '.[$(1)]'
 endef
 
-.PHONY: install run test test-slow test-oldest test-trainers lint
+.PHONY: install run test test-slow test-oldest test-newest test-trainers lint
 
 install: .venv/.installed .venv-oldest/.installed .venv-trainers/.installed
 
@@ -31,6 +31,13 @@ install: .venv/.installed .venv-oldest/.installed .venv-trainers/.installed
 
 .venv-oldest/.installed: pyproject.toml
 	$(call install_extra,oldest)
+	touch $@
+
+# Python 3.14 and a CPU build of PyTorch for it come from conda-forge, so this needs micromamba.
+.venv-newest/.installed: pyproject.toml
+	test -x $(@D)/bin/python || micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) \
+		--override-channels --channel conda-forge python=3.14 pip 'pytorch=*=cpu_generic*'
+	$(call install_extra,tests)
 	touch $@
 
 .venv-trainers/.installed: pyproject.toml
@@ -53,6 +60,9 @@ test-slow: .venv/.installed
 
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python -m pytest -q $(OLDEST_TESTS)
+
+test-newest: .venv-newest/.installed
+	.venv-newest/bin/python -m pytest -q $(addprefix --ignore ,$(SLOW_TESTS) tests/trainers)
 
 test-trainers: .venv-trainers/.installed
 	.venv-trainers/bin/python -m pytest -q tests/trainers

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import uuid
@@ -27,6 +28,12 @@ def ctrl_c_is_handled():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def workers_are_forked():
+    """From Python 3.14 on, that is not the default. A test of another start method names it."""
+    multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(scope="session")
