@@ -21,6 +21,7 @@ from raydata_stats.engine.ownership import Immutable
 from raydata_stats.engine.values import flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError, whole_number
 from raydata_stats.formats.paths import Finder
+from raydata_stats.integrations.dynamo import never_compiled
 from raydata_stats.limits import MAX_DEPTH, MAX_NODES
 from raydata_stats.locations import absolute
 from raydata_stats.operators.batch import Batch
@@ -485,6 +486,7 @@ class Dataset(Immutable):
 
     # Iterating
 
+    @never_compiled
     def __iter__(self) -> Iterator:
         return self.make_one_shot_iterator()
 

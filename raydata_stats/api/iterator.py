@@ -1,5 +1,6 @@
 """Iterating over a dataset."""
 
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +16,7 @@ from raydata_stats.driver.script_seed import next_script_seed
 from raydata_stats.engine.node import Node, Shard
 from raydata_stats.errors import FailedPreconditionError, OutOfRangeError, whole_number
 from raydata_stats.integrations import pipelines
+from raydata_stats.integrations.dynamo import never_compiled
 from raydata_stats.plan.shards import for_rank
 from raydata_stats.plan.steps import Plan, compile_plan
 from raydata_stats.stats.ledger import Scope
@@ -75,7 +77,7 @@ class Iterator:
         self._bookmark, self._pass = Bookmark(plan, run, start), Pass(run, plan.step)
         self._dataset._epochs.begin(self._dataset._node, start.epoch, None if position.used else self._pass)
         self._forget()
-        closer = weakref.finalize(self, _close, weakref.ref(run), self._pass)
+        closer = weakref.finalize(self, _close, (weakref.ref(run), self._pass))
         closer.atexit, self._forget = False, closer.detach
         if self._attachment is not None:
             run.attach(*self._attachment)
@@ -85,9 +87,11 @@ class Iterator:
     def __iter__(self) -> Self:
         return self
 
+    @never_compiled
     def __next__(self) -> Any:
         return (self._run or self._started()).take()
 
+    @never_compiled
     def get_next(self) -> Any:
         """Like `next()`, but raises `OutOfRangeError` on every call after the end."""
         try:
@@ -100,6 +104,7 @@ class Iterator:
             raise FailedPreconditionError("this iterator has not been started; call its initialize() first")
         return self._run
 
+    @never_compiled
     def close(self) -> None:
         """Gives back the actors and sends the last statistics. `state_dict()` still works."""
         if self._run is not None and self._pass is not None:
@@ -173,6 +178,12 @@ class LoaderIterator(Iterator):
         super()._start(plan, start)
         self._on_start(self._bookmark)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Spawning a worker may pickle Lightning's trainer, which leaves out only iterators of this class."""
+        return sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
+
+    @never_compiled
     def __next__(self) -> Any:
         if self._on_element is None:
             return self._started().take()
@@ -185,8 +196,10 @@ class LoaderIterator(Iterator):
         return element
 
 
-def _close(reference: "weakref.ref[Run]", started: Pass) -> None:
+@never_compiled
+def _close(abandoned: "tuple[weakref.ref[Run], Pass]") -> None:
     """A run's own thread keeps it alive until it has ended."""
+    reference, started = abandoned
     if (run := reference()) is not None:
         run.close()
         started.end()

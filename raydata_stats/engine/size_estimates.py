@@ -72,7 +72,7 @@ class _Weigher(cloudpickle.Pickler):
 
 def _walked(value: Any, most: int) -> int:
     """Adds up the nearest `most` or so objects that `value` holds. A large container is sampled."""
-    total, seen, waiting = 0.0, set(), deque([(value, 1.0)])
+    total, seen, waiting = 0.0, set[int](), deque([(value, 1.0)])
     while waiting:
         part, weight = waiting.popleft()
         if (size := _known_size(part)) is not None:

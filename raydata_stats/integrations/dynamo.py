@@ -10,7 +10,7 @@ _Result = TypeVar("_Result")
 
 
 def never_compiled(method: Callable[[_Self], _Result]) -> Callable[[_Self], _Result]:
-    """Does what `torch.compiler.disable` does, for a method without arguments, such as `__next__`.
+    """Does what `torch.compiler.disable` does, for a function of one argument, such as `__next__`.
 
     The attribute makes Dynamo break its graph at the call. Dynamo then passes over the wrapper's own frame,
     which holds no tensor, and is switched off for the frames beneath.
