@@ -41,7 +41,7 @@ def numbers(x):
 
 
 def measured(tag):
-    """The batches of the latest pass, and the stages that were seen."""
+    """The batches of all passes over the latest loader, and the stages that were seen."""
     (run,) = stats.snapshot(tag).runs
     return {
         "delivered": run.consumer.delivered,

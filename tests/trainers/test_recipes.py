@@ -28,8 +28,8 @@ def test_each_recipe_runs_by_itself(environment, tmp_path):
     common, *recipes = re.findall(r"```python\n(.*?)```", (ROOT / "docs/trainers.md").read_text(), re.DOTALL)
     checks = {
         "load_state_dict": "assert list(resumed) == [] and len(list(resumed)) == 8",
-        "lightning": "assert stats.snapshot().runs[0].consumer.delivered == 8",
-        "transformers": "assert stats.snapshot().runs[0].consumer.delivered == 8",
+        "lightning": "assert stats.snapshot().runs[0].consumer.delivered == 16",
+        "transformers": "assert stats.snapshot().runs[0].consumer.delivered == 16",
         "accelerate": "assert list(loader) == []",
         "keras": "assert len(model.history.history['loss']) == 2 and model.optimizer.iterations == 16",
         "jax": "assert loss < 0.1 and stats.snapshot().runs[0].consumer.device == 'tracked'",

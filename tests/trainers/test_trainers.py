@@ -1,5 +1,10 @@
 """The real trainers, on one rank and on two. Each script runs all its cases, since its imports are slow."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 ROWS, BATCH, EPOCHS = 48, 4, 3
@@ -61,9 +66,10 @@ def test_further_iterators_under_lightning_change_no_epoch(lightning):
         assert rank["reloaded"] == rank["sized"]["unbroken"]
 
 
-def test_lightnings_validation_is_left_out_and_an_unseeded_shuffle_is_named(lightning):
+def test_lightnings_validation_is_a_loop_of_its_own_and_an_unseeded_shuffle_is_named(lightning):
     for rank in lightning:
-        assert rank["paused for validation"] >= 0.1 and rank["warned"] == (len(lightning) > 1)
+        assert rank["stepping"]["validated"] < rank["stepping"]["validation"] >= 0.2
+        assert rank["warned"] == (len(lightning) > 1)
 
 
 def test_lightning_with_actors_a_limit_and_a_cache(lightning):
@@ -90,7 +96,7 @@ def test_watching_a_dataloader_under_lightning_changes_nothing(lightning, tag):
     for number, rank in enumerate(lightning):
         assert rank[tag] == {
             "seen": rank["DataLoader"],
-            "delivered": steps(lightning),
+            "delivered": EPOCHS * steps(lightning),
             "rank": number if len(lightning) > 1 else None,
             "stages": ["Fetch(Rows)", "Collate(default_collate)"],
         }
@@ -121,7 +127,7 @@ def test_watching_under_hugging_face_changes_nothing_and_survives_a_rebuild(hugg
         )
         assert rank["prepared watched"] == rank["prepared plain"]
         assert rank["measured after resuming"]["delivered"] == steps(hugging_face) - 2
-        assert rank["measured after prepare"]["delivered"] == steps(hugging_face)
+        assert rank["measured after prepare"]["delivered"] == EPOCHS * steps(hugging_face)
         assert rank["measured after prepare"]["stages"][0] == "Fetch(Rows)"
 
 
@@ -135,3 +141,13 @@ def test_accelerate_shards_once_and_says_what_it_cannot_do(hugging_face):
             True
         ] * len(reasons)
     assert any("End the pipeline with repeat()" in text for text in hugging_face[0]["warnings"])
+
+
+@pytest.mark.parametrize("how", ["run", "watch and to_torch"])
+def test_lightning_spawns_workers_with_a_collate_fn_that_is_a_method(environment, tmp_path, how):
+    launcher = ["-m", "raydata_stats.cli", "run"] * (how == "run")
+    command = [sys.executable, *launcher, Path(__file__).with_name("spawning_lightning.py"), how]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert json.loads((tmp_path / "0.json").read_text()) == [ROWS // BATCH, list(range(ROWS))]
+    assert how != "run" or "Fetch(Rows)" in done.stderr

@@ -103,7 +103,9 @@ def everything():
     one = batches()
     results["reloaded"] = fit(lambda: one, reload_dataloaders_every_n_epochs=1)
     fit(lambda: stats.watch(batches(), "validated"), kind=Validating, val_check_interval=3, max_epochs=1)
-    results["paused for validation"] = stats.snapshot("validated").runs[0].consumer.paused
+    results["stepping"] = {
+        tag: stats.snapshot(tag).runs[0].consumer.stepping for tag in ("validated", "validation")
+    }
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit(lambda: elements().shuffle(4).batch(BATCH).to_torch(), "unseeded", max_epochs=1)
