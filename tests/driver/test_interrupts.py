@@ -44,18 +44,19 @@ def take_with_interrupt(iterator, kind, call):
         if event == "call" and frame.f_code.co_filename != __file__ and next(calls) == call:
             raise kind
 
-    while True:
-        try:
-            sys.setprofile(handler if before is None else None)
-            found.append(next(iterator))
-        except kind:
-            before = len(found)
-        except ValueError:
-            found.append("error")
-        except StopIteration:
-            return found, before
-        finally:
-            sys.setprofile(None)
+    with handling(signal.SIGUSR2, handler):  # only what is installed counts as a handler
+        while True:
+            try:
+                sys.setprofile(handler if before is None else None)
+                found.append(next(iterator))
+            except kind:
+                before = len(found)
+            except ValueError:
+                found.append("error")
+            except StopIteration:
+                return found, before
+            finally:
+                sys.setprofile(None)
 
 
 def lacks_at_most(found, expected, index):
@@ -106,7 +107,7 @@ def after_the_stages(monkeypatch, kind, call):
         advance(*arguments)
         sys.setprofile(profile)
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, handling(signal.SIGUSR2, handler):
         patch.setattr(Supervisor, "_advance", unwatched)
         yield handler
 
