@@ -5,11 +5,11 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 # These start clusters or whole scripts, kill processes, or wait for samples.
-SLOW_TESTS := tests/actors/cluster tests/driver/test_recovery.py tests/driver/test_interrupts.py \
+SLOW_TESTS := tests/cluster tests/driver/test_recovery.py tests/driver/test_interrupts.py \
 	tests/api/test_manual.py tests/cli/test_cli_run.py tests/diagnosis/test_hotspots.py
 
 # The tests that depend on the version of Ray, TensorBoard or protobuf, less those that need PyTorch or pyarrow.
-OLDEST_TESTS := tests/actors --ignore tests/actors/cluster tests/cli/test_cli_reading.py tests/driver/test_lifecycle.py tests/driver/test_recovery.py \
+OLDEST_TESTS := tests/actors tests/cli/test_cli_reading.py tests/driver/test_lifecycle.py tests/driver/test_recovery.py \
 	tests/api/test_aggregator_calls.py tests/api/test_aggregator_with_iterators.py \
 	tests/report/test_event_files.py tests/stats/test_histogram_reference.py \
 	tests/formats/test_example_reference.py tests/formats/test_example_values.py \
@@ -53,7 +53,7 @@ run: .venv/.quickstart
 	@$(BIN)/python examples/quickstart.py
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q $(addprefix --ignore ,$(SLOW_TESTS) tests/trainers)
+	$(BIN)/python -m pytest -q $(addprefix --ignore ,$(SLOW_TESTS) tests/libraries)
 
 test-slow: .venv/.installed
 	$(BIN)/python -m pytest -q $(SLOW_TESTS)
@@ -62,10 +62,10 @@ test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python -m pytest -q $(OLDEST_TESTS)
 
 test-newest: .venv-newest/.installed
-	.venv-newest/bin/python -m pytest -q $(addprefix --ignore ,$(SLOW_TESTS) tests/trainers)
+	.venv-newest/bin/python -m pytest -q $(addprefix --ignore ,$(SLOW_TESTS) tests/libraries)
 
 test-trainers: .venv-trainers/.installed
-	.venv-trainers/bin/python -m pytest -q tests/trainers
+	.venv-trainers/bin/python -m pytest -q tests/libraries
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

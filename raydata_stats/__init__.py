@@ -145,9 +145,9 @@ def __dir__() -> list[str]:
 
 
 def _before_fork() -> None:
-    """Ray does not work after a fork. `actors.start` says so, if it was there to see the fork."""
+    """Ray does not work after a fork. `actors.cluster.start` says so, if it was there to see the fork."""
     if "ray" in _sys.modules:
-        _importlib.import_module(f"{__name__}.actors.start")
+        _importlib.import_module(f"{__name__}.actors.cluster.start")
 
 
 if _os.path.isfile(_os.path.join(__path__[0], "actors")):  # a checkout without symbolic links, as on Windows

@@ -8,7 +8,7 @@ import ray
 from hypothesis import HealthCheck, Phase, settings
 
 import raydata_stats as rs
-from raydata_stats.actors.start import ensure_ray
+from raydata_stats.actors.cluster.start import ensure_ray
 from raydata_stats.formats import byte_stream
 
 settings.register_profile(

@@ -29,7 +29,7 @@ from benchmarks.figures import machine, target
 from benchmarks.truth.loop_scripts import Script, composed
 from raydata_stats import cli
 from raydata_stats.diagnosis.verdict import INPUT_BOUND
-from raydata_stats.integrations import dataloader_hook, whole_script
+from raydata_stats.watching import dataloader_hook, whole_script
 
 _SCRIPTS, _AT_ONCE = 100, 3
 _POINTS, _GAIN_ERROR = 0.05, 0.25

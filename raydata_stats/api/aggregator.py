@@ -2,18 +2,17 @@
 
 import os
 from collections.abc import Iterable
-from importlib import import_module
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from raydata_stats.actors.client import AggregatorClient, client_at
-from raydata_stats.actors.ranks import default_rank
 from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
 from raydata_stats.driver import reporting, tags
 from raydata_stats.errors import InvalidArgumentError, whole_number
 from raydata_stats.limits import checked_name
 from raydata_stats.locations import absolute
+from raydata_stats.ranks import default_rank
+from raydata_stats.service.client import AggregatorClient, client_at, kind_of_client
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.totals import Totals, counter_name
 
@@ -35,7 +34,7 @@ class StatsAggregator:
     ) -> None:
         if name is not None and not checked_name("name", name):
             raise InvalidArgumentError("name must not be empty; leave it out for a private aggregator")
-        kind = import_module(f"raydata_stats.actors.{'in_process' if in_process else 'aggregator_client'}")
+        kind = kind_of_client(in_process)
         location = None if path is None else absolute(path, keep_slash=True)
         self._client: AggregatorClient = kind.find_or_create(name, location)
 
@@ -58,7 +57,7 @@ class StatsAggregator:
 
     def watch(self, iterable: Iterable[Any], tag: str = "") -> Any:
         """Wraps any other loader, to measure how long the loop waits for it."""
-        from raydata_stats.integrations.watch import watched
+        from raydata_stats.watching.watch import watched
 
         return watched(iterable, self, checked_name("tag", tag))
 
@@ -128,7 +127,7 @@ class StatsAggregator:
 
     @classmethod
     def _existing(cls, name: str) -> Self:
-        from raydata_stats.actors import aggregator_client
+        from raydata_stats.actors.aggregator import client as aggregator_client
 
         handle = cls.__new__(cls)
         handle._client = aggregator_client.find_existing(checked_name("name", name))
@@ -157,7 +156,7 @@ class StatsAggregator:
 
 def list_aggregators() -> list[str]:
     """The names of the aggregators on the cluster, sorted. It never starts Ray."""
-    from raydata_stats.actors import aggregator_client
+    from raydata_stats.actors.aggregator import client as aggregator_client
 
     return aggregator_client.names()
 

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from raydata_stats.engine.calls import function_name, is_built, unwrapped
-from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.engine.data.dataset_storage import DatasetStorage
+from raydata_stats.engine.data.values import flatten
+from raydata_stats.engine.function import function_name, is_built, unwrapped
 from raydata_stats.engine.node import Node, Sharding, Workers
-from raydata_stats.engine.values import flatten
 from raydata_stats.errors import InvalidArgumentError, whole_number
 from raydata_stats.limits import MAX_PARALLEL_CALLS, checked_name
 from raydata_stats.options import AUTOTUNE

@@ -9,19 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.actors.ranks import own_shard
 from raydata_stats.api import arguments
 from raydata_stats.api.arguments import calling, common, optional_seed, signature, workers_of
 from raydata_stats.api.epochs import Epochs
 from raydata_stats.api.iterator import Iterator, LoaderIterator
 from raydata_stats.api.splits import checked_cut
-from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.dynamo import never_compiled
+from raydata_stats.engine.data.dataset_storage import DatasetStorage
+from raydata_stats.engine.data.ownership import Immutable
+from raydata_stats.engine.data.values import flatten, is_tensor, map_leaves
 from raydata_stats.engine.node import Node
-from raydata_stats.engine.ownership import Immutable
-from raydata_stats.engine.values import flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError, whole_number
 from raydata_stats.formats.paths import Finder
-from raydata_stats.integrations.dynamo import never_compiled
 from raydata_stats.limits import MAX_DEPTH, MAX_NODES
 from raydata_stats.locations import absolute
 from raydata_stats.operators.batch import Batch
@@ -50,6 +49,7 @@ from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY, Options
 from raydata_stats.plan.cardinality import cardinality, length
 from raydata_stats.plan.rewrites import options_of
 from raydata_stats.plan.shards import check_shardable, for_rank
+from raydata_stats.ranks import own_shard
 from raydata_stats.sources.generator import FromGenerator
 from raydata_stats.sources.indexed import Fetch, Indices, Lookup, fetches_many
 from raydata_stats.sources.memory import FileNames, FromTensors, Range, TensorSlice, as_given, sliceable
@@ -508,7 +508,7 @@ class Dataset(Immutable):
 
     def to_torch(self, device: Any = None, pin_memory: bool = False) -> Any:
         """A stand-in for a PyTorch DataLoader, with `state_dict`, `load_state_dict` and `set_epoch`."""
-        from raydata_stats.integrations.torch_loader import TorchLoader
+        from raydata_stats.trainers.torch_loader import TorchLoader
 
         return TorchLoader(self, LoaderIterator, device, pin_memory)
 

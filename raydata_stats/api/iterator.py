@@ -6,20 +6,20 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, Self
 
-from raydata_stats.actors.ranks import default_rank, own_shard
 from raydata_stats.api.epochs import Epochs, Pass
 from raydata_stats.driver import checkpoint
 from raydata_stats.driver.checkpoint import Bookmark, Checkpoint
 from raydata_stats.driver.loop import timeline
 from raydata_stats.driver.run import Run
 from raydata_stats.driver.script_seed import next_script_seed
+from raydata_stats.dynamo import never_compiled
 from raydata_stats.engine.node import Node, Shard
 from raydata_stats.errors import FailedPreconditionError, OutOfRangeError, whole_number
-from raydata_stats.integrations import pipelines
-from raydata_stats.integrations.dynamo import never_compiled
 from raydata_stats.plan.shards import for_rank
 from raydata_stats.plan.steps import Plan, compile_plan
+from raydata_stats.ranks import default_rank, own_shard
 from raydata_stats.stats.ledger import Scope
+from raydata_stats.watching import pipelines
 
 
 class _Dataset(Protocol):

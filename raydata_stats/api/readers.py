@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.actors.ranks import own_shard
 from raydata_stats.api import arguments
 from raydata_stats.api.dataset import DEFAULT_CYCLE_LENGTH, Dataset
 from raydata_stats.api.transformations import parse_example_dataset
 from raydata_stats.engine.checksums.pipelines import STANDS_FOR
-from raydata_stats.engine.lazy_length import LazyLength
+from raydata_stats.engine.data.lazy_length import LazyLength
 from raydata_stats.engine.node import Node, Sharding
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.csv.reader import CsvFormat
@@ -29,6 +28,7 @@ from raydata_stats.formats.text import TextLineFormat
 from raydata_stats.formats.tfrecord import TFRecordFormat
 from raydata_stats.locations import absolute, is_url, shown
 from raydata_stats.options import AUTOTUNE
+from raydata_stats.ranks import own_shard
 from raydata_stats.sources.files import Files, reading_settings
 from raydata_stats.sources.memory import FileNames
 

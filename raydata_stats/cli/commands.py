@@ -154,7 +154,7 @@ def compare(
 @_plain_errors
 def list_(address: str | None) -> None:
     """List the aggregators on a running Ray."""
-    from raydata_stats.actors.start import join_ray
+    from raydata_stats.actors.cluster.start import join_ray
     from raydata_stats.api.aggregator import list_aggregators
 
     join_ray(address)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-_FOLDER_VARIABLE = "RAYDATA_STATS_RUN"  # `integrations.whole_script` reads it, and is too slow to import here
+_FOLDER_VARIABLE = "RAYDATA_STATS_RUN"  # `watching.whole_script` reads it, and is too slow to import here
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _WITNESS_SECONDS = 0.3
 

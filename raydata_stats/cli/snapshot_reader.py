@@ -52,7 +52,7 @@ class SnapshotReader:
         return snapshot
 
     def aggregator(self) -> StatsAggregator:
-        from raydata_stats.actors.start import join_ray  # reading a file needs no Ray
+        from raydata_stats.actors.cluster.start import join_ray  # reading a file needs no Ray
 
         join_ray(self.address)
         return StatsAggregator._existing(self.name)

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from raydata_stats.diagnosis.runs import active, timed_elements
-from raydata_stats.engine.blocks.sealed import LARGE_BYTES
-from raydata_stats.engine.chunk import CHUNK_SECONDS
+from raydata_stats.engine.data.blocks.sealed import LARGE_BYTES
+from raydata_stats.engine.data.chunk import CHUNK_SECONDS
 from raydata_stats.stats.telemetry import CUDA, TRACKED, RunStats, StageStats
 from raydata_stats.stats.traits import Trait
 

@@ -14,10 +14,10 @@ from raydata_stats.driver.other_ranks import on_this_rank
 from raydata_stats.driver.run import Run
 from raydata_stats.driver.safe_pickles import vetted
 from raydata_stats.engine.checksums.pipelines import Checksums, data_checksums, differing, stages_differ
-from raydata_stats.engine.chunk import START, Position
+from raydata_stats.engine.data.chunk import START, Position
+from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.history import BY_RANK, History
 from raydata_stats.engine.node import Shard, Step
-from raydata_stats.engine.stream import EpochContext
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.plan.shards import shards_of, with_shards
 from raydata_stats.plan.steps import Plan, compile_plan

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from raydata_stats.actors.client import client_at
 from raydata_stats.driver import reporting
 from raydata_stats.driver.loop import timeline
 from raydata_stats.driver.loop.failure import give_up
 from raydata_stats.driver.loop.identity import Identity
 from raydata_stats.driver.loop.loader import Loader
 from raydata_stats.driver.tags import REPORT_SECONDS, Tag
+from raydata_stats.service.client import client_at
 from raydata_stats.stats.ledger import STATISTICS, Key, Ledger, Scope, commit
 from raydata_stats.stats.run_length import Numbers
 from raydata_stats.stats.telemetry import RunStats, StageStats

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from raydata_stats.engine.chunk import Position, Savepoint
+from raydata_stats.engine.data.chunk import Position, Savepoint
 from raydata_stats.engine.history import PastFailure, Path
 from raydata_stats.engine.node import Step
 

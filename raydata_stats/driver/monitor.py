@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import raydata_stats.driver.reporting  # noqa: F401  (its exit hook must run after the one below)
-from raydata_stats.actors import exit_hooks
+from raydata_stats import exit_hooks
 
 TICK_SECONDS = 0.25
 _FINISH_SECONDS = 5.0

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from raydata_stats.engine.stream import ERRORS_LOSE_BATCH, SEEDS_IGNORE_INNER_SHARDS, SEEDS_IGNORE_SHARDS
+from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH, SEEDS_IGNORE_INNER_SHARDS, SEEDS_IGNORE_SHARDS
 from raydata_stats.operators.scan import PICKLE
 
 _CACHE_FACT = re.compile(r"\[\d+, \[\d+(, \d+)*\][,\]]")

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from raydata_stats.engine.chunk import START, Position
+from raydata_stats.engine.data.chunk import START, Position
+from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.history import UNSEEDED, UNSEEDED_VALUES, History
 from raydata_stats.engine.node import Node, Step
-from raydata_stats.engine.stream import EpochContext
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.cache import Cache, without_history
 from raydata_stats.operators.ignore_errors import IgnoreErrors

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
-from raydata_stats.actors import exit_hooks
-from raydata_stats.actors.client import AggregatorClient, PendingAnswer, all_clients
+from raydata_stats import exit_hooks
 from raydata_stats.aggregation.mergeable_totals import MergeableTotals
 from raydata_stats.aggregation.protocol import Receipt, Report, ReportPart, to_text
 from raydata_stats.errors import Error, InvalidArgumentError
 from raydata_stats.limits import MAX_SERIES
+from raydata_stats.service.client import AggregatorClient, PendingAnswer, all_clients
 from raydata_stats.stats.telemetry import RunStats
 from raydata_stats.stats.totals import Totals
 

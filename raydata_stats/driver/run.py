@@ -12,20 +12,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from raydata_stats.actors.ranks import default_rank
 from raydata_stats.driver.collector import StatsCollector
 from raydata_stats.driver.failure_log import FailureLog
 from raydata_stats.driver.loop.lane import FAILED
 from raydata_stats.driver.monitor import Monitor
 from raydata_stats.driver.stall import StallWatch
 from raydata_stats.driver.supervisor import Supervisor
-from raydata_stats.engine.chunk import END, Chunk, Position, as_items
+from raydata_stats.engine.data.chunk import END, Chunk, Position, as_items
+from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.history import History, failures_in
 from raydata_stats.engine.interrupts import LoopWait
-from raydata_stats.engine.stream import Cancelled, EpochContext
+from raydata_stats.engine.streams.stream import Cancelled
 from raydata_stats.errors import DeadlineExceededError, FailedPreconditionError
 from raydata_stats.operators.ignore_errors import error_of_empty_epoch, raised_for_empty_epoch
 from raydata_stats.plan.steps import Plan
+from raydata_stats.ranks import default_rank
 from raydata_stats.stats.ledger import Scope
 from raydata_stats.stats.telemetry import RunStats
 

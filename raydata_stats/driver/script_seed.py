@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.actors.rebuilds import Rebuilds
+from raydata_stats.actors.shipping.rebuilds import Rebuilds
 from raydata_stats.engine.global_rng import imported_torch
 from raydata_stats.engine.node import Node
 

@@ -7,27 +7,28 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from raydata_stats.actors import cluster
-from raydata_stats.actors.client import client_at
-from raydata_stats.actors.deployment import Deployment, SerializedPlan
-from raydata_stats.actors.held_generators import HeldGenerators
-from raydata_stats.actors.jobs import ActorTelemetry, connect
-from raydata_stats.actors.leased_handle import SHUT_DOWN
-from raydata_stats.actors.plan_serialization import compile_inner
-from raydata_stats.actors.start import ensure_ray, ray_session
+from raydata_stats.actors.cluster import machines as cluster
+from raydata_stats.actors.cluster.start import ensure_ray, ray_session
+from raydata_stats.actors.pipeline.deployment import Deployment, SerializedPlan
+from raydata_stats.actors.pipeline.jobs import ActorTelemetry, connect
+from raydata_stats.actors.shipping.held_generators import HeldGenerators
+from raydata_stats.actors.shipping.plan_serialization import compile_inner
+from raydata_stats.actors.transport.leased_handle import SHUT_DOWN
 from raydata_stats.driver.machine import available_memory, usable_cores
 from raydata_stats.driver.monitor import show
-from raydata_stats.engine.chunk import Chunk, Position
-from raydata_stats.engine.executor import Executor, Settings
+from raydata_stats.engine.data.chunk import Chunk, Position
+from raydata_stats.engine.epoch import EpochContext
+from raydata_stats.engine.history import GeneratorChangedError
 from raydata_stats.engine.interrupts import LoopWait, Wakeup, raised_by_handler
 from raydata_stats.engine.node import Step
-from raydata_stats.engine.read_ahead import ReadAhead
-from raydata_stats.engine.replay import GeneratorChangedError
-from raydata_stats.engine.stream import POLL_SECONDS, CancelToken, EpochContext, Stream, StreamAborted
+from raydata_stats.engine.running.executor import Executor, Settings
+from raydata_stats.engine.streams.read_ahead import ReadAhead
+from raydata_stats.engine.streams.stream import POLL_SECONDS, CancelToken, Stream, StreamAborted
 from raydata_stats.errors import FailedPreconditionError, StageDiedError
 from raydata_stats.limits import MAX_TRIES
 from raydata_stats.plan.placement import place
 from raydata_stats.plan.steps import Plan
+from raydata_stats.service.client import client_at
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
 _RECENT_SECONDS = 30.0

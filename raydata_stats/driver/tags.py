@@ -5,14 +5,14 @@ import time
 import weakref
 from collections.abc import Callable
 
-from raydata_stats.actors import exit_hooks
-from raydata_stats.actors.client import AggregatorClient, client_at
+from raydata_stats import exit_hooks
 from raydata_stats.driver import reporting
 from raydata_stats.driver.loop import timeline
 from raydata_stats.driver.loop.failure import give_up
 from raydata_stats.driver.loop.identity import Identity
 from raydata_stats.driver.loop.loader import Loader, process
 from raydata_stats.driver.monitor import Monitor
+from raydata_stats.service.client import AggregatorClient, client_at
 from raydata_stats.stats.totals import Totals
 
 REPORT_SECONDS = 1.0

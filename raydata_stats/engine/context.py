@@ -7,21 +7,23 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from raydata_stats.engine.blocks import EMPTY, Block
-from raydata_stats.engine.calls import CallSpec, Task
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, START, End, Position
+from raydata_stats.engine.calls.caller import Task
+from raydata_stats.engine.data.blocks import EMPTY, Block
+from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, START, End, Position
+from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.emitter import Emitter, Results
 from raydata_stats.engine.entropy import CallEntropy
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.epoch import EpochContext
+from raydata_stats.engine.function import CallSpec, Mapped
 from raydata_stats.engine.history import PastFailure, Progress, ReplayPlan, failures_in
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.mapper import Mapped, Mapper
 from raydata_stats.engine.node import Remote, Step
-from raydata_stats.engine.read_ahead import ConcurrencyLimit, PrefetchBuffer, ReadAhead
-from raydata_stats.engine.replay import Replay
-from raydata_stats.engine.small_datasets import SmallDatasets
-from raydata_stats.engine.stage_state import StageState
-from raydata_stats.engine.stream import CancelToken, EpochContext, Stream
+from raydata_stats.engine.passes.mapper import Mapper
+from raydata_stats.engine.passes.small_datasets import SmallDatasets
+from raydata_stats.engine.passes.stage_state import StageState
+from raydata_stats.engine.streams.read_ahead import ConcurrencyLimit, PrefetchBuffer, ReadAhead
+from raydata_stats.engine.streams.replay import Replay
+from raydata_stats.engine.streams.stream import CancelToken, Stream
 from raydata_stats.stats.ledger import HISTOGRAM, IGNORED, Key, Ledger
 from raydata_stats.stats.run_length import total
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from raydata_stats.engine.blocks import EMPTY, Block, concatenate
-from raydata_stats.engine.chunk import Chunk, Part, sliced
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.data.blocks import EMPTY, Block, concatenate
+from raydata_stats.engine.data.chunk import Chunk, Part, sliced
+from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.history import CONTENT, Progress, mark_key
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Step
-from raydata_stats.engine.small_datasets import use_each
-from raydata_stats.engine.stage_state import StageState
+from raydata_stats.engine.passes.small_datasets import use_each
+from raydata_stats.engine.passes.stage_state import StageState
 from raydata_stats.stats.ledger import (
     COUNTER,
     FACT,

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.engine.data.dataset_storage import DatasetStorage
 
 _TRIAL_CALLS = 256
 _WATCHED_RUNS = 8

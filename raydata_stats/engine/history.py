@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.node import Shard, Step
 from raydata_stats.errors import StageDiedError
 from raydata_stats.stats.ledger import FAILED, MARK, Key, Ledger, Series
@@ -146,3 +146,15 @@ class Progress:
 def failures_in(ledger: Ledger) -> list[tuple[PastFailure, Failure | None]]:
     series = ledger.series.get(Key(FAILED, ""))
     return [] if series is None else list(series.values)  # type: ignore[arg-type]
+
+
+class GeneratorChangedError(StageDiedError):
+    """Run again, a generator gave other elements, or a function made other inner datasets."""
+
+    @classmethod
+    def of(cls, label: str) -> "GeneratorChangedError":
+        return cls(
+            f"{label} cannot be replayed: run again, it gave other elements than before, so some would be "
+            "lost or repeated. Seed what it draws, or draw the numbers in a random_map before it. Its files "
+            "must not have changed"
+        )

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import EMPTY, Block
-from raydata_stats.engine.chunk import END, Chunk, End, Part, Position
-from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.stream import EpochContext, Stream
+from raydata_stats.engine.data.blocks import EMPTY, Block
+from raydata_stats.engine.data.chunk import END, Chunk, End, Part, Position
+from raydata_stats.engine.data.failure import Failure
+from raydata_stats.engine.epoch import EpochContext
+from raydata_stats.engine.streams.stream import Stream
 from raydata_stats.stats.ledger import MARK, Ledger
 from raydata_stats.stats.run_length import value_at
 

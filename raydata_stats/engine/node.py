@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
-from raydata_stats.engine.blocks import Block
-from raydata_stats.engine.dataset_storage import DatasetStorage
-from raydata_stats.engine.lazy_length import LazyLength
-from raydata_stats.engine.values import flatten
+from raydata_stats.engine.data.blocks import Block
+from raydata_stats.engine.data.dataset_storage import DatasetStorage
+from raydata_stats.engine.data.lazy_length import LazyLength
+from raydata_stats.engine.data.values import flatten
 from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY
 from raydata_stats.stats.ledger import Key, Scope
 from raydata_stats.stats.traits import Trait
@@ -277,3 +277,6 @@ class Step:
         for step in self.walk():
             if step.id == step_id:
                 step.node.record_fact(fact)
+
+
+MOST_AT_ONCE = 256

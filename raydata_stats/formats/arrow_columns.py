@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import NUMPY, PYTHON, Array, Block, Columns, Objects, Records
+from raydata_stats.engine.data.blocks import NUMPY, PYTHON, Array, Block, Columns, Objects, Records
 from raydata_stats.formats.tables import arrow
 
 # Arrow's types, by name, whose values NumPy turns into the same Python values as Arrow does.

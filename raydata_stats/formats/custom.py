@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Objects
-from raydata_stats.engine.calls import function_name
 from raydata_stats.engine.checksums.values import of_element
-from raydata_stats.engine.chunk import CHUNK_BYTES, CHUNK_SECONDS
-from raydata_stats.engine.ownership import detached
+from raydata_stats.engine.data.blocks import Objects
+from raydata_stats.engine.data.chunk import CHUNK_BYTES, CHUNK_SECONDS
+from raydata_stats.engine.data.ownership import detached
+from raydata_stats.engine.function import function_name
 from raydata_stats.errors import DataLossError
 from raydata_stats.formats.compression import check_compression
 from raydata_stats.formats.file import File

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Block
+from raydata_stats.engine.data.blocks import Block
 from raydata_stats.formats.file import File
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import NoneType
 from typing import Any, ClassVar
 
-from raydata_stats.engine.blocks import Objects
+from raydata_stats.engine.data.blocks import Objects
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Block, Records
+from raydata_stats.engine.data.blocks import Block, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError, whole_number
 from raydata_stats.formats.byte_stream import read_bytes, skip_bytes
 from raydata_stats.formats.compression import check_compression, compression_shown_by

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Block, Columns, Objects
+from raydata_stats.engine.data.blocks import Block, Columns, Objects
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.formats.arrow_columns import column_block, number_type, typed_block, with_shape
 from raydata_stats.formats.byte_stream import READ_BYTES

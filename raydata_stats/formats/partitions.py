@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from raydata_stats.engine.blocks import PYTHON, Array, Block, Objects, Records
+from raydata_stats.engine.data.blocks import PYTHON, Array, Block, Objects, Records
 from raydata_stats.formats.paths import Found
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"

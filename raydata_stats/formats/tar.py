@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from raydata_stats import limits
-from raydata_stats.engine.blocks import Objects
+from raydata_stats.engine.data.blocks import Objects
 from raydata_stats.errors import DataLossError
 from raydata_stats.formats.byte_stream import read_bytes
 from raydata_stats.formats.compression import check_compression, compression_shown_by

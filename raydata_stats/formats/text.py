@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Block, Objects, Records
+from raydata_stats.engine.data.blocks import Block, Objects, Records
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.compression import compression_of
 from raydata_stats.formats.file import File

@@ -12,7 +12,7 @@ import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
 from raydata_stats import limits
-from raydata_stats.engine.blocks import Records
+from raydata_stats.engine.data.blocks import Records
 from raydata_stats.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from raydata_stats.formats.byte_stream import (
     Append,

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.blocks import EMPTY, Array, Block, Columns, Objects, concatenate
-from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.blocks import EMPTY, Array, Block, Columns, Objects, concatenate
+from raydata_stats.engine.data.chunk import End
+from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.emitter import Results
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.stream import ERRORS_LOSE_BATCH
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
 from raydata_stats.options import UNKNOWN_CARDINALITY
 from raydata_stats.stats.traits import Trait

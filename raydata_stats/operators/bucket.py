@@ -6,10 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raydata_stats.engine.blocks import Objects
-from raydata_stats.engine.chunk import Position
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.data.blocks import Objects
+from raydata_stats.engine.data.chunk import Position
+from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.held import reread

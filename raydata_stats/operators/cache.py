@@ -6,11 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from raydata_stats.engine.blocks import EMPTY, Block
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, End, Part, Position
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.dataset_storage import DatasetStorage
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.data.blocks import EMPTY, Block
+from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, End, Part, Position
+from raydata_stats.engine.data.dataset_storage import DatasetStorage
+from raydata_stats.engine.data.failure import Failure
+from raydata_stats.engine.data.serialization import sendable
 from raydata_stats.engine.history import (
     INNER_SHARD,
     RESHUFFLED,
@@ -23,7 +24,6 @@ from raydata_stats.engine.history import (
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Node
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.serialization import sendable
 from raydata_stats.locations import appended, shown
 from raydata_stats.operators.cache_file import FileStore, Fingerprint
 from raydata_stats.operators.cache_store import CacheStore, Filling, MemoryStore, Writer

@@ -16,11 +16,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from raydata_stats.engine import pickling
-from raydata_stats.engine.blocks import EMPTY, Block, Objects
 from raydata_stats.engine.checksums.pipelines import differing, fingerprint, stages_differ
+from raydata_stats.engine.data import pickling
+from raydata_stats.engine.data.blocks import EMPTY, Block, Objects
+from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH, SEEDS_IGNORE_INNER_SHARDS
 from raydata_stats.engine.node import Node
-from raydata_stats.engine.stream import ERRORS_LOSE_BATCH, SEEDS_IGNORE_INNER_SHARDS
 from raydata_stats.errors import DataLossError, FailedPreconditionError
 from raydata_stats.formats.file import File
 from raydata_stats.formats.tfrecord import TFRecordFormat, frame

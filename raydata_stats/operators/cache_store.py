@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from raydata_stats.engine.blocks import Block, packed
-from raydata_stats.engine.dataset_storage import DatasetStorage
+from raydata_stats.engine.data.blocks import Block, packed
+from raydata_stats.engine.data.dataset_storage import DatasetStorage
 
 
 class Filling(NamedTuple):

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.values import flatten
 from raydata_stats.engine.node import Node
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.values import flatten
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 from raydata_stats.tensors import TensorSpec
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Columns, integers
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.blocks import Columns, integers
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.tensors import TensorSpec
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Block
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.data.blocks import Block
+from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS
+from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.map import Calling

@@ -3,9 +3,9 @@
 from collections.abc import Generator, Iterable
 from typing import Any
 
-from raydata_stats.engine.blocks import Block
-from raydata_stats.engine.chunk import Position
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.blocks import Block
+from raydata_stats.engine.data.chunk import Position
 from raydata_stats.engine.input import Input
 
 

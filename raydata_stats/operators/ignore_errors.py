@@ -4,12 +4,12 @@ import logging
 from dataclasses import dataclass
 from typing import Any, cast
 
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Chunk, End, Position
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, Chunk, End, Position
+from raydata_stats.engine.data.failure import Failure
+from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.stream import ERRORS_LOSE_BATCH
 from raydata_stats.errors import StageDiedError
 
 

@@ -7,17 +7,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
-from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.checksums.pipelines import inner_checksum, inner_files_checksum
 from raydata_stats.engine.checksums.values import of_scalars
-from raydata_stats.engine.chunk import END, End, Position, as_items
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.failure import Failure
-from raydata_stats.engine.history import CONTENT, INNER_SHARD, shard_as_mark
+from raydata_stats.engine.data.chunk import END, End, Position, as_items
+from raydata_stats.engine.data.failure import Failure
+from raydata_stats.engine.function import CallSpec
+from raydata_stats.engine.history import CONTENT, INNER_SHARD, GeneratorChangedError, shard_as_mark
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.node import Node
-from raydata_stats.engine.replay import GeneratorChangedError
-from raydata_stats.engine.small_datasets import MOST_AT_ONCE
+from raydata_stats.engine.node import MOST_AT_ONCE, Node
 from raydata_stats.operators.map import Calling
 
 

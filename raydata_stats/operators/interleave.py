@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import EMPTY
-from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.data.blocks import EMPTY
+from raydata_stats.engine.data.chunk import End
+from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.operators.inner_datasets import Inner, InnerDatasets, reopened

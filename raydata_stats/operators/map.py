@@ -5,15 +5,14 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.calls import CallSpec, function_name
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.entropy import CallEntropy
+from raydata_stats.engine.epoch import SEEDS_IGNORE_INNER_SHARDS, SEEDS_IGNORE_SHARDS
+from raydata_stats.engine.function import CallSpec, Mapped, function_name
 from raydata_stats.engine.history import INNER_SHARD, shard_in_mark
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.mapper import Mapped
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.stream import SEEDS_IGNORE_INNER_SHARDS, SEEDS_IGNORE_SHARDS
 from raydata_stats.stats.traits import Trait
 
 

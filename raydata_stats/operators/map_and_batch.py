@@ -4,12 +4,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.blocks import EMPTY, Block, Objects, concatenate
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Part, sliced
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.data.blocks import EMPTY, Block, Objects, concatenate
+from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, Part, sliced
+from raydata_stats.engine.data.failure import Failure
+from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH
 from raydata_stats.engine.operator import StageLoop
-from raydata_stats.engine.stream import ERRORS_LOSE_BATCH
 from raydata_stats.operators.batch import batches_in, elements_batched
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block

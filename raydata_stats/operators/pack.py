@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Objects
-from raydata_stats.engine.chunk import START, Position
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.blocks import Objects
+from raydata_stats.engine.data.chunk import START, Position
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.operators.held import reread

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.data.values import is_tensor
 from raydata_stats.engine.emitter import Entries
-from raydata_stats.engine.values import is_tensor
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.operators.dtypes import common_dtype, common_tensor_dtype
 from raydata_stats.operators.stacking import columns, element_array, like, unmasked, with_mask

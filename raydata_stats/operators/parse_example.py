@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.engine import recording
-from raydata_stats.engine.blocks import Records
-from raydata_stats.engine.calls import CallSpec
+from raydata_stats.engine.data.blocks import Records
+from raydata_stats.engine.function import CallSpec
 from raydata_stats.engine.node import Step
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.example.parsing import example_spec, parse_examples

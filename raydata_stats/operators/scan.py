@@ -7,10 +7,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.pickling import dumps
+from raydata_stats.engine.function import CallSpec
 from raydata_stats.engine.operator import StageLoop
-from raydata_stats.engine.pickling import dumps
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.map import Calling
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.blocks import EMPTY, Block, Slots, concatenate
-from raydata_stats.engine.chunk import Position
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.blocks import EMPTY, Block, Slots, concatenate
+from raydata_stats.engine.data.chunk import Position
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.operators.seekable_rng import SeekableRng

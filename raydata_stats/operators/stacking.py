@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import (
+from raydata_stats.engine.data.blocks import (
     NUMPY,
     PYTHON,
     Array,
@@ -16,9 +16,9 @@ from raydata_stats.engine.blocks import (
     RecordBatches,
     Records,
 )
-from raydata_stats.engine.mappings import rebuilt
-from raydata_stats.engine.ownership import SCALARS
-from raydata_stats.engine.values import are_ints, is_tensor, map_leaves
+from raydata_stats.engine.data.mappings import rebuilt
+from raydata_stats.engine.data.ownership import SCALARS
+from raydata_stats.engine.data.values import are_ints, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.dtypes import common_dtype, common_tensor_dtype, exact_array, may_be_rounded
 from raydata_stats.tensors import SparseTensor, TensorSpec

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.chunk import CHUNK_ELEMENTS, Position
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, Position
 from raydata_stats.engine.history import RESHUFFLED, UNSEEDED
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop

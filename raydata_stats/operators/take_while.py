@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.operators.filter import masks
 from raydata_stats.operators.map import Calling

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Block, Objects, borrowed, zipped
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.blocks import Block, Objects, borrowed, zipped
+from raydata_stats.engine.data.values import flatten, is_tensor, map_leaves, own_rows
 from raydata_stats.engine.node import Node
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.values import flatten, is_tensor, map_leaves, own_rows
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.batch import Batch
 from raydata_stats.operators.bucket import BucketBySequenceLength

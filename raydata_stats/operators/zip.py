@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_stats.engine.blocks import zipped
-from raydata_stats.engine.chunk import End
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.data.blocks import zipped
+from raydata_stats.engine.data.chunk import End
+from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 

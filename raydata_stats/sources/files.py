@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Block
 from raydata_stats.engine.checksums.files import FileList
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.blocks import Block
 from raydata_stats.engine.emitter import Entries
 from raydata_stats.engine.history import Progress
 from raydata_stats.engine.interrupts import pass_on_interrupt

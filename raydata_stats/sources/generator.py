@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from raydata_stats.engine.blocks import Objects
-from raydata_stats.engine.calls import function_name
 from raydata_stats.engine.checksums.values import of_element
-from raydata_stats.engine.chunk import END, as_items
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.failure import Failure
+from raydata_stats.engine.data.blocks import Objects
+from raydata_stats.engine.data.chunk import END, as_items
+from raydata_stats.engine.data.failure import Failure
+from raydata_stats.engine.function import function_name
+from raydata_stats.engine.history import GeneratorChangedError
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.replay import GeneratorChangedError
 from raydata_stats.errors import FailedPreconditionError, StageDiedError
 
 

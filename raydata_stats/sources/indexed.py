@@ -8,12 +8,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from raydata_stats.engine.blocks import PYTHON, Array, Block, Columns, Objects
-from raydata_stats.engine.calls import CallSpec
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.blocks import PYTHON, Array, Block, Columns, Objects
+from raydata_stats.engine.data.ownership import overlap, taken
+from raydata_stats.engine.function import CallSpec
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.ownership import overlap, taken
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.seekable_rng import SeekableRng
 from raydata_stats.sources.thread_copies import for_thread, is_hugging_face

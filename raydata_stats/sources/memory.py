@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Objects, borrowed, integers, zipped
 from raydata_stats.engine.checksums.files import FileList
 from raydata_stats.engine.context import Context
+from raydata_stats.engine.data.blocks import Objects, borrowed, integers, zipped
+from raydata_stats.engine.data.ownership import detached
+from raydata_stats.engine.data.values import flatten, is_tensor, map_leaves
 from raydata_stats.engine.operator import Operator, StageLoop
-from raydata_stats.engine.ownership import detached
 from raydata_stats.engine.recording import is_in_call
-from raydata_stats.engine.values import flatten, is_tensor, map_leaves
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.paths import checksum_of_names
 from raydata_stats.operators.stacking import element_array, objects

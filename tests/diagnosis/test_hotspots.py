@@ -17,7 +17,7 @@ from helpers import eventually, placed
 from PIL import Image, ImageFilter
 
 import raydata_stats as rs
-from raydata_stats.engine import sampler
+from raydata_stats.engine.sampling import sampler
 
 
 def line_of(function, text):

@@ -12,8 +12,8 @@ import raydata_stats as rs
 from raydata_stats.driver import run, tags
 from raydata_stats.driver.loop import lane, timeline
 from raydata_stats.driver.loop import loader as loaders
-from raydata_stats.integrations import timed_iterator
 from raydata_stats.report.prometheus import SnapshotCollector
+from raydata_stats.watching import timed_iterator
 
 
 @pytest.fixture

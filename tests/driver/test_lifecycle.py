@@ -19,15 +19,16 @@ import ray
 from helpers import eventually, items, note, notes, placed, summary
 
 import raydata_stats as rs
-from raydata_stats.actors.cluster import Cluster
-from raydata_stats.actors.jobs import StageJob
-from raydata_stats.actors.plan_serialization import DriverEnvironment, PlanSerializer
-from raydata_stats.actors.pool import POOL, ActorRequest
-from raydata_stats.engine.chunk import START
-from raydata_stats.engine.chunk_size import GROWTH
-from raydata_stats.engine.executor import Settings
-from raydata_stats.engine.serialization import deserialize
-from raydata_stats.engine.stream import EpochContext, StreamAborted
+from raydata_stats.actors.cluster.machines import Cluster
+from raydata_stats.actors.pipeline.jobs import StageJob
+from raydata_stats.actors.pipeline.pool import POOL, ActorRequest
+from raydata_stats.actors.shipping.plan_serialization import DriverEnvironment, PlanSerializer
+from raydata_stats.engine.data.chunk import START
+from raydata_stats.engine.data.serialization import deserialize
+from raydata_stats.engine.epoch import EpochContext
+from raydata_stats.engine.running.executor import Settings
+from raydata_stats.engine.streams.chunk_size import GROWTH
+from raydata_stats.engine.streams.stream import StreamAborted
 from raydata_stats.plan.steps import compile_inner, compile_plan
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from format_reading import assert_resumes, items, records
 
-from raydata_stats.engine.blocks import Array, Objects, Records
+from raydata_stats.engine.data.blocks import Array, Objects, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.formats import byte_stream, lines
 from raydata_stats.formats.csv import reader as csv_format

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from raydata_stats.engine.blocks import Records
+from raydata_stats.engine.data.blocks import Records
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.example import protobuf_scan as wire
 from raydata_stats.formats.example.any_layout import decode_batch

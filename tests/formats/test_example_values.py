@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from raydata_stats.engine.blocks import Records
+from raydata_stats.engine.data.blocks import Records
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.example.parsing import (
     FixedLenFeature,

@@ -6,7 +6,7 @@ import lzma
 import pytest
 from format_reading import allocating_at_most, assert_resumes, items, pieces, records
 
-from raydata_stats.engine.blocks import Records
+from raydata_stats.engine.data.blocks import Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.formats import byte_stream, lines
 from raydata_stats.formats.csv.reader import CsvFormat

@@ -11,7 +11,7 @@ import pytest
 from format_reading import assert_resumes, items, pieces, records
 
 from raydata_stats import limits
-from raydata_stats.engine.blocks import Array, Objects, Records
+from raydata_stats.engine.data.blocks import Array, Objects, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.formats import parquet, parquet_sizes
 from raydata_stats.formats.csv.reader import CsvFormat

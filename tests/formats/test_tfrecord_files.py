@@ -10,7 +10,7 @@ import pytest
 from format_reading import allocating_at_most, assert_resumes, items, pieces, records
 
 from raydata_stats import errors
-from raydata_stats.engine.blocks import Records
+from raydata_stats.engine.data.blocks import Records
 from raydata_stats.formats import tfrecord
 from raydata_stats.formats.file import File
 from raydata_stats.formats.paths import Finder

@@ -13,7 +13,7 @@ from servers import s3_server, sftp_server
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 import raydata_stats as rs
-from raydata_stats.actors import variables
+from raydata_stats.actors.cluster import variables
 from raydata_stats.aggregation.state import AggregatorState
 from raydata_stats.aggregation.state_file import StateFile
 from raydata_stats.formats import parquet, remote_reader

@@ -10,7 +10,7 @@ import pytest
 from helpers import items, placed
 
 import raydata_stats as rs
-from raydata_stats.engine import small_datasets
+from raydata_stats.engine.passes import small_datasets
 from raydata_stats.formats.tfrecord import frame
 from raydata_stats.sources import files
 

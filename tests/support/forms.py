@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.blocks import packed
+from raydata_stats.engine.data.blocks import packed
 from raydata_stats.engine.operator import Operator
 
 Pair = collections.namedtuple("Pair", "left right")

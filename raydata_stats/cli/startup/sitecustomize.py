@@ -29,7 +29,7 @@ class _Finder:
 
 def _hook() -> None:
     try:
-        import_module("raydata_stats.integrations.dataloader_hook").install()
+        import_module("raydata_stats.watching.dataloader_hook").install()
     except Exception as error:  # such as in another environment
         print(f"raydata-stats cannot measure the DataLoaders of {sys.executable}: {error}", file=sys.stderr)
 

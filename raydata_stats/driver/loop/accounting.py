@@ -11,8 +11,8 @@ import numpy as np
 
 from raydata_stats.driver.loop.lane import BEGIN, END, FAILED, FIRST_BATCH, OPEN, Lane, Waits
 from raydata_stats.driver.loop.loader import Loader, Loop
-from raydata_stats.engine.attribution import Line
-from raydata_stats.engine.sampler import Profile
+from raydata_stats.engine.sampling.attribution import Line
+from raydata_stats.engine.sampling.sampler import Profile
 
 _NO_STEP = 3e-4  # seconds between two batches, on average, in which a loop cannot have trained on them
 _LONGEST_TURN = 16  # batches in a row of one loader, in a loop that takes from several

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from raydata_stats.engine import switch_interval
+from raydata_stats.engine.sampling import switch_interval
 
 _SMALL = 1024  # values in a result such as a loss, which no later step takes over
 _READY_WITHIN = 5e-4  # seconds by which a result may be noted late

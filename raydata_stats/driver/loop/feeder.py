@@ -13,10 +13,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from raydata_stats.engine import attribution, switch_interval
-from raydata_stats.engine.frames import Stack, stacks
-from raydata_stats.engine.sampler import Profile
-from raydata_stats.engine.users_code import PACKAGE, module_of
+from raydata_stats.engine.sampling import attribution, switch_interval
+from raydata_stats.engine.sampling.frames import Stack, stacks
+from raydata_stats.engine.sampling.sampler import Profile
+from raydata_stats.engine.sampling.users_code import PACKAGE, module_of
 
 _QUEUE = ("get",)
 _FUTURE = ("result", "wait", "as_completed", "select")

@@ -22,7 +22,7 @@ from raydata_stats.driver.loop.long_steps import STEP, LongSteps, Suspect
 from raydata_stats.driver.loop.points import Points
 from raydata_stats.driver.machine import core_seconds
 from raydata_stats.driver.origin import origin
-from raydata_stats.engine.sampler import Profile
+from raydata_stats.engine.sampling.sampler import Profile
 from raydata_stats.stats.telemetry import CUDA, TRACKED, UNSEEN, ConsumerStats, LineTime, RunStats, StageStats
 
 _TO_DATE = time.time() - time.perf_counter()

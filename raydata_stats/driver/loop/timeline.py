@@ -14,7 +14,7 @@ from raydata_stats.driver.loop.accounting import Carried, Sample, Stretch
 from raydata_stats.driver.loop.failure import give_up
 from raydata_stats.driver.loop.lane import BEGIN, Lane, PassState
 from raydata_stats.driver.loop.loader import Loader, process
-from raydata_stats.engine import sampler
+from raydata_stats.engine.sampling import sampler
 
 _MOST_HELD = 10_000  # samples and pauses since the last wait
 

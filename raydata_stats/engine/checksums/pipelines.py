@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.calls import unwrapped
 from raydata_stats.engine.checksums.files import FileList, base_name
 from raydata_stats.engine.checksums.functions import FunctionChecksummer, changed_attributes
 from raydata_stats.engine.checksums.values import SCALARS, Checksummer, of_scalars
+from raydata_stats.engine.data.values import is_tensor
+from raydata_stats.engine.function import unwrapped
 from raydata_stats.engine.node import Node
-from raydata_stats.engine.values import is_tensor
 from raydata_stats.stats.traits import Trait
 
 Checksums = dict[str, int]

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
+from raydata_stats.engine.data.values import is_tensor
 from raydata_stats.engine.interrupts import pass_on_interrupt
-from raydata_stats.engine.values import is_tensor
 from raydata_stats.tensors import SparseTensor
 
 SCALARS = frozenset({type(None), bool, int, float, complex, bytes, str})

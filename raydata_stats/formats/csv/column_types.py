@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Block, Objects
+from raydata_stats.engine.data.blocks import Block, Objects
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.arrow_columns import column_block
 from raydata_stats.formats.tables import arrow

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Block, Columns, Objects, Records
+from raydata_stats.engine.data.blocks import Block, Columns, Objects, Records
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.formats.csv import header, stray_quotes
 from raydata_stats.formats.csv.column_types import (

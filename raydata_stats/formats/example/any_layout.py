@@ -14,7 +14,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Records
+from raydata_stats.engine.data.blocks import Records
 from raydata_stats.formats.example.codec import Wanted, decode_packed_int64s
 from raydata_stats.formats.example.protobuf_scan import (
     FIRST_FIELD,

@@ -16,7 +16,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Records
+from raydata_stats.engine.data.blocks import Records
 from raydata_stats.formats.example.codec import Wanted
 from raydata_stats.formats.example.protobuf_scan import FIRST_FIELD, Array, Unusual, Wire, bands, require
 

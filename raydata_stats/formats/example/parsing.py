@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.blocks import Records
+from raydata_stats.engine.data.blocks import Records
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.example.any_layout import decode_batch
 from raydata_stats.formats.example.codec import DTYPES, Wanted, decode_example, encode_example

@@ -1,0 +1,1 @@
+"""The aggregator as a Ray actor, and the client that calls it."""

@@ -1,0 +1,1 @@
+"""Starting or joining Ray, and finding room on its machines."""

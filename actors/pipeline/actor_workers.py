@@ -1,0 +1,91 @@
+"""The worker actors of a parallel map, as the map's stage sees them."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from raydata_stats.actors.transport.leased_handle import LeasedHandle
+from raydata_stats.actors.transport.routes import Transport
+from raydata_stats.actors.transport.unix_rpc import CallError
+from raydata_stats.engine.calls.caller import Outcome, Task
+from raydata_stats.engine.calls.workers import WorkerLost
+from raydata_stats.engine.data.chunk import Chunk
+from raydata_stats.engine.data.failure import Failure
+from raydata_stats.engine.data.serialization import deserialize, serialize
+from raydata_stats.engine.streams.stream import StreamAborted
+
+
+class ActorWorker:
+    def __init__(self, handle: LeasedHandle, label: str) -> None:
+        self.lost = False
+        self.transport = Transport(handle)
+        self._handle = handle
+        self._last: Future[Any] | None = None
+        self._label = label
+        self._handoff = 0.0
+
+    def submit(self, task: Task) -> Future[Any]:
+        began = time.thread_time()
+        chunk = serialize(Chunk([task.block]), self._label)
+        future = self._last = self.transport.call("work", chunk, *task[1:])
+        self._handoff += time.thread_time() - began
+        return future
+
+    def collect(self, finished: Future[Any]) -> Outcome:
+        began = time.thread_time()
+        if isinstance(error := finished.exception(), CallError):  # the worker itself is alive
+            raise StreamAborted(failure=Failure(error, self._label))
+        if finished.exception() is not None:
+            self.dismiss()  # the worker's process may be alive, with only the socket broken
+            raise WorkerLost
+        if isinstance(answer := finished.result(), StreamAborted):
+            raise answer
+        serialized, outcome = answer
+        results, handoff, self._handoff = deserialize(serialized), self._handoff, 0.0
+        return outcome._replace(results=results, handoff=handoff + time.thread_time() - began)
+
+    @property
+    def idle(self) -> bool:
+        return self._last is None or self._last.done()
+
+    def dismiss(self) -> None:
+        """Ends the worker's lease. The consumer then ends the actor, and replaces it if need be."""
+        if not self.lost:
+            self.lost = True
+            self.transport.close()
+            self._handle.call("stop", False)
+
+
+class ActorWorkerPool:
+    """The workers of one stage, for all of the stage's passes. The consumer's process chooses them."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._serving: dict[str, ActorWorker] = {}  # by the name of their endpoint
+        self._leaving: list[ActorWorker] = []
+        self._lock = threading.Lock()
+
+    def assign(self, handles: Sequence[LeasedHandle]) -> None:
+        """From now on only these workers get tasks. The rest are dismissed once their tasks are done."""
+        with self._lock:
+            known, self._serving = self._serving, {}
+            for handle in handles:
+                name = handle.endpoint.name
+                self._serving[name] = known.pop(name) if name in known else ActorWorker(handle, self._label)
+            self._leaving += known.values()
+
+    def workers(self) -> Sequence[ActorWorker]:
+        with self._lock:
+            for worker in [worker for worker in self._leaving if worker.idle]:
+                self._leaving.remove(worker)
+                worker.dismiss()
+            return [worker for worker in self._serving.values() if not worker.lost]
+
+    def end_pass(self) -> None:
+        """A pass has ended, and the workers stay."""
+
+    def close(self) -> None:
+        for worker in [*self._serving.values(), *self._leaving]:
+            worker.transport.close()

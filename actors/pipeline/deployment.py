@@ -1,0 +1,308 @@
+"""The actors of one attempt at a run: starting, resizing, reading and stopping them."""
+
+import pickle
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from typing import Any
+
+from raydata_stats.actors.cluster.machines import Cluster, shortage
+from raydata_stats.actors.cluster.start import ray_session
+from raydata_stats.actors.pipeline.jobs import ActorTelemetry, RelayJob, StageJob, WorkerJob
+from raydata_stats.actors.pipeline.pool import POOL, ActorRequest, PooledActor
+from raydata_stats.actors.pipeline.worker_group import Assignment, WorkerGroup
+from raydata_stats.actors.shipping.array_delivery import ArrayDelivery
+from raydata_stats.actors.shipping.held_generators import HeldGenerators
+from raydata_stats.actors.shipping.plan_serialization import (
+    DriverEnvironment,
+    PlanSerializer,
+    without_workers_functions,
+)
+from raydata_stats.actors.transport.edge import Upstream
+from raydata_stats.actors.transport.leased_handle import SHUT_DOWN
+from raydata_stats.engine.node import Step
+from raydata_stats.engine.running.executor import Settings
+from raydata_stats.engine.streams.stream import POLL_SECONDS, CancelToken, StreamAborted
+from raydata_stats.errors import FailedPreconditionError
+from raydata_stats.plan.placement import ProcessLayout, ProcessSteps
+
+_READ_SECONDS = 1.0
+_RESERVED = "Another Dataset in this process keeps actors with resources, until it is deleted. "
+
+
+class SerializedPlan:
+    """A layout's functions, pickled once so that every attempt runs the same functions."""
+
+    def __init__(self, layout: ProcessLayout, generators: HeldGenerators) -> None:
+        self.layout = layout
+        processes = layout.actors.values()
+        self.serializer = serializer = PlanSerializer(POOL.wait_until_idle, generators)
+        self.processes = {
+            name: serializer.serialize(without_workers_functions(process.steps[-1]), process.steps)
+            for name, process in layout.actors.items()
+        }
+        self.delegating = {step.name: step for process in processes for step in process.delegating}
+        self.calls = {
+            name: serializer.serialize(step.node.call(step), [step])  # type: ignore[attr-defined]
+            for name, step in self.delegating.items()
+        }
+        serializer.finish([self.processes, self.calls])
+
+
+class Deployment:
+    def __init__(
+        self,
+        plan: SerializedPlan,
+        settings: Settings,
+        cluster: Cluster,
+        startup_timeout: float,
+        wake: Callable[[], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        """`wake` is called, on any thread, when `reconcile` has something to do."""
+        self._serialized, self._settings, self._cluster, self._wake = plan, settings, cluster, wake
+        self._startup_timeout = startup_timeout
+        self._environment = DriverEnvironment.here(plan.serializer.words)
+        self._delivery = ArrayDelivery(plan.serializer)
+        self._session = ray_session()
+        self._stages: dict[str, Assignment] = {}
+        self._relays: dict[str, Assignment] = {}
+        self._workers = {
+            name: WorkerGroup(step, settings.parallelism(step), startup_timeout, warn)
+            for name, step in plan.delegating.items()
+        }
+        self._untold: dict[str, int] = {}
+        self._workers_placed = 0
+        self._lock = threading.RLock()
+        self._started = self._stopped = False
+        self.startup: dict[str, float] = {}
+        self.died_loading: set[str] = set()
+        """The stages of which a new actor died before it was ready."""
+
+    def start(self, token: CancelToken) -> dict[str, Upstream]:
+        """Returns the consumer's upstreams once all actors are ready. `StreamAborted` means an actor died.
+
+        Even then the other actors are waited for, so that the next try need not start them afresh.
+        """
+        began, death = time.monotonic(), None
+        with self._lock:
+            token.check()
+            self._load_all()
+        waiting = {assignment.loading: assignment for assignment in self._assignments()}
+        progressed = time.monotonic()
+        while waiting:
+            for loading in futures.wait(waiting, POLL_SECONDS, futures.FIRST_COMPLETED).done:
+                assignment, progressed = waiting.pop(loading), time.monotonic()
+                self.startup[assignment.step.name] = progressed - began
+                if loading.exception() is None:
+                    _check_loaded(assignment)
+                    continue
+                death = loading.exception()
+                if assignment.actor.handle.lease == 1:  # a warm actor may have died while idle
+                    self.died_loading.add(assignment.step.name)
+            token.check()
+            if time.monotonic() - began > POLL_SECONDS:
+                with self._lock:
+                    for assignment in self._assignments():
+                        assignment.actor.watch()
+            if ray_session() != self._session:
+                raise FailedPreconditionError(SHUT_DOWN)
+            if waiting and time.monotonic() - progressed > self._startup_timeout:
+                assignment = max(waiting.values(), key=lambda assignment: assignment.actor.spec.resources)
+                raise FailedPreconditionError(
+                    f"{assignment.step.label} did not start in time: {shortage(assignment.actor.spec)}. "
+                    f"{_RESERVED * POOL.reserves_resources()}To wait longer, as for an autoscaler, raise "
+                    "options.startup_timeout."
+                )
+        if death or any(each.actor.dead for each in (*self._stages.values(), *self._relays.values())):
+            raise StreamAborted from death  # before any element, which is thus not to blame
+        self._started = True
+        self._wake()
+        return self._upstreams(self._serialized.layout.consumer)
+
+    def _load_all(self) -> None:
+        """Workers come first, then each stage's actor after the actors that it pulls from."""
+        layout = self._serialized.layout
+        workers = [group.step for group in self._workers.values() for _ in range(group.size)]
+        edges = [edge for process in (*layout.actors.values(), layout.consumer) for edge in process.edges]
+        relays = {edge.name: edge.relay for edge in edges if edge.relay}
+        requests = [self._worker_request(step) for step in workers]
+        for name, process in layout.actors.items():
+            storages = [
+                step.node.storage
+                for step in process.steps
+                if step.node.storage and step.name not in self._workers
+            ]
+            requests.append(
+                ActorRequest(self._cluster.near(process.resources), process.steps[-1].label, storages)
+            )
+            requests += [ActorRequest(self._cluster.near({}), "relay")] * (name in relays)
+        actors = iter(POOL.lease(requests))
+        for step in workers:
+            self._workers[step.name].serving.append(self._load_worker(step, next(actors)))
+        for name, process in layout.actors.items():
+            worker_pools = {step.name: self._workers[step.name].handles for step in process.delegating}
+            job = (
+                StageJob,
+                self._serialized.processes[name],
+                self._settings,
+                self._upstreams(process),
+                worker_pools,
+            )
+            self._stages[name] = stage = self._assign(process.steps[-1], next(actors), *job)
+            if relay := relays.get(name):
+                actor, upstream = next(actors), Upstream(stage.actor.handle, name)
+                loading = actor.handle.call(
+                    "load", self._environment, RelayJob, relay.label, self._settings, upstream
+                )
+                self._relays[name] = Assignment(relay, actor, loading)
+
+    def _assign(self, step: Step, actor: PooledActor, *job: Any) -> Assignment:
+        return Assignment(step, actor, self._delivery.load(actor.handle, self._environment, *job))
+
+    def _worker_request(self, step: Step) -> ActorRequest:
+        spec = self._cluster.spread(step.node.workers.resources, self._workers_placed)
+        self._workers_placed += 1
+        return ActorRequest(spec, f"worker of {step.label}", [step.node.storage] if step.node.storage else [])
+
+    def _load_worker(self, step: Step, actor: PooledActor) -> Assignment:
+        assignment = self._assign(step, actor, WorkerJob, self._serialized.calls[step.name])
+        wake = self._wake
+        actor.watch().add_done_callback(lambda _: wake())
+        return assignment
+
+    def _upstreams(self, process: ProcessSteps) -> dict[str, Upstream]:
+        assignments = [
+            (edge, (self._relays if edge.relay else self._stages)[edge.name]) for edge in process.edges
+        ]
+        return {
+            edge.name: Upstream(assignment.actor.handle, assignment.step.name)
+            for edge, assignment in assignments
+        }
+
+    def _assignments(self) -> list[Assignment]:
+        workers = [assignment for group in self._workers.values() for assignment in group.assignments]
+        return [*self._stages.values(), *self._relays.values(), *workers]
+
+    @property
+    def changing(self) -> bool:
+        """Whether a tuned value still waits for its workers."""
+        return bool(self._untold)
+
+    def tune(self, values: Mapping[str, int]) -> None:
+        """The values take effect in `reconcile`."""
+        with self._lock:
+            self._untold.update(values)
+            for name in values.keys() & self._workers.keys():
+                self._workers[name].size = values[name]
+
+    def reconcile(self) -> dict[str, int]:
+        """Starts and ends workers, and tells the stages. Returns the tuned values that now take effect."""
+        with self._lock:
+            if not self._started or self._stopped or ray_session() != self._session:
+                return {}
+            changed = {name: group.handles for name, group in self._workers.items() if group.update()}
+            values = {name: self._untold.pop(name) for name in self._untold.keys() - self._workers.keys()}
+            for name, group in self._workers.items():
+                self._start_missing(group)
+                if group.step.node.autotuned and not group.changing and name in {*self._untold, *changed}:
+                    self._untold.pop(name, None)
+                    values[name] = max(len(group.serving), 1)  # fewer than were asked for, if some failed
+            if values or changed:
+                for stage in self._stages.values():
+                    stage.actor.handle.call("tune", values, changed)
+            return values
+
+    def _start_missing(self, group: WorkerGroup) -> None:
+        if missing := group.missing:
+            self._cluster.refresh()
+            wake = self._wake
+            for actor in POOL.lease([self._worker_request(group.step) for _ in range(missing)]):
+                group.starting.append(assignment := self._load_worker(group.step, actor))
+                assignment.loading.add_done_callback(lambda _: wake())
+
+    def read(self, fresh: bool) -> list[ActorTelemetry]:
+        """Each actor's telemetry: its last report, or with `fresh` a new report if one comes in time."""
+        with self._lock:
+            assignments = [*self._stages.values(), *self._relays.values()]
+            asked = []
+            for assignment in assignments if fresh and not self._stopped else ():
+                if assignment.telemetry is None or assignment.telemetry.done():
+                    assignment.telemetry = assignment.actor.handle.call("read")
+                    assignment.asked_at = time.monotonic()
+                asked.append(assignment.telemetry)
+        futures.wait(asked, _READ_SECONDS)
+        for assignment in assignments:
+            assignment.last_telemetry = _telemetry(assignment.telemetry) or assignment.last_telemetry
+        return [assignment.last_telemetry for assignment in assignments if assignment.last_telemetry]
+
+    def sample(self) -> None:
+        """Has the stages find out where their time goes. Each stage tells its workers."""
+        with self._lock:
+            for stage in self._stages.values() if self._started and not self._stopped else ():
+                stage.actor.handle.call("sample")
+
+    def workers_stack(self, name: str) -> list[str]:
+        """The call stack of a worker of this stage that has long been on one task."""
+        with self._lock:
+            serving = self._workers[name].serving if name in self._workers and not self._stopped else []
+            asked = [assignment.actor.handle.call("read") for assignment in serving]
+        futures.wait(asked, _READ_SECONDS)
+        return next((list(told.stack) for call in asked if (told := _telemetry(call)) and told.stack), [])
+
+    def silences(self) -> dict[str, float]:
+        """For each stage whose actor is frozen, how long `read` has gone unanswered."""
+        now = time.monotonic()
+        assignments = [*self._stages.values(), *self._relays.values()] if self._started else []
+        return {
+            each.step.name: now - each.asked_at
+            for each in assignments
+            if each.telemetry and not (self._stopped or each.telemetry.done())
+            if now - each.asked_at >= _READ_SECONDS
+        }
+
+    def stop(self, read: bool) -> None:
+        """Gives the actors back. With `read`, first takes the actors' last telemetry."""
+        with self._lock:
+            if self._stopped:
+                return
+            self._stopped = True
+            reporting = [*self._stages.values(), *self._relays.values()] if read else []
+            assignments = self._assignments()[::-1]
+            for assignment in assignments:
+                assignment.actor.watch()
+                assignment.telemetry = assignment.actor.handle.call("stop", assignment in reporting)
+                if assignment.actor.spec.resources and not assignment.loading.done():  # perhaps never free
+                    assignment.actor.kill()
+            POOL.release([assignment.actor for assignment in assignments])
+        futures.wait(
+            [assignment.telemetry for assignment in reporting if assignment.telemetry], _READ_SECONDS
+        )
+
+    def cause_of_death(self, name: str) -> str:
+        """What Ray says of the death of a stage's actor."""
+        errors = [
+            assignment.actor.hold.exception()
+            for assignment in self._assignments()
+            if assignment.step.name == name and assignment.actor.dead
+        ]
+        return str(errors[0]).splitlines()[-1].partition(" Some common causes")[0] if errors else ""
+
+
+def _telemetry(call: futures.Future[bytes | None] | None) -> ActorTelemetry | None:
+    answer = call.result() if call and call.done() and call.exception() is None else None
+    return pickle.loads(answer) if answer else None
+
+
+def _check_loaded(assignment: Assignment) -> None:
+    if failure := assignment.loading.result():
+        failure.stage = assignment.step.label
+        advice = (
+            " Every node must be able to import what its function refers to: install it there, or ship it "
+            "in a working_dir."
+        )
+        raise FailedPreconditionError(
+            f"{assignment.step.label} could not be loaded in its actor: {failure.error!r}."
+            + advice * isinstance(failure.error, ImportError | AttributeError)
+        ) from failure.exception()

@@ -1,0 +1,211 @@
+"""What an actor does during one lease: run steps, relay a prefetch's chunks, or be a map's worker."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+from raydata_stats.actors.cluster.machines import machine_name
+from raydata_stats.actors.pipeline.actor_workers import ActorWorkerPool
+from raydata_stats.actors.shipping.plan_serialization import SerializedValue
+from raydata_stats.actors.transport.edge import ActorEdge, PullReply, Upstream
+from raydata_stats.actors.transport.leased_handle import LeasedHandle
+from raydata_stats.engine.calls.caller import Caller, Outcome, Task
+from raydata_stats.engine.data.blocks import Block
+from raydata_stats.engine.data.chunk import Chunk, Position
+from raydata_stats.engine.data.failure import Failure
+from raydata_stats.engine.data.serialization import SerializedChunk, deserialize, serialize
+from raydata_stats.engine.epoch import EpochContext
+from raydata_stats.engine.function import CallSpec
+from raydata_stats.engine.global_rng import CallSeeder, seed_process
+from raydata_stats.engine.measuring.meter import Usage
+from raydata_stats.engine.measuring.sizes import process_memory
+from raydata_stats.engine.node import Step
+from raydata_stats.engine.running.executor import Executor, Settings
+from raydata_stats.engine.sampling.sampler import Profile
+from raydata_stats.engine.streams.stream import CancelToken
+from raydata_stats.stats.ledger import Ledger
+from raydata_stats.stats.telemetry import StageStats
+
+_JOIN_SECONDS = 60.0
+_MEMORY_SECONDS = 0.25
+
+
+class ActorTelemetry(NamedTuple):
+    """A process's telemetry, and the time that the process spent on stages that are described elsewhere."""
+
+    stages: list[StageStats]
+    handoff: dict[str, float]
+    cpu: dict[str, float]
+    stack: Sequence[str] = ()
+    """The call stack, if the process is a worker."""
+
+
+class Replies(NamedTuple):
+    next: Callable[[], PullReply]
+    close: Callable[[], None]
+
+
+def connect(executor: Executor, upstreams: Mapping[str, Upstream]) -> Callable[[], dict[str, float]]:
+    """Gives an executor its edges. Returns a function that reads the time spent on each edge."""
+    edges = {name: ActorEdge(upstream, executor.throttled) for name, upstream in upstreams.items()}
+    executor.edges.update(edges)
+    return lambda: {name: edge.handoff for name, edge in edges.items()}
+
+
+class _CpuClock:
+    """This process's CPU time since its first piece of work, which is mostly imports."""
+
+    def __init__(self) -> None:
+        self._mark: float | None = None
+
+    def start(self) -> None:
+        self._mark = self._mark or time.process_time()
+
+    def read(self) -> float:
+        return time.process_time() - self._mark if self._mark else 0.0
+
+
+def _first_to_draw(last: Step) -> Step:
+    """The step that a process is seeded for. A function before a shard must do the same on every rank."""
+    calling = (step for step in last.walk() if step.node.calls_function)
+    return next((step for step in calling if step.node.workers.kind != "actors"), last)
+
+
+def _only_sources_draw(last: Step) -> bool:
+    """A generator resumes by running again from its start, so it needs its first numbers again."""
+    return not any(step.inputs for step in last.walk() if step.node.calls_function)
+
+
+class StageJob:
+    def __init__(
+        self,
+        serialized: SerializedValue,
+        settings: Settings,
+        upstreams: Mapping[str, Upstream],
+        workers: Mapping[str, Sequence[LeasedHandle]],
+    ) -> None:
+        self._step: Step = serialized.open()
+        self.label = self._step.label
+        self.storages = [step.node.storage for step in self._step.walk()]
+        self._executor = executor = Executor(settings, machine_name(), self._step.name)
+        self.token = executor.token
+        self._handoffs = connect(executor, upstreams)
+        self._worker_pools = {
+            step.name: ActorWorkerPool(step.label) for step in self._step.walk() if step.name in workers
+        }
+        executor.worker_pools.update(self._worker_pools)
+        for step in self._step.walk():
+            executor.meter(step)
+        self.tune({name: len(handles) for name, handles in workers.items()}, workers)
+        self._stats = executor.meter(self._step).stats
+        self._cpu = _CpuClock()
+
+    def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Replies:
+        if key := epoch_context.global_key(_first_to_draw(self._step)):
+            seed_process(key, 0 if _only_sources_draw(self._step) else position.used)
+        stream = self._executor.open(self._step, epoch_context, position, token)
+        made_at: float | None = None
+
+        def reply() -> PullReply:
+            nonlocal made_at
+            if made_at is not None:  # packing and sending the last chunk were on this thread
+                self._stats.handoff += time.thread_time() - made_at
+            while not (chunk := stream.pull(True)):
+                pass
+            made_at = time.thread_time()
+            self._cpu.start()
+            return PullReply(serialize(chunk, self.label), chunk.ends)
+
+        return Replies(reply, stream.close)
+
+    def tune(self, values: Mapping[str, int], workers: Mapping[str, Sequence[LeasedHandle]]) -> None:
+        for name in workers.keys() & self._worker_pools.keys():
+            self._worker_pools[name].assign(workers[name])
+        self._executor.tune(values)
+
+    def sample(self) -> None:
+        self._executor.sample(True)
+
+    def read(self) -> ActorTelemetry:
+        return ActorTelemetry(
+            self._executor.telemetry(), self._handoffs(), {self._step.name: self._cpu.read()}
+        )
+
+    def close(self) -> bool:
+        for worker_pool in self._worker_pools.values():
+            worker_pool.close()
+        return self._executor.close(_JOIN_SECONDS)
+
+
+class RelayJob:
+    """Reads ahead for a prefetch, and passes the chunks on unopened."""
+
+    storages = ()
+
+    def __init__(self, label: str, settings: Settings, upstream: Upstream) -> None:
+        self.label = label
+        executor = Executor(settings, "")
+        self.token = executor.token
+        self._edge = ActorEdge(upstream, executor.throttled)
+        self._cpu = _CpuClock()
+
+    def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Replies:
+        pulls = self._edge.pulls(epoch_context, position, token)
+
+        def reply() -> PullReply:
+            reply = pulls.take(True)
+            assert reply is not None
+            self._cpu.start()
+            return reply
+
+        return Replies(reply, pulls.close)
+
+    def read(self) -> ActorTelemetry:
+        return ActorTelemetry([], {}, {self._edge.upstream.stage: self._cpu.read()})
+
+    def close(self) -> bool:
+        self._edge.close()
+        return True
+
+
+class WorkerJob:
+    def __init__(self, serialized: SerializedValue) -> None:
+        call: CallSpec = serialized.open()
+        self.label = call.label
+        self.storages = [call.storage]
+        self.token = CancelToken()
+        self._caller = Caller(call, self.token, CallSeeder())
+        self._cpu = _CpuClock()
+        self._reported = 0.0
+        self._profile = Profile(call.users_code)
+        self._since = self._memory_due = 0.0
+        self._memory = 0
+
+    def work(self, serialized: SerializedChunk, *rest_of_task: Any) -> tuple[SerializedChunk, Outcome]:
+        parts = deserialize(serialized).parts
+        if isinstance(parts[0], Failure):  # an unpicklable element. The stage hands out the rest again
+            return serialize(Chunk(parts[:1], Ledger.blank(1)), self.label), Outcome(Chunk(), Usage())
+        task, self._since = Task(cast(Block, parts[0]), *rest_of_task), time.monotonic()
+        if task.sampled and not self._profile.is_on:
+            self._profile.start()
+        outcome = self._caller.work(task, self._profile)
+        if task.sampled:
+            self._profile.count_work(outcome.usage.wall)
+            lines = self._profile.take()
+            if self._since >= self._memory_due:
+                self._memory, self._memory_due = process_memory(), self._since + _MEMORY_SECONDS
+            outcome = outcome._replace(lines=() if outcome.warming else lines, memory=self._memory)
+        self._cpu.start()
+        before, self._reported = self._reported, self._cpu.read()
+        results = serialize(outcome.results, self.label)
+        return results, outcome._replace(results=Chunk(), process_cpu=self._reported - before)
+
+    def read(self) -> ActorTelemetry:
+        return ActorTelemetry(
+            [], {}, {}, self._profile.stack() if time.monotonic() - self._since >= 1 else ()
+        )
+
+    def close(self) -> bool:
+        self._profile.stop()
+        self._caller.close()
+        return True

@@ -1,0 +1,1 @@
+"""Getting a pipeline, with all that its functions see in the script, to its actors."""

@@ -1,0 +1,1 @@
+"""Carrying calls and chunks between processes."""

@@ -1,0 +1,71 @@
+"""Getting the results of many calls at once, from a function that can give them."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from raydata_stats.engine.data.blocks import Block, concatenate
+from raydata_stats.engine.data.chunk import CHUNK_SECONDS, Chunk
+from raydata_stats.engine.global_rng import CallSeeder
+from raydata_stats.engine.interrupts import pass_on_interrupt
+from raydata_stats.engine.recording import Recorder
+from raydata_stats.stats.ledger import Ledger
+from raydata_stats.stats.run_length import RunLength
+
+_MOST = 1024
+_GROWTH = 4
+
+
+class BulkCalls:
+    """Errors, statistics and random numbers belong to single elements, and groups are cut by timing. So a
+    group that fails is left to single calls, and so is all that follows one which records or draws.
+    """
+
+    def __init__(self, function: Any, seeder: CallSeeder | None) -> None:
+        self._function = function
+        self._seeder = seeder
+        self._size = 1  # of the next group; 0 for no more groups
+        self._failed = 0  # the size of the group that has just failed
+
+    def results(
+        self, block: Block, first: int, deadline: float, room: float, check: Callable[[], None]
+    ) -> Chunk:
+        """For the first elements of `block`, which begins at position `first`. There may be none."""
+        groups, ends, times = list[Block](), list[int](), list[float]()
+        done, then = 0, time.perf_counter()
+        while self._size and not self._failed and done < len(block):
+            group = self._group(block.slice(done, min(done + self._size, len(block))).rows(), first + done)
+            if not group:
+                break
+            groups.append(group)
+            now, size = time.perf_counter(), max(group.nbytes / len(group), 1)
+            ends.append(done := done + len(group))
+            times.append(max(now - then, 1e-9) / len(group))
+            fitting = int(min(CHUNK_SECONDS / times[-1], room / size))
+            self._size = max(min(self._size * _GROWTH, _MOST, fitting), 1)
+            room, then = room - size * len(group), now
+            check()
+            if now > deadline or room <= 0:
+                break
+        return Chunk([concatenate(groups)], Ledger(RunLength(times, ends))) if groups else Chunk()
+
+    def singly(self, count: int) -> int:
+        """How many of the next `count` elements need a call each, after `results` gave none."""
+        failed, self._failed = self._failed, 0
+        return min(failed, count) or count
+
+    def _group(self, elements: list[Any], first: int) -> Block | None:
+        seeder = self._seeder if self._seeder and self._seeder.has_begun else None
+        if seeder:
+            seeder.seed_all(first)
+        try:
+            with Recorder(()) as recorded:
+                group: Block | None = self._function.many(elements)
+        except Exception as error:
+            pass_on_interrupt(error)
+            self._size, self._failed = max(len(elements) // _GROWTH, 1), len(elements)
+            return None
+        if group is None or recorded or (seeder and seeder.drew()):
+            self._size = 0
+            return None
+        return group

@@ -1,0 +1,1 @@
+"""What flows through a pipeline: values, blocks of them, failures and chunks."""

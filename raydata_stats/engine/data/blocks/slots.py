@@ -1,0 +1,91 @@
+"""Numbered places for elements, which unlike a block can be overwritten."""
+
+from typing import Any
+
+import numpy as np
+
+from raydata_stats.engine.data.blocks.array import Array
+from raydata_stats.engine.data.blocks.block import EMPTY, Block, Listed, Objects
+from raydata_stats.engine.data.blocks.columns import Columns
+from raydata_stats.engine.data.blocks.combining import alike
+
+_FIRST_BYTES = 64 << 20  # the most that is allocated ahead, going by the size of the first elements
+
+
+class Slots:
+    """Holds copies, so that one element does not keep alive the buffer that it came in."""
+
+    def __init__(self, most: int, expected: int) -> None:
+        """There will be at most `most` elements, and probably `expected`, or 0 if that is unknown."""
+        self._most = most
+        self._expected = expected
+        self._store: Block = EMPTY
+        self._filled = 0
+
+    def __len__(self) -> int:
+        return self._filled
+
+    def append(self, block: Block) -> None:
+        block, stop = self._fitted(block), self._filled + len(block)
+        if stop > len(self._store):
+            at_once = min(self._expected, _FIRST_BYTES * len(block) // max(block.nbytes, 8 * len(block)))
+            self._store = _with_room(self._store, min(max(at_once, 4 * self._filled, stop), self._most))
+        _put(self._store, slice(self._filled, stop), block)
+        self._filled = stop
+
+    def pad(self, count: int, sample: Block) -> None:
+        """Adds places up to `count`. They hold the first of `sample`, until overwritten."""
+        while (missing := count - self._filled) > 0:
+            self.append(sample.take(np.zeros(min(missing, 256), np.int64)))
+
+    def put(self, places: np.ndarray, block: Block) -> None:
+        block = self._fitted(block)
+        _put(self._store, places, block)
+
+    def take(self, places: np.ndarray) -> Block:
+        return self._store.take(places)
+
+    def _fitted(self, block: Block) -> Block:
+        """The block in the store's layout, which changes if it has to."""
+        block = _storable(block)
+        if not self._filled:
+            self._store = block.slice(0, 0)
+        elif block.layout != self._store.layout:
+            sample, fitted = alike([self._store.slice(0, 1), block])
+            if sample.layout != self._store.layout:
+                held = _storable(alike([self._store.slice(0, self._filled), block])[0])
+                self._store = _with_room(held, self._filled)
+            return _storable(fitted)
+        return block
+
+
+def _storable(block: Block) -> Block:
+    """Made only of arrays and lists."""
+    if isinstance(block, Columns):
+        return block.changed(_storable)
+    if isinstance(block, Listed):
+        return block.detached()
+    return block if isinstance(block, Array) else Objects(block.rows())
+
+
+def _with_room(block: Any, places: int) -> Block:
+    if isinstance(block, Columns):
+        return block.changed(lambda column: _with_room(column, places))
+    if isinstance(block, Listed):
+        return type(block)(block.items + [None] * (places - len(block)))
+    values = np.empty((places, *block.shape[1:]), block.dtype)
+    values[: len(block)] = block.values
+    return Array(values, block.row_type)
+
+
+def _put(store: Any, places: np.ndarray | slice, block: Any) -> None:
+    if isinstance(store, Columns):
+        for own, column in zip(store.columns, block.columns, strict=True):
+            _put(own, places, column)
+    elif isinstance(store, Array):
+        store.values[places] = block.values
+    elif isinstance(places, slice):
+        store.items[places] = block.items
+    else:
+        for place, item in zip(places.tolist(), block.items, strict=True):
+            store.items[place] = item

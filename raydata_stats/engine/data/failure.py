@@ -1,0 +1,96 @@
+"""An error as an item of a stream, which can cross between processes whatever its class."""
+
+import io
+import pickle
+import traceback
+from contextlib import suppress
+from typing import Any
+
+from raydata_stats.engine.data.pickling import Pickler, dumps
+from raydata_stats.engine.interrupts import pass_on_interrupt
+from raydata_stats.errors import OutOfRangeError
+
+
+class Failure:
+    """An item that stands where an element could not be made."""
+
+    def __init__(self, error: Exception, stage: str) -> None:
+        pass_on_interrupt(error)
+        if isinstance(error, StopIteration | OutOfRangeError):  # the consumer would take it for the end
+            cause, error = error, RuntimeError(f"{stage} raised {error!r}")
+            error.__cause__ = cause
+        self.error = error
+        self.stage = stage
+        self.trace = ""
+
+    def __len__(self) -> int:
+        return 1
+
+    def exception(self) -> Exception:
+        """Gives up the error, with a note that names its stage and where in another process it was raised.
+
+        Once raised it refers to the consumer's frames, and keeping it would keep the iterator alive.
+        """
+        note = f"Raised in stage {self.stage}" + (f":\n{self.trace}" if self.trace else ".")
+        error, self.error = self.error, Exception()
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        return error
+
+    def __getstate__(self) -> tuple[bytes, str, str, str]:
+        """The error crosses as a pickle, and its traceback as text."""
+        error, trace = self.error, self.trace
+        if not trace and (error.__traceback__ or error.__cause__):
+            trace = "".join(traceback.format_exception(error)).rstrip()
+        file = io.BytesIO()
+        with suppress(Exception):  # the receiver then makes do with its repr
+            _ErrorPickler(file, 4).dump(error)
+        return file.getvalue(), repr(error), self.stage, trace
+
+    def __setstate__(self, state: tuple[bytes, str, str, str]) -> None:
+        pickled, text, self.stage, self.trace = state
+        try:
+            self.error = pickle.loads(pickled)
+        except Exception:  # its class may not exist in this process
+            self.error = RuntimeError(text)
+
+
+class _ErrorPickler(Pickler):
+    """An exception's own pickle calls its constructor with `args`, which is often not what that takes.
+
+    This one calls the constructor of its built-in base instead, and then sets its attributes.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, BaseException):
+            return super().reducer_override(value)
+        kind = type(value)
+        if any("__reduce__" in vars(each) for each in kind.__mro__ if each.__module__ != "builtins"):
+            return NotImplemented  # it says how it is to be pickled
+        base: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+        _, arguments, *state = base.__reduce__(value)
+        attributes = dict(state[0] or {}) if state else {}
+        for name in (name for each in kind.__mro__ for name in vars(each).get("__slots__", ())):
+            if not name.startswith("__") and hasattr(value, name):
+                attributes[name] = getattr(value, name)
+        attributes = {name: _portable(part) for name, part in attributes.items()}
+        if not isinstance(value, BaseExceptionGroup):
+            arguments = tuple(map(_portable, arguments))
+        return _rebuilt, (kind, base, arguments, attributes)
+
+
+def _portable(value: Any) -> Any:
+    """An error's argument or attribute, or its repr if it cannot cross, as an open response cannot."""
+    try:
+        pickle.loads(dumps(value))
+    except Exception:
+        return repr(value)
+    return value
+
+
+def _rebuilt(kind: type, base: Any, arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+    error = base.__new__(kind, *arguments)
+    base.__init__(error, *arguments)
+    for name, value in attributes.items():
+        object.__setattr__(error, name, value)  # its class may be frozen
+    return error

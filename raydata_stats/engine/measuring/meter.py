@@ -1,0 +1,216 @@
+"""Where a stage's time goes."""
+
+import copy
+import os
+import threading
+import time
+from dataclasses import dataclass
+
+from raydata_stats.engine.data.blocks import Block
+from raydata_stats.engine.global_rng import DrawWatch
+from raydata_stats.engine.measuring.sizes import SizeCorrection, process_memory
+from raydata_stats.engine.sampling.sampler import Profile, working
+from raydata_stats.engine.sampling.thread_state import runnable_seconds
+from raydata_stats.stats import run_length
+from raydata_stats.stats.run_length import Numbers
+from raydata_stats.stats.telemetry import StageStats
+
+WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
+_TOO_SHORT_TO_READ = 3e-4  # seconds; reading takes two system calls, at which a thread may lose its core
+_MOST_LINES = 24
+_STACK_AFTER = 1.0  # seconds on one piece of work
+_MOST_PENDING = 256  # sequences of times; adding to a histogram has a fixed cost, which they share
+
+_thread = threading.local()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: vars(_thread).clear())  # it describes the parent's thread
+
+
+@dataclass(slots=True)
+class Usage:
+    """Seconds of one thread: elapsed, on a core, and waiting for a core."""
+
+    wall: float = 0.0
+    cpu: float = 0.0
+    runnable: float = 0.0
+
+    @classmethod
+    def now(cls) -> "Usage":
+        """A reading that closely follows the last takes the thread to have been on a core since."""
+        wall, last = time.perf_counter(), getattr(_thread, "usage", None)
+        if last is not None and wall - last.wall < _TOO_SHORT_TO_READ:
+            return cls(wall, last.cpu + wall - last.wall, last.runnable)
+        cpu, read = time.thread_time(), getattr(_thread, "read", None)
+        if read is not None and wall - read.wall - (cpu - read.cpu) < _TOO_SHORT_TO_READ:
+            usage = cls(wall, cpu, read.runnable)  # it has hardly left its core since that was read
+        else:
+            runnable = runnable_seconds()
+            usage = _thread.read = cls(time.perf_counter(), time.thread_time(), runnable)
+        _thread.usage = usage
+        return usage
+
+    def plus(self, start: "Usage", stop: "Usage") -> "Usage":
+        return Usage(
+            self.wall + stop.wall - start.wall,
+            self.cpu + stop.cpu - start.cpu,
+            self.runnable + stop.runnable - start.runnable,
+        )
+
+
+class Meter:
+    """The telemetry of one stage, shared by all its passes in a run."""
+
+    def __init__(self, stats: StageStats, users_code: bool) -> None:
+        self.stats = stats
+        self.run_length = 1
+        """Calls between two readings of the clock."""
+        self.calls_function = False
+        self.stopwatches: set[Stopwatch] = set()
+        self.profile = Profile(users_code)
+        self.draws = DrawWatch()
+        self.workers_memory = 0
+        self._sizes = SizeCorrection()
+        self._boxed_bytes = 0
+        self.profile.add(stats.lines)
+        self._times: list[Numbers] = []
+        self._lock = threading.Lock()
+
+    def count_work(self, usage: Usage, warming: bool) -> None:
+        if self.stats.workers != "actors":  # those sample themselves
+            self.profile.count_work(usage.wall)
+        with self._lock:
+            if warming:
+                self.stats.warmup += usage.wall
+                if not self.stats.work:
+                    self.profile.take()
+            else:
+                self.stats.work += usage.wall
+                self.stats.cpu += usage.cpu
+                self.stats.runnable += min(usage.runnable, max(usage.wall - usage.cpu, 0.0))
+
+    def count_times(self, seconds: Numbers) -> None:
+        with self._lock:
+            self._times.append(seconds)
+            if len(self._times) >= _MOST_PENDING:
+                self._add_times()
+
+    def _add_times(self) -> None:
+        times, self._times = self._times, []
+        for seconds, counts in run_length.weighted(times):
+            self.stats.own_time.add(seconds, counts)
+
+    def count_outcome(self, usage: Usage, calls: Numbers, warming: bool) -> None:
+        """Counts a worker's task."""
+        self.count_work(usage, warming)
+        if not warming:
+            self.count_times(calls)
+
+    def count_boxed(self, block: Block, size: int) -> None:
+        """So many bytes of the output are the rough estimate for Python objects like those of `block`."""
+        if block and self.profile.is_on:
+            self._sizes.sample(block)
+            self._boxed_bytes += size
+
+    def count_blocks(self, blocks: list[Block], errors: int, size: int) -> None:
+        if boxed := [block for block in blocks if block.boxed]:
+            self.count_boxed(
+                boxed[0], size if len(boxed) == len(blocks) else sum(each.nbytes for each in boxed)
+            )
+        self.count_chunk(sum(map(len, blocks)), errors, size)
+
+    def count_chunk(self, elements: int, errors: int, size: int) -> None:
+        with self._lock:
+            self.stats.elements_out += elements
+            self.stats.errors += errors
+            self.stats.bytes_out += size
+            self.stats.chunks += 1
+
+    def read(self) -> StageStats:
+        """A copy that includes what is going on now."""
+        with self._lock:
+            self._add_times()
+            stats = copy.copy(self.stats)
+            stats.used, stats.own_time = stats.used.copy(), copy.copy(stats.own_time)
+        now = time.perf_counter()
+        stats.elements_in = sum(stats.used.values())
+        stats.stuck = 0.0
+        for stopwatch in tuple(self.stopwatches):
+            phase, elapsed = stopwatch.phase, max(now - stopwatch.since, 0.0)
+            stats.starved += elapsed * (phase == STARVED)
+            stats.blocked += elapsed * (phase == BLOCKED)
+            if phase == WORKING:
+                stats.stuck = max(stats.stuck, elapsed)
+            if (delegated := stopwatch.delegated_at()) is not None:
+                stats.stuck = max(stats.stuck, now - delegated)
+        if stats.stuck >= _STACK_AFTER and stats.workers != "actors":
+            self.profile.count_work(stats.stuck)  # a stage that stalls early has not been sampled yet
+        lines = sorted(self.profile.lines(), key=lambda line: -line.seconds)
+        stats.lines, stats.sampled = lines[:_MOST_LINES], sum(line.seconds for line in lines)
+        stats.stack = self.profile.stack() if stats.stuck >= _STACK_AFTER else []
+        stats.bytes_out += int(self._boxed_bytes * (self._sizes.factor - 1))
+        stats.draws |= self.draws.seen
+        if self.profile.is_on:
+            self.stats.memory = self.workers_memory if stats.workers == "actors" else process_memory()
+        stats.memory = self.stats.memory
+        return stats
+
+
+class Stopwatch:
+    """Divides the life of one pass of a stage into phases."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.phase = BLOCKED
+        self.since = time.perf_counter()
+        self.delegated_at = _never
+        """Gives the time at which the oldest unfinished parallel task began."""
+        self._meter = meter
+        self._began = self._worked = Usage()
+        self._thread = 0
+        meter.stopwatches.add(self)
+
+    def switch(self, phase: str) -> float:
+        """Returns the time."""
+        return self._switch(phase, Usage.now() if WORKING in (phase, self.phase) else None)
+
+    def hand_over(self, phase: str, other: "Stopwatch") -> None:
+        """This thread stops working for this stage, which goes into `phase`, and works for the other."""
+        self._switch(phase, usage := Usage.now())
+        other._switch(WORKING, usage)
+
+    def _switch(self, phase: str, usage: Usage | None) -> float:
+        now = time.perf_counter() if usage is None else usage.wall
+        elapsed, self.since = now - self.since, now
+        if self.phase == STARVED:
+            self._meter.stats.starved += elapsed
+        elif self.phase == BLOCKED:
+            self._meter.stats.blocked += elapsed
+        if usage is not None:
+            if self.phase == WORKING:
+                self._worked = self._worked.plus(self._began, usage)
+                working.pop(self._thread, None)
+            if phase == WORKING:
+                self._began, self._thread = usage, threading.get_ident()
+                working[self._thread] = self._meter.profile
+        self.phase = phase
+        return now
+
+    def exclude(self, seconds: float) -> float:
+        """Leaves the working phase so far out of the work, if it was `seconds` of starting up."""
+        if seconds:
+            self._began = Usage.now()
+        return seconds
+
+    def take_work(self) -> Usage:
+        """The work of the phases that ended since the last call."""
+        worked, self._worked = self._worked, Usage()
+        return worked
+
+    def stop(self) -> None:
+        self._meter.stopwatches.discard(self)
+        if self.phase == WORKING and working.get(self._thread) is self._meter.profile:
+            working.pop(self._thread, None)
+        self.delegated_at = _never
+
+
+def _never() -> float | None:
+    return None

@@ -1,0 +1,1 @@
+"""What the engine does for an operator during one pass of its stage."""

@@ -1,0 +1,195 @@
+"""One process's part of a run."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from raydata_stats.engine.calls.daemon_threads import Join, run_in_thread
+from raydata_stats.engine.calls.thread_workers import ThreadWorkerPool
+from raydata_stats.engine.calls.workers import WorkerPool
+from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, INNER_CHUNK_ELEMENTS, Position
+from raydata_stats.engine.epoch import EpochContext
+from raydata_stats.engine.function import CallSpec
+from raydata_stats.engine.measuring.meter import Meter
+from raydata_stats.engine.node import Remote, Step
+from raydata_stats.engine.running.stage import Stage
+from raydata_stats.engine.streams.chunk_size import ChunkSize
+from raydata_stats.engine.streams.stream import CancelToken, Stream
+from raydata_stats.options import AUTOTUNE
+from raydata_stats.stats.telemetry import StageStats
+
+FIRST_CAPACITY = 2
+"""Where a prefetch under AUTOTUNE starts."""
+_THROTTLED_SECONDS = 30.0
+_FEW_THREADS = 16
+
+
+class Edge(Protocol):
+    """The way to a step in another process."""
+
+    def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Stream: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What every process of a run is told."""
+
+    compile_inner: Callable[[Any, Step], Step]
+    """Turns a dataset made inside a step's function into steps."""
+    cores: float = 1.0
+    throttled: bool = False
+    """Set after repeated deaths: little is read ahead, so that little is lost with the next."""
+    earlier_telemetry: Mapping[str, StageStats] = field(default_factory=dict)
+    """The telemetry from before the stages were last rebuilt."""
+    tuned: Mapping[str, int] = field(default_factory=dict)
+    """What AUTOTUNE has arrived at so far, by stage."""
+    chunk_elements: int = 0
+    most_workers: Mapping[str, int] = field(default_factory=dict)
+    """For the stages that ask for resources, how many such actors the cluster has room for."""
+    strict_replay: bool = True
+    """Unset to go on after an interrupt, once the loop has been warned that a generator does not repeat."""
+    sampled: bool = False
+    """Whether an aggregator wants to know where the time goes."""
+
+    def parallelism(self, step: Step) -> int:
+        workers = step.node.workers
+        first = 1 if workers.resources else min(max(int(self.cores), 2), 4)
+        return self.tuned.get(step.qualified_name, first) if workers.count == AUTOTUNE else workers.count
+
+    def capacity(self, step: Step) -> int:
+        capacity = step.node.read_ahead
+        return self.tuned.get(step.qualified_name, FIRST_CAPACITY) if capacity == AUTOTUNE else capacity
+
+
+class Executor:
+    def __init__(self, settings: Settings, machine: str, sender: str = "") -> None:
+        """`sender` is the step whose chunks go to another process. The consumer's process has none."""
+        self.compile_inner = settings.compile_inner
+        self.strict_replay = settings.strict_replay
+        self.token = CancelToken()
+        self.edges: dict[str, Edge] = {}
+        self.worker_pools: dict[str, WorkerPool] = {}
+        """Worker actors, by their step's name. Other parallel steps get threads."""
+        self._settings = settings
+        self._sender = sender
+        self._sampled = settings.sampled
+        self._process = f"actor {sender}" if sender else "consumer"
+        self._machine = machine
+        self._meters: dict[str, Meter] = {}
+        self._chunk_sizes: dict[str, ChunkSize] = {}
+        self._joins: list[Join] = []
+        self._prune_at = _FEW_THREADS
+        self._lock = threading.Lock()
+        self._throttled_until = time.monotonic() + _THROTTLED_SECONDS * settings.throttled
+
+    def throttled(self) -> bool:
+        return time.monotonic() < self._throttled_until
+
+    def _chunk_ceiling(self, step: str, chunks: int, boxed: bool) -> int:
+        """After repeated deaths chunks grow slowly, so that what precedes a fatal element is delivered."""
+        most = self._settings.chunk_elements or (
+            INNER_CHUNK_ELEMENTS if boxed and step != self._sender else CHUNK_ELEMENTS
+        )
+        return min(1 + chunks // 64, most) if self.throttled() else most
+
+    def open(
+        self, step: Step | Remote, epoch_context: EpochContext, position: Position, token: CancelToken
+    ) -> Stream:
+        if isinstance(step, Remote):
+            return self.edges[step.name].open(epoch_context, position, token)
+        return Stage(self, step, epoch_context, position, token)
+
+    def worker_pool(self, step: Step, call: CallSpec, token: CancelToken) -> WorkerPool:
+        return self.worker_pools.get(step.qualified_name) or ThreadWorkerPool(
+            call, token, self.meter(step), self.start
+        )
+
+    def meter(self, step: Step) -> Meter:
+        with self._lock:
+            if step.qualified_name not in self._meters:
+                stats = self._settings.earlier_telemetry.get(step.qualified_name) or self.described(step)
+                stats.process, stats.node = self._process, self._machine
+                stats.parallelism = self._settings.parallelism(step)
+                stats.capacity = self._settings.capacity(step)
+                users_code = step.node.runs_users_code and stats.workers != "actors"
+                self._meters[step.qualified_name] = Meter(stats, users_code)
+                if self._sampled and not stats.prefetches:
+                    self._meters[step.qualified_name].profile.start()
+            return self._meters[step.qualified_name]
+
+    def chunk_size(self, step: Step) -> ChunkSize:
+        """Like a meter, it lasts for all of the step's passes."""
+        if (name := step.qualified_name) not in self._chunk_sizes:
+            ceiling = functools.partial(self._chunk_ceiling, name)
+            self._chunk_sizes.setdefault(name, ChunkSize(ceiling))
+        return self._chunk_sizes[name]
+
+    def sample(self, wanted: bool) -> None:
+        with self._lock:
+            self._sampled = wanted
+            for meter in self._meters.values():
+                if not meter.stats.prefetches:
+                    meter.profile.start() if wanted else meter.profile.stop()
+
+    def described(self, step: Step) -> StageStats:
+        node = step.node
+        return StageStats(
+            name=step.qualified_name,
+            kind=node.kind,
+            traits=sorted(trait.value for trait in node.traits),
+            label=step.label,
+            location=node.location,
+            inputs=[
+                source.qualified_name if isinstance(source, Step) else source.name for source in step.inputs
+            ],
+            parent=step.parent,
+            workers="actors" if step.qualified_name in self.worker_pools else node.workers.kind and "threads",
+            autotuned=node.autotuned,
+            cardinality=step.cardinality,
+            most_workers=self._settings.most_workers.get(step.qualified_name, 0),
+        )
+
+    def telemetry(self) -> list[StageStats]:
+        return [meter.read() for meter in list(self._meters.values())]
+
+    def buffers(self) -> list[StageStats]:
+        """The prefetches' telemetry, uncopied. Their counts and fill are always up to date."""
+        return [meter.stats for meter in list(self._meters.values()) if meter.stats.capacity]
+
+    def tune(self, values: Mapping[str, int]) -> None:
+        for name in values.keys() & self._meters.keys():
+            stats = self._meters[name].stats
+            if stats.capacity:
+                stats.capacity = values[name]
+            else:
+                stats.parallelism = values[name]
+
+    def start(self, function: Callable[[], None]) -> Join:
+        """Runs a function on another thread, which `close` waits for.
+
+        The loop's process is the user's, so no idle thread is left in it.
+        """
+        join = run_in_thread(function, lambda: bool(self._sender))
+        with self._lock:
+            self._joins.append(join)
+            if len(self._joins) > self._prune_at:
+                self._joins = [each for each in self._joins if not each(0)]
+                self._prune_at = _FEW_THREADS + 2 * len(self._joins)
+        return join
+
+    def close(self, seconds: float) -> bool:
+        """After cancelling, closes the edges and waits for the threads. Returns whether they all ended."""
+        self.sample(False)
+        for edge in self.edges.values():
+            edge.close()
+        deadline = time.monotonic() + seconds
+        while running := [join for join in self._joins if not join(0)]:
+            if time.monotonic() >= deadline:
+                return False
+            running[0](deadline - time.monotonic())
+        return True

@@ -1,0 +1,229 @@
+"""One thread in each process, which looks now and then at the threads that work for a stage or run a loop."""
+
+import os
+import random
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from raydata_stats.engine.sampling import attribution, switch_interval
+from raydata_stats.engine.sampling.attribution import Line
+from raydata_stats.engine.sampling.frames import stacks
+from raydata_stats.engine.sampling.thread_state import ThreadStates
+from raydata_stats.stats.telemetry import LineTime
+
+_SHORT_PERIOD, _LONG_PERIOD = 1 / 30, 0.2
+_ENOUGH_SAMPLES = 50
+"""Between those two, the period is the time so far divided by this, for each thread that shares the work.
+
+A sample weighs as much as the time before it. After a sudden change of period, a few would outweigh the rest.
+"""
+_OWN_CODE_PERIOD = 0.5
+_UNSAMPLED_SECONDS = 0.5
+_IDLE_AFTER = 8  # samples in a row that find no work
+_MOST_LINES = 512
+_MOST_SITES = 1024
+_SWITCH_INTERVAL = 1e-4
+
+working: dict[int, "Profile"] = {}
+"""By thread, whose work it is doing. Each thread sets and removes its own entry."""
+
+Sink = Callable[[float, Line, float, bool | None], None]
+"""Takes a sample's `perf_counter` time, its line, its weight in seconds, and whether the thread ran."""
+
+_followed: dict[int, Sink] = {}
+_sites: set[int] = set()  # hashes of the user's stacks from which sampling has been started
+_sampled: "weakref.WeakSet[Profile]" = weakref.WeakSet()
+_with_users_code: "weakref.WeakSet[Profile]" = weakref.WeakSet()  # a part of `_sampled`
+_lock = threading.RLock()
+_pause: "threading.Lock | None" = None  # while the thread runs; releasing it wakes the thread
+_worked = 0.0  # seconds for which samples found work, since the period was last at its shortest
+_processes = 1
+
+
+class Profile:
+    """Where one stage's time goes. It gathers samples between `start` and `stop`.
+
+    A sample costs up to half a millisecond. So a stage without `users_code` gets them only once it has
+    worked for a while, and never at the short period.
+    """
+
+    def __init__(self, users_code: bool = True) -> None:
+        self.is_on = self.is_sampled = False
+        self.users_code = users_code
+        self._unsampled = 0.0 if users_code else _UNSAMPLED_SECONDS
+        self._lines: dict[Line, tuple[float, float, float]] = {}
+
+    def start(self) -> None:
+        with _lock:
+            self.is_on = True
+            if self._unsampled > 0:
+                return
+            if self.users_code:
+                _shorten_period(again=not _followed)
+                _with_users_code.add(self)
+            self.is_sampled = True
+            _sampled.add(self)
+            _start_thread()
+
+    def count_work(self, seconds: float) -> None:
+        if self._unsampled > 0:
+            self._unsampled -= seconds
+            with _lock:
+                if self.is_on:
+                    self.start()
+
+    def stop(self) -> None:
+        with _lock:
+            self.is_on = self.is_sampled = False
+            _sampled.discard(self)
+            _with_users_code.discard(self)
+            if _pause is not None and not _sampled and not _followed:
+                with suppress(RuntimeError):  # it has been woken already
+                    _pause.release()
+
+    def add(self, lines: Iterable[LineTime]) -> None:
+        for each in lines:
+            self.charge(
+                Line(each.function, each.location, each.call), each.seconds, each.computing, each.waiting
+            )
+
+    def charge(self, line: Line, seconds: float, computing: float, waiting: float) -> None:
+        if known := self._lines.get(line):
+            self._lines[line] = known[0] + seconds, known[1] + computing, known[2] + waiting
+        elif len(self._lines) < _MOST_LINES:
+            self._lines[line] = seconds, computing, waiting
+
+    def lines(self) -> list[LineTime]:
+        return [LineTime(*line, *times) for line, times in self._lines.copy().items()]
+
+    def take(self) -> list[LineTime]:
+        taken, self._lines = self._lines, {}
+        return [LineTime(*line, *times) for line, times in taken.copy().items()]
+
+    def stack(self) -> list[str]:
+        """Of the thread that has been working for it longest."""
+        threads = [thread for thread, profile in working.copy().items() if profile is self]
+        return next((attribution.described(stack) for stack in stacks(threads) if stack.live), [])
+
+
+def follow(thread: int, sink: Sink) -> None:
+    """Gives `sink`, on the sampler's thread, each sample that finds `thread` working for no stage."""
+    with _lock:
+        _shorten_period(again=False)
+        _followed[thread] = sink
+        _start_thread()
+
+
+def unfollow(thread: int) -> None:
+    """The sampler's thread stays for a moment, so that passes shorter than its period get their samples."""
+    _followed.pop(thread, None)
+
+
+def _shorten_period(again: bool) -> None:
+    """New work needs samples soon. A loop's next pass, which starts from the same lines, is not new work."""
+    global _worked
+    site = hash(attribution.users_stack())
+    if site not in _sites and len(_sites) < _MOST_SITES:
+        _sites.add(site)
+    elif not again:
+        return
+    _worked = 0.0
+
+
+def _start_thread() -> None:
+    global _pause
+    if _pause is None:
+        _pause = pause = threading.Lock()
+        pause.acquire()
+        threading.Thread(target=_serve, args=(pause,), name="raydata_stats-sampler", daemon=True).start()
+
+
+def share_samples(processes: int) -> None:
+    """So many processes do the same work as this one, so each needs fewer samples."""
+    global _processes
+    _processes = processes
+
+
+def _serve(pause: threading.Lock) -> None:
+    """It wakes a little early, so as to get the GIL on time: see `switch_interval`.
+
+    After each sleep the processor's caches are cold, and Python runs several times slower than usual. So this
+    loop does as little as it can.
+    """
+    global _pause, _worked
+    jitter, states, last, idle, threads = random.Random(), ThreadStates(), time.perf_counter(), 0, 1
+    while True:
+        if _sampled and not _with_users_code and not _followed:
+            period = _OWN_CODE_PERIOD
+        elif idle < _IDLE_AFTER:
+            period = min(max(_SHORT_PERIOD, _worked / _ENOUGH_SAMPLES) * _processes * threads, _LONG_PERIOD)
+        else:
+            period = _LONG_PERIOD
+        due = last + (0.5 + jitter.random()) * period
+        is_woken = pause.acquire(True, max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0.001))
+        if is_woken or idle:
+            with _lock:
+                if not _sampled and not _followed:
+                    _pause = None
+                    return
+        if not is_woken:
+            now, found = _sample(due, last, states)
+            # Parallel calls each give their stage a sample.
+            threads = min([found.count(profile) for profile in found if profile.users_code], default=1)
+            is_busy = bool(found or _followed)
+            last, idle, _worked = now, 0 if is_busy else idle + 1, _worked + (now - last) * is_busy
+            del found
+
+
+def _sample(due: float, last: float, states: ThreadStates) -> tuple[float, list[Profile]]:
+    """Returns when it looked, and whose work each working thread was doing.
+
+    A long call that holds the GIL delays the sample, and so gets all of its time.
+    """
+    switch_interval.shorten(_SWITCH_INTERVAL)
+    try:
+        if (early := due - time.perf_counter()) > 0:
+            time.sleep(early)
+        now = time.perf_counter()
+        at_work = working.copy()
+        found = {thread: profile for thread, profile in at_work.items() if profile.is_sampled}
+        loops = {thread: sink for thread, sink in _followed.copy().items() if thread not in at_work}
+        threads = [*found, *loops]
+        seen = stacks(threads) if threads else []
+    finally:
+        switch_interval.restore(_SWITCH_INTERVAL)
+    running = [
+        not attribution.is_in_call(stack) or states.is_running(thread)
+        for thread, stack in zip(threads, seen, strict=True)
+    ]
+    seconds = now - last
+    for thread, stack, runs in zip(threads, seen, running, strict=True):
+        with suppress(Exception):  # measuring must not fail, whatever code is on the stack
+            if thread in found:
+                if line := attribution.charged_line(stack):
+                    found[thread].charge(line, seconds, seconds * (runs is True), seconds * (runs is False))
+            elif not stack.live:  # the thread has ended
+                unfollow(thread)
+            elif line := attribution.loop_line(stack):
+                loops[thread](now, line, seconds, runs)
+    return now, list(found.values())
+
+
+def _after_fork() -> None:
+    global _lock, _pause
+    _lock, _pause = threading.RLock(), None
+    for profile in _sampled:
+        profile.is_sampled = False
+    _sampled.clear()
+    _with_users_code.clear()
+    working.clear()
+    _followed.clear()
+    _sites.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,54 @@
+"""How large a stage's next chunk, or the next task of its workers, is to be.
+
+Each chunk costs every process that it passes about a millisecond, so large ones are cheaper. Small ones come
+sooner and take less memory.
+"""
+
+import math
+from collections.abc import Callable
+
+from raydata_stats.engine.data.chunk import CHUNK_BYTES, CHUNK_SECONDS
+from raydata_stats.stats.telemetry import StageStats
+
+GROWTH = 16
+_TASK_GROWTH = 4  # slower, since what a worker gives back has to be sent again
+_LARGE_ELEMENTS = 4
+"""A chunk may outgrow `CHUNK_BYTES` to hold so many large elements, such as batches of images..."""
+_MOST_BYTES = 20 << 20
+"""...but not this."""
+
+
+class ChunkSize:
+    def __init__(self, ceiling: Callable[[int, bool], int]) -> None:
+        """`ceiling(chunks so far, boxed)` bounds the elements."""
+        self.elements, self.nbytes = 1, CHUNK_BYTES
+        """The chunk is due once it has reached either of these, or has taken `CHUNK_SECONDS`."""
+        self._usual_bytes = CHUNK_BYTES
+        self._ceiling = ceiling
+        self._chunks = 0
+
+    def follow(self, elements: int, nbytes: int, boxed: bool) -> None:
+        """Sets the size of the chunk that follows one of so many elements and bytes."""
+        self._chunks += 1
+        self.nbytes = self._bytes_for(nbytes / elements)
+        self.elements = self._grown(self.elements, nbytes / elements, boxed, self.nbytes)
+
+    def next_task(self, stage: StageStats, elements: int, given: float, made: float, seconds: float) -> int:
+        """The size to follow a task of so many elements. The other figures are bytes and time for each.
+
+        The task's results should nearly fill its room, as `Caller.work` stops when that is full. Beyond two,
+        more workers get smaller tasks, so that together they hold no more memory.
+        """
+        workers = stage.parallelism
+        share = 0.95 if workers <= 2 else max(1 / workers, 0.125)
+        if stage.workers == "actors" and workers > 2:
+            self._usual_bytes = CHUNK_BYTES // 2  # every worker keeps slabs for the results that are sent on
+        grown = self._grown(elements, max(given, made / share), True, CHUNK_BYTES)
+        return max(1, min(grown, _TASK_GROWTH * elements, int(CHUNK_SECONDS / max(seconds, 1e-9))))
+
+    def _grown(self, elements: int, element_bytes: float, boxed: bool, nbytes: int) -> int:
+        fitting = int(nbytes / max(element_bytes, 1))
+        return max(1, min(elements * GROWTH, self._ceiling(self._chunks, boxed), fitting))
+
+    def _bytes_for(self, element_bytes: float) -> int:
+        return max(self._usual_bytes, min(_MOST_BYTES, math.ceil(_LARGE_ELEMENTS * element_bytes)))

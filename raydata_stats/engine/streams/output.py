@@ -1,0 +1,68 @@
+"""Gathering a stage's outputs, and re-indexing the entries of what went into them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from raydata_stats.engine.data.blocks import Block
+from raydata_stats.engine.data.chunk import END, Chunk, Part, merged
+from raydata_stats.stats.ledger import Ledger
+from raydata_stats.stats.run_length import Numbers, as_array, constant, counting
+
+
+class Output:
+    def __init__(self) -> None:
+        self.count = self.size = 0
+        """Items and bytes so far."""
+        self._parts: list[Part] = []
+        self._ledgers: list[Ledger] = []
+        self._used = 0  # items in `_ledgers`
+        self._ends: list[Numbers] = []  # for each output, how many of those went into it or an earlier one
+        self._one_each = True
+
+    def add(self, parts: Iterable[Part], ledger: Ledger, ends: np.ndarray | None = None) -> None:
+        """Output i was made of the items of `ledger` up to `ends[i]`, or else of item i alone.
+
+        Items after the last of `ends` go into the next output, whenever that is made.
+        """
+        count = self._append(parts)
+        self._one_each &= ends is None
+        self._ends.append(counting(self._used + 1, count) if ends is None else ends + self._used)
+        self._ledgers.append(ledger)
+        self._used += ledger.items
+
+    def add_together(self, parts: Iterable[Part], ledger: Ledger) -> None:
+        """All items of `ledger` went into the first output, which is a later one if there is none here."""
+        count = self._append(parts)
+        self._one_each &= count == ledger.items <= 1
+        self._ledgers.append(ledger)
+        self._used += ledger.items
+        if count:
+            self._ends.append(constant(self._used, count))
+
+    def _append(self, parts: Iterable[Part]) -> int:
+        before = self.count
+        for part in parts:
+            if count := len(part):
+                self._parts.append(part)
+                self.count += count
+                self.size += part.nbytes if isinstance(part, Block) else 0
+        return self.count - before
+
+    @property
+    def holds_entries(self) -> bool:
+        """Whether entries wait for an output that is not made yet."""
+        return any(ledger.series for ledger in self._ledgers)
+
+    def take(self) -> Chunk:
+        """The outputs so far. Entries that belong to the next one stay, folded."""
+        whole, left = Ledger.concatenated(self._ledgers), []
+        if not self._one_each:
+            bounds = np.concatenate([[0], *map(as_array, self._ends)], dtype=np.int64, casting="unsafe")
+            if (settled := int(bounds[-1])) < whole.items:
+                left = [whole.slice(settled, whole.items).folded()]
+            whole = whole.slice(0, settled).regrouped(bounds)
+        parts = merged(self._parts)
+        self._parts, self._ledgers, self._ends = [], left, []
+        self.count, self.size, self._used, self._one_each = 0, 0, len(left), not left
+        return Chunk(parts, Ledger(whole.cost, dict(whole.series)), ends=bool(parts) and parts[-1] is END)

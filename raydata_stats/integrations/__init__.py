@@ -1,1 +1,0 @@
-"""PyTorch and its trainers, and watching other loaders."""

@@ -1,0 +1,1 @@
+"""The aggregator without Ray: what answers its calls, and a client's side of them."""

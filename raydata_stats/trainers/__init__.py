@@ -1,0 +1,1 @@
+"""Feeding PyTorch and its trainers from a pipeline."""
