@@ -101,10 +101,11 @@ class Checksummer:
 
     def instance(self, value: Any) -> int:
         """Of what a pickle would hold."""
-        reduced = value.__reduce_ex__(4)
-        if type(reduced) is str:
+        reduced: str | tuple[Any, ...] = value.__reduce_ex__(4)
+        if isinstance(reduced, str):
             return of_scalars(reduced)
-        _, arguments, state, items, pairs, *_ = [*reduced, None, None, None]
+        padded: list[Any] = [*reduced, None, None, None]
+        _, arguments, state, items, pairs, *_ = padded
         parts = [type(value), arguments, self.state(value, state), list(items or ()), dict(pairs or ())]
         return self._sequence(parts)
 
