@@ -141,8 +141,9 @@ def test_a_dataloader_gets_advice_on_its_workers():
             worker_init_fn=lambda _: time.sleep(0.5),
             persistent_workers=persistent,
         )
-        for _ in stats.watch(loader):
-            time.sleep(0.02)
+        for _epoch in range(2):
+            for _ in stats.watch(loader):
+                time.sleep(0.02)
         assert [each.setting for each in stats.diagnose().advice] == ["persistent_workers"] * (not persistent)
 
 
