@@ -10,7 +10,7 @@ from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
 from raydata_stats.driver import reporting, tags
 from raydata_stats.errors import InvalidArgumentError, whole_number
 from raydata_stats.limits import checked_name
-from raydata_stats.locations import absolute
+from raydata_stats.locations import absolute, locate, written_whole
 from raydata_stats.ranks import default_rank
 from raydata_stats.service.client import AggregatorClient, client_at, kind_of_client
 from raydata_stats.stats.snapshot import Snapshot
@@ -77,6 +77,26 @@ class StatsAggregator:
         from raydata_stats.report.diagnosis import diagnose
 
         return diagnose(self.snapshot(tag))
+
+    def metrics(self) -> dict[str, float]:
+        """The figures of the last minute as a flat dict, for `wandb.log`, MLflow or a trainer's logger."""
+        from raydata_stats.report.metrics import metrics
+
+        return metrics(self.snapshot())
+
+    def report(self, tag: str | None = None) -> str:
+        """The HTML report, as text that a notebook shows as the page."""
+        from raydata_stats.report.html.page import render_report
+
+        return render_report(self.snapshot(tag), self.name or "Input pipeline")
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the start, the end and the worst stalls of each loop in Chrome's trace format."""
+        from raydata_stats.report.trace import chrome_trace
+
+        trace = chrome_trace(self.snapshot()).encode()
+        with written_whole(*locate(absolute(path))) as file:
+            file.write(trace)
 
     def add_to_histogram(self, name: str, values: ArrayLike) -> None:
         """Adds a number, or an array of them."""

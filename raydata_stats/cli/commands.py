@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -67,6 +68,15 @@ def _share(_: Any, __: Any, text: str | None) -> float | None:
     raise click.BadParameter(f"{text!r} is not a percentage, such as 10%")
 
 
+def _function_names(_: Any, __: Any, names: tuple[str, ...]) -> tuple[str, ...]:
+    for name in names:
+        if not re.fullmatch(r"([\w./-]+:)?\w+(\.\w+)*", name):
+            raise click.BadParameter(
+                f"{name!r} is not the name of a function, such as get_batch or data:load"
+            )
+    return names
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="raydata_stats")
 def main() -> None:
@@ -83,23 +93,41 @@ def main() -> None:
 @click.option(
     "--save", type=click.Path(file_okay=False), help="Keep the statistics in this folder, for compare."
 )
+@click.option("--trace", type=_FILE, help="Also write a trace, for Perfetto.")
+@click.option(
+    "--loader",
+    "loaders",
+    metavar="[MODULE:]FUNCTION",
+    multiple=True,
+    callback=_function_names,
+    help="Count the calls of this function as waiting for data.",
+)
 @_json
 @_plain_errors
-def run(script: tuple[str, ...], is_module: bool, path: str | None, save: str | None, as_json: bool) -> None:
+def run(
+    script: tuple[str, ...],
+    is_module: bool,
+    path: str | None,
+    save: str | None,
+    trace: str | None,
+    loaders: tuple[str, ...],
+    as_json: bool,
+) -> None:
     """Run a script as it is, then print the diagnosis of its loaders.
 
     SCRIPT is a Python file, or a launcher such as torchrun. Its output and exit code are its own, so the
     diagnosis goes to standard error.
     """
     command = running.command_of(script, is_module)
-    if path not in (None, "-") and not os.path.isdir(os.path.dirname(os.path.abspath(str(path)))):
-        raise click.BadParameter(f"the folder of {path!r} does not exist", param_hint="-o")
+    for option, file in ("-o", path), ("--trace", trace):
+        if file not in (None, "-") and not os.path.isdir(os.path.dirname(os.path.abspath(str(file)))):
+            raise click.BadParameter(f"the folder of {file!r} does not exist", param_hint=option)
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         if save is None
         else nullcontext(save) as folder
     ):
-        code = running.run(command, running.emptied(folder))
+        code = running.run(command, running.emptied(folder), loaders)
         from raydata_stats.aggregation.state_folder import read_snapshot
         from raydata_stats.cli import output
 
@@ -109,8 +137,10 @@ def run(script: tuple[str, ...], is_module: bool, path: str | None, save: str | 
             output.print_diagnosis(snapshot, as_json, to_stderr=True)
             if path:
                 output.write_report(snapshot, os.path.basename(script[0]), path)
+            if trace:
+                output.write_trace(snapshot, trace)
         except NotFoundError:
-            click.echo("No data: the script iterated over no DataLoader and no rs.Dataset.", err=True)
+            click.echo(output.nothing_measured(folder, loaders), err=True)
         except (Error, OSError) as error:
             click.echo(f"Error: {printable(str(error))}", err=True)
     sys.exit(code)

@@ -10,9 +10,12 @@ from rich.text import Text
 
 from raydata_stats.report import tables
 from raydata_stats.report.diagnosis import Diagnosis, diagnose
+from raydata_stats.report.formatting import printable
 from raydata_stats.report.html.page import render_report
+from raydata_stats.report.trace import chrome_trace
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.snapshot import Snapshot
+from raydata_stats.watching import script_lines
 
 _STYLES = {
     r"(?m)^(Input bound( now)?|Stuck):": "bold red",
@@ -63,6 +66,23 @@ def diagnosis_json(diagnosis: Diagnosis) -> str:
 
 def write_report(snapshot: Snapshot, title: str, path: str) -> None:
     write(render_report(snapshot, title).encode(), path)
+
+
+def write_trace(snapshot: Snapshot, path: str) -> None:
+    write(chrome_trace(snapshot).encode(), path)
+
+
+def nothing_measured(folder: str, loaders: tuple[str, ...]) -> str:
+    """What `run` says of a script in which it found no loader."""
+    cause = f"never called {' or '.join(loaders)}" if loaders else "iterated over no loader that `run` knows"
+    lines = [f"  {share:4.0%}  {printable(line)}" for line, share in script_lines.most_sampled(folder)]
+    return "\n".join(
+        [
+            f"No data: the script {cause}." + " Its time went to:" * bool(lines),
+            *lines,
+            "If a function gives its batches, name it: raydata-stats run --loader [MODULE:]FUNCTION SCRIPT",
+        ]
+    )
 
 
 def write(content: bytes, path: str) -> None:

@@ -34,19 +34,20 @@ def emptied(folder: str) -> str:
     for pattern in (
         f"process-[0-9]*-{digit * 12}.json",
         f"batches-{digit * 16}",
-        "raydata_stats-loaders.jsonl",
+        "raydata_stats-l*.json*",
     ):
         for earlier in Path(folder).glob(pattern):
             earlier.unlink(missing_ok=True)
     return os.path.abspath(folder)
 
 
-def run(command: list[str], folder: str) -> int:
+def run(command: list[str], folder: str, loaders: Sequence[str] = ()) -> int:
     """Returns the exit code, as a shell gives it."""
     paths = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         _FOLDER_VARIABLE: os.path.join(folder, ""),
+        "RAYDATA_STATS_LOADERS": " ".join(loaders),
     }
     witness = _witness()
     script = subprocess.Popen(command, env=environment, close_fds=False)

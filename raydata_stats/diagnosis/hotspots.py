@@ -19,6 +19,9 @@ class Hotspot:
     """The library's function beneath the line, if most of its time went there."""
     waiting_share: float | None
     """How much of the line's time was waiting, and not computing. None where the system does not tell."""
+    path: str = ""
+    source: str = ""
+    """The text of the line."""
 
 
 def hotspots(stage: StageStats) -> list[Hotspot]:
@@ -37,5 +40,7 @@ def hotspots_among(lines: list[LineTime], sampled: float = 0.0) -> list[Hotspot]
         waiting, computing = sum(each.waiting for each in calls), sum(each.computing for each in calls)
         call = longest.call if longest.call and longest.seconds > seconds / 2 else None
         known = waiting / (waiting + computing) if waiting + computing > seconds / 2 else None
-        found.append(Hotspot(function, location, seconds / sampled, call, known))
+        found.append(
+            Hotspot(function, location, seconds / sampled, call, known, longest.path, longest.source)
+        )
     return [each for each in sorted(found, key=lambda each: -each.share)[:_MOST] if each.share >= _SMALLEST]

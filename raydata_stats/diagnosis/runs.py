@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.telemetry import (
     DATALOADER,
@@ -22,7 +24,7 @@ RECENT_SECONDS = 60.0
 CHANGED = 0.1  # the difference between two waiting shares that is worth telling
 
 _Stats = TypeVar("_Stats", StageStats, ConsumerStats)
-_MOST_LINES = 48
+_MOST_LINES, _MOST_SLOW_CALLS = 48, 5
 
 _CUMULATIVE = {
     StageStats: "passes elements_in elements_out errors bytes_out bytes_read chunks work cpu runnable "
@@ -160,6 +162,18 @@ def since(before: RunStats, now: RunStats) -> RunStats:
     )
 
 
+def split(run: RunStats, wall: float) -> tuple[RunStats, RunStats]:
+    """The loop's elements, waiting and stepping before and after a moment, from the run's points."""
+    loop, walls = run.consumer, [0.0, *(point.wall for point in run.points)]
+    early: dict[str, Any] = {
+        name: np.interp(wall, walls, [0, *(getattr(point, name) for point in run.points)]).item()
+        for name in ("delivered", "waiting", "stepping")
+    }
+    late: dict[str, Any] = {name: max(getattr(loop, name) - value, 0) for name, value in early.items()}
+    late["untimed"] = max(loop.untimed - early["delivered"], 0)
+    return replace(run, consumer=replace(loop, **early)), replace(run, consumer=replace(loop, **late))
+
+
 def _sum(first: _Stats, second: _Stats, sign: int) -> _Stats:
     names = _CUMULATIVE[type(first)].split()
     changes: dict[str, Any] = {
@@ -170,6 +184,9 @@ def _sum(first: _Stats, second: _Stats, sign: int) -> _Stats:
         changes["used"] = dict(combine(Counter(first.used), Counter(second.used)))
         changes["lines"] = joined(first.lines, second.lines, sign)
         if sign > 0:
+            slowest = {(call.began, call.what): call for call in first.slowest + second.slowest}
+            changes["slowest"] = sorted(slowest.values(), key=lambda call: -call.seconds)[:_MOST_SLOW_CALLS]
+            changes["tasks"] = first.tasks + second.tasks
             changes["draws"], changes["memory"] = (
                 first.draws or second.draws,
                 max(first.memory, second.memory),

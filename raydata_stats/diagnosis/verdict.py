@@ -21,14 +21,14 @@ from raydata_stats.diagnosis.runs import (
     within_passes,
 )
 from raydata_stats.diagnosis.sizing import burst_source
-from raydata_stats.stats.telemetry import DATALOADER, SAMPLER, UNSEEN, RunStats, StageStats
+from raydata_stats.stats.telemetry import DATALOADER, SAMPLER, UNSEEN, RunStats, SlowCall, StageStats
 from raydata_stats.stats.traits import Trait
 
 INPUT_BOUND = 0.15  # the waiting share from which a loop counts as input bound
 FEWEST_ELEMENTS = 5
 SHORTEST_RUN = 0.1
 _BEHIND = 0.2  # the share of its time that a straggler loses against the other ranks
-_STUCK_SECONDS = 2.0
+_STUCK_SECONDS, _SLOW_CALL_SECONDS = 2.0, 0.05
 _CROWDED = 0.25  # the share of working time without a core that is worth a mention
 
 
@@ -130,8 +130,28 @@ class Verdict:
             return [Hotspot(function, location, 1.0, "iter", None)]
         if self.bottleneck:
             return hotspots(self.bottleneck)
+        return [spot for spot in self._while_waiting if spot.function]
+
+    @property
+    def unseen_share(self) -> float:
+        """The share of the waiting for a loader without stages during which no Python code worked for it."""
+        return sum(spot.share for spot in self._while_waiting if not spot.function)
+
+    @property
+    def _while_waiting(self) -> list[Hotspot]:
         is_opaque = (self.holds_up_loop or self.total.consumer.failed) and not self.total.stages
         return hotspots_among(self.pacesetter.wait_lines) if is_opaque else []
+
+    @property
+    def slow_calls(self) -> list[tuple[StageStats, SlowCall]]:
+        """Those that took far longer than their stage's usual call, the slowest first."""
+        found = [
+            (stage, call)
+            for stage in self.total.stages
+            for call in stage.slowest
+            if call.seconds > max(5 * stage.own_time.quantile(0.5), _SLOW_CALL_SECONDS)
+        ]
+        return sorted(found, key=lambda each: -each[1].seconds)
 
     @property
     def waits_for_starts(self) -> bool:

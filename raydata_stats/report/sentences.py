@@ -1,6 +1,7 @@
 """The verdict on one loader, in words."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
 from raydata_stats.diagnosis import dataloader
 from raydata_stats.diagnosis.hotspots import Hotspot
@@ -107,6 +108,11 @@ def _causes(verdict: Verdict, run: RunStats) -> Iterator[str]:
             yield "The workers begin only when a pass does. With an endless sampler they would keep ahead."
     elif run.stages and not verdict.slowest and not verdict.stuck:
         yield "Little of that is sampling, fetching or collating: look at pinning and a batch's size."
+    if verdict.unseen_share > 0.5:
+        yield (
+            f"For {verdict.unseen_share:.0%} of the waiting, no Python code worked for the loader here: "
+            "its work is in native code or in another process."
+        )
     if verdict.slowest and not verdict.restarts_in_each_step:
         yield from _slowest(verdict.slowest, run, verdict.is_recent)
 
@@ -124,6 +130,11 @@ def notes(verdict: Verdict) -> Iterator[str]:
     run = verdict.total
     if run.fed:
         yield "A thread passes this loader's batches on, so the waiting is that of the thread taking them."
+    if calls := verdict.slow_calls[:_MOST_HOTSPOTS]:
+        yield "The slowest samples:"
+        for stage, call in calls:
+            at = f"{datetime.fromtimestamp(call.began):%H:%M:%S}"
+            yield f"    {duration(call.seconds)} in {label(stage)}, at {at}: {call.what}"
     for stage in verdict.harsh_filters:
         kept = f"{stage.elements_out:,} of {stage.elements_in:,}"
         yield f"{label(stage)} drops nearly everything: it kept {kept}."

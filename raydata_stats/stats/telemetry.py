@@ -3,12 +3,15 @@
 Unlike the ledger, these include read-ahead. Each duration is read from one process's monotonic clock.
 """
 
+import time
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.traits import Trait
 
+TO_DATE = time.time() - time.perf_counter()
+"""Added to a `perf_counter` time, it gives seconds since 1970, the clock that processes share."""
 DATALOADER = "dataloader"
 """The placement of a watched DataLoader."""
 SAMPLER, FETCH, COLLATE = "Sampler", "Fetch", "Collate"
@@ -47,7 +50,7 @@ def _encoded(value: Any) -> Any:
 
 
 def _decoded(annotation: Any, value: Any) -> Any:
-    if isinstance(value, list):
+    if isinstance(value, list) and annotation is not Any:
         return [_decoded(annotation.__args__[0], item) for item in value]
     return annotation.from_plain(value) if hasattr(annotation, "from_plain") else value
 
@@ -62,10 +65,24 @@ class LineTime(_Plain):
     seconds: float
     computing: float
     waiting: float
+    path: str = ""
+    source: str = ""
+    """The text of the line."""
 
     def plus(self, other: "LineTime", sign: int = 1) -> "LineTime":
         names = ("seconds", "computing", "waiting")
         return replace(self, **{name: getattr(self, name) + sign * getattr(other, name) for name in names})
+
+
+@dataclass
+class SlowCall(_Plain):
+    """One of a stage's slowest calls."""
+
+    seconds: float
+    began: float
+    """In seconds since 1970."""
+    what: str
+    """Its sample, such as `index 37`."""
 
 
 @dataclass
@@ -148,6 +165,10 @@ class StageStats(_Plain):
     """Whether its function has been seen to draw from a global random generator."""
     memory: int = 0
     """The bytes that its process holds, or its workers if they are processes."""
+    slowest: list[SlowCall] = field(default_factory=list)
+    """The slowest first."""
+    tasks: list[Any] = field(default_factory=list)
+    """Some `spans.Task`s: the first, the longest and the latest. The loader takes them out."""
 
     @property
     def has_worker_processes(self) -> bool:
@@ -257,7 +278,10 @@ class RunStats(_Plain):
     """The user's function and line that began the latest pass."""
     step_lines: list[LineTime] = field(default_factory=list)
     wait_lines: list[LineTime] = field(default_factory=list)
-    """Where samples found the loop's thread while it waited, outside any stage."""
+    """The code that worked for a loader without stages while the loop waited. A line without a function
+    stands for the samples that found none."""
+    spans: str = ""
+    """`Spans` as text."""
 
     process: str = ""
     """A random id, which the loaders of one process share."""

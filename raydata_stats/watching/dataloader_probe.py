@@ -25,6 +25,7 @@ from raydata_stats.watching.fetch_meter import (
 )
 
 _ANSWER_SECONDS = 0.25
+_MOST_TASKS = 512  # of workers that have ended
 _NOTABLE_SAMPLER = 0.05  # of the time that fetching and collating take
 _BUFFER_BYTES = 1 << 20  # macOS would hold about 4 kB
 
@@ -89,6 +90,8 @@ class Probe:
                 workers.receive()
                 if is_over:
                     self._ended = added_by_name(workers.stages(), self._ended)
+                    for stage in self._ended:
+                        del stage.tasks[_MOST_TASKS:]
                     self._ended_batches = _summed(self._ended_batches, workers.batches())
                     self._workers.remove(workers)
                     workers.close()

@@ -1,14 +1,16 @@
 """Timing a DataLoader's sampling, fetching and collating as stages, in whichever process does them."""
 
+import itertools
 import json
 import multiprocessing.util
+import operator
 import selectors
 import socket
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +19,7 @@ from raydata_stats.engine.interrupts import raised_by_handler
 from raydata_stats.engine.measuring.meter import BLOCKED, WORKING, Meter, Stopwatch, Usage
 from raydata_stats.engine.sampling.sampler import share_samples
 from raydata_stats.stats.run_length import constant
-from raydata_stats.stats.telemetry import COLLATE, FETCH, SAMPLER, StageStats
+from raydata_stats.stats.telemetry import COLLATE, FETCH, SAMPLER, TO_DATE, SlowCall, StageStats
 
 MOST_BYTES = 1 << 16  # in a worker's message
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
@@ -44,6 +46,26 @@ class _Batches:
         if len(self._noted) >= _MOST_NOTED:
             self.count()
 
+    def note_slowest(self, indices: list[Any], stamps: list[float]) -> None:
+        """`stamps` has the batch's start and end, and between those each sample's start if that is known."""
+        if (
+            not indices
+            or type(indices[0]) not in (int, str)
+            or not self.meter.is_slow(stamps[-1] - stamps[0])
+        ):
+            return
+        if len(stamps) == len(indices) + 2:
+            seconds, began, index = max(
+                zip(map(operator.sub, stamps[2:], stamps[1:]), stamps[1:], itertools.count())
+            )
+            indices = indices[index : index + 1]
+        else:
+            seconds, began = (stamps[-1] - stamps[0]) / len(indices), stamps[0]
+        if self.meter.is_slow(seconds) and all(type(each) in (int, str) for each in indices[:4]):
+            listed = ", ".join(map(repr, indices[:4])) + ", ..." * (len(indices) > 4)
+            what = f"index {listed}" if len(indices) == 1 else f"each of the indices {listed}"
+            self.meter.count_slow_call(SlowCall(seconds, began + TO_DATE, what))
+
     def count(self) -> None:
         meter = self.meter
         with self._lock:
@@ -53,6 +75,24 @@ class _Batches:
                 meter.count_chunk(made, 0, size)
                 if used:
                     meter.stats.used[FETCH] = meter.stats.used.get(FETCH, 0) + used
+
+
+class _Stamping(list[Any]):
+    """A batch's indices, which note the time as each is taken. Only PyTorch's own code gets them."""
+
+    stamps: list[float]
+
+    def __iter__(self) -> Iterator[Any]:
+        for index in super().__iter__():
+            self.stamps.append(time.perf_counter())
+            yield index
+
+
+def _takes_one_by_one(dataset: Any) -> bool:
+    """Whether PyTorch's code goes through a batch's indices, and asks for each sample in turn."""
+    if (type(dataset).__module__, type(dataset).__name__) == ("torch.utils.data.dataset", "Subset"):
+        dataset = dataset.dataset
+    return not any(hasattr(type(dataset), name) for name in ("__getitems__", "__getattr__"))
 
 
 class FetchMeter:
@@ -94,11 +134,15 @@ class FetchMeter:
         fetched, collated = self._fetched, self._collated
         fetching, collating = fetched.stopwatch, collated.stopwatch
         get_batch, collate_fn, itself = type(fetcher).fetch, fetcher.collate_fn, weakref.ref(fetcher)
-        is_batched = fetcher.auto_collation
+        is_batched, stamps, indices = fetcher.auto_collation, list[float](), list[Any]()
+        takes_one_by_one = is_batched and _takes_one_by_one(fetcher.dataset)
 
         def fetch(index: Any) -> Any:
             try:
-                fetching.switch(WORKING)
+                stamps[:] = [fetching.switch(WORKING)]
+                indices[:] = index if is_batched and type(index) is list else [index]
+                if takes_one_by_one and type(index) is list:
+                    (index := _Stamping(index)).stamps = stamps
             except Exception as error:
                 self._fail(error)
             try:
@@ -116,7 +160,7 @@ class FetchMeter:
             made = samples if is_batched and type(samples) is list else [samples]
             count = len(made)
             try:
-                fetching.switch(BLOCKED)
+                fetched.note_slowest(indices, [*stamps, fetching.switch(BLOCKED)])
                 fetched.note(made, 0)
                 collating.switch(WORKING)
             except Exception as error:

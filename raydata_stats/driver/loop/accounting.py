@@ -161,6 +161,10 @@ class Stretch:
         times.waits.add((stops - self._entered[own])[timed & is_batch])
         if len(ended := kinds[is_batch | (kinds == FAILED)]):
             times.failed = bool(ended[-1] == FAILED)
+        over = slice(len(own) - int(kinds[-1] == OPEN))
+        loader.spans.add_waits(
+            self._entered[own][over], stops[over], np.minimum(kinds[over], FAILED), timed[over]
+        )
         is_open = kinds[-1] == OPEN and timed[-1]
         loader.open_wait = float(stops[-1] - self._entered[own[-1]]) if is_open else 0.0
         loader.ended = max(loader.ended, float(stops.max()))

@@ -20,12 +20,21 @@ from raydata_stats.driver.loop.feeder import Feeder
 from raydata_stats.driver.loop.identity import Identity
 from raydata_stats.driver.loop.long_steps import STEP, LongSteps, Suspect
 from raydata_stats.driver.loop.points import Points
+from raydata_stats.driver.loop.span_keeper import SpanKeeper
 from raydata_stats.driver.machine import core_seconds
 from raydata_stats.driver.origin import origin
 from raydata_stats.engine.sampling.sampler import Profile
-from raydata_stats.stats.telemetry import CUDA, TRACKED, UNSEEN, ConsumerStats, LineTime, RunStats, StageStats
+from raydata_stats.stats.telemetry import (
+    CUDA,
+    TO_DATE,
+    TRACKED,
+    UNSEEN,
+    ConsumerStats,
+    LineTime,
+    RunStats,
+    StageStats,
+)
 
-_TO_DATE = time.time() - time.perf_counter()
 _MOST_LINES = 24
 _KEEP_EVERY = 10.0  # seconds between the earlier readings that the last minute is told from
 
@@ -75,6 +84,7 @@ class Loader:
         """Without the suspects among its steps, and with the waiting that a device or a queue hid."""
         self.loop = Loop(self)
         self.long_steps = LongSteps()
+        self.spans = SpanKeeper()
         self.step_lines, self.wait_lines = Profile(), Profile()
         self.known_at = self.began = self.pass_began = self.ended = time.perf_counter()
         self.last_batch_at = 0.0
@@ -138,7 +148,12 @@ class Loader:
         with process.lock:
             if source in self.sources:
                 self.sources.remove(source)
-                self._ended_stages = runs.added_by_name(last, self._ended_stages)
+                self._ended_stages = runs.added_by_name(self._without_tasks(last), self._ended_stages)
+
+    def _without_tasks(self, stages: list[StageStats]) -> list[StageStats]:
+        with process.lock:
+            self.spans.add_tasks(stages)
+        return [replace(stage, tasks=[]) for stage in stages]
 
     def add_point(self, buffers: list[StageStats]) -> None:
         with process.lock:
@@ -150,7 +165,7 @@ class Loader:
         with process.lock:
             sources, ended = self.sources.copy(), self._ended_stages
         stages = functools.reduce(
-            runs.added_by_name, [*(each.stages(fresh) for each in sources[::-1]), ended]
+            runs.added_by_name, [*(self._without_tasks(each.stages(fresh)) for each in sources[::-1]), ended]
         )
         with process.lock:
             step_lines = Profile()
@@ -172,9 +187,9 @@ class Loader:
                 inside=self.inside,
                 fed=bool(taker),
                 background=not (self.on_main_thread or taker),
-                began=self.began + _TO_DATE,
-                pass_began=self.pass_began + _TO_DATE,
-                ended=self.ended + _TO_DATE,
+                began=self.began + TO_DATE,
+                pass_began=self.pass_began + TO_DATE,
+                ended=self.ended + TO_DATE,
             )
 
     def report(self) -> RunStats:
@@ -185,7 +200,8 @@ class Loader:
             self._points.add(run.ended - run.began, run.consumer, self.open_wait, run.stages)
             described = self.identity.described() if self.identity else {}
             points, recent = self._points.points.copy(), self._recent(run)
-            return replace(run, points=points, recent=recent, origin=self._origin, **described)
+            spans = self.spans.spans().to_text()
+            return replace(run, spans=spans, points=points, recent=recent, origin=self._origin, **described)
 
     def _recent(self, run: RunStats) -> list[RunStats]:
         earlier = self._earlier

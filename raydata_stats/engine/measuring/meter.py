@@ -1,9 +1,11 @@
 """Where a stage's time goes."""
 
 import copy
+import heapq
 import os
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass
 
 from raydata_stats.engine.data.blocks import Block
@@ -13,11 +15,14 @@ from raydata_stats.engine.sampling.sampler import Profile, working
 from raydata_stats.engine.sampling.thread_state import runnable_seconds
 from raydata_stats.stats import run_length
 from raydata_stats.stats.run_length import Numbers
-from raydata_stats.stats.telemetry import StageStats
+from raydata_stats.stats.spans import Task
+from raydata_stats.stats.telemetry import TO_DATE, SlowCall, StageStats
 
 WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
 _TOO_SHORT_TO_READ = 3e-4  # seconds; reading takes two system calls, at which a thread may lose its core
 _MOST_LINES = 24
+_FIRST_TASKS, _LONGEST_TASKS, _LATEST_TASKS = 16, 8, 64
+MOST_SLOW_CALLS = 5
 _STACK_AFTER = 1.0  # seconds on one piece of work
 _MOST_PENDING = 256  # sequences of times; adding to a histogram has a fixed cost, which they share
 
@@ -33,6 +38,10 @@ class Usage:
     wall: float = 0.0
     cpu: float = 0.0
     runnable: float = 0.0
+    ended: float = 0.0
+    """Of a sum of phases: when the last ended, in seconds since 1970."""
+    thread: int = 0
+    """Of a sum of phases: the system's id of the thread that did the last."""
 
     @classmethod
     def now(cls) -> "Usage":
@@ -54,7 +63,17 @@ class Usage:
             self.wall + stop.wall - start.wall,
             self.cpu + stop.cpu - start.cpu,
             self.runnable + stop.runnable - start.runnable,
+            stop.wall + TO_DATE,
+            _thread_id(),
         )
+
+
+def _thread_id() -> int:
+    if not hasattr(_thread, "id"):  # asking is a system call
+        _thread.id = (
+            threading.get_native_id() if hasattr(threading, "get_native_id") else threading.get_ident()
+        )
+    return int(_thread.id)
 
 
 class Meter:
@@ -73,12 +92,21 @@ class Meter:
         self._boxed_bytes = 0
         self.profile.add(stats.lines)
         self._times: list[Numbers] = []
+        self._first_tasks: list[Task] = []
+        self._latest_tasks: deque[Task] = deque(maxlen=_LATEST_TASKS)
+        self._longest_tasks: list[tuple[float, Task]] = [(0.0, (0.0, 0.0, 0))] * _LONGEST_TASKS  # a heap
         self._lock = threading.Lock()
 
     def count_work(self, usage: Usage, warming: bool) -> None:
         if self.stats.workers != "actors":  # those sample themselves
             self.profile.count_work(usage.wall)
         with self._lock:
+            if usage.ended:
+                task = usage.ended - usage.wall, usage.wall, usage.thread
+                (self._latest_tasks if len(self._first_tasks) == _FIRST_TASKS else self._first_tasks).append(
+                    task
+                )
+                heapq.heappushpop(self._longest_tasks, (usage.wall, task))
             if warming:
                 self.stats.warmup += usage.wall
                 if not self.stats.work:
@@ -87,6 +115,16 @@ class Meter:
                 self.stats.work += usage.wall
                 self.stats.cpu += usage.cpu
                 self.stats.runnable += min(usage.runnable, max(usage.wall - usage.cpu, 0.0))
+
+    def is_slow(self, seconds: float) -> bool:
+        """Whether a call that took so long is among the slowest."""
+        return len(slowest := self.stats.slowest) < MOST_SLOW_CALLS or seconds > slowest[-1].seconds
+
+    def count_slow_call(self, call: SlowCall) -> None:
+        with self._lock:
+            self.stats.slowest = sorted([*self.stats.slowest, call], key=lambda each: -each.seconds)[
+                :MOST_SLOW_CALLS
+            ]
 
     def count_times(self, seconds: Numbers) -> None:
         with self._lock:
@@ -131,6 +169,8 @@ class Meter:
             self._add_times()
             stats = copy.copy(self.stats)
             stats.used, stats.own_time = stats.used.copy(), copy.copy(stats.own_time)
+            longest = (task for seconds, task in self._longest_tasks if seconds)
+            stats.tasks = [*self._first_tasks, *longest, *self._latest_tasks]
         now = time.perf_counter()
         stats.elements_in = sum(stats.used.values())
         stats.stuck = 0.0

@@ -2,8 +2,10 @@
 
 import dis
 import functools
+import linecache
 import operator
 import os
+import re
 import sys
 from collections.abc import Callable
 from itertools import takewhile
@@ -33,6 +35,12 @@ _CALLERS = (
 )
 """The modules that call a user's function, which may be a library's."""
 _METERS = ("engine.measuring.meter", "engine.sampling.thread_state")  # their system calls attract samples
+_WATCHING = PACKAGE + "watching.timed_iterator"
+_BLOCKING = ("threading", "queue", "concurrent.futures.", "multiprocessing.", "selectors")
+_LOADERS = ("concurrent", "datasets", "grain", "keras", "multiprocessing", "ray", "tensorflow")
+_NATIVE = re.compile(
+    r"tensorflow\.python\.(ops\.gen_|eager\.)|ray\._"
+)  # Python that only calls into a runtime
 _CHAINS = ("Compose.__call__", "Compose.forward", "Sequential.forward")
 _NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _FETCHER = "torch.utils.data._utils.fetch"
@@ -42,6 +50,10 @@ _BINARY_OP = dis.opmap["BINARY_OP"]
 _SUBSCRIPT = {each.opcode: each.arg for each in dis.get_instructions(lambda a, b: a[b])}.get(_BINARY_OP)
 """From Python 3.14 on, a subscript is a `BINARY_OP` with this argument."""
 _CODE = operator.attrgetter("f_code")
+_SECRET = re.compile(
+    r"(?<=://)[^/\s]+(?=@)|(?=[\w+-]*\d)(?=[\w+-]*[a-z])(?<![\w+.-])[\w+-]{24,}", re.IGNORECASE
+)
+_LONGEST_SOURCE = 160
 _MOST_FRAMES = 12
 _MOST_STACKS = 1024
 
@@ -51,6 +63,11 @@ class Line(NamedTuple):
     location: str
     call: str = ""
     """The library's function that the line was in."""
+    path: str = ""
+    source: str = ""
+
+
+_NO_LINE = Line("", "")
 
 
 class _Charge(NamedTuple):
@@ -71,6 +88,53 @@ def charged_line(stack: Stack) -> Line | None:
 def loop_line(stack: Stack) -> Line | None:
     """The deepest line of the user's code on the whole stack of a thread that is working for no stage."""
     return _remembered(_charge_loop, stack)
+
+
+def is_in_loader(stack: Stack) -> bool:
+    """Whether a loop's thread is inside a watched loader that has no stages of its own."""
+    modules = [module_of(frame) for frame in stack.live]
+    return _WATCHING in modules and "torch.utils.data.dataloader" not in modules
+
+
+def working_for_loader(stack: Stack, runs: bool | None, others: dict[int, Stack]) -> dict[int | None, Line]:
+    """The lines that work for the loader in which `stack` waits, by thread. None stands for its own thread.
+
+    A line without a function says that no Python code does.
+    """
+    own = _remembered(_charge_loader, stack) or _NO_LINE
+    inside = list(takewhile(lambda frame: module_of(frame) != _WATCHING, stack.live))
+    is_users = bool(users_code.among(inside[::-1]))
+    if is_users and not _is_blocked(stack):
+        return {None: own}
+    helping = {
+        thread: line
+        for thread, other in others.items()
+        if not _is_blocked(other)
+        and (_is_blocked(stack) or _is_in_library(other))
+        and (line := loop_line(other))
+    }
+    is_native = not inside or _NATIVE.match(module_of(inside[0])) or _is_blocked(stack) or runs is False
+    return {**helping} or {None: own if is_users or not is_native else _NO_LINE}
+
+
+def _is_blocked(stack: Stack) -> bool:
+    return not stack.live or module_of(stack.live[0]).startswith(_BLOCKING)
+
+
+def _is_in_library(stack: Stack) -> bool:
+    """Whether a library has called the user's code on this thread, and not the script itself."""
+    outer = (module_of(frame) for frame in stack.live[::-1])
+    first = next((module for module in outer if module != "threading"), "")
+    return first.partition(".")[0] in _LOADERS
+
+
+def _charge_loader(whole: list[Frame]) -> _Charge:
+    """The deepest line of the user's code inside the loader, or else the deepest of a library's."""
+    inside = list(takewhile(lambda frame: _module(frame) != _WATCHING, whole))
+    if _users(inside[::-1]):
+        return _charge_loop(inside)
+    charged = next((frame for frame in inside if not _module(frame).startswith(PACKAGE)), None)
+    return _Charge(charged and _line(_called(charged), charged, _callee(charged.code, charged.offset)))
 
 
 def _remembered(charge: Callable[[list[Frame]], _Charge], stack: Stack) -> Line | None:
@@ -111,7 +175,7 @@ def _charge(whole: list[Frame]) -> _Charge:
         others = [each for each in below if _module(each).partition(".")[0] not in (library, "torch")]
         below = others or below[-1:]
     call = _called(below[0]) if below else _callee(charged.code, charged.offset)
-    line = Line(_function(named.code), _location(charged, charged.line), call)
+    line = _line(_function(named.code), charged, call)
     is_method = entry and named is step and entry.code.co_varnames[:1] == ("self",)
     return _Charge(line, whole.index(entry) if entry and is_method else None)
 
@@ -123,7 +187,7 @@ def _charge_loop(whole: list[Frame]) -> _Charge:
     charged = users[-1]
     below = [each for each in frames[frames.index(charged) + 1 :] if not _module(each).startswith(PACKAGE)]
     call = _called(below[0]) if below else _callee(charged.code, charged.offset)
-    return _Charge(Line(_function(charged.code), _location(charged, charged.line), call))
+    return _Charge(_line(_function(charged.code), charged, call))
 
 
 def users_stack() -> tuple[tuple[str, str, int], ...]:
@@ -189,6 +253,13 @@ def _function(code: CodeType) -> str:
     """A comprehension counts as the function that it is in."""
     *outer, name = code.co_qualname.split(".<locals>.")
     return outer[-1] if outer and name.endswith(("comp>", "<genexpr>")) else name
+
+
+def _line(function: str, frame: Frame, call: str) -> Line:
+    """Reports get shared, so what looks like a key or a password is taken out of the source."""
+    path = path_of(frame.live)
+    source = _SECRET.sub("...", linecache.getline(path, frame.line or 0).strip())
+    return Line(function, _location(frame, frame.line), call, path, source[:_LONGEST_SOURCE])
 
 
 def _location(frame: Frame, line: int | None) -> str:

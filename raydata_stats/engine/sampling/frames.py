@@ -58,6 +58,15 @@ def stacks(threads: Iterable[int]) -> list[Stack]:
         innermost.clear()  # it holds this very frame, and so would keep the others until the next collection
 
 
+def thread_ids() -> list[int]:
+    """Of all threads that are running Python code."""
+    innermost = _uncollected(sys._current_frames)
+    try:
+        return list(innermost)
+    finally:
+        innermost.clear()
+
+
 def frozen(innermost: FrameType | None) -> Stack:
     if innermost is None:
         return Stack([], ())

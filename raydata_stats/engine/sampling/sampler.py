@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from raydata_stats.engine.sampling import attribution, switch_interval
 from raydata_stats.engine.sampling.attribution import Line
-from raydata_stats.engine.sampling.frames import stacks
+from raydata_stats.engine.sampling.frames import Stack, stacks, thread_ids
 from raydata_stats.engine.sampling.thread_state import ThreadStates
 from raydata_stats.stats.telemetry import LineTime
 
@@ -25,6 +25,7 @@ _OWN_CODE_PERIOD = 0.5
 _UNSAMPLED_SECONDS = 0.5
 _IDLE_AFTER = 8  # samples in a row that find no work
 _MOST_LINES = 512
+_MOST_HELPERS = 64  # other threads that are looked at while a loop waits
 _MOST_SITES = 1024
 _SWITCH_INTERVAL = 1e-4
 
@@ -88,7 +89,10 @@ class Profile:
     def add(self, lines: Iterable[LineTime]) -> None:
         for each in lines:
             self.charge(
-                Line(each.function, each.location, each.call), each.seconds, each.computing, each.waiting
+                Line(each.function, each.location, each.call, each.path, each.source),
+                each.seconds,
+                each.computing,
+                each.waiting,
             )
 
     def charge(self, line: Line, seconds: float, computing: float, waiting: float) -> None:
@@ -98,11 +102,11 @@ class Profile:
             self._lines[line] = seconds, computing, waiting
 
     def lines(self) -> list[LineTime]:
-        return [LineTime(*line, *times) for line, times in self._lines.copy().items()]
+        return [LineTime(*line[:3], *times, *line[3:]) for line, times in self._lines.copy().items()]
 
     def take(self) -> list[LineTime]:
         taken, self._lines = self._lines, {}
-        return [LineTime(*line, *times) for line, times in taken.copy().items()]
+        return [LineTime(*line[:3], *times, *line[3:]) for line, times in taken.copy().items()]
 
     def stack(self) -> list[str]:
         """Of the thread that has been working for it longest."""
@@ -194,6 +198,12 @@ def _sample(due: float, last: float, states: ThreadStates) -> tuple[float, list[
         loops = {thread: sink for thread, sink in _followed.copy().items() if thread not in at_work}
         threads = [*found, *loops]
         seen = stacks(threads) if threads else []
+        waiting = {
+            thread
+            for thread, stack in zip(threads, seen, strict=True)
+            if thread in loops and attribution.is_in_loader(stack)
+        }
+        others = _other_threads([*at_work, *loops]) if waiting else {}
     finally:
         switch_interval.restore(_SWITCH_INTERVAL)
     running = [
@@ -208,9 +218,25 @@ def _sample(due: float, last: float, states: ThreadStates) -> tuple[float, list[
                     found[thread].charge(line, seconds, seconds * (runs is True), seconds * (runs is False))
             elif not stack.live:  # the thread has ended
                 unfollow(thread)
+            elif thread in waiting:
+                lines = attribution.working_for_loader(stack, runs, others)
+                for worker, line in lines.items():
+                    its_state = (
+                        runs
+                        if worker is None
+                        else not attribution.is_in_call(others[worker]) or states.is_running(worker)
+                    )
+                    loops[thread](now, line, seconds / len(lines), its_state)
             elif line := attribution.loop_line(stack):
                 loops[thread](now, line, seconds, runs)
     return now, list(found.values())
+
+
+def _other_threads(known: list[int]) -> dict[int, Stack]:
+    """Also those that a library has started in native code, while they run Python."""
+    unwanted = {*known, threading.get_ident(), threading.main_thread().ident}
+    others = [thread for thread in thread_ids() if thread not in unwanted][:_MOST_HELPERS]
+    return dict(zip(others, stacks(others), strict=True))
 
 
 def _after_fork() -> None:

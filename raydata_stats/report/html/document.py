@@ -8,7 +8,15 @@ from raydata_stats.report.html.style import STYLE
 from raydata_stats.report.markup import el
 
 
-def document(title: str, kind: str, sections: Iterable[Element]) -> str:
+class Page(str):
+    """A whole HTML document. A notebook shows it in a frame, so that its styles reach nothing else."""
+
+    def _repr_html_(self) -> str:
+        frame = Element("iframe", srcdoc=str(self), sandbox="", style="width:100%;height:720px;border:0")
+        return markup.html(frame)
+
+
+def document(title: str, kind: str, sections: Iterable[Element]) -> Page:
     style = Element("style")
     style.text = STYLE
     head = el(
@@ -24,7 +32,7 @@ def document(title: str, kind: str, sections: Iterable[Element]) -> str:
         style,
     )
     main = el("main", el("h1", title, el("small", kind)), *sections)
-    return f"<!DOCTYPE html>\n{markup.html(el('html', head, el('body', main), lang='en'))}\n"
+    return Page(f"<!DOCTYPE html>\n{markup.html(el('html', head, el('body', main), lang='en'))}\n")
 
 
 def section(title: str, hint: str, *content: Element) -> Element:

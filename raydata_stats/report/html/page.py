@@ -14,6 +14,7 @@ from raydata_stats.report.formatting import duration, figure, one, plural, times
 from raydata_stats.report.html import charts
 from raydata_stats.report.html.document import bar_row, document, scrollable, section, tiles
 from raydata_stats.report.html.pipeline import pipeline
+from raydata_stats.report.html.stall import worst_stall
 from raydata_stats.report.markup import el
 from raydata_stats.report.sentences import findings, hotspot_detail, most_gain, notes, obstacle
 from raydata_stats.stats.snapshot import Snapshot
@@ -47,6 +48,8 @@ def _sections(job: Job, loop: Loop, verdict: Verdict) -> Iterator[Element]:
     if verdict is loop.verdicts[0] and overview.own_time(loop):
         each = f"{duration(overview.step_seconds(loop))} {one(unit(run))}"
         yield _hotspots("The step", loop.step_hotspots, f"Where the loop's own time of {each} goes, by line.")
+    if verdict is loop.verdicts[0]:
+        yield from worst_stall(loop)
     if run.stages:
         hint = f"How each stage spent its time, and its own time for each {unit(run)} delivered to the loop."
         yield section("Pipeline", hint, *pipeline(verdict))
@@ -75,6 +78,8 @@ def _hotspots(title: str, spots: list[Hotspot], hint: str) -> Element:
             "span",
             spot.function,
             el("small", " · ".join(filter(None, [spot.location, hotspot_detail(spot)]))),
+            *[el("code", spot.source)] * bool(spot.source),
+            *[el("small", spot.path)] * bool(spot.path),
         )
         colour = "starved" if (spot.waiting_share or 0) > 0.5 else "working"
         rows.append(bar_row(name, [(spot.share, colour)], f"{spot.share:.0%}"))
@@ -87,7 +92,7 @@ def _said(job: Job, verdict: Verdict) -> Iterator[Element]:
         yield el("p", line, class_="stack" * line.startswith(" "))
     for advice in (advice_of(verdict, change) for change in verdict.changes):
         yield el("div", el("b", times(advice.predicted_speedup)), el("span", str(advice)), class_="advice")
-    yield from (el("p", note, class_="note") for note in notes(verdict))
+    yield from (el("p", note, class_="stack" if note.startswith(" ") else "note") for note in notes(verdict))
 
 
 def _overview(job: Job) -> Element:

@@ -41,6 +41,7 @@ section { background: var(--card); border: 1px solid var(--line); border-radius:
 .origin { margin: 10px 22px 0; }
 .row { align-items: center; border-top: 1px solid var(--line); display: grid; gap: 16px; padding: 7px 0;
   grid-template-columns: minmax(0, 5fr) minmax(0, 5fr) minmax(0, 2fr); }
+.row code { display: block; font: 13px ui-monospace, monospace; margin: 2px 0; }
 .row small { color: var(--soft); display: block; }
 .row > :last-child { font-variant-numeric: tabular-nums; text-align: right; }
 .lengths { display: grid; gap: 3px; }
