@@ -235,8 +235,8 @@ def changes(runs: list[RunStats], ranks_on_machine: int, ranks: int) -> list[Cha
 
 
 def _preference(change: Change) -> float:
-    """Workers take cores and memory, so another change comes first if it gains nearly as much."""
-    return -change.predicted_speedup * (0.8 if change.setting == "num_workers" else 1)
+    """By the time saved. Workers take cores and memory, so what they save counts for less."""
+    return (1 / change.predicted_speedup - 1) * (0.55 if change.setting == "num_workers" else 1)
 
 
 def _worker_counts(loop: _Loop) -> list[int]:

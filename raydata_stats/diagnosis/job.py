@@ -1,5 +1,6 @@
 """The judgement of a whole job: its wall time in parts, and its loops by the time that they cost."""
 
+import operator
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from raydata_stats.diagnosis.advice import Change, diluted
 from raydata_stats.diagnosis.hotspots import Hotspot, hotspots_among
-from raydata_stats.diagnosis.runs import CHANGED, RECENT_SECONDS, active, joined, waiting_share
+from raydata_stats.diagnosis.runs import CHANGED, RECENT_SECONDS, active, joined, split, waiting_share
 from raydata_stats.diagnosis.verdict import INPUT_BOUND, Verdict, explain, judge
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.stats.telemetry import LineTime, RunStats
@@ -83,7 +84,7 @@ def _loops(runs: list[RunStats]) -> list[list[RunStats]]:
 def _in_foreground(runs: list[RunStats]) -> list[RunStats]:
     """Of one process. A loop on another thread holds nothing up while the main thread has its own."""
     main = [run for run in runs if not run.background]
-    return main if sum(map(active, main)) >= 0.1 * max(map(active, runs)) else runs
+    return main if main and sum(map(active, main)) >= 0.1 * max(map(active, runs)) else runs
 
 
 def _of_process(runs: list[RunStats], whole: bool) -> Parts:
@@ -171,6 +172,10 @@ class Job:
         return changed and self.recent is not None and self.recent.waiting_share >= INPUT_BOUND
 
     @property
+    def last_minute(self) -> Parts:
+        return _before_and_in_last([run for loop in self.loops for run in loop.runs], RECENT_SECONDS)[1]
+
+    @property
     def verdicts(self) -> list[Verdict]:
         return [verdict for loop in self.loops for verdict in loop.verdicts]
 
@@ -245,39 +250,26 @@ def _joined_into_loops(verdicts: list[Verdict]) -> list[Loop]:
     return [Loop(sorted(group, key=lambda each: -each.total.consumer.waiting)) for _, group in groups]
 
 
+def _before_and_in_last(runs: list[RunStats], seconds: float) -> tuple[Parts, Parts]:
+    """Of a mean loop."""
+    early, late = [], []
+    for own in map(_in_foreground, _grouped(runs, "rank", "process")):
+        start = max(run.ended for run in own) - seconds
+        for loop in _loops(own):
+            before, after = zip(*(split(run, start - run.began) for run in loop), strict=True)
+            early.append(_of_loop(list(before)))
+            late.append(_of_loop(list(after)))
+    return _mean(early), _mean(late)
+
+
 def _recent(runs: list[RunStats]) -> Recent | None:
-    processes = [_in_foreground(each) for each in _grouped(runs, "rank", "process")]
-    runs = [run for own in processes for run in own if run.began and run.points]
-    if not runs:
+    if not (runs := [run for run in runs if run.began and run.points]):
         return None
     span = max(run.ended for run in runs) - min(run.began + run.consumer.startup for run in runs)
     seconds = RECENT_SECONDS if span >= 1.5 * RECENT_SECONDS else span / 4
-    late, early = [], []
-    for own in _grouped(runs, "rank", "process"):
-        start = max(run.ended for run in own) - seconds
-        for loop in _loops(own):
-            before, after = zip(*(_split(run, start - run.began) for run in loop), strict=True)
-            early.append(_of_loop(list(before)))
-            late.append(_of_loop(list(after)))
-    now, earlier, whole = _mean(late), _mean(early), _mean(late + early)
-    least = CHANGED if seconds == RECENT_SECONDS else 2 * CHANGED
-    differs = (
-        abs(now.waiting_share - earlier.waiting_share) >= least
-        and abs(now.waiting_share - whole.waiting_share) >= 0.05
-    )
+    earlier, now = _before_and_in_last(runs, seconds)
+    least, whole = CHANGED if seconds == RECENT_SECONDS else 2 * CHANGED, _mean([earlier, now])
+    changes = (abs(now.waiting_share - each.waiting_share) for each in (earlier, whole))
+    differs = all(map(operator.ge, changes, (least, CHANGED / 2)))
     is_enough = seconds >= _SHORTEST_WINDOW and now.active and earlier.active
     return Recent(seconds, now.waiting_share, earlier.waiting_share) if differs and is_enough else None
-
-
-def _split(run: RunStats, wall: float) -> tuple[RunStats, RunStats]:
-    """The run's waiting and stepping before and after a moment."""
-    walls, loop = [0.0, *(point.wall for point in run.points)], run.consumer
-    waiting, stepping = (
-        float(np.interp(wall, walls, [0.0, *(getattr(point, name) for point in run.points)]))
-        for name in ("waiting", "stepping")
-    )
-    before = replace(loop, waiting=waiting, stepping=stepping)
-    after = replace(
-        loop, waiting=max(loop.waiting - waiting, 0.0), stepping=max(loop.stepping - stepping, 0.0)
-    )
-    return replace(run, consumer=before), replace(run, consumer=after)

@@ -15,6 +15,7 @@ from raydata_stats.stats.telemetry import DATALOADER
 from raydata_stats.watching import whole_script
 from raydata_stats.watching.dataloader_probe import Probe, innermost_dataset, settings_of
 from raydata_stats.watching.marked import unmarked
+from raydata_stats.watching.subclasses import Wrapper, wrap_methods
 from raydata_stats.watching.timed_iterator import Watch, in_dataloader_worker, thread
 
 _METER = "_raydata_stats_meter"
@@ -34,10 +35,6 @@ _script = Watch()
 def install() -> None:
     from torch.utils.data import dataloader
 
-    def init_subclass(kind: Any, **arguments: Any) -> None:
-        super(dataloader.DataLoader, kind).__init_subclass__(**arguments)
-        _hook(kind)
-
     def next_index(iterator: Any) -> Any:
         meter = vars(iterator).get(_METER) or _starting.meter
         is_timed = meter is not None and iterator._dataset_kind == 0
@@ -45,20 +42,10 @@ def install() -> None:
 
     own_next_index = dataloader._BaseDataLoaderIter._next_index
     dataloader._BaseDataLoaderIter._next_index = next_index  # type: ignore[method-assign]
-    dataloader.DataLoader.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
-    _hook(dataloader.DataLoader)
-
-
-def _hook(kind: Any) -> None:
-    """Some subclasses, such as torchdata's, never call the methods that they override."""
-    wrappers: dict[str, Any] = {"__iter__": _iterating, "_get_iterator": _probing}
-    if whole_script.is_measured():
-        wrappers["__init__"] = _noting_site
-    for name, wrapper in () if "_is_watched" in vars(kind) else wrappers.items():
-        if own := vars(kind).get(name):
-            setattr(kind, name, functools.wraps(own)(wrapper(own)))
-    for subclass in kind.__subclasses__():
-        _hook(subclass)
+    wrappers: dict[str, Wrapper] = {"__iter__": _iterating, "_get_iterator": _probing}
+    wrap_methods(
+        dataloader.DataLoader, wrappers | ({"__init__": _noting_site} if whole_script.is_measured() else {})
+    )
 
 
 def _noting_site(own: Callable[..., None]) -> Callable[..., None]:

@@ -19,8 +19,8 @@ def install(module: ModuleType) -> None:
             dataloader_hook.install()
         case tf_data.DATASETS:
             iterating = _iterating("tf.data", "tensorflow", tf_data.timed_in_place)
-            wrap_methods(module.DatasetV2, {"__iter__": iterating})
-            wrap_methods(module.DatasetV2, {"as_numpy_iterator": _iterating("tf.data", "tensorflow")})
+            as_numpy = _iterating("tf.data", "tensorflow")
+            wrap_methods(module.DatasetV2, {"__iter__": iterating, "as_numpy_iterator": as_numpy})
         case "grain._src.python.dataset.dataset":
             for base in module.MapDataset, module.IterDataset:
                 wrap_methods(base, {"__iter__": _iterating("Grain", "grain")})

@@ -42,7 +42,9 @@ thread = _Thread()
 class Watch:
     """What `stats.watch` was told of one loader, or with no aggregator, what `raydata-stats run` measures."""
 
-    def __init__(self, aggregator: Any = None, tag: str = "") -> None:
+    def __init__(self, aggregator: Any = None, tag: str = "", may_wrap_dataloader: bool = False) -> None:
+        """Without an aggregator, `tag` is the name of the loaders in place of their dataset's class."""
+        self._may_wrap_dataloader = may_wrap_dataloader
         self._aggregator = aggregator  # a private one lasts as long as its handles
         self._tag = tag
         self._site, self._built_at = users_stack(), time.perf_counter()
@@ -80,7 +82,7 @@ class Watch:
             return None
         if any(each.marks.loader is found[0] for each in thread.inside):
             return None
-        return WatchedPass(self, *found, is_dataloader(iterable), entered)
+        return WatchedPass(self, *found, self._may_wrap_dataloader or is_dataloader(iterable), entered)
 
     def loader_of(self, iterable: Any) -> tuple[Loader, list[Tag]] | None:
         """What is known of `iterable`, and where that is reported. None once measuring has failed."""
@@ -89,9 +91,10 @@ class Watch:
         data = innermost_dataset(iterable) if is_dataloader(iterable) else iterable
         users_code.adopt(type(data).__module__)
         settings, tags = settings_of(iterable), []
+        name = type(data).__name__ if is_dataloader(iterable) or not self._tag else self._tag
         if self._aggregator is None:
             identity = Identity.of(iterable, data, whole_script.site_of(iterable), settings)
-            loader = whole_script.find(type(data).__name__, identity)
+            loader = whole_script.find(name, identity)
         else:
             identity = Identity.of(self, data, self._site, settings)
             tags.append(Tag.at(self._aggregator._address, self._tag, default_rank()))
@@ -104,8 +107,8 @@ class Watch:
                 loader.known_at = loader.known_at if self._latest else self._built_at
                 tags[0].loaders.append(loader)
         self._latest = loader
-        if whole_script.is_measured() and not type(data).__module__.startswith("raydata_stats."):
-            name = type(data).__name__ if is_dataloader(iterable) or not self._tag else self._tag
+        is_pipeline = self._aggregator is not None and type(data).__module__.startswith("raydata_stats.")
+        if whole_script.is_measured() and not is_pipeline:  # a pipeline reports to `run` itself
             tags.append(whole_script.tag_of(name, loader))
         return loader, tags
 
@@ -219,10 +222,14 @@ class TimedIterator:
             give_up(error, [measured.watch, marks.loader])
         return element
 
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then, this module's names may be gone
+            self._rs_drop()
+
     @never_compiled
-    def __del__(self) -> None:
+    def _rs_drop(self) -> None:
         """Dropping an iterator ends its workers, which the loop waits for."""
-        if (measured := getattr(self, "_rs_pass", None)) is not None and not sys.is_finalizing():
+        if (measured := getattr(self, "_rs_pass", None)) is not None:
             try:
                 if (lane := getattr(measured.marks.here, "lane", None)) and not thread.inside:
                     lane.ensure_entered()

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from raydata_stats.dynamo import never_compiled
+from raydata_stats.watching import tf_data
 from raydata_stats.watching.marked import Marked
 from raydata_stats.watching.timed_iterator import Watch
 
@@ -22,6 +23,7 @@ def watched(iterable: Any, aggregator: Any, tag: str) -> Any:
     # Trainers look at the class of these. A finaliser would run for the stand-in too, and so too early.
     is_known = (
         is_dataloader
+        or tf_data.is_tf_dataset(iterable)
         or hasattr(type(iterable), "state_dict")
         or (data and isinstance(iterable, data.IterableDataset))
     )
@@ -43,7 +45,12 @@ def _as_subclass(loader: Any, watch: Watch) -> Any:
 
     @never_compiled
     def iterate(self: Any) -> Iterator[Any]:
-        return watch.timed(_sharing(self, base))
+        own = _sharing(self, base)
+        return (
+            tf_data.timed_in_place(watch, own, own.__iter__)
+            if tf_data.is_tf_dataset(own)
+            else watch.timed(own)
+        )
 
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
         return _as_subclass, (_sharing(self, base), watch)

@@ -19,6 +19,7 @@ from raydata_stats.engine.sampling import users_code
 from raydata_stats.engine.sampling.attribution import users_stack
 from raydata_stats.ranks import default_rank, own_shard
 from raydata_stats.service import in_process
+from raydata_stats.watching import script_lines
 
 FOLDER_VARIABLE = "RAYDATA_STATS_RUN"
 """Where each process of the script saves its statistics."""
@@ -88,6 +89,7 @@ def tag_of(name: str, loader: Loader) -> Tag:
         tag.is_automatic = loader.joins_job = True
         loader.count = BatchCount(folder, loader.id)
         if not _tagged:  # the job began with its process
+            script_lines.stop()
             age = max(
                 time.time() - psutil.Process().create_time() - (time.perf_counter() - loader.began), 0.0
             )
