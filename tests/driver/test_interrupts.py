@@ -162,6 +162,18 @@ def test_a_handlers_exception_is_not_taken_for_an_elements_error(tmp_path):
     assert [*seen, *iterator] == list(range(50))
 
 
+def test_nor_is_that_of_a_handler_that_removes_itself(tmp_path):
+    def once(number, frame):
+        signal.signal(number, signal.SIG_IGN)
+        raise Preempted
+
+    function = signals_once(tmp_path / "sent", 20, signal.SIGUSR1)
+    iterator, seen = iter(placed(rs.Dataset.range(50).map(function).ignore_errors())), []
+    with handling(signal.SIGUSR1, once), pytest.raises(Preempted):
+        seen.extend(iterator)
+    assert [*seen, *iterator] == list(range(50))
+
+
 def test_a_function_that_limits_its_own_time_fails_only_its_element():
     def limited(x):
         signal.setitimer(signal.ITIMER_REAL, 0.01 if x == 1 else 0)
@@ -228,7 +240,7 @@ def test_a_resumed_shuffle_notices_that_its_generator_has_changed():
     iterator = iter(dataset)
     items(iterator, 17)
     iterator.load_state_dict(iterator.state_dict())
-    with pytest.raises(rs.errors.StageDiedError, match="the generator did not give the same elements"):
+    with pytest.raises(rs.errors.StageDiedError, match="Generator.* gave other elements"):
         next(iterator)
 
 

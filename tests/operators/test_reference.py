@@ -16,6 +16,11 @@ SEMANTICS = json.loads((REFERENCE / "semantics.json").read_text())
 SUMMARIES = [c for c in json.loads((REFERENCE / "summaries.json").read_text()) if c["tf_version"] == "1.13.1"]
 PUBLIC = {name: getattr(rs, name) for name in rs.__all__}
 CARDINALITIES = {"unknown": rs.UNKNOWN_CARDINALITY, "infinite": rs.INFINITE_CARDINALITY}
+KEPT_DESPITE_AN_ERROR = {  # TensorFlow loses other elements of the error's batch
+    "ignore_errors_after_batch": [[0, 1], [3, 4], [5, 6]],
+    "ignore_errors_mid_batch": [[1, 3, 4], [5, 6, 7]],
+    "continue_after_error_mid_batch": [{"error": "InvalidArgumentError"}, [1, 3, 4], [5, 6, 7]],
+}
 
 
 def fail_if(condition, value):
@@ -36,6 +41,8 @@ def test_semantics(case, placement):
         case = case | {"error": "TypeError", "error_at": "iteration", "elements_before_error": []}
     if case["name"] == "unbatch_after_batch":  # TensorFlow forgets the length
         case = case | {"cardinality": len(case["expected"])}
+    if batches := KEPT_DESPITE_AN_ERROR.get(case["name"]):
+        case = case | {"expected": batches, "expected_with_default_optimizations": batches}
     if case.get("error_at") == "construction":
         with pytest.raises(getattr(rs.errors, case["error"], None) or eval(case["error"])):
             evaluated(case)
