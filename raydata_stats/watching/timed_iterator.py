@@ -93,7 +93,9 @@ class Watch:
         settings, tags = settings_of(iterable), []
         name = type(data).__name__ if is_dataloader(iterable) or not self._tag else self._tag
         if self._aggregator is None:
-            identity = Identity.of(iterable, data, whole_script.site_of(iterable), settings)
+            identity = Identity.of(
+                iterable, _part_read(iterable, data), whole_script.site_of(iterable), settings
+            )
             loader = whole_script.find(name, identity)
         else:
             identity = Identity.of(self, data, self._site, settings)
@@ -120,6 +122,12 @@ class Watch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, (self._aggregator, self._tag)
+
+
+def _part_read(iterable: Any, data: Any) -> Any:
+    """The splits of one dataset, such as `random_split` gives, are different data."""
+    dataset = getattr(iterable, "__dict__", {}).get("dataset")
+    return dataset if type(dataset).__name__ == "Subset" else data
 
 
 def in_dataloader_worker() -> bool:
@@ -182,8 +190,10 @@ class TimedIterator:
         for name, value in ("_rs_iterator", iterator), ("_rs_watch", measured.watch), ("_rs_pass", measured):
             object.__setattr__(self, name, value)
 
+    @never_compiled
     def __iter__(self) -> Iterator[Any]:
-        return self
+        again = iter(self._rs_iterator)  # which may rewind it
+        return self if again is self._rs_iterator else again
 
     @never_compiled
     def __next__(self) -> Any:

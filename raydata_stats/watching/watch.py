@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 from raydata_stats.dynamo import never_compiled
 from raydata_stats.watching import tf_data
@@ -84,6 +84,8 @@ def _sharing(loader: Any, kind: type) -> Any:
 class Watched:
     """Stands in for any other iterable, and passes on its length and attributes."""
 
+    _OWN = ("_iterable", "_watch", "_for_next")
+
     def __init__(self, iterable: Iterable[Any], watch: Watch) -> None:
         self._iterable = iterable
         self._watch = watch
@@ -91,15 +93,21 @@ class Watched:
 
     @never_compiled
     def __iter__(self) -> Iterator[Any]:
-        return self._for_next or self._watch.timed(self._iterable)
+        self._for_next = None
+        return self._watch.timed(self._iterable)
 
     @never_compiled
     def __next__(self) -> Any:
-        """For a loader that is itself an iterator."""
+        """For a loader that is itself an iterator. Its `__iter__` is not called, since that may rewind it."""
         if not isinstance(self._iterable, Iterator):
             raise TypeError(f"a {type(self._iterable).__name__} is not an iterator; call iter() first")
-        self._for_next = iter(self)
-        return next(self._for_next)
+        if self._for_next is None:
+            self._for_next = self._watch.timed(self._iterable, lambda: cast(Iterator[Any], self._iterable))
+        try:
+            return next(self._for_next)
+        except StopIteration:  # some loaders then begin their next epoch
+            self._for_next = None
+            raise
 
     def __len__(self) -> int:
         return len(self._iterable)  # type: ignore[arg-type]
@@ -108,9 +116,15 @@ class Watched:
         return bool(self._iterable)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("__") or name in self._OWN:
             raise AttributeError(name)
         return getattr(self._iterable, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._OWN:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._iterable, name, value)
 
     def paused(self) -> AbstractContextManager[None]:
         """Leaves the time inside a `with` block out of the timings."""

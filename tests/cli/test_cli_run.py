@@ -211,11 +211,15 @@ for epoch in range(3):
 def test_loaders_that_one_line_builds_are_told_apart(tmp_path):
     script = """
 steps(zip(*[iter(loader(20, seconds)) for seconds in (0.001, 0.01)]))
+parts = [DataLoader(part) for part in torch.utils.data.random_split(Rows(30, 0.01), [24, 6])]
+for epoch in range(2):
+    for part in parts:
+        steps(part)
 for epoch in range(3):
     steps(loader(5, 0.01))
 """
     loops = measured(tmp_path, script)["loops"]
-    assert {loop["delivered"]: len(loop["tags"]) for loop in loops} == {20: 2, 15: 1}
+    assert {loop["delivered"]: len(loop["tags"]) for loop in loops} == {20: 2, 48: 1, 12: 1, 15: 1}
 
 
 def test_ranks_agree_on_their_loaders_whatever_each_uses_first(tmp_path):
