@@ -140,7 +140,10 @@ class Verdict:
     @property
     def _while_waiting(self) -> list[Hotspot]:
         is_opaque = (self.holds_up_loop or self.total.consumer.failed) and not self.total.stages
-        return hotspots_among(self.pacesetter.wait_lines) if is_opaque else []
+        # Samples that fall in a pipeline inside the loader go to that pipeline. The few others would mislead.
+        run = self.pacesetter
+        is_seen = sum(line.seconds for line in run.wait_lines) > run.consumer.waiting / 4
+        return hotspots_among(run.wait_lines) if is_opaque and is_seen else []
 
     @property
     def slow_calls(self) -> list[tuple[StageStats, SlowCall]]:

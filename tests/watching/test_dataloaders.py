@@ -146,6 +146,13 @@ def test_a_thread_that_passes_batches_on_is_no_loop(stats, fed, step, share):
     assert diagnosis.waiting_share == pytest.approx(share, abs=0.14) and diagnosis.input_bound == bool(share)
 
 
+def test_threads_that_take_turns_to_feed_count_the_time_once(stats):
+    iterator = iter(stats.watch(DataLoader(Rows(24, 0.03))))
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        train((pool.submit(next, iterator).result() for pool in [first, second] * 12), 0.01)
+    assert stats.diagnose().waiting_share == pytest.approx(0.75, abs=0.14)
+
+
 def test_a_feeding_threads_first_batch_is_start_up(stats):
     loader = (time.sleep(0.02 if batch else 1) or batch for batch in range(30))
     train(through_a_queue(stats.watch(loader)), 0.04)

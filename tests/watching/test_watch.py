@@ -2,7 +2,9 @@ import pickle
 import time
 
 import torch
-from helpers import items
+from helpers import items, placed
+
+import raydata_stats as rs
 
 
 def slow(x):
@@ -23,6 +25,44 @@ def test_watch_measures_any_loader(stats):
 
 def test_a_watched_loader_goes_on_after_an_error(stats):
     assert items(iter(stats.watch(map(int, "1x3")))) == [1, {"error": "ValueError"}, 3]
+
+
+class Rewinding:
+    """Its own iterator, as many loaders that people write are."""
+
+    position, length = 1, 3
+
+    def __iter__(self):
+        self.position = 0
+        return self
+
+    def __next__(self):
+        if self.position >= self.length:
+            raise StopIteration
+        self.position += 1
+        return self.position
+
+
+def test_a_loader_that_iter_rewinds_gives_what_it_would_unwatched(stats):
+    def script(loader):
+        given = [next(loader), list(loader), list(loader)]
+        loader.length = 2
+        iterator = iter(loader)
+        return [*given, list(iterator), list(iterator)]
+
+    assert script(stats.watch(Rewinding())) == script(Rewinding())
+
+
+def test_no_line_is_blamed_for_time_that_went_to_a_pipeline_inside(stats):
+    inner = placed(rs.Dataset.range(30).map(slow))
+
+    def batches():
+        stats.subscribe(iterator := iter(inner), tag="inner")
+        for element in iterator:
+            yield time.sleep(0.001) or element
+
+    list(stats.watch(batches(), "outer"))
+    assert stats.diagnose("outer").input_bound and not stats.diagnose("outer").hotspots
 
 
 def test_a_watched_dataloader_is_still_one_and_gives_the_same(stats):

@@ -86,6 +86,8 @@ class Feeder:
         """The wait for the first batch is start-up, so nothing is sampled until `has_started`."""
         self._hand_over, self._has_started = hand_over, has_started
         self._lanes: dict[int, tuple[list[float], Callable[[], bool]]] = {}  # by thread id
+        self.elapsed = 0.0
+        """The seconds for which any of the threads has had a pass going on."""
         self._seconds = self._loading = self._working = 0.0
         self._takers: dict[int, Taker] = {}
         self._is_sampling = threading.Lock()
@@ -122,10 +124,12 @@ class Feeder:
                 due = last + (0.5 + jitter.random()) * period
                 time.sleep(max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0))
                 if not self._open_lanes():
+                    self.elapsed += time.perf_counter() - last
                     self._is_sampling.release()
                     if not self._open_lanes() or not self._is_sampling.acquire(blocking=False):
                         return
-                last = self._sample(due, last) if self._has_started() else _slept_until(due)
+                now = self._sample(due, last) if self._has_started() else _slept_until(due)
+                self.elapsed, last = self.elapsed + now - last, now
 
     def _open_lanes(self) -> dict[int, list[float]]:
         """The stamps of each thread whose pass is going on."""

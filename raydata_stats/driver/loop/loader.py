@@ -228,6 +228,8 @@ class Loader:
             times.stepping += tracked.backlog(max(each.ended for each in self.loop.loaders))
         elif self.feeder and (taker := self.feeder.taker()):
             times.device, hidden_share = UNSEEN * asynchronous, self.feeder.hidden_share(taker)
+            # Threads of a pool may take turns to feed, and each then has seen all the time as its own.
+            times.stepping = min(times.stepping, max(self.feeder.elapsed - times.warmup - times.waiting, 0.0))
         elif self.cuda and (share := self.cuda.hidden_share) is not None:
             times.device, hidden_share = CUDA, share
         elif asynchronous:
