@@ -1,6 +1,8 @@
 """The machines that a run can use, and where its actors should go."""
 
 import socket
+import time
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from raydata_stats.actors.cluster.start import ray_session
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 # By default JAX and TensorFlow reserve most of a GPU's memory as soon as they first use it.
 _NO_RESERVING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+_REFRESH_SECONDS, _REFRESH_SECONDS_PER_NODE = 2.0, 0.2  # every rank asks the head for the whole list
 
 
 def node_id() -> str:
@@ -75,13 +78,27 @@ class Cluster:
     def refresh(self) -> None:
         self._nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self.cores = float(sum(resources.get("CPU", 0) for resources in self._nodes.values()))
+        self._stale_at = time.monotonic() + max(
+            _REFRESH_SECONDS, _REFRESH_SECONDS_PER_NODE * len(self._nodes)
+        )
+
+    @property
+    def is_stale(self) -> bool:
+        return time.monotonic() > self._stale_at
 
     def room_for(self, resources: Mapping[str, float]) -> int:
         """How many actors with these resources would fit if nothing else ran."""
-        fits = (
-            min(has.get(name, 0) / need for name, need in resources.items()) for has in self._nodes.values()
+        return sum(_room(has, resources) for has in self._nodes.values())
+
+    def memory_for(self, asked: list[Mapping[str, float]], available_here: float) -> float:
+        """The bytes on the nodes that can take a worker with any of these resources."""
+        if not self.cores and not all(asked):
+            return available_here
+        return sum(
+            available_here if node == self._here else has.get("memory", 0)
+            for node, has in self._nodes.items()
+            if any(_room(has, resources or {"CPU": 1}) for resources in asked)
         )
-        return sum(int(count + 1e-6) for count in fits)
 
     def near(self, resources: Mapping[str, float]) -> ResourceSpec:
         """The spec for a stage, which stays beside its neighbours and the consumer."""
@@ -90,14 +107,21 @@ class Cluster:
             return ResourceSpec(node=self._here, hide_gpus=hide_gpus)
         return ResourceSpec(tuple(sorted(resources.items())), group=self._group, hide_gpus=hide_gpus)
 
-    def spread(self, resources: Mapping[str, float], number: int) -> ResourceSpec:
-        """The spec for a worker. Workers go round the nodes that have cores, from the consumer's node on."""
-        if resources or not self.cores:
+    def spread(self, resources: Mapping[str, float], workers: Counter[str]) -> ResourceSpec:
+        """The spec for one more worker, given how many `workers` each node has.
+
+        Workers go round the nodes that have cores, from the consumer's node on, until each core has one.
+        A node that has just joined is thus filled first.
+        """
+        cores = {node: int(has["CPU"]) for node, has in self._nodes.items() if has.get("CPU", 0) >= 1}
+        if resources or not cores:
             return self.near(resources)
-        order = sorted(self._nodes, key=lambda node: (node < self._here, node))
-        cores = {node: int(self._nodes[node].get("CPU", 0)) for node in order}
-        turns = [node for core in range(max(cores.values())) for node in order if core < cores[node]]
-        return self.near({})._replace(node=turns[number % len(turns)] if turns else self._here)
+        node = min(cores, key=lambda node: (divmod(workers[node], cores[node]), node < self._here, node))
+        return self.near({})._replace(node=node)
+
+
+def _room(has: Mapping[str, float], resources: Mapping[str, float]) -> int:
+    return int(min(has.get(name, 0) / need for name, need in resources.items()) + 1e-6)
 
 
 def shortage(spec: ResourceSpec) -> str:

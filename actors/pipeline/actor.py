@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from raydata_stats.actors.cluster.machines import machine_name
 from raydata_stats.actors.pipeline.jobs import Replies
 from raydata_stats.actors.shipping.array_files import release_mappings
 from raydata_stats.actors.shipping.plan_serialization import DriverEnvironment, forget_script_values
@@ -154,6 +155,10 @@ class PipelineActor:
 
     def _holds(self, lease: int) -> bool:
         return self._stopped < lease == self._lease
+
+    @ray.method(concurrency_group="control")
+    def machine(self, lease: int) -> str:
+        return machine_name()
 
     @ray.method(concurrency_group="control")
     def cancel(self, lease: int, number: int) -> None:

@@ -3,6 +3,7 @@
 import pickle
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from typing import Any
@@ -20,14 +21,18 @@ from raydata_stats.actors.shipping.plan_serialization import (
     without_workers_functions,
 )
 from raydata_stats.actors.transport.edge import Upstream
-from raydata_stats.actors.transport.leased_handle import SHUT_DOWN
+from raydata_stats.actors.transport.leased_handle import SHUT_DOWN, LeasedHandle
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.running.executor import Settings
 from raydata_stats.engine.streams.stream import POLL_SECONDS, CancelToken, StreamAborted
 from raydata_stats.errors import FailedPreconditionError
+from raydata_stats.limits import ACTOR_BYTES
 from raydata_stats.plan.placement import ProcessLayout, ProcessSteps
+from raydata_stats.stats.telemetry import StageStats
 
 _READ_SECONDS = 1.0
+_EARLY_WORKERS = 4
+_MEMORY_SHARE = 0.75  # of what is available, for workers that hold no data yet
 _RESERVED = "Another Dataset in this process keeps actors with resources, until it is deleted. "
 
 
@@ -73,17 +78,36 @@ class Deployment:
             for name, step in plan.delegating.items()
         }
         self._untold: dict[str, int] = {}
-        self._workers_placed = 0
+        self._count_room()
         self._lock = threading.RLock()
         self._started = self._stopped = False
         self.startup: dict[str, float] = {}
         self.died_loading: set[str] = set()
         """The stages of which a new actor died before it was ready."""
 
-    def start(self, token: CancelToken) -> dict[str, Upstream]:
-        """Returns the consumer's upstreams once all actors are ready. `StreamAborted` means an actor died.
+    def check_memory(self, available_here: float) -> None:
+        """Refuses workers whose processes would swamp their machines before any function had run."""
+        counts = {
+            group.step.label: min(group.size, group.room) if group.step.node.workers.resources else group.size
+            for group in self._workers.values()
+            if not group.step.node.autotuned
+        }
+        asked = [group.step.node.workers.resources for group in self._workers.values()]
+        memory = self._cluster.memory_for(asked, available_here + POOL.idle * ACTOR_BYTES)
+        most = max(int(_MEMORY_SHARE * memory / ACTOR_BYTES), _EARLY_WORKERS)
+        if (total := sum(counts.values())) > most:
+            raise FailedPreconditionError(
+                f"{' and '.join(counts)} would start {total:,} worker actors. At about "
+                f"{ACTOR_BYTES / 1e6:.0f} MB each, {most:,} fit in the {memory / 1e9:.1f} GB that is "
+                'available. For calls that mostly wait, pass workers="threads". Otherwise lower '
+                "num_parallel_calls."
+            )
 
-        Even then the other actors are waited for, so that the next try need not start them afresh.
+    def start(self, token: CancelToken) -> dict[str, Upstream]:
+        """Returns the consumer's upstreams once the stages are ready, each with at least one of its workers.
+
+        `StreamAborted` means an actor died. Even then the other actors are waited for, so that the next try
+        need not start them afresh.
         """
         began, death = time.monotonic(), None
         with self._lock:
@@ -91,7 +115,7 @@ class Deployment:
             self._load_all()
         waiting = {assignment.loading: assignment for assignment in self._assignments()}
         progressed = time.monotonic()
-        while waiting:
+        while self._needed(waiting):
             for loading in futures.wait(waiting, POLL_SECONDS, futures.FIRST_COMPLETED).done:
                 assignment, progressed = waiting.pop(loading), time.monotonic()
                 self.startup[assignment.step.name] = progressed - began
@@ -108,8 +132,8 @@ class Deployment:
                         assignment.actor.watch()
             if ray_session() != self._session:
                 raise FailedPreconditionError(SHUT_DOWN)
-            if waiting and time.monotonic() - progressed > self._startup_timeout:
-                assignment = max(waiting.values(), key=lambda assignment: assignment.actor.spec.resources)
+            if time.monotonic() - progressed > self._startup_timeout and (needed := self._needed(waiting)):
+                assignment = max(needed, key=lambda assignment: assignment.actor.spec.resources)
                 raise FailedPreconditionError(
                     f"{assignment.step.label} did not start in time: {shortage(assignment.actor.spec)}. "
                     f"{_RESERVED * POOL.reserves_resources()}To wait longer, as for an autoscaler, raise "
@@ -117,17 +141,49 @@ class Deployment:
                 )
         if death or any(each.actor.dead for each in (*self._stages.values(), *self._relays.values())):
             raise StreamAborted from death  # before any element, which is thus not to blame
-        self._started = True
+        with self._lock:
+            self._started = True
+            told = self._tell({}, self._update_groups())
+        while futures.wait(told, POLL_SECONDS).not_done:  # or a stage would begin without its workers
+            token.check()
         self._wake()
         return self._upstreams(self._serialized.layout.consumer)
 
+    def _needed(self, loading: Mapping[futures.Future[Any], Assignment]) -> list[Assignment]:
+        """Of the actors that are still loading, those without which the pipeline cannot start."""
+        spare = {
+            worker
+            for group in self._workers.values()
+            if any(worker.loading not in loading for worker in group.assignments)
+            for worker in group.starting
+        }
+        return [assignment for assignment in loading.values() if assignment not in spare]
+
+    def _first_workers(self) -> list[Step]:
+        """A step for each worker that is asked for at once, the maps taking turns.
+
+        Where stages ask for the same resource, each gets one actor before any gets a second.
+        """
+        asking = [process.resources for process in self._serialized.layout.actors.values()]
+        asking += [group.step.node.workers.resources for group in self._workers.values()]
+        stages = Counter(name for resources in asking for name in resources)
+        sizes = {
+            group: 1 if any(stages[name] > 1 for name in group.step.node.workers.resources) else group.size
+            for group in self._workers.values()
+        }
+        turns = range(max(sizes.values(), default=0))
+        return [group.step for turn in turns for group, size in sizes.items() if turn < size]
+
     def _load_all(self) -> None:
-        """Workers come first, then each stage's actor after the actors that it pulls from."""
+        """Workers come first, then each stage's actor after the actors that it pulls from.
+
+        Warm workers serve from the start. A stage is told of each new worker once that is ready.
+        """
         layout = self._serialized.layout
-        workers = [group.step for group in self._workers.values() for _ in range(group.size)]
+        workers = self._first_workers()
         edges = [edge for process in (*layout.actors.values(), layout.consumer) for edge in process.edges]
         relays = {edge.name: edge.relay for edge in edges if edge.relay}
-        requests = [self._worker_request(step) for step in workers]
+        requests = self._worker_requests(workers)
         for name, process in layout.actors.items():
             storages = [
                 step.node.storage
@@ -138,9 +194,13 @@ class Deployment:
                 ActorRequest(self._cluster.near(process.resources), process.steps[-1].label, storages)
             )
             requests += [ActorRequest(self._cluster.near({}), "relay")] * (name in relays)
-        actors = iter(POOL.lease(requests))
-        for step in workers:
-            self._workers[step.name].serving.append(self._load_worker(step, next(actors)))
+        # Ray starts processes in the order of asking, so most workers of a wide map come after the stages.
+        early = min(len(workers), _EARLY_WORKERS * len(self._workers))
+        leased = POOL.lease([*requests[:early], *requests[len(workers) :], *requests[early : len(workers)]])
+        after_stages = len(requests) - len(workers) + early
+        for step, actor in zip(workers, leased[:early] + leased[after_stages:], strict=True):
+            self._load_worker(self._workers[step.name], actor, actor.handle.lease > 1)
+        actors = iter(leased[early:after_stages])
         for name, process in layout.actors.items():
             worker_pools = {step.name: self._workers[step.name].handles for step in process.delegating}
             job = (
@@ -161,16 +221,25 @@ class Deployment:
     def _assign(self, step: Step, actor: PooledActor, *job: Any) -> Assignment:
         return Assignment(step, actor, self._delivery.load(actor.handle, self._environment, *job))
 
-    def _worker_request(self, step: Step) -> ActorRequest:
-        spec = self._cluster.spread(step.node.workers.resources, self._workers_placed)
-        self._workers_placed += 1
-        return ActorRequest(spec, f"worker of {step.label}", [step.node.storage] if step.node.storage else [])
+    def _worker_requests(self, steps: list[Step]) -> list[ActorRequest]:
+        """A request for one more worker of each step."""
+        groups, requests = self._workers.values(), []
+        placed = Counter(worker.actor.spec.node for group in groups for worker in group.assignments)
+        for step in steps:
+            spec = self._cluster.spread(step.node.workers.resources, placed)
+            placed[spec.node] += 1
+            storages = [step.node.storage] if step.node.storage else []
+            requests.append(ActorRequest(spec, f"worker of {step.label}", storages))
+        return requests
 
-    def _load_worker(self, step: Step, actor: PooledActor) -> Assignment:
-        assignment = self._assign(step, actor, WorkerJob, self._serialized.calls[step.name])
+    def _load_worker(self, group: WorkerGroup, actor: PooledActor, serves_at_once: bool = False) -> None:
+        assignment = self._assign(group.step, actor, WorkerJob, self._serialized.calls[group.step.name])
+        (group.serving if serves_at_once else group.starting).append(assignment)
+        actor.machine()
         wake = self._wake
         actor.watch().add_done_callback(lambda _: wake())
-        return assignment
+        if not serves_at_once:
+            assignment.loading.add_done_callback(lambda _: wake())
 
     def _upstreams(self, process: ProcessSteps) -> dict[str, Upstream]:
         assignments = [
@@ -184,6 +253,15 @@ class Deployment:
     def _assignments(self) -> list[Assignment]:
         workers = [assignment for group in self._workers.values() for assignment in group.assignments]
         return [*self._stages.values(), *self._relays.values(), *workers]
+
+    @property
+    def cores(self) -> float:
+        return self._cluster.cores
+
+    def describe_workers(self, stage: StageStats) -> None:
+        """Adds to a stage's telemetry where its workers run, and how many more there is room for."""
+        if group := self._workers.get(stage.name):
+            stage.most_workers = len(group.serving) if group.waiting else group.room
 
     @property
     def changing(self) -> bool:
@@ -202,25 +280,42 @@ class Deployment:
         with self._lock:
             if not self._started or self._stopped or ray_session() != self._session:
                 return {}
-            changed = {name: group.handles for name, group in self._workers.items() if group.update()}
+            if self._workers and self._cluster.is_stale:
+                self._cluster.refresh()
+                self._count_room()
+            changed = self._update_groups()
             values = {name: self._untold.pop(name) for name in self._untold.keys() - self._workers.keys()}
             for name, group in self._workers.items():
                 self._start_missing(group)
                 if group.step.node.autotuned and not group.changing and name in {*self._untold, *changed}:
                     self._untold.pop(name, None)
                     values[name] = max(len(group.serving), 1)  # fewer than were asked for, if some failed
-            if values or changed:
-                for stage in self._stages.values():
-                    stage.actor.handle.call("tune", values, changed)
+            self._tell(values, changed)
             return values
+
+    def _update_groups(self) -> dict[str, list[LeasedHandle]]:
+        """The serving workers of each stage for which they have changed."""
+        return {name: group.handles for name, group in self._workers.items() if group.update()}
+
+    def _tell(
+        self, values: dict[str, int], workers: dict[str, list[LeasedHandle]]
+    ) -> list[futures.Future[Any]]:
+        return [
+            stage.actor.handle.call("tune", values, workers)
+            for name, stage in self._stages.items()
+            if values or any(step.name in workers for step in self._serialized.layout.actors[name].delegating)
+        ]
+
+    def _count_room(self) -> None:
+        for group in self._workers.values():
+            if resources := group.step.node.workers.resources:
+                group.room = self._cluster.room_for(resources)
 
     def _start_missing(self, group: WorkerGroup) -> None:
         if missing := group.missing:
             self._cluster.refresh()
-            wake = self._wake
-            for actor in POOL.lease([self._worker_request(group.step) for _ in range(missing)]):
-                group.starting.append(assignment := self._load_worker(group.step, actor))
-                assignment.loading.add_done_callback(lambda _: wake())
+            for actor in POOL.lease(self._worker_requests([group.step] * missing)):
+                self._load_worker(group, actor)
 
     def read(self, fresh: bool) -> list[ActorTelemetry]:
         """Each actor's telemetry: its last report, or with `fresh` a new report if one comes in time."""
@@ -273,6 +368,9 @@ class Deployment:
             for assignment in assignments:
                 assignment.actor.watch()
                 assignment.telemetry = assignment.actor.handle.call("stop", assignment in reporting)
+                assignment.actor.was_starting = (
+                    assignment.actor.handle.lease == 1 and not assignment.loading.done()
+                )
                 if assignment.actor.spec.resources and not assignment.loading.done():  # perhaps never free
                     assignment.actor.kill()
             POOL.release([assignment.actor for assignment in assignments])

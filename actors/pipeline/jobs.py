@@ -96,7 +96,7 @@ class StageJob:
         executor.worker_pools.update(self._worker_pools)
         for step in self._step.walk():
             executor.meter(step)
-        self.tune({name: len(handles) for name, handles in workers.items()}, workers)
+        self.tune({}, workers)
         self._stats = executor.meter(self._step).stats
         self._cpu = _CpuClock()
 

@@ -22,7 +22,7 @@ from raydata_stats.errors import FailedPreconditionError
 IDLE_SECONDS = 60.0
 _IDLE_SECONDS_WITH_RESOURCES = 5.0
 _DRAIN_SECONDS = 1.0  # how long an actor that is finishing a call is worth waiting for
-_DRAIN_SECONDS_WITH_STORAGE = 10.0
+_LONGEST_DRAIN_SECONDS = 10.0  # for an actor that holds a storage, or was still starting
 _SWEEP_SECONDS = 1.0
 
 
@@ -42,6 +42,9 @@ class PooledActor:
         self.storages: weakref.WeakSet[DatasetStorage] = weakref.WeakSet()
         self.storage_count = 0
         self.released_at = 0.0
+        self.was_starting = False
+        """Whether its last run ended before the actor was ready."""
+        self._machine: futures.Future[str] | None = None
         self._watched = self._listening = False
         self._killed = False
         self.hold: futures.Future[Any] = futures.Future()
@@ -73,6 +76,11 @@ class PooledActor:
         if not self._watched:
             self._watched, self.hold = True, self.handle.call("hold")
         return self.hold
+
+    def machine(self) -> str:
+        """The name of the actor's machine, or "" until the actor has a process and has answered."""
+        asked = self._machine = self._machine or self.handle.call("machine")
+        return asked.result() if asked.done() and asked.exception() is None else ""
 
     @property
     def dead(self) -> bool:
@@ -150,6 +158,10 @@ class ActorPool:
             ]
         futures.wait([actor.hold for actor in recent], _DRAIN_SECONDS)
 
+    @property
+    def idle(self) -> int:
+        return len(self._actors)
+
     def _has_reserved(self) -> bool:
         with self._lock:
             return any(actor.storages for actor in self._actors)
@@ -180,7 +192,7 @@ class ActorPool:
 def _drained(actor: PooledActor | None) -> PooledActor | None:
     """Waits for an actor to leave its last job. An actor that is stuck in the job is ended."""
     if actor is not None:
-        patience = _DRAIN_SECONDS_WITH_STORAGE if actor.storages else _DRAIN_SECONDS
+        patience = _LONGEST_DRAIN_SECONDS if actor.storages or actor.was_starting else _DRAIN_SECONDS
         futures.wait([actor.hold], max(actor.released_at + patience - time.monotonic(), 0))
         if actor.hold.done() and not actor.dead:
             return actor
@@ -193,7 +205,7 @@ def _expired(actor: PooledActor) -> bool:
     if actor.dead or actor.session != ray_session():
         return True
     if not actor.hold.done():
-        return idle > _DRAIN_SECONDS_WITH_STORAGE
+        return idle > _LONGEST_DRAIN_SECONDS
     return not actor.storages and idle > (
         _IDLE_SECONDS_WITH_RESOURCES if actor.spec.resources else IDLE_SECONDS
     )

@@ -1,6 +1,7 @@
 """Keeping a parallel map's worker actors at the number wanted, from the consumer's process."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from raydata_stats.engine.node import Step
 from raydata_stats.limits import MAX_TRIES
 
 _LONGEST_PAUSE = 30.0
+_PROCESS_SECONDS = 8.0  # Ray starts the process of an actor that has its resources in less
 
 
 @dataclass(eq=False)
@@ -41,6 +43,10 @@ class WorkerGroup:
         self.size = size
         self.starting: list[Assignment] = []
         self.serving: list[Assignment] = []
+        self.room = 0
+        """If its workers ask for resources, how many the cluster could hold if nothing else ran."""
+        self.waiting = 0
+        """How many of the starting workers are waiting for their resources."""
         self._leaving: list[Assignment] = []
         self._startup_timeout, self._warn = startup_timeout, warn
         self._failures = 0  # how many new workers in a row have failed to load
@@ -65,7 +71,18 @@ class WorkerGroup:
     @property
     def changing(self) -> bool:
         """Whether workers are expected soon."""
-        return any(not self._is_overdue(worker) for worker in self.starting)
+        return len(self.starting) > self.waiting and not all(map(self._is_overdue, self.starting))
+
+    @property
+    def machines(self) -> dict[str, int]:
+        """How many workers are serving on each machine."""
+        return dict(Counter(filter(None, [worker.actor.machine() for worker in self.serving.copy()])))
+
+    def _count_waiting(self) -> int:
+        """Ray does not tell an actor that lacks resources from one whose process is starting."""
+        unplaced = [each for each in self.starting if each.actor.spec.resources and not each.actor.machine()]
+        late = sum(time.monotonic() - worker.began > _PROCESS_SECONDS for worker in unplaced)
+        return max(late, min(len(unplaced), len(self.serving) + len(self.starting) - self.room))
 
     def _is_overdue(self, worker: Assignment) -> bool:
         return time.monotonic() - worker.began > self._startup_timeout
@@ -87,6 +104,7 @@ class WorkerGroup:
                 self._loaded(worker)
             elif self._is_overdue(worker) and not self._warned:
                 self._warn_once(f"has not started yet: {shortage(worker.actor.spec)}")
+        self.waiting = self._count_waiting()
         return self.serving != before
 
     def _loaded(self, worker: Assignment) -> None:

@@ -34,6 +34,7 @@ from raydata_stats.sources.memory import FileNames
 
 Shard = tuple[int, int] | str | None
 StorageOptions = Mapping[str, Any] | None
+Resources = Mapping[str, float] | None
 
 
 def _reading(
@@ -43,32 +44,46 @@ def _reading(
     shard: Shard,
     name: str | None,
     storage_options: StorageOptions,
+    num_cpus: float | None,
+    resources: Resources,
 ) -> Node:
     sharding = arguments.sharding(shard)
+    asked = arguments.workers_of(None, num_cpus=num_cpus, resources=resources).resources
     reads = 1 if reads is None else arguments.parallel_calls("num_parallel_reads", reads)
     options = arguments.storage_options(storage_options)
     fields = {"format": format, "storage_options": options, **arguments.common(name)}
     if shard is None or isinstance(filenames, Dataset):
-        return _share(filenames, reads, fields, sharding)
+        return _reserving(_share(filenames, reads, fields, sharding), asked)
     if sharding.auto:  # the likely rank, so that no other's files are asked about
         sharding = sharding._replace(shard=own_shard() or (1, 0))
-    shares = _Shares(filenames, reads, fields, sharding.shard)
+    shares = _Shares(filenames, reads, fields, sharding.shard, asked)
     return replace(shares(sharding.shard), sharding=sharding._replace(rebuild=shares))
+
+
+def _reserving(reader: Node, resources: Mapping[str, float]) -> Node:
+    return replace(reader, workers=replace(reader.workers, resources=resources)) if resources else reader
 
 
 class _Shares:
     """Makes any rank's reader, and remembers it: a folder is listed once, and not in each epoch."""
 
-    def __init__(self, filenames: Any, reads: int, fields: dict[str, Any], first: tuple[int, int]) -> None:
+    def __init__(
+        self,
+        filenames: Any,
+        reads: int,
+        fields: dict[str, Any],
+        first: tuple[int, int],
+        resources: Mapping[str, float],
+    ) -> None:
         self._made = {first: _share(filenames, reads, fields, Sharding(first))}
-        self._reads, self._fields = reads, fields
+        self._reads, self._fields, self._resources = reads, fields, resources
         many = isinstance(filenames, list | tuple | np.ndarray)  # the working directory may change
         self._filenames = list(map(absolute, filenames)) if many else absolute(filenames)
 
     def __call__(self, shard: tuple[int, int]) -> Node:
         if shard not in self._made:
             self._made[shard] = _share(self._filenames, self._reads, self._fields, Sharding(shard))
-        return self._made[shard]
+        return _reserving(self._made[shard], self._resources)
 
 
 def _share(filenames: Any, reads: int, fields: dict[str, Any], sharding: Sharding) -> Node:
@@ -143,6 +158,7 @@ class TFRecordDataset(Dataset):
     Here and in the other readers, `filenames` is a path, a URL, a folder, a glob, a list of them or a dataset
     of paths. `num_parallel_reads` reads that many files at once, and their records alternate.
     `shard=(count, index)` splits before reading. `storage_options` go to fsspec's file system.
+    `num_cpus` and `resources` are reserved for the reading stage, and so decide on which node it runs.
     `buffer_size` is there for code from tf.data, and has no effect.
     """
 
@@ -156,10 +172,19 @@ class TFRecordDataset(Dataset):
         *,
         shard: Shard = None,
         storage_options: StorageOptions = None,
+        num_cpus: float | None = None,
+        resources: Resources = None,
     ) -> None:
         super().__init__(
             _reading(
-                filenames, TFRecordFormat(compression_type), num_parallel_reads, shard, name, storage_options
+                filenames,
+                TFRecordFormat(compression_type),
+                num_parallel_reads,
+                shard,
+                name,
+                storage_options,
+                num_cpus,
+                resources,
             )
         )
 
@@ -177,10 +202,14 @@ class TextLineDataset(Dataset):
         *,
         shard: Shard = None,
         storage_options: StorageOptions = None,
+        num_cpus: float | None = None,
+        resources: Resources = None,
         **reading: Any,
     ) -> None:
         format = TextLineFormat(compression_type=compression_type, **reading)
-        super().__init__(_reading(filenames, format, num_parallel_reads, shard, name, storage_options))
+        super().__init__(
+            _reading(filenames, format, num_parallel_reads, shard, name, storage_options, num_cpus, resources)
+        )
 
 
 class TarDataset(Dataset):
@@ -197,10 +226,14 @@ class TarDataset(Dataset):
         num_parallel_reads: int | None = None,
         shard: Shard = None,
         storage_options: StorageOptions = None,
+        num_cpus: float | None = None,
+        resources: Resources = None,
         name: str | None = None,
     ) -> None:
         format, filenames = TarFormat(compression_type), with_ranges_expanded(filenames)
-        super().__init__(_reading(filenames, format, num_parallel_reads, shard, name, storage_options))
+        super().__init__(
+            _reading(filenames, format, num_parallel_reads, shard, name, storage_options, num_cpus, resources)
+        )
 
 
 class FileDataset(Dataset):
@@ -219,12 +252,16 @@ class FileDataset(Dataset):
         num_parallel_reads: int | None = None,
         shard: Shard = None,
         storage_options: StorageOptions = None,
+        num_cpus: float | None = None,
+        resources: Resources = None,
         name: str | None = None,
     ) -> None:
         if not callable(read):
             raise TypeError(f"read must be a function from a file to its records, not {read!r}")
         format = CustomFormat(read, compression_type, arguments.signature(output_signature))
-        super().__init__(_reading(filenames, format, num_parallel_reads, shard, name, storage_options))
+        super().__init__(
+            _reading(filenames, format, num_parallel_reads, shard, name, storage_options, num_cpus, resources)
+        )
 
 
 class _TableDataset(Dataset):
@@ -237,11 +274,22 @@ class _TableDataset(Dataset):
         num_parallel_reads: int | None = None,
         shard: Shard = None,
         storage_options: StorageOptions = None,
+        num_cpus: float | None = None,
+        resources: Resources = None,
         name: str | None = None,
         **reading: Any,
     ) -> None:
         super().__init__(
-            _reading(filenames, self._format(**reading), num_parallel_reads, shard, name, storage_options)
+            _reading(
+                filenames,
+                self._format(**reading),
+                num_parallel_reads,
+                shard,
+                name,
+                storage_options,
+                num_cpus,
+                resources,
+            )
         )
 
 

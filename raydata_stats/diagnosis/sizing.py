@@ -3,10 +3,9 @@
 import math
 
 from raydata_stats.diagnosis.model import Load, Model, observed_period
-from raydata_stats.limits import MAX_PARALLEL_CALLS
+from raydata_stats.limits import ACTOR_BYTES, MAX_PARALLEL_CALLS
 from raydata_stats.stats.telemetry import RunStats
 
-ACTOR_BYTES = 80e6
 _MEMORY_SHARE = 0.25
 _ASSUMED_MEMORY = 4e9
 NEAR_ENOUGH = 1.04

@@ -71,6 +71,8 @@ class _Attempt:
             stage.handoff += sum(telemetry.handoff.get(name, 0.0) for telemetry in reports)
             stage.process_cpu += sum(telemetry.cpu.get(name, 0.0) for telemetry in reports)
             stage.startup += startup.get(name, 0.0)
+            if self.deployment:
+                self.deployment.describe_workers(stage)
             if fresh and self.deployment and stage.workers == "actors" and stage.stuck >= _STACK_AFTER:
                 stage.stack = self.deployment.workers_stack(name)
         return {**self.earlier_telemetry, **stages}
@@ -172,6 +174,8 @@ class Supervisor:
             timeout = self._plan.options.startup_timeout
             warn = functools.partial(_warn_aside, self._warn)
             deployment = Deployment(self._serialized, settings, nodes, timeout, self._wake, warn)
+            if self._attempt is None:
+                deployment.check_memory(self.description.memory)
         self._attempt = attempt = _Attempt(settings, deployment, self.token)
         for step in self._layout.consumer.steps:
             attempt.executor.meter(step)
@@ -353,6 +357,7 @@ class Supervisor:
             threading.Thread(target=self._recover_aside, args=(rebuild,), name=name, daemon=True).start()
         elif (attempt := self._attempt) is not None and attempt.deployment is not None:
             self._tuned.update(attempt.deployment.reconcile())
+            self.description.cores = attempt.deployment.cores or self.description.machine_cores
 
     def after_fork(self) -> bool:
         """Returns whether the run can go on in this child process, with stages of its own."""

@@ -65,6 +65,19 @@ def _inputs(step: Step) -> list[Step]:
     return [source for source in step.inputs if isinstance(source, Step)]
 
 
+def _beside_reader(step: Step) -> bool:
+    """Whether only stages without resources lie between a step and a reader that asks for some.
+
+    A parallel map then hands out its tasks from the reader's actor. In an actor of its own, each of those
+    stages would bring all the records to the consumer's node.
+    """
+    while len(inputs := _inputs(step)) == 1:
+        step = inputs[0]
+        if step.node.workers.resources or step.node.workers.kind == "actors":
+            return Trait.PARALLEL_CALLS not in step.node.traits
+    return False
+
+
 class _Placer:
     def __init__(self, placement: str) -> None:
         self.actors: dict[str, ProcessSteps] = {}
@@ -85,7 +98,7 @@ class _Placer:
 
     def _on_actor(self, step: Step, downstream_edges: list[EdgeSpec], relay: Step | None) -> Remote:
         edges: list[EdgeSpec] = []
-        if self._placement == "actors":
+        if self._placement == "actors" and not (step.node.workers.kind == "actors" and _beside_reader(step)):
             step = self._with_remote_inputs(step, edges, None)
         self.actors[step.name] = ProcessSteps(step, tuple(edges))
         downstream_edges.append(EdgeSpec(step.name, relay))

@@ -112,6 +112,36 @@ def test_a_start_that_makes_progress_may_outlast_the_timeout(ray_running, tmp_pa
     assert list(placed(rs.Dataset.range(3).map(Loads(loading, abs)), "fused", startup_timeout=8)) == [0, 1, 2]
 
 
+def test_a_pipeline_starts_with_its_first_worker_and_takes_the_others_as_they_come(ray_running, tmp_path):
+    def loading():
+        try:
+            (tmp_path / "first").touch(exist_ok=False)
+        except FileExistsError:
+            eventually((tmp_path / "go on").exists, 100)
+
+    dataset = rs.Dataset.range(10**9).map(Loads(loading, lambda x: (x, worker_pid(x))), 2, num_cpus=0.03)
+    with iter(placed(dataset, "fused")) as iterator:
+        seen = [next(iterator) for _ in range(40)]
+        assert len({pid for _, pid in seen}) == 1
+        (tmp_path / "go on").touch()
+        eventually(lambda: seen.append(next(iterator)) or seen[-1][1] != seen[0][1])
+    assert [x for x, _ in seen] == list(range(len(seen)))
+
+
+def test_every_stage_gets_an_actor_where_the_workers_asked_for_do_not_all_fit(ray_running, tmp_path):
+    (tmp_path / "lines").write_text("a\nbb\n")
+    cores = int(ray.cluster_resources()["CPU"])
+    dataset = rs.TextLineDataset(tmp_path / "lines", num_cpus=0.5).map(len, 3, num_cpus=max(cores - 1, 0.5))
+    assert list(placed(dataset, "actors")) == [1, 2]
+
+
+def test_workers_that_cannot_fit_in_memory_are_refused(ray_running, monkeypatch):
+    monkeypatch.setattr("raydata_stats.driver.supervisor.available_memory", lambda: 20e9)
+    monkeypatch.setattr(POOL, "lease", None)
+    with pytest.raises(rs.errors.FailedPreconditionError, match=r'Map\(abs\).*400 worker.*workers="threads"'):
+        iter(rs.Dataset.range(3).map(abs, 400))
+
+
 def test_a_garbage_iterator_gives_its_resources_to_the_next_start(ray_running, monkeypatch):
     collect, locked = gc.collect, []
     monkeypatch.setattr(gc, "collect", lambda: (locked.append(POOL._lock.locked()), collect()))
