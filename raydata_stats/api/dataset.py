@@ -5,6 +5,7 @@ import math
 import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ from raydata_stats.operators.pack import Pack
 from raydata_stats.operators.padded_batch import PaddedBatch
 from raydata_stats.operators.prefetch import Prefetch
 from raydata_stats.operators.repeat import Repeat
-from raydata_stats.operators.sample import SampleFromDatasets
+from raydata_stats.operators.sample import SampleBySize, SampleFromDatasets
 from raydata_stats.operators.scan import Scan, encoded_state
 from raydata_stats.operators.shard import Shard
 from raydata_stats.operators.shuffle import Shuffle
@@ -189,8 +190,17 @@ class Dataset(Immutable):
         seed: int | None = None,
         stop_on_empty_dataset: bool = False,
         name: str | None = None,
+        *,
+        size_func: Function | None = None,
     ) -> "Dataset":
-        """Takes each element from a dataset drawn by weight."""
+        """Takes each element from a dataset drawn by weight.
+
+        With `size_func`, the weights are shares of the total size, and each element comes from the dataset
+        that is furthest behind its share.
+        """
+        if size_func is not None and not callable(size_func):
+            raise TypeError(f"size_func must be a function from an element to its size, not {size_func!r}")
+        kind: Any = SampleFromDatasets if size_func is None else partial(SampleBySize, function=size_func)
         nodes = _nodes("sample_from_datasets", datasets)
         shares = [1.0] * len(nodes) if weights is None else [float(weight) for weight in weights]
         if len(shares) != len(nodes) or not all(0 <= share < math.inf for share in shares) or not any(shares):
@@ -198,7 +208,7 @@ class Dataset(Immutable):
                 f"weights must be {len(nodes)} numbers, none negative and not all 0: {shares}"
             )
         return _checked(
-            SampleFromDatasets(
+            kind(
                 inputs=tuple(node for node, share in builtins.zip(nodes, shares, strict=True) if share),
                 weights=tuple(filter(None, shares)),
                 seed=optional_seed(seed),

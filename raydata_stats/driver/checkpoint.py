@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 from typing import Any, NamedTuple
 
 from raydata_stats.driver.old_checkpoints import upgraded
@@ -19,7 +18,7 @@ from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.history import BY_RANK, History
 from raydata_stats.engine.node import Shard, Step
 from raydata_stats.errors import InvalidArgumentError
-from raydata_stats.plan.shards import shards_of, with_shards
+from raydata_stats.plan.shards import ranks_of, shards_of, with_shards
 from raydata_stats.plan.steps import Plan, compile_plan
 
 VERSION = 3
@@ -146,11 +145,12 @@ def loaded(plan: Plan, state: Any, trusted: bool = False) -> Checkpoint:
     if not trusted and not plan.options.trust_checkpoints:
         position = position._replace(savepoint=vetted(position.savepoint))
     plan.step.facts()  # raises if another pipeline has written a cache's file
+    ranks = ranks_of(as_saved.node), ranks_of(plan.node)
     if any(name.endswith(BY_RANK) for name in position.marks):
         shards, own = [*shards, rank], [*own, own_rank]
+        ranks = max(ranks[0], rank[0]), max(ranks[1], own_rank[0])
     if shards == own:
         return Checkpoint(epoch_context, position, errors)
-    ranks = prod(count for count, _ in shards), prod(count for count, _ in own)
     return Checkpoint(*on_this_rank(plan.step, epoch_context, position, errors, ranks))
 
 

@@ -1,13 +1,19 @@
 """`Dataset.sample_from_datasets`."""
 
+import math
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.data.blocks import EMPTY
+from raydata_stats.engine.data.blocks import EMPTY, Block
 from raydata_stats.engine.data.chunk import End
+from raydata_stats.engine.data.failure import Failure
+from raydata_stats.engine.function import function_name
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import InvalidArgumentError
@@ -17,6 +23,7 @@ from raydata_stats.operators.shard import EMPTY_SHARD_REMEDY
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 _WORTH_GATHERING = 16  # fewer ready elements than this are quicker taken one by one
+_MEASURED_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -69,17 +76,117 @@ class SampleFromDatasets(Operator):
             source = sources[picks[count]]
             got = source.read(1)
             if isinstance(got, End):
-                if not source.count and (shard := self.corpus_shards[picks[count]]):
-                    raise InvalidArgumentError(
-                        f"{shard} is empty, so this rank's mixture would lack it. {EMPTY_SHARD_REMEDY}"
-                    )
-                context.finish(source)
+                self._finish(context, source, picks[count])
                 if self.stop_on_empty_dataset:
                     return
             else:
                 context.one_each(source, got)
             drawn += bool(got)
             yield
+
+    def _finish(self, context: Context, source: Input, index: int) -> None:
+        if not source.count and (shard := self.corpus_shards[index]):
+            raise InvalidArgumentError(
+                f"{shard} is empty, so this rank's mixture would lack it. {EMPTY_SHARD_REMEDY}"
+            )
+        context.finish(source)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class SampleBySize(SampleFromDatasets):
+    """Takes each element from the input that is furthest behind its weight, so nothing is left to chance."""
+
+    checks_replay = True
+
+    function: Callable[..., Any]
+
+    @property
+    def detail(self) -> str:
+        return function_name(self.function)
+
+    @property
+    def identity(self) -> str:
+        stops = f"stop_on_empty_dataset={self.stop_on_empty_dataset}"
+        return f"Sample({list(self.weights)}, size_func={self.detail}, {stops})"
+
+    @property
+    def unseeded(self) -> bool:
+        return False
+
+    @property
+    def reshuffles(self) -> bool:
+        return False
+
+    @property
+    def runs_users_code(self) -> bool:
+        return True
+
+    def run(self, context: Context, saved: Any) -> StageLoop:
+        totals, positions = saved or ([0.0] * len(self.weights), [None] * len(self.weights))
+        totals = list(totals)  # for each input, the size that it has given, over its weight
+        inputs = [_Measured(context, context.open(at, i), self.function) for i, at in enumerate(positions)]
+        sources = [each.source for each in inputs]
+        context.saves(lambda: (list(totals), [source.position() for source in sources]))
+        while running := [index for index, source in enumerate(sources) if not source.ended]:
+            picks, room = list[int](), context.room
+            while (
+                len(picks) < room and (behind := inputs[index := min(running, key=totals.__getitem__)]).ready
+            ):
+                totals[index] += behind.sizes.popleft() / self.weights[index]
+                picks.append(index)
+            if picks:
+                blocks = [each.take(picks.count(i)) for i, each in enumerate(inputs)]
+                context.gathered(sources, blocks, np.array(picks))
+            elif behind.sizes:
+                behind.take(1)
+                context.one_each(behind.source, behind.sizes.popleft())
+            elif isinstance(got := behind.measure(), End):
+                self._finish(context, behind.source, index)
+                if self.stop_on_empty_dataset:
+                    return
+            elif got is not None:
+                context.one_each(behind.source, got)
+            yield
+
+
+class _Measured:
+    """The elements of one input that are read and not yet used, and the sizes of the first of them."""
+
+    def __init__(self, context: Context, source: Input, function: Callable[..., Any]) -> None:
+        self.source = source
+        self.sizes: deque[Any] = deque()
+        """Each is a number, or the failure to get one."""
+        self._context, self._call = context, context.caller(function)
+        self._block: Block = EMPTY
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.sizes) and not isinstance(self.sizes[0], Failure)
+
+    def take(self, count: int) -> Block:
+        taken, self._block = self._block.slice(0, count), self._block.slice(count, len(self._block))
+        return taken
+
+    def measure(self) -> Failure | End | None:
+        """Finds more sizes, or else returns what the input has in place of an element."""
+        if not self._block:
+            if not isinstance(got := self.source.read(_MEASURED_AT_ONCE), Block):
+                return got
+            self._block = got
+        if self._block:
+            results = self._call(self._block)
+            self.source.annotate(results.ledger)
+            for part in results.parts:
+                self.sizes.extend(map(self._checked, part.rows()) if isinstance(part, Block) else [part])
+        return None
+
+    def _checked(self, size: Any) -> float | Failure:
+        size = size.item() if getattr(size, "shape", None) == () else size
+        if isinstance(size, Real) and 0 <= float(size) < math.inf:
+            return float(size)
+        shown = size if isinstance(size, Real) else f"a {type(size).__name__}"
+        reason = f"size_func must return a finite number that is not negative, not {shown}"
+        return self._context.failure(InvalidArgumentError(reason))
 
 
 def _gather(context: Context, sources: list[Input], picks: np.ndarray) -> int:

@@ -30,6 +30,11 @@ def shards_of(node: Node) -> list[Shard]:
     return [each.sharding.shard for each in node.walk() if each.sharding]
 
 
+def ranks_of(node: Node) -> int:
+    """How many ranks share the data. Shards in a row multiply, and those of a mixture's inputs do not."""
+    return (node.sharding.shard[0] if node.sharding else 1) * max(map(ranks_of, node.inputs), default=1)
+
+
 def with_shards(node: Node, shards: Sequence[Shard]) -> Node:
     """The plan whose `shards_of` are these."""
     remaining = iter(shards)
