@@ -82,7 +82,7 @@ def test_leaving_early_twenty_times_leaves_no_more_than_once(stats):
     for _ in range(20):
         leave_early()
     assert living_actors() <= actors
-    assert len(our_threads()) <= threads
+    eventually(lambda: len(our_threads()) <= threads)  # the sampler stays for a moment
 
 
 def test_a_slow_consumer_bounds_what_is_read_ahead(placement, tmp_path):
