@@ -28,7 +28,7 @@ _MOST_LINES, _MOST_SLOW_CALLS = 48, 5
 
 _CUMULATIVE = {
     StageStats: "passes elements_in elements_out errors bytes_out bytes_read chunks work cpu runnable "
-    "starved blocked handoff process_cpu startup warmup fill restarts sampled",
+    "starved blocked handoff process_cpu startup warmup fill restarts sampled held_up loop_busy",
     ConsumerStats: "startup warmup waiting stepping paused restarting delivered untimed cpu passes",
 }
 

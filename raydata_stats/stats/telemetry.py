@@ -106,7 +106,7 @@ class StageStats(_Plain):
     """The machine: its host name and the start of its Ray node id."""
     parallelism: int = 1
     workers: str = ""
-    """`actors` or `threads` if the stage makes parallel calls, or `workers` for a DataLoader's."""
+    """`actors`, `threads` or `coroutines` if it makes parallel calls, or `workers` for a DataLoader's."""
     most_workers: int = 0
     """If it asks for resources, how many such actors the cluster had room for when the run began."""
     capacity: int = 0
@@ -165,6 +165,14 @@ class StageStats(_Plain):
     """Whether its function has been seen to draw from a global random generator."""
     memory: int = 0
     """The bytes that its process holds, or its workers if they are processes."""
+    reorder_bytes: int = 0
+    """The most that a parallel stage lets wait for an earlier result."""
+    reorder_elements: int = 0
+    """How many results were waiting when they last took all of `reorder_bytes`."""
+    held_up: float = 0.0
+    """How long all of its workers were idle for that reason. Half of them for a second is half a second."""
+    loop_busy: float = 0.0
+    """The time for which its coroutines kept their event loop from waiting."""
     slowest: list[SlowCall] = field(default_factory=list)
     """The slowest first."""
     tasks: list[Any] = field(default_factory=list)
