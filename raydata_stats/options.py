@@ -69,6 +69,7 @@ class Options(_Group):
     startup_timeout: float | int = 60.0
     hide_gpus: bool = True  # from the actors that ask for none
     timeout: float | int | None = None
+    reorder_buffer_bytes: int | float | None = None  # for each parallel stage; None is a share of the memory
     trust_checkpoints: bool = False  # whether loading one may run code
     experimental_latency_all_edges: bool = False
     experimental_stats: StatsOptions
@@ -82,5 +83,7 @@ class Options(_Group):
     def _check(self, name: str, value: Any) -> None:
         if name == "placement" and value not in ("actors", "fused", "local"):
             raise InvalidArgumentError(f'placement is "actors", "fused" or "local", not {value!r}')
+        if name == "reorder_buffer_bytes" and value is not None and not 0 <= value < float("inf"):
+            raise InvalidArgumentError(f"{name} must be a number of bytes, not {value!r}")
         if name in ("startup_timeout", "timeout") and value is not None and not value > 0:
             raise InvalidArgumentError(f"{name} must be above 0 seconds, not {value!r}")

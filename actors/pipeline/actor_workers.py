@@ -10,7 +10,7 @@ from raydata_stats.actors.transport.leased_handle import LeasedHandle
 from raydata_stats.actors.transport.routes import Transport
 from raydata_stats.actors.transport.unix_rpc import CallError
 from raydata_stats.engine.calls.caller import Outcome, Task
-from raydata_stats.engine.calls.workers import WorkerLost
+from raydata_stats.engine.calls.process_workers import WorkerLost
 from raydata_stats.engine.data.chunk import Chunk
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.data.serialization import deserialize, serialize
@@ -82,9 +82,6 @@ class ActorWorkerPool:
                 self._leaving.remove(worker)
                 worker.dismiss()
             return [worker for worker in self._serving.values() if not worker.lost]
-
-    def end_pass(self) -> None:
-        """A pass has ended, and the workers stay."""
 
     def close(self) -> None:
         for worker in [*self._serving.values(), *self._leaving]:

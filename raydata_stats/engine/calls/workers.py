@@ -1,28 +1,42 @@
-"""The workers of a parallel stage, as the engine sees them."""
+"""The workers of a parallel stage, as its scheduler sees them: threads, actors or an event loop."""
 
-from collections.abc import Sequence
-from concurrent.futures import Future
-from typing import Any, Protocol
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import Protocol
 
 from raydata_stats.engine.calls.caller import Outcome, Task
 
+TASKS_IN_FLIGHT = 2
+"""Per worker: one being done and one behind it, so that no worker waits for the stage."""
 
-class WorkerLost(Exception):
-    """The worker's process died."""
 
+class Lost(Enum):
+    """What became of a task whose worker died."""
 
-class Worker(Protocol):
-    """Does its tasks one at a time."""
-
-    def submit(self, task: Task) -> Future[Any]: ...
-
-    def collect(self, finished: Future[Any]) -> Outcome:
-        """Raises `WorkerLost`, after which the pool no longer offers this worker."""
+    RUNNING = auto()
+    QUEUED = auto()
 
 
 class WorkerPool(Protocol):
-    def workers(self) -> Sequence[Worker]:
-        """Those that may be given tasks now."""
+    """Serves one pass of a stage, and sets the `Wakeup` that it was made with whenever a task finishes.
+
+    Only `oldest_start` may take time in proportion to the number of workers.
+    """
+
+    def size(self) -> int:
+        """Among how many workers the tasks are to be shared. An event loop counts as one."""
+
+    def active_calls(self) -> int: ...
+
+    def has_room(self) -> bool: ...
+
+    def submit(self, task: Task) -> None: ...
+
+    def finished(self) -> Iterator[tuple[int, Outcome | Lost]]:
+        """The tasks that have finished since the last call, each by its `Task.first`."""
+
+    def oldest_start(self) -> float | None:
+        """When the oldest unfinished call or task began. Telemetry calls this from another thread."""
 
     def end_pass(self) -> None:
-        """The stage has no more tasks for now. Threads end here, and actors stay for its next pass."""
+        """The stage has no more tasks. Threads and coroutines end here, and actors stay for its next pass."""

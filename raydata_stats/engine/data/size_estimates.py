@@ -46,6 +46,16 @@ def estimated_size(value: Any, depth: int = 0) -> int:
     return _walked(value, _QUICKLY) if (size := _known_size(value)) is None else size
 
 
+def object_overhead(value: Any, depth: int = 0) -> int:
+    """The memory that Python's own objects take besides `estimated_size`: for small parts, most of it."""
+    kind = type(value)
+    if depth >= _DEEPEST or not (kind is list or kind is tuple or kind is dict):
+        return 2 * _OBJECT_BYTES if kind in _NUMBERS else 8 * _OBJECT_BYTES
+    parts, count = _held(value, 3 if kind is list else _QUICKLY)
+    inside = sum([object_overhead(part, depth + 1) for part in parts])
+    return sys.getsizeof(value) + inside * count // max(len(parts), 1)
+
+
 def stored_size(value: Any) -> int:
     """About what a cache would store. Numbers, arrays and strings count as in `estimated_size`."""
     if type(value) is tuple or type(value) is dict:

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from raydata_stats.engine.calls.daemon_threads import Join, run_in_thread
+from raydata_stats.engine.calls.process_workers import ProcessWorkerPool, Roster
 from raydata_stats.engine.calls.thread_workers import ThreadWorkerPool
 from raydata_stats.engine.calls.workers import WorkerPool
 from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, INNER_CHUNK_ELEMENTS, Position
 from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.function import CallSpec
+from raydata_stats.engine.interrupts import Wakeup
 from raydata_stats.engine.measuring.meter import Meter
 from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.running.stage import Stage
@@ -55,6 +57,8 @@ class Settings:
     """Unset to go on after an interrupt, once the loop has been warned that a generator does not repeat."""
     sampled: bool = False
     """Whether an aggregator wants to know where the time goes."""
+    reorder_bytes: int = 1 << 28
+    """What each parallel stage may hold of the results that wait for an earlier one."""
 
     def parallelism(self, step: Step) -> int:
         workers = step.node.workers
@@ -73,7 +77,7 @@ class Executor:
         self.strict_replay = settings.strict_replay
         self.token = CancelToken()
         self.edges: dict[str, Edge] = {}
-        self.worker_pools: dict[str, WorkerPool] = {}
+        self.worker_pools: dict[str, Roster] = {}
         """Worker actors, by their step's name. Other parallel steps get threads."""
         self._settings = settings
         self._sender = sender
@@ -104,10 +108,10 @@ class Executor:
             return self.edges[step.name].open(epoch_context, position, token)
         return Stage(self, step, epoch_context, position, token)
 
-    def worker_pool(self, step: Step, call: CallSpec, token: CancelToken) -> WorkerPool:
-        return self.worker_pools.get(step.qualified_name) or ThreadWorkerPool(
-            call, token, self.meter(step), self.start
-        )
+    def worker_pool(self, step: Step, call: CallSpec, token: CancelToken, wakeup: Wakeup) -> WorkerPool:
+        if roster := self.worker_pools.get(step.qualified_name):
+            return ProcessWorkerPool(roster, self.meter(step), wakeup)
+        return ThreadWorkerPool(call, token, self.meter(step), wakeup, self.start)
 
     def meter(self, step: Step) -> Meter:
         with self._lock:
@@ -116,6 +120,7 @@ class Executor:
                 stats.process, stats.node = self._process, self._machine
                 stats.parallelism = self._settings.parallelism(step)
                 stats.capacity = self._settings.capacity(step)
+                stats.reorder_bytes = self._settings.reorder_bytes if stats.workers else 0
                 users_code = step.node.runs_users_code and stats.workers != "actors"
                 self._meters[step.qualified_name] = Meter(stats, users_code)
                 if self._sampled and not stats.prefetches:

@@ -12,6 +12,7 @@ from raydata_stats.stats.telemetry import StageStats
 
 GROWTH = 16
 _TASK_GROWTH = 4  # slower, since what a worker gives back has to be sent again
+_TASKS_A_SECOND, _LONGEST_TASK = 1500, 3 * CHUNK_SECONDS
 _LARGE_ELEMENTS = 4
 """A chunk may outgrow `CHUNK_BYTES` to hold so many large elements, such as batches of images..."""
 _MOST_BYTES = 20 << 20
@@ -37,14 +38,16 @@ class ChunkSize:
         """The size to follow a task of so many elements. The other figures are bytes and time for each.
 
         The task's results should nearly fill its room, as `Caller.work` stops when that is full. Beyond two,
-        more workers get smaller tasks, so that together they hold no more memory.
+        more workers get smaller tasks, so that together they hold no more memory. Hundreds get longer
+        tasks, so that the stage has no more of them to handle.
         """
         workers = stage.parallelism
         share = 0.95 if workers <= 2 else max(1 / workers, 0.125)
         if stage.workers == "actors" and workers > 2:
             self._usual_bytes = CHUNK_BYTES // 2  # every worker keeps slabs for the results that are sent on
         grown = self._grown(elements, max(given, made / share), True, CHUNK_BYTES)
-        return max(1, min(grown, _TASK_GROWTH * elements, int(CHUNK_SECONDS / max(seconds, 1e-9))))
+        duration = min(max(CHUNK_SECONDS, workers / _TASKS_A_SECOND), _LONGEST_TASK)
+        return max(1, min(grown, _TASK_GROWTH * elements, int(duration / max(seconds, 1e-9))))
 
     def _grown(self, elements: int, element_bytes: float, boxed: bool, nbytes: int) -> int:
         fitting = int(nbytes / max(element_bytes, 1))

@@ -13,7 +13,7 @@ from raydata_stats.engine.data.chunk import Chunk, as_items, as_parts
 from raydata_stats.engine.interrupts import Wakeup
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.streams.stream import POLL_SECONDS, Cancelled, CancelToken, Stream
-from raydata_stats.stats.ledger import HISTOGRAM, SCALAR, Key, Ledger, Series
+from raydata_stats.stats.ledger import HISTOGRAM, SCALAR, Key, Series
 from raydata_stats.stats.run_length import concatenated, constant, total
 from raydata_stats.stats.telemetry import StageStats
 
@@ -179,9 +179,8 @@ class PrefetchBuffer(ReadAhead):
         sizes = concatenated([constant(capacity, full), falling, constant(1, alone)])
         least = float(1 / np.float32(capacity))  # tf.data divides in single precision
         fill = concatenated([constant(1.0, full), falling / np.float32(capacity), constant(least, alone)])
-        ledger = Ledger(
-            concatenated([constant(waited, 1), constant(0.0, len(chunk) - 1)]), chunk.ledger.series
-        )
+        ledger = chunk.ledger
+        ledger.cost = concatenated([constant(waited, 1), constant(0.0, len(chunk) - 1)])
         for kind, name, values in (
             (HISTOGRAM, "buffer_utilization", fill),
             (SCALAR, "buffer_size", sizes),
@@ -189,5 +188,4 @@ class PrefetchBuffer(ReadAhead):
         ):
             ledger.add(Key(kind, f"{self._step.name}::{name}", "", self._step.scope), Series(values))
         self._stats.fill += total(fill)
-        chunk.ledger = ledger
         return chunk

@@ -1,0 +1,43 @@
+"""How far a parallel stage may work ahead of an element that is late."""
+
+from raydata_stats.stats.telemetry import StageStats
+
+_FORGETTING = 1 / 64
+
+
+class ReorderBudget:
+    """Counts the bytes that wait for their turn, in one pass of a stage.
+
+    Working ahead only pays while the next element is late, so only then does the room grow, up to
+    `StageStats.reorder_bytes`. The room then stays and shrinks slowly, which hides the next late element too.
+    """
+
+    def __init__(self, stats: StageStats) -> None:
+        self.held = 0.0
+        self._room = 0.0
+        self._stats = stats
+
+    @property
+    def is_spent(self) -> bool:
+        return self.held >= self._stats.reorder_bytes
+
+    def allows_more(self, is_late: bool) -> bool:
+        if self.is_spent:
+            return False
+        if is_late:
+            self._room = max(self._room, self.held)
+        return is_late or self.held < self._room
+
+    def release(self, nbytes: float) -> None:
+        self.held -= nbytes
+        self._room -= nbytes * _FORGETTING
+
+    def forget(self) -> None:
+        """What was late will not be late again."""
+        self._room = 0.0
+
+    def count_idle(self, seconds: float, active_calls: int, elements: int) -> None:
+        """For so long it was spent on so many elements, and only so many calls were going on."""
+        stats = self._stats
+        stats.held_up += seconds * max(1 - active_calls / max(stats.parallelism, 1), 0.0)
+        stats.reorder_elements = elements
