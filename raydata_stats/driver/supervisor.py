@@ -23,6 +23,7 @@ from raydata_stats.engine.interrupts import LoopWait, Wakeup, raised_by_handler
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.running.executor import Executor, Settings
 from raydata_stats.engine.streams.read_ahead import ReadAhead
+from raydata_stats.engine.streams.reorder_budget import reorder_bytes
 from raydata_stats.engine.streams.stream import POLL_SECONDS, CancelToken, Stream, StreamAborted
 from raydata_stats.errors import FailedPreconditionError, StageDiedError
 from raydata_stats.limits import MAX_TRIES
@@ -161,6 +162,7 @@ class Supervisor:
             self._plan.options._chunk_elements,
             strict_replay=strict_replay,
             sampled=self._sampled,
+            reorder_bytes=reorder_bytes(self._plan.options.reorder_buffer_bytes, self.description.memory),
         )
         deployment = None
         if self._serialized is not None:

@@ -3,6 +3,12 @@
 from raydata_stats.stats.telemetry import StageStats
 
 _FORGETTING = 1 / 64
+_MEMORY_SHARE, _MOST_BYTES = 1 / 32, 2 << 30  # a machine may run several ranks, each with several stages
+
+
+def reorder_bytes(option: float | None, memory: int) -> int:
+    """The budget of each parallel stage, where the loop's machine has so much free memory."""
+    return int(min(_MEMORY_SHARE * memory, _MOST_BYTES) if option is None else option)
 
 
 class ReorderBudget:
