@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from raydata_stats.actors.cluster.placement_group import CallersGroup, Occupant, callers_group
 from raydata_stats.actors.cluster.start import ray_session
 
-# Without the last, JAX takes a TPU, or raises because its CUDA plugin finds no device.
+# Without JAX_PLATFORMS, JAX takes a TPU, or raises because its CUDA plugin finds no device.
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 # By default JAX and TensorFlow reserve most of a GPU's memory as soon as they first use it.
 _NO_RESERVING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
@@ -48,7 +48,7 @@ class ResourceSpec(NamedTuple):
         return (self.resources, self.hide_gpus) == (other.resources, other.hide_gpus)
 
     def ray_options(self, actor: Occupant) -> dict[str, Any]:
-        """The options to create `actor` with. If they put it in the group, it counts against the group."""
+        """The options to create `actor` with. An actor that is put in the group counts against the group."""
         resources = dict(self.resources)
         options: dict[str, Any] = {}
         if self.group and self.group.admits(actor, dict(resources)):
@@ -110,7 +110,7 @@ class Cluster:
     def spread(self, resources: Mapping[str, float], workers: Counter[str]) -> ResourceSpec:
         """The spec for one more worker, given how many `workers` each node has.
 
-        Workers go round the nodes that have cores, from the consumer's node on, until each core has one.
+        Workers go round the nodes that have cores, from the consumer's node on, until each core has a worker.
         A node that has just joined is thus filled first.
         """
         cores = {node: int(has["CPU"]) for node, has in self._nodes.items() if has.get("CPU", 0) >= 1}

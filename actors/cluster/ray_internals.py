@@ -114,7 +114,7 @@ def quiet_init(address: str, *, loopback: bool, upload: bool, **options: Any) ->
             os.environ.update({name: os.getenv(name, value) for name, value in _QUIET_WHEN_IDLE.items()})
             # The API server asks the clouds' metadata addresses where it runs, even without a dashboard.
             replace(node.Node, "start_api_server", lambda *_, **__: None)
-            # This thread prints a paragraph for each dead actor, which we recover from or report ourselves.
+            # This thread prints a paragraph for each actor's death, which we recover from or report.
             replace(worker, "listen_error_messages", lambda *_: None)
         if loopback:
             _set_variable(_CLUSTERS_VARIABLE, "0")

@@ -118,7 +118,7 @@ def workers_are_like_this_process() -> bool:
         return False
     home = Path(errors.__file__).absolute().parents[1]
     inherited = [*site.getsitepackages(), *os.environ.get("PYTHONPATH", "").split(os.pathsep), os.getcwd()]
-    return home in _folders(inherited) or home not in _folders(sys.path)  # the second: an editable install
+    return home in _folders(inherited) or home not in _folders(sys.path)  # or an editable install
 
 
 def _folders(entries: list[str]) -> list[Path]:

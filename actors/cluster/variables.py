@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-# Variables that never travel. Ray and the actor's resources set most; fsspec's go as its configuration.
+# Variables that never travel. Ray and the actor's resources set most. FSSPEC_* go as configuration.
 _ACTORS_OWN = re.compile(r"(RAY|FSSPEC|SPT)_.*|.*_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)|OMP_NUM_THREADS|")
 # Variables that travel only to actors on the script's machine.
 _MACHINES_OWN = re.compile(r"(.*_|PYTHON)?(PATH|HOME)|LD_.*|TMPDIR|TE?MP|PWD|HOSTNAME|USER|VIRTUAL_ENV")
@@ -27,7 +27,7 @@ _GROUPS = (
     ("HF_TOKEN",),
 )
 
-_changed_by_script: set[str] = set()  # at any time, since a Ray may have inherited them
+_changed_by_script: set[str] = set()  # ever changed, since a Ray may have inherited an earlier value
 
 
 class Variables(NamedTuple):

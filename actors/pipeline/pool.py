@@ -43,7 +43,7 @@ class PooledActor:
         self.storage_count = 0
         self.released_at = 0.0
         self.was_starting = False
-        """Whether its last run ended before the actor was ready."""
+        """Whether the last run ended before the actor was ready."""
         self._machine: futures.Future[str] | None = None
         self._watched = self._listening = False
         self._killed = False

@@ -15,7 +15,7 @@ from raydata_stats.engine.node import Step
 from raydata_stats.limits import MAX_TRIES
 
 _LONGEST_PAUSE = 30.0
-_PROCESS_SECONDS = 8.0  # Ray starts the process of an actor that has its resources in less
+_PROCESS_SECONDS = 8.0  # Ray takes less time to start the process of an actor that has its resources
 
 
 @dataclass(eq=False)
@@ -34,8 +34,8 @@ class Assignment:
 class WorkerGroup:
     """A worker is starting, then serving, then perhaps leaving.
 
-    The stage is told which workers are serving. It ends the lease of a leaving worker whose tasks are done,
-    and of a worker that it cannot reach. A worker whose lease has ended is treated as dead.
+    The stage is told which workers are serving. The stage ends the lease of a leaving worker whose tasks are
+    done, and of a worker that it cannot reach. A worker whose lease has ended is treated as dead.
     """
 
     def __init__(self, step: Step, size: int, startup_timeout: float, warn: Callable[[str], None]) -> None:
@@ -44,7 +44,7 @@ class WorkerGroup:
         self.starting: list[Assignment] = []
         self.serving: list[Assignment] = []
         self.room = 0
-        """If its workers ask for resources, how many the cluster could hold if nothing else ran."""
+        """If the workers ask for resources, how many of them the cluster could hold if nothing else ran."""
         self.waiting = 0
         """How many of the starting workers are waiting for their resources."""
         self._leaving: list[Assignment] = []
@@ -79,7 +79,7 @@ class WorkerGroup:
         return dict(Counter(filter(None, [worker.actor.machine() for worker in self.serving.copy()])))
 
     def _count_waiting(self) -> int:
-        """Ray does not tell an actor that lacks resources from one whose process is starting."""
+        """Ray does not tell an actor that lacks resources from an actor whose process is starting."""
         unplaced = [each for each in self.starting if each.actor.spec.resources and not each.actor.machine()]
         late = sum(time.monotonic() - worker.began > _PROCESS_SECONDS for worker in unplaced)
         return max(late, min(len(unplaced), len(self.serving) + len(self.starting) - self.room))

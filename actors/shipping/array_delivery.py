@@ -21,7 +21,7 @@ _PIECE_BYTES = 16 << 20
 
 
 class ReceiverJob:
-    """An actor's job while a copy of some files arrives. The actor's real job then replaces it."""
+    """An actor's job while a copy of some files arrives. The actor's real job comes afterwards."""
 
     label = "Receiving arrays"
     storages = ()

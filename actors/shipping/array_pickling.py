@@ -12,19 +12,19 @@ from raydata_stats.engine.data.pickling import is_byte_swapped, reduced_in_byte_
 from raydata_stats.engine.data.values import is_tensor
 
 _SMALLEST_BYTES = 1 << 10
-_IN_LINE_BYTES = 1 << 20  # arrays stay in the pickle until together they come to this
+_IN_LINE_BYTES = 1 << 20  # arrays stay in the pickle until together they come to this size
 _NEWER_DTYPES = ("torch.float8", "torch.uint16", "torch.uint32", "torch.uint64")  # their own pickles fail
 _PICKLE_METHODS = ("__reduce_ex__", "__reduce__", "__setstate__")
 
 
 class _StandIn(bytearray):
-    """Gives an array a place among a pickle's buffers, even if its own memory has gaps."""
+    """Gives an array a place among a pickle's buffers, even if the array's memory has gaps."""
 
     array: np.ndarray
 
 
 class _Sorter:
-    """Tells large buffers from small. A method of the pickler would keep its memo alive in a cycle."""
+    """Tells large buffers from small. A method of the pickler would keep the pickler's memo in a cycle."""
 
     def __init__(self, take: Callable[[np.ndarray], None] | None) -> None:
         self._take = take

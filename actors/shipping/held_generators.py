@@ -9,14 +9,14 @@ from raydata_stats.actors.shipping.rebuilds import Rebuilds
 from raydata_stats.engine.global_rng import Held, Key, global_generators, hold, state_digest
 
 _rebuilds = Rebuilds()
-_counted: deque[Any] = deque(maxlen=1000)  # so that no other generator comes to have the id of one of these
+_counted: deque[Any] = deque(maxlen=1000)  # so that no other generator takes a counted generator's id
 
 
 class HeldGenerators:
     """The generators of one run.
 
-    The script's generator does not advance as the actors draw. So the datasets that began this epoch with it
-    are counted, which gives each of them other numbers.
+    The script's generator does not advance as the actors draw. So the datasets that began this epoch with
+    that generator are counted, which gives each dataset other numbers.
     """
 
     def __init__(self, dataset: Any, epoch: int) -> None:
@@ -43,5 +43,5 @@ def _global_generator(name: str) -> Any:
 
 
 def _held_generator(number: int, origin: Key, pickled: bytes) -> Any:
-    """Wherever a job refers to one generator of the script, it gets the same copy."""
+    """Wherever a job refers to one generator of the script, the job gets the same copy."""
     return hold(("script", number), Held(cloudpickle.loads(pickled), origin))

@@ -33,7 +33,7 @@ def memmap_behind(array: np.ndarray) -> Any:
 
 
 def reduce_mapped(array: np.ndarray, whole: Any) -> tuple[Any, ...] | None:
-    """`whole` is the `memmap_behind` the array. None if no path leads to its file any more."""
+    """`whole` is the `memmap_behind` the array. None if no path leads to the array's file any more."""
     path = os.path.abspath(whole.filename or "")
     if not os.path.isfile(path) or _was_deleted(whole.ctypes.data):
         return None
@@ -46,7 +46,7 @@ def reduce_mapped(array: np.ndarray, whole: Any) -> tuple[Any, ...] | None:
 
 
 def _was_deleted(address: int) -> bool:
-    """Whether Linux shows the file mapped at this address as deleted. A new file may have its name."""
+    """Whether Linux shows the file mapped at this address as deleted. A new file may have the name."""
     with suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for line in maps:
             if line.endswith(b" (deleted)\n"):

@@ -57,25 +57,25 @@ def attributes(module: Any) -> dict[str, Any]:
 def _find(path: Path) -> Any:
     value: Any = sys.modules[path[0]]
     try:
-        for step in path[1:]:
-            if isinstance(step, int):
-                value = value.__closure__[step].cell_contents
+        for part in path[1:]:
+            if isinstance(part, int):
+                value = value.__closure__[part].cell_contents
             else:
-                value = vars(value)[step] if isinstance(value, type | ModuleType) else getattr(value, step)
+                value = vars(value)[part] if isinstance(value, type | ModuleType) else getattr(value, part)
     except (AttributeError, LookupError, TypeError, ValueError):
         return _ABSENT
     return value
 
 
 def _assign(path: Path, value: Any) -> None:
-    owner, step = _find(path[:-1]), path[-1]
+    owner, part = _find(path[:-1]), path[-1]
     with suppress(AttributeError, TypeError):  # the owner is absent or read-only, as an Enum is
-        if isinstance(step, int):
-            owner.__closure__[step].cell_contents = value
+        if isinstance(part, int):
+            owner.__closure__[part].cell_contents = value
         elif value is _ABSENT:
-            delattr(owner, step)
+            delattr(owner, part)
         else:
-            setattr(owner, step, value)
+            setattr(owner, part, value)
 
 
 def _define(setting: Setting) -> None:

@@ -44,11 +44,11 @@ class _Uses(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _uses(code: CodeType) -> _Uses:
     inner = [_uses(each) for each in code.co_consts if isinstance(each, CodeType)]
-    steps = [(step.opname, step.argval) for step in dis.get_instructions(code)]
+    instructions = [(each.opname, each.argval) for each in dis.get_instructions(code)]
     strings = [each for each in code.co_consts if isinstance(each, str) and len(each) < 100]
     own = _Uses(
-        frozenset(name for action, name in steps if action in ("LOAD_GLOBAL", "LOAD_NAME")),
-        frozenset(name for action, name in steps if action == "STORE_GLOBAL"),
+        frozenset(name for action, name in instructions if action in ("LOAD_GLOBAL", "LOAD_NAME")),
+        frozenset(name for action, name in instructions if action == "STORE_GLOBAL"),
         frozenset(word for name in (*code.co_names, *strings) for word in name.split(".")),
     )
     return _Uses(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
@@ -88,7 +88,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_defined_at(path: Path, value: Any) -> bool:
-    name = ".".join(step for step in path[1:] if isinstance(step, str) and step not in _UNWRAPPING)
+    name = ".".join(part for part in path[1:] if isinstance(part, str) and part not in _UNWRAPPING)
     return (getattr(value, "__module__", None), getattr(value, "__qualname__", None)) == (path[0], name)
 
 
@@ -219,7 +219,7 @@ class Survey:
             self._unpicklable.add(path)
 
     def _installed_values(self) -> dict[str, bytes]:
-        """Plain values of the libraries that the pipeline uses, and constants of any the script imports."""
+        """Plain values of the libraries that the pipeline uses, and constants of any imported library."""
         named = set(self._installed_modules)
         for name in ("__main__", *self._users_modules, *self._assigned):
             named.update(_modules_in(name))

@@ -45,7 +45,7 @@ class DriverEnvironment(NamedTuple):
 
     @classmethod
     def here(cls, words: Collection[str] = ()) -> "DriverEnvironment":
-        """`words` are those in the pipeline's code, some of which may name environment variables."""
+        """`words` are the names in the pipeline's code, some of which may name environment variables."""
         return cls([os.path.abspath(entry) for entry in sys.path], os.getcwd(), Variables.here(words))
 
     def adopt(self) -> None:
@@ -157,7 +157,7 @@ class PlanSerializer:
     def finish(self, values: Sequence[dict[str, SerializedValue]]) -> None:
         """Adds the state of the script's modules to all that was serialized.
 
-        Every actor gets the whole state, since a stage may call a method of an element made elsewhere.
+        Every actor gets all of that state, since a stage may call a method of an element made elsewhere.
         """
         settings = self._survey.finish(self._dump_setting)
         self.words, self._survey = self._survey.words, Survey()
@@ -185,7 +185,7 @@ class PlanSerializer:
 
 
 class _Pickler(ArrayPickler):
-    """Elements come back through cloudpickle, so users' classes must go out through it, not Ray's fork."""
+    """Elements come back through cloudpickle, so users' classes go out through it too, not Ray's fork."""
 
     def __init__(
         self,
@@ -247,7 +247,7 @@ _modules = Modules(_digest)
 
 
 def forget_script_values() -> None:
-    """After a job, lets go of the generators and large arrays that came with it."""
+    """After a job, lets go of the generators and large arrays that came with the job."""
     _modules.end_job()
     begin_job()
 

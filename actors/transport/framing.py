@@ -221,7 +221,7 @@ class Connection:
 
 
 def _advance(parts: list[Any], count: int) -> int:
-    """Removes the first `count` bytes from `parts`. Returns how many of them it did not have."""
+    """Removes the first `count` bytes from `parts`. Returns how many of those bytes `parts` lacked."""
     whole = 0
     for part in parts:
         if count < len(part):

@@ -1,7 +1,7 @@
 """Things that are costly to make, kept for a moment in case the next epoch wants them.
 
-They are slabs of shared memory and their mappings. Without them, an epoch of the `arrays` benchmark on actors
-takes 53% more CPU time, which goes to faulting in new pages.
+The things are slabs of shared memory and their mappings. Without spares, an epoch of the `arrays` benchmark
+on actors takes 53% more CPU time, which goes to faulting in new pages.
 """
 
 import os

@@ -151,7 +151,7 @@ class Server:
 
 
 class Client:
-    """The calling end, which never waits for the server, which may be busy or frozen."""
+    """The calling end, which never waits for the server, since the server may be busy or frozen."""
 
     def __init__(
         self, endpoint: Endpoint, scope: str, shared_memory: bool, fallback: Callable[..., Future[Any]]

@@ -29,7 +29,7 @@ class Checkpoint(NamedTuple):
     epoch_context: EpochContext
     position: Position
     errors: int = 0
-    """Those that the loop has got in this epoch."""
+    """How many errors the loop has got in this epoch."""
 
     @property
     def epoch(self) -> int:
@@ -38,7 +38,7 @@ class Checkpoint(NamedTuple):
 
 @dataclass
 class Bookmark:
-    """Gives the state of a run, also after it has ended."""
+    """Gives the state of a run, also after the run has ended."""
 
     plan: Plan
     run: Run
@@ -53,7 +53,7 @@ class Bookmark:
         return _data_of(self.plan.step)
 
     def state(self, unused: int = 0) -> dict[str, Any]:
-        """With `unused` 1, as it was before the last element was taken."""
+        """With `unused` 1, gives the state from before the last element was taken."""
         epoch_context, position, errors = self.run.checkpoint(unused)
         return saved(self.plan, Checkpoint(epoch_context, position, self.start.errors + errors), self._data)
 
@@ -63,7 +63,7 @@ def beginning(plan: Plan, epoch: int) -> Checkpoint:
 
 
 def as_text(state: Mapping[str, Any]) -> dict[str, str]:
-    """`torch.distributed.checkpoint` stores each key apart, and loads only those that a fresh state has."""
+    """`torch.distributed.checkpoint` stores each key apart, and loads only keys that a fresh state has."""
     return {_MARK: json.dumps(state, default=lambda numpy_scalar: numpy_scalar.item())}
 
 
@@ -76,7 +76,7 @@ def _data_of(step: Step) -> list[Checksums]:
 
 
 def _plain(value: Any) -> Any:
-    """A copy in which named tuples are plain ones, so that a stored state names no class."""
+    """A copy in which named tuples are plain tuples, so that a stored state names no class."""
     if isinstance(value, dict):
         return {key: _plain(part) for key, part in value.items()}
     if isinstance(value, tuple | list):
@@ -103,7 +103,7 @@ def saved(plan: Plan, checkpoint: Checkpoint, data: list[Checksums] | None = Non
 
 
 def loaded(plan: Plan, state: Any, trusted: bool = False) -> Checkpoint:
-    """The state may be from another rank's shard of the same pipeline. Unless `trusted`, it runs no code."""
+    """The state may be from another rank's shard of the same pipeline. Unless `trusted`, no code runs."""
     if isinstance(state, Mapping) and isinstance(state.get(_MARK), str):
         try:
             state = json.loads(state[_MARK])

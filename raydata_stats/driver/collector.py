@@ -23,7 +23,7 @@ _SMALL = 256
 
 @dataclass(eq=False)
 class _Source:
-    """The stages of this pass, as its loader reads them."""
+    """The stages of this pass, as the pass's `Loader` reads them."""
 
     stages: Callable[[bool], list[StageStats]]
     tick: Callable[[], list[StageStats]]
@@ -43,7 +43,8 @@ class StatsCollector:
     ) -> None:
         """`settle` calls `add` for all that was handed over.
 
-        `stages(fresh)` gives the telemetry, and `buffers` the part of it that is read between reports.
+        `stages(fresh)` gives the telemetry, and `buffers` the prefetches' part, which is read between
+        reports.
         """
         self._description, self._settle, self._source = description, settle, _Source(stages, buffers)
         self.marks = timeline.Pass(Loader(description))
@@ -66,14 +67,14 @@ class StatsCollector:
         return bool(self._default or self._scopes or self._tags)
 
     def attach(self, scope: Scope, rank: int | None) -> None:
-        """From the next element on, `scope` takes the entries that have none."""
+        """From the next element on, `scope` takes the entries that have no scope."""
         self._settle()
         with self._lock:
             self._commit()
             self._default, self._description.rank = scope, rank
 
     def outermost_tag(self) -> Tag | None:
-        """The one that is to get the telemetry."""
+        """The tag that is to get the telemetry."""
         scopes = self._outermost()
         return Tag.at(scopes[-1].address, scopes[-1].tag, self._description.rank) if scopes else None
 
@@ -128,12 +129,12 @@ class StatsCollector:
         ]
 
     def _total_pending(self) -> None:
-        """It changes nothing until its last line, since the loop's thread may be interrupted."""
-        series: dict[Key, list[Numbers]] = {}
+        """Adds the pending entries up. Only the last line changes state, since an interrupt may come."""
+        by_key: dict[Key, list[Numbers]] = {}
         for key, values in (pending := self._pending):
-            series.setdefault(key, []).append(values)
+            by_key.setdefault(key, []).append(values)
         deltas: dict[Scope, Totals] = {}
-        for key, parts in series.items():
+        for key, parts in by_key.items():
             scope = key.scope or self._default
             assert scope is not None
             commit(key, parts, deltas.setdefault(scope, Totals()), scope, self._delimiter)
@@ -155,7 +156,7 @@ class StatsCollector:
         return self.marks.loader.read()
 
     def collect(self, telemetry: bool) -> list[reporting.Reporter]:
-        """Only the totals. A `Tag` reports the telemetry."""
+        """Collects only the totals. A `Tag` reports the telemetry."""
         self._settle()
         with self._lock:
             self._commit()
@@ -185,5 +186,5 @@ class StatsCollector:
             reporter.finish()
         reporting.unregister(self)
         with self._lock:
-            self._settle, self._source = lambda: None, _Source(lambda _: [], list)  # they refer to the run
-            self._reporters, self._scopes, self._default = {}, [], None  # they keep an aggregator alive
+            self._settle, self._source = lambda: None, _Source(lambda _: [], list)  # both refer to the run
+            self._reporters, self._scopes, self._default = {}, [], None  # these keep an aggregator alive

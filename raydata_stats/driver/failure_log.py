@@ -17,7 +17,7 @@ class FailureLog:
         self._prune_at = _FEW
 
     def add(self, failures: Iterable[PastFailure], position: Position) -> None:
-        """`position` is where the loop is, or an earlier one."""
+        """`position` is where the loop is, or an earlier position."""
         self._failures.update(failures)
         if len(self._failures) > self._prune_at:
             self._failures = set(self.needed_at(position))
@@ -39,7 +39,7 @@ class FailureLog:
 
 
 def _starts(step: Step, position: Position, path: Path) -> Iterator[tuple[str, Path]]:
-    """Where steps would run again from, to get to `position`: a pass's path, then a position in it."""
+    """Where steps would run again from, to get to `position`: a pass's path, then a position in the pass."""
     savepoint = position.savepoint
     if position.ended:
         return
@@ -56,7 +56,7 @@ def _starts(step: Step, position: Position, path: Path) -> Iterator[tuple[str, P
 
 
 def _positions_in(state: Any) -> Iterator[Position]:
-    """Those of a stage's own inputs. The positions of inner datasets are plain tuples."""
+    """The positions of a stage's own inputs. The positions of inner datasets are plain tuples."""
     if isinstance(state, Position):
         yield state
     elif isinstance(state, tuple | list) and not isinstance(state, Savepoint):

@@ -17,7 +17,7 @@ _NAMES = {
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """In bytes. The limit of a container or of a Slurm job counts."""
+    """The available bytes. The limit of a container or of a Slurm job counts."""
     rooms = [psutil.virtual_memory().available]
     for folder, (limit_file, use_file, cached) in _limited_groups(root):
         with suppress(OSError, ValueError, KeyError):
@@ -65,7 +65,7 @@ def core_seconds() -> tuple[float, float]:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[tuple[Path, str]]:
-    """This process's, and those that they lie in. A container may show its own as the outermost."""
+    """This process's control groups, and their parents. A container may show its own group as the root."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

@@ -40,7 +40,7 @@ class Monitor:
         self._signals.put(True)
 
     def stop(self) -> None:
-        """Waits for `finish`. It waits for no lock, since the garbage collector may call it anywhere."""
+        """Waits for `finish`. Takes no lock, since the garbage collector may call `stop` anywhere."""
         if os.getpid() == self._pid:
             try:
                 self._stopping()
@@ -53,12 +53,12 @@ class Monitor:
         while self._goes_on():
             try:
                 tick()
-            except Exception as error:  # the elements do not depend on it
+            except Exception as error:  # the elements do not depend on `tick`
                 show(error)
         try:
             finish()
         finally:
-            self._stopping = lambda: None  # it refers to the run, which must be freed with its iterator
+            self._stopping = lambda: None  # the old callback would keep the run from being freed
             _live.discard(self)
 
     def _goes_on(self) -> bool:

@@ -1,4 +1,4 @@
-"""Upgrading checkpoints of formats 1 and 2. No other module knows what they looked like.
+"""Upgrading checkpoints of formats 1 and 2. No other module knows what those formats looked like.
 
 Format 1 has only the keys "pipeline", "seed", "epoch", "facts" and "position", and does not say which calls
 failed. Neither format has today's checksums of files, arrays and generators, so those go unchecked.

@@ -23,7 +23,7 @@ _OWN_STATE = "Or save and load a state for each rank"
 def on_this_rank(
     step: Step, epoch_context: EpochContext, position: Position, errors: int, ranks: tuple[int, int]
 ) -> tuple[EpochContext, Position]:
-    """`errors` are those that the saving loop got. `ranks` is their number then, and now."""
+    """`errors` is how many errors the saving loop got. `ranks` is the number of ranks then, and now."""
     caches = {each.id for each in step.walk() if isinstance(each.node, Cache)}
     facts = {
         key: without_history(fact) if key in caches else fact for key, fact in epoch_context.facts.items()
@@ -50,7 +50,7 @@ def on_this_rank(
 
 
 def rest_of_epoch(plan: Plan, epoch_context: EpochContext) -> int | None:
-    """The length of an epoch that began on another number of ranks, from there on. None for any other."""
+    """The remaining length of an epoch that began on another number of ranks. None for any other epoch."""
     *_, source = _regular_stages(plan.step)
     if not isinstance(source.node, Indices) or source.id not in epoch_context.facts:
         return None
@@ -64,7 +64,7 @@ def rest_of_epoch(plan: Plan, epoch_context: EpochContext) -> int | None:
 
 
 def unseeded_step(step: Step) -> Step | None:
-    """One that keeps another rank from resuming inside an epoch, as far as the plan shows."""
+    """A step that keeps another rank from resuming inside an epoch, as far as the plan shows."""
     *_, rest = _regular_stages(step)
     return None if isinstance(rest.node, Indices) else next(filter(_is_unseeded, rest.walk()), None)
 
@@ -74,7 +74,7 @@ def _is_unseeded(step: Step) -> bool:
 
 
 def _regular_stages(step: Any) -> Iterator[Step]:
-    """From the last backwards, those that make each output of a fixed number of items. Then the next."""
+    """From the last step back: the steps with a fixed number of items per output, then one more step."""
     while step.node.items_per_output:
         yield step
         (step,) = step.inputs

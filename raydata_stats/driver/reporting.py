@@ -29,7 +29,7 @@ _serial_numbers = itertools.count()
 
 @dataclasses.dataclass
 class _Part:
-    """A `ReportPart` as its reporter holds it. `text` is the encoded `content`, or empty if out of date."""
+    """A `ReportPart` on the reporter's side. `text` is the encoded `content`, or empty if out of date."""
 
     sequence: int
     content: MergeableTotals
@@ -38,7 +38,7 @@ class _Part:
 
 
 class Reporter:
-    """Reports the totals of one pass, or telemetry, under one tag and rank. Any thread may call it."""
+    """Reports the totals of one pass, or telemetry, under one tag and rank. Any thread may call."""
 
     def __init__(self, client: AggregatorClient, tag: str, rank: int | None) -> None:
         self._client, self._tag, self._rank = client, tag, rank
@@ -72,7 +72,7 @@ class Reporter:
                 early = self._client.starting or time.monotonic() - self._called_at < _STALLED_AFTER
                 if early and not self._call.done():
                     return
-                # Ray retries every passing fault, so a call that failed is the last. It raises here each
+                # Ray retries every passing fault, so a failure is final. The error is raised here each
                 # time, before `_report` could add another part.
                 (receipt,) = self._client.answer(self._call, 0).receipts
                 self._acknowledge(receipt)
@@ -115,7 +115,7 @@ class Reporter:
             )
 
     def _acknowledge(self, receipt: Receipt) -> None:
-        """Forgets the parts that a reset has wiped, and joins those that are acknowledged into one."""
+        """Forgets the parts that a reset has wiped, and joins the acknowledged parts into one."""
         with self._lock:
             self._began = receipt.began
             parts = self._parts = [part for part in self._parts if part.sequence > receipt.floor]
@@ -136,7 +136,7 @@ class Reporter:
 
 class Collector(Protocol):
     def collect(self, telemetry: bool) -> list[Reporter]:
-        """Pushes everything up to this instant into its reporters, and returns them."""
+        """Pushes everything up to this instant into the collector's reporters, and returns them."""
 
 
 _collectors: "weakref.WeakSet[Collector]" = weakref.WeakSet()
@@ -144,7 +144,7 @@ _collectors_lock = threading.RLock()
 
 
 def register(collector: Collector) -> None:
-    """From now on, whatever this process reads from an aggregator includes the collector's latest."""
+    """From now on, whatever this process reads from an aggregator includes the collector's totals."""
     with _collectors_lock:
         _collectors.add(collector)
 
@@ -222,7 +222,7 @@ def _errors_as_warnings(client: AggregatorClient) -> Iterator[None]:
 
 @exit_hooks.register
 def _finish_all() -> None:
-    """Keeps the statistics of a script that ends in mid-run, and saves them before its Ray goes."""
+    """Keeps the statistics of a script that ends in mid-run, and saves them before Ray shuts down."""
     with suppress(Exception):
         if clients := [client for client in all_clients() if not client.was_shut_down]:
             for reporter in _collect(None, telemetry=True):

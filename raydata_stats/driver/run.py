@@ -42,8 +42,10 @@ _runs: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 
 class Run:
-    """A signal handler may raise at any call here. So each change of state is one statement without a call,
-    and whatever comes before it can be done again.
+    """One epoch of a pipeline, as the loop sees it.
+
+    A signal handler may raise at any call here. So each change of state is one statement without a call,
+    and whatever comes before that statement can be done again.
     """
 
     def __init__(
@@ -136,7 +138,7 @@ class Run:
                 raise
 
     def _advance(self) -> int:
-        """The index of the next element, pulling a chunk if need be. Uses and raises anything else."""
+        """The next element's index, pulling a chunk if need be. Uses up and raises a failure or the end."""
         self._marks.lane().ensure_entered()
         if self._broken is not None:
             raise self._broken.with_traceback(None)
@@ -150,7 +152,7 @@ class Run:
         plain = breaks[following] if following < len(breaks) else len(items)
         if plain > index:
             self._plain = plain
-            if self._closed:  # by another thread, whose 0 the last line may have overwritten
+            if self._closed:  # another thread closed the run, and the last line may have overwritten its 0
                 raise StopIteration
             return index
         self._used += 1
@@ -208,7 +210,7 @@ class Run:
         return self._before.used + self._used
 
     def take_end(self) -> None:
-        """If the end is the next item, uses it."""
+        """If the end is the next item, uses the end."""
         with self._taking, suppress(StopIteration):
             if self._used == len(self._items) and not self._closed:
                 self._pull()
@@ -257,7 +259,7 @@ class Run:
             self._tune()
 
     def _tune(self) -> None:
-        """Judges the time since the last change, or since workers that it asked for arrived."""
+        """Judges the time since the last change, or since the workers that tuning asked for arrived."""
         from raydata_stats.diagnosis.tuning import tune  # actors that build datasets import this module too
 
         if self._supervisor.changing:

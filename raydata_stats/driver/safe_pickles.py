@@ -25,7 +25,7 @@ _HARMLESS = {
 
 
 def vetted(part: Any) -> Any:
-    """A part of a checkpoint, with each pickle replaced by one that was made here of the same plain data."""
+    """A part of a checkpoint, with each pickle replaced by a fresh pickle of the same plain data."""
     if isinstance(part, Mapping):
         return {key: _repickled(value) if key == PICKLE else vetted(value) for key, value in part.items()}
     return list(map(vetted, part)) if isinstance(part, list | tuple) else part
@@ -43,7 +43,7 @@ def _repickled(text: str) -> str:
 
 
 # NumPy trusts the state of a dtype or an array, and would take given bytes for addresses. So stand-ins are
-# unpickled, which make the real ones by public calls, and are pickled as those.
+# unpickled, which make the real objects by public calls, and are pickled as the real objects.
 
 
 class _Dtype:

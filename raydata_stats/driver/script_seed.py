@@ -1,9 +1,9 @@
 """The seed that a run's actors get from the global generators of the user's script.
 
-A DataLoader draws one, which shifts every number that the script draws later. Here the generators are only
-read, and their state is hashed. The epochs of one `Dataset` differ by their numbers. But a script that builds
-its pipeline anew for each epoch begins epoch 0 every time, perhaps without a draw in between, so such runs
-are counted.
+A DataLoader draws its seed, which shifts every number that the script draws later. Here the generators are
+only read, and their state is hashed. The epochs of one `Dataset` differ by their numbers. But a script that
+builds its pipeline anew for each epoch begins epoch 0 every time, perhaps without a draw in between, so such
+runs are counted.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from raydata_stats.engine.node import Node
 _LARGEST_USUAL_SEED = 2**40  # unseeded, PyTorch takes 64 random bits
 
 _rebuilds: dict[bytes, Rebuilds] = {}
-"""Under the state that the script's generators had at the last run, and no other."""
+"""The counts of runs. The only key is the state that the script's generators had at the last run."""
 
 
 def next_script_seed(dataset: Node, epoch: int) -> int:
@@ -32,7 +32,7 @@ def next_script_seed(dataset: Node, epoch: int) -> int:
 
 
 def _seeded_state() -> bytes:
-    """Of whichever of PyTorch and NumPy the script has seeded. Else of `random`, which does not tell."""
+    """The state of PyTorch and NumPy, if seeded. Else the state of `random`, whose seeding does not show."""
     state, torch = b"", imported_torch()
     if torch and _is_seeded(torch):
         state += torch.get_rng_state().numpy().tobytes()
@@ -43,7 +43,7 @@ def _seeded_state() -> bytes:
 
 
 def _is_seeded(torch: Any) -> bool:
-    """`torch.manual_seed` also seeds CUDA, or notes that it will. That tells a large seed from none."""
+    """`torch.manual_seed` also seeds CUDA, or notes that it will. So a large seed differs from no seed."""
     seed = torch.initial_seed()
     if min(seed, 2**64 - seed) <= _LARGEST_USUAL_SEED:
         return True

@@ -17,7 +17,7 @@ class StallWatch:
         timeout: float | None,
     ) -> None:
         self.since: float | None = None
-        """When the loop began to wait, while it does."""
+        """When the loop's present wait began, or None if the loop is not waiting."""
         self._stages, self._rebuilding = stages, rebuilding
         self._limit = timeout or WARN_SECONDS
         self._warns = not timeout

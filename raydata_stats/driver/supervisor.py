@@ -38,7 +38,7 @@ _STACK_AFTER = 2.0  # seconds
 _MOST_STARTS = 100  # in a row, in each of which some actor died
 
 _inherited: list[object] = []
-"""In a forked child, the parent's stages. Using or closing them would disturb the parent's open files."""
+"""In a forked child, the parent's stages. Using or closing those would disturb the parent's open files."""
 
 
 def _warn_aside(warn: Callable[[str], None], message: str) -> None:

@@ -25,15 +25,15 @@ _tags = weakref.WeakKeyDictionary()
 
 
 class Tag:
-    """The loaders under one tag and rank of an aggregator. It reports them while any has a pass going on."""
+    """The loaders under one tag and rank of an aggregator. They are reported while any pass goes on."""
 
     def __init__(self, address: str, name: str, rank: int | None) -> None:
         self.address, self.name, self.rank = address, name, rank
         self.loaders: list[Loader] = []
         self.is_automatic = False
-        """Whether `raydata-stats run` gave it, whose script may be killed at any moment."""
+        """Whether `raydata-stats run` gave the tag. Such a script may be killed at any moment."""
         self.counted: weakref.WeakKeyDictionary[Loader, int] = weakref.WeakKeyDictionary()
-        """For a watched loader, the batches reported so far. A pipeline reports its own with its totals."""
+        """For a watched loader, the batches reported so far. A pipeline counts batches with its totals."""
         self._sender: _Sender | None = None
 
     @classmethod
@@ -60,7 +60,7 @@ class Tag:
         return None
 
     def current(self) -> list[Loader]:
-        """Without those that a rerun has replaced: they gave no batch since the newest loader was built."""
+        """The loaders, less any that a rerun has replaced: those gave no batch since the newest was built."""
         newest = max((loader.known_at for loader in self.loaders), default=0.0)
         return [
             loader
@@ -81,7 +81,7 @@ class Tag:
                 self._sender.start()
 
     def pass_ended(self) -> None:
-        """If no other pass is going on, sends the last report and waits a little for that."""
+        """If no other pass is going on, sends the last report and waits a little for its receipt."""
         if not self.is_in_use and not timeline.is_accounting_here():
             self.rest()
 
@@ -93,13 +93,13 @@ class Tag:
                 self.pass_began(self.loaders[-1])
 
     def report_last(self) -> None:
-        """As the script exits, when no thread can be started."""
+        """Sends the last report as the script exits, when no thread can be started."""
         sender, self._sender = self._sender, None
         (sender.stop if sender else _Sender(self).finish)()
 
 
 class _Sender:
-    """Reports a tag from the start of a pass until none has been going on for a moment."""
+    """Reports a tag from the start of a pass until no pass has been going on for a moment."""
 
     def __init__(self, tag: Tag) -> None:
         self._tag, self._client = tag, client_at(tag.address)
@@ -141,7 +141,7 @@ class _Sender:
         for run in runs:
             run.automatic_tag, run.finished = tag.is_automatic, run.finished or self._is_last
         with process.lock:
-            if telemetry and began > self._read_at:  # else another thread has overtaken this one
+            if telemetry and began > self._read_at:  # else another thread has overtaken this thread
                 self._read_at = began
                 self._reporter.set_telemetry(runs)
 

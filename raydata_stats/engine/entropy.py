@@ -5,7 +5,7 @@ from operator import itemgetter
 
 
 class CallEntropy:
-    """The shards inside earlier inner datasets show only as elements arrive, and count from there on."""
+    """Includes the shards of earlier inner datasets, each from the first element that shows the shard."""
 
     def __init__(self, fixed: tuple[int, ...]) -> None:
         self._fixed = fixed
@@ -23,7 +23,7 @@ class CallEntropy:
             ]
 
     def at(self, position: int) -> list[int]:
-        changes = self._changes  # the stage's thread may replace them
+        changes = self._changes  # the stage's thread may replace the list
         return [*changes[_index(changes, position)][1], position]
 
 

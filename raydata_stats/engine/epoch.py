@@ -16,16 +16,16 @@ class EpochContext(NamedTuple):
     """What opening a stream passes upstream. With the plan, it fixes every element."""
 
     seed: int
-    """Drawn once per run, for stages that have none."""
+    """Drawn once per run, for stages that have no seed of their own."""
     path: tuple[int, ...]
     """The epoch, then the pass of each `repeat` and the element of each `flat_map` on the way."""
     facts: Mapping[str, str]
     """What is known of steps, by their id: which caches are complete, for one."""
     history: History = History()
     script_seed: int | None = None
-    """For the global generators of actors. With None they are left as they are."""
+    """The seed for the global generators of actors. With None the generators are left as they are."""
     quirks: tuple[str, ...] = ()
-    """Set where the run began under an earlier release, whose elements it must give until it ends."""
+    """Set where the run began under an earlier release, whose elements the run must give to its end."""
 
     def global_key(self, step: Step) -> tuple[Any, ...] | None:
         """What the global generators are seeded with, where an actor does this pass of `step`."""

@@ -24,7 +24,7 @@ def function_name(function: Any) -> str:
 
 
 def is_built(function: Any) -> bool:
-    """Whether it is a class whose instances are the function. `int` and `np.float32` are not."""
+    """Whether `function` is a class whose instances are to be called. `int` and `np.float32` are not."""
     kind = unwrapped(function)
     return inspect.isclass(kind) and any("__call__" in vars(base) for base in kind.__mro__)
 
@@ -49,7 +49,7 @@ class CallSpec:
     for_thread: Callable[[Any], Callable[..., Any]] | None = None
     """Makes a worker thread's own copy of `function`, if threads cannot share one."""
     after_call: Callable[[Any], bool] | None = None
-    """Is given each result before the next call, and returns whether to go on. Its time is no call's."""
+    """Is given each result before the next call, and returns whether to go on. It is not timed."""
 
     def arguments(self, block: Block) -> list[Any]:
         return block.unopened() if self.reads_records and isinstance(block, RecordBatches) else block.rows()

@@ -1,6 +1,6 @@
 """Seeding, in actors, the generators that a function draws from. The loop's own generators are never seeded.
 
-They are the global generators of `random`, NumPy and PyTorch, and the generators that a function or source
+Actors seed the global generators of `random`, NumPy and PyTorch, and the generators that a function or source
 holds. Every actor gets a copy of a held generator, and a module may seed the global ones on import, so
 without seeding all actors and epochs would draw the same numbers.
 
@@ -66,14 +66,14 @@ def global_generators() -> dict[str, Any]:
 
 
 def is_generator(kind: type) -> bool:
-    """NumPy's `Generator` is not one: its state is that of its `BitGenerator`."""
+    """NumPy's `Generator` does not count, since its state lies in its `BitGenerator`."""
     if issubclass(kind, (random.Random, np.random.RandomState, np.random.BitGenerator)):
         return not issubclass(kind, random.SystemRandom)
     return kind.__name__ == "Generator" and kind is getattr(imported_torch(), "Generator", None)
 
 
 def _state(generator: Any) -> Any:
-    """Changes whenever a number is drawn."""
+    """A value that changes whenever a number is drawn."""
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
@@ -112,7 +112,7 @@ def begin_job() -> None:
 
 
 def hold(name: Hashable, held: Held) -> Any:
-    """Has a generator seeded with this actor's others. Returns the first one that was given under `name`."""
+    """Adds a generator to those that this actor seeds. Returns the first generator given under `name`."""
     if _process.held is None:
         return held.generator
     if _process.held.setdefault(name, held) is held:
@@ -127,7 +127,7 @@ def _seed_held(held: Held) -> None:
 
 
 def seed_process(key: Key, position: int) -> None:
-    """For a stream that starts at `position`: one that resumes must not draw its first numbers again."""
+    """Seeds all generators for a stream that starts at `position`, so a resumed stream draws new numbers."""
     words = _words((key, position))
     random.seed(words[0])
     np.random.seed(words[1])
@@ -175,7 +175,7 @@ def _generators_in(instance: Any) -> list[Any]:
 
 
 class DrawWatch:
-    """Notices whether calls use a global generator. It looks at the first few runs, and then seldom."""
+    """Notices whether calls use a global generator. It looks at the first runs of calls, then seldom."""
 
     def __init__(self) -> None:
         self.seen = False
@@ -232,7 +232,7 @@ class CallSeeder:
         self._states: dict[Hashable, Any] = {}  # of the unused generators, just after seeding
 
     def begin(self, key: Key, first: int) -> None:
-        """Before a task whose first element is at position `first`, and before a class is built for it."""
+        """Called before a task that begins at position `first`, and before a class is built for the task."""
         self._note_use()
         if key != self._key:
             self._key = key

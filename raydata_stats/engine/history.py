@@ -1,4 +1,4 @@
-"""What a run has done so far, so that a replay of it does the same.
+"""What a run has done so far, so that a replay does the same.
 
 Stages that call a function or read a file record two things in the ledger: how far they have got, as
 *marks*, and where they failed. Both reach the loop with the items, and go back upstream as a `History`
@@ -17,7 +17,7 @@ from raydata_stats.stats.ledger import FAILED, MARK, Key, Ledger, Series
 from raydata_stats.stats.run_length import counting
 
 PASS, POSITION, CHECKSUM, CONTENT = "pass", "position", "checksum", "content"
-"""The kinds of mark. The last is a checksum of a generator's elements, or of a step's inner datasets."""
+"""The kinds of mark. `CONTENT` is a checksum of a generator's elements, or of a step's inner datasets."""
 BY_RANK, UNSEEDED, UNSEEDED_VALUES, RESHUFFLED = "by rank", "unseeded", "unseeded values", "reshuffled"
 """Marks that a step has opened an inner dataset: with `shard="auto"`, whose order has no seed, that draws
 anything without a seed, or whose order changes with each epoch."""
@@ -35,7 +35,7 @@ class PastFailure(NamedTuple):
     path: Path
     position: int
     died: bool
-    """Whether it was a `StageDiedError`, which `ignore_errors` lets through."""
+    """Whether the error was a `StageDiedError`, which `ignore_errors` lets through."""
 
 
 class ReplayPlan(NamedTuple):
@@ -44,9 +44,9 @@ class ReplayPlan(NamedTuple):
     failures: Mapping[int, bool] = {}
     """The positions that failed, and whether by a death."""
     until: float = 0
-    """Every other position below this one worked."""
+    """Every position below `until` that is not in `failures` worked."""
     delays: tuple[float, ...] = ()
-    """Seconds before each further try, if one of those fails now."""
+    """Seconds before each further try, if a position that worked before fails now."""
 
     def between(self, start: int, stop: int) -> "ReplayPlan | None":
         if start >= self.until and not self.failures:
@@ -55,15 +55,15 @@ class ReplayPlan(NamedTuple):
         return self._replace(failures=failures) if failures or start < self.until else None
 
     def error(self, position: int) -> Exception:
-        """The loop has had the real error, so this one is dropped with the rest of the replay."""
+        """The loop has had the real error, so this stand-in is dropped with the rest of the replay."""
         return (StageDiedError if self.failures[position] else RuntimeError)("it failed here before")
 
 
 class History(NamedTuple):
     failures: Mapping[tuple[str, Path], Mapping[int, bool]] = {}
-    """By step and pass."""
+    """`ReplayPlan.failures`, by step id and by the pass's path."""
     marks: Mapping[str, Any] = {}
-    """The last of each, as the loop saw them."""
+    """The last value of each mark that the loop has seen."""
     seen_before: bool = False
     """For an inner dataset, whose steps do not mark their position: whether it was opened before."""
 
@@ -83,14 +83,14 @@ class History(NamedTuple):
 
     def replay_plan(self, step: Step, path: Path) -> ReplayPlan:
         failures = self.failures.get((step.id, path), {})
-        if step.parent:  # it may run past where it had got, so a real error must not cost a wait
+        if step.parent:  # an inner dataset may run past where it had got, so real errors must not cost a wait
             return ReplayPlan(failures, np.inf if self.seen_before else 0, _QUICK_RETRIES)
         last = tuple(self.marks.get(mark_name(step, PASS), ()))
         until = self.marks.get(mark_name(step, POSITION), 0) if path == last else np.inf if path < last else 0
         return ReplayPlan(failures, until, _RETRY_SECONDS)
 
     def inside(self, step: Step, path: Path, number: int) -> "History":
-        """For the dataset that `step` makes from its input item `number`."""
+        """The history for the dataset that `step` makes from its input item `number`."""
         if not self.marks:
             return self
         return self._replace(seen_before=number < self.replay_plan(step, path).until)
@@ -105,7 +105,7 @@ def mark_key(step: Step, kind: str) -> Key:
 
 
 def shard_as_mark(shards: Iterable[Shard]) -> int:
-    """One number for the shard that these amount to, one after another."""
+    """One number for the shard that results from taking `shards` one after another."""
     count, index = 1, 0
     for parts, part in shards:
         count, index = count * parts, index + count * part
@@ -138,7 +138,7 @@ class Progress:
             ledger.add(Key(FAILED, ""), Series.counted(np.fromiter(entries, object, len(new)), counts))
 
     def _entry(self, position: int, failure: Failure) -> tuple[PastFailure, Failure | None]:
-        """With the failure itself if this call may have worked before, for the replay to raise."""
+        """Includes the failure itself if this call may have worked before, for the replay to raise."""
         past = PastFailure(self._step.id, self._path, position, isinstance(failure.error, StageDiedError))
         return past, failure if position < self.replay_plan.until else None
 

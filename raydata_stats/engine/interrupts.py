@@ -1,7 +1,8 @@
 """Ctrl-C, and whatever else a signal handler raises while the loop's thread is inside `next()`.
 
-Most land while that thread waits for another thread or process. They are held until the stages have returned,
-which leaves every stage as it was. Any other unwinds the stages, and they have to be built again.
+Most interrupts land while that thread waits for another thread or process. Those are held until the stages
+have returned, which leaves every stage as it was. Any other interrupt unwinds the stages, which then have to
+be built again.
 """
 
 import functools
@@ -34,7 +35,7 @@ class LoopWait:
         return self.interrupt is not None or time.monotonic() > self._deadline
 
     def run(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Inside `function`, this thread's waits on a `Wakeup` are part of this one."""
+        """Inside `function`, this thread's waits on a `Wakeup` are part of this `LoopWait`."""
         outer = _thread.wait
         try:
             _thread.wait = self
@@ -76,10 +77,11 @@ def _code_of(handler: Any) -> Any:
 
 
 def _handler_arguments(error: BaseException, earlier_handlers: Sequence[Any] = ()) -> list[Any]:
-    """The arguments of the signal handler that raised `error`, if one did.
+    """The arguments of the signal handler that raised `error`, if a handler did.
 
-    A handler is given the frame that it interrupts, but so may any function be. So it must also be installed,
-    or be among the `earlier_handlers`, since it may have removed itself.
+    A handler is given the frame that it interrupts, but any function may be given a frame. So the function
+    must also be installed as a handler, or be among the `earlier_handlers`, since a handler may remove
+    itself.
     """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         names, rest, _, values = inspect.getargvalues(frame)

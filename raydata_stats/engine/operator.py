@@ -15,7 +15,7 @@ class Operator(Node):
     def run(self, context: Context, saved: Any) -> StageLoop:
         """Makes the stream: from the start, or from `saved`, a value it once gave to `context.saves`.
 
-        It yields after each small piece of work, at a point where it can be saved, and returns at the end.
-        Saved values are plain data, and checkpoints store them.
+        The generator yields after each small piece of work, at a point where its state can be saved, and
+        returns at the end. Saved values are plain data, and checkpoints store them.
         """
         raise NotImplementedError

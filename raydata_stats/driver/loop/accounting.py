@@ -1,6 +1,6 @@
 """Dividing a stretch of one thread's timeline among its loaders: start-up, waiting, steps and other time.
 
-It works on arrays, since a loop may take a million elements a second.
+The accounting works on arrays, since a loop may take a million elements a second.
 """
 
 import math
@@ -31,22 +31,22 @@ class Sample(NamedTuple):
 
 @dataclass
 class Carried:
-    """What one stretch of a timeline hands to the next."""
+    """What one stretch of a timeline hands to the next stretch."""
 
     time: float = -math.inf
     last_wait: tuple[Lane, float, int] | None = None
-    """The lane, stop and kind of the latest wait that was inside no other."""
+    """The lane, stop and kind of the latest wait that was inside no other wait."""
     stepped: float = 0.0
-    """The sum of all times after a batch."""
+    """The sum of all the times between a batch and the next wait."""
     steady_at: float = -math.inf
     """When the latest batch came that was past its loader's start-up."""
     turns: list[tuple[Lane, int]] = field(default_factory=list)
-    """The latest lanes that gave batches in turn, each with how many in a row."""
+    """The latest lanes that gave batches in turn, each with its number of batches in a row."""
     samples: list[Sample] = field(default_factory=list)
 
 
 class Stretch:
-    """The waits of all lanes since the last stretch, in order, and the gaps between the outermost ones."""
+    """The waits of all lanes since the last stretch, in order, and the gaps between outermost waits."""
 
     def __init__(
         self, lanes: list[Lane], taken: list[Waits], pauses: list[list[float]], carried: Carried
@@ -70,7 +70,7 @@ class Stretch:
         self._loop_seconds: dict[Loop, float] = {}
 
     def account(self, now: float, cores: float) -> None:
-        """`cores` is how many the process has used meanwhile."""
+        """`cores` is how many cores the process has used meanwhile."""
         if len(self._loaders) > 1:
             self._join_inner_loaders()
             self._join_loaders_that_take_turns()
@@ -98,7 +98,7 @@ class Stretch:
         )
 
     def _join_inner_loaders(self) -> None:
-        """A loader that is drawn on inside another's `next()` is part of that other."""
+        """A loader that is drawn on inside another loader's `next()` is part of that outer loader."""
         inner = np.flatnonzero(~self._is_outermost & (self._kinds <= FIRST_BATCH))
         outer = self._outermost[self._outermost.searchsorted(inner) - 1]
         for pair in np.unique(self._loader[inner] * len(self._loaders) + self._loader[outer]).tolist():
@@ -108,9 +108,9 @@ class Stretch:
                 drawing.loop.absorb(drawn_on.loop)
 
     def _join_loaders_that_take_turns(self) -> None:
-        """A pass that gives a few batches, waits for a few of another's, and goes on, shares its loop.
+        """Two passes share a loop if each gives a few batches, waits for a few of the other's, and goes on.
 
-        Both must do so. Validation begins and ends within one step of training, so it never goes on.
+        Validation begins and ends within one step of training, so validation never goes on in this way.
         """
         lanes = self._lane[self._is_outermost & (self._kinds <= FIRST_BATCH)][: 64 * _LONGEST_TURN]
         turns = self._carried.turns
@@ -175,7 +175,7 @@ class Stretch:
         return (self._kinds[waits] == OPEN) & in_iter[self._lane[waits]]
 
     def _is_under_way(self, loader: Loader, first_wait: int) -> bool:
-        """Whether the job of a new loader is past its start-up. One that was built later begins a new job."""
+        """Whether a new loader's job is past its start-up. A loader built later begins a new job."""
         is_steady = (self._is_timed & (self._kinds <= FIRST_BATCH))[:first_wait]
         steady_at = self._stops[:first_wait][is_steady].max(initial=self._carried.steady_at)
         return bool(steady_at > (-math.inf if loader.joins_job else loader.known_at))
@@ -246,7 +246,7 @@ class Stretch:
                     sample.charge(loader.step_lines)
 
     def _samples_in_gaps(self, starts: np.ndarray, stops: np.ndarray) -> dict[int, list[Sample]]:
-        """Charges those that fell in a wait. Those after the last wait are kept for the next stretch."""
+        """The samples by gap. Samples in a wait are charged here, and those after the last are kept."""
         by_gap: dict[int, list[Sample]] = {}
         kept, end = self._carried.samples, self._stops[self._outermost[-1]]
         while kept and kept[0].time <= end:

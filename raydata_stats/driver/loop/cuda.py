@@ -23,7 +23,7 @@ _MOST_OF_MEMORY = 0.9
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
 
 _events: list[Any] = []
-"""Every event ever made. Destroying one would abort a forked worker, so events are reused and never freed."""
+"""Every event ever made. Destroying an event would abort a forked worker, so all are reused and kept."""
 _spare: defaultdict[int, list[Any]] = defaultdict(list)  # by device
 
 if hasattr(os, "register_at_fork"):  # a child that exits normally frees this module's variables
@@ -39,7 +39,7 @@ def cuda_waits() -> "CudaWaits | None":
 class _Wait(NamedTuple):
     device: int
     events: list[Any]
-    """Of its beginning and then of its end."""
+    """The event of the wait's beginning, and then the event of its end."""
     seconds: float
 
 
@@ -54,7 +54,7 @@ class CudaWaits:
         self._cuda = cuda
         self._device: int | None = None
         self._search_due, self._search_period = 0.0, _SHORTEST_SEARCH
-        self._waits: deque[_Wait] = deque()  # the last may be the present one
+        self._waits: deque[_Wait] = deque()  # the last wait may still be going on
         self._began: float | None = None  # the present wait, if it is being measured
         self._waited_and_idled = 0.0, 0.0
         self._seen_busy = self._seen_side_stream = False
@@ -160,7 +160,7 @@ def _release_all(waits: deque[_Wait]) -> None:
 
 
 def _scripts_device(cuda: Any) -> int | None:
-    """The device that runs the steps, or None if no single one does. No context is created on any device.
+    """The device that runs the steps, or None if no single device does. No context is created on any device.
 
     The current device says little: it is 0 on a new thread, and for a script that only calls `.to("cuda:1")`.
     """
@@ -178,11 +178,11 @@ def _scripts_device(cuda: Any) -> int | None:
 def _capture_mode_exchange() -> Callable[[Any], int] | None:
     """The function that swaps a thread's stream capture mode, which PyTorch does not offer in Python.
 
-    `PyDLL` keeps the GIL during the call. Getting it back from another thread could take milliseconds.
+    `PyDLL` keeps the GIL during the call. Getting the GIL back from another thread could take milliseconds.
     """
     is_rocm = getattr(sys.modules.get("torch.version"), "hip", None)
     with suppress(OSError, AttributeError, KeyError):
-        if is_rocm:  # a search of a library also covers those that it is linked to
+        if is_rocm:  # a search of a library also covers the libraries that it links to
             return ctypes.PyDLL(sys.modules["torch._C"].__file__).hipThreadExchangeStreamCaptureMode
         driver = ctypes.PyDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
         return driver.cuThreadExchangeStreamCaptureMode

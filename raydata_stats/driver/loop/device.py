@@ -18,9 +18,9 @@ _READY_WITHIN = 5e-4  # seconds by which a result may be noted late
 
 
 def other_device_in_use() -> bool:
-    """It starts none. JAX counts wherever it runs, since it is asynchronous on a CPU too."""
+    """Starts no device. JAX counts wherever it runs, since JAX is asynchronous on a CPU too."""
     modules = sys.modules
-    with suppress(Exception):  # another thread may be importing one
+    with suppress(Exception):  # another thread may be importing one of these modules
         if getattr(modules.get("jax._src.xla_bridge"), "_backends", False):
             return True
         if any(name in modules for name in ("torch_xla", "cupy", "mlx.core")):
@@ -38,7 +38,7 @@ def other_device_in_use() -> bool:
 class _Result:
     tracked: float
     parts: list[float | None]
-    """When each of the result's futures became ready, and last when its arrays did."""
+    """When each of the result's futures became ready, and, last, when the result's arrays did."""
 
     @property
     def ready(self) -> float:
@@ -52,9 +52,9 @@ class TrackedResults:
         self._new: deque[_Result] = deque()
         self._unready: deque[_Result] = deque()
         self._last: _Result | None = None
-        self._waited = 0.0  # by the loop, in all
+        self._waited = 0.0  # the seconds that the loop has waited in all
         self._judged = self._hidden = 0.0  # the waiting up to the last tracked step, and its hidden part
-        self._free_at, self._step = 0.0, 0.0  # the device's, after the last result that is ready
+        self._free_at, self._step = 0.0, 0.0  # when the device was last free, and its time for a step
         self._waiter: ThreadPoolExecutor | None = None
 
     def __bool__(self) -> bool:
@@ -77,7 +77,7 @@ class TrackedResults:
         for index, future in enumerate(futures):
             future.add_done_callback(lambda _, at=index: tracked.parts.__setitem__(at, time.perf_counter()))
         if arrays:
-            # Python joins this thread before it shuts down. One that came back from JAX later would abort.
+            # Python joins this thread before it shuts down. A daemon thread could abort inside JAX.
             self._waiter = self._waiter or ThreadPoolExecutor(1, "raydata_stats-device")
             self._waiter.submit(_note_when_ready, tracked, arrays)
 

@@ -1,4 +1,4 @@
-"""What happens when the measuring itself fails: it ends, with one warning, and the script goes on."""
+"""What happens when the measuring itself fails: measuring ends, with one warning, and the script goes on."""
 
 import logging
 import warnings

@@ -1,7 +1,8 @@
 """A thread that only passes batches on, to a queue or a future, is a stage and not a loop.
 
-The waiting that counts is then that of the thread which takes from it. Nothing marks those waits, so they are
-sampled: the taker waits for data when it is blocked on the hand-over while the feeder is inside `next()`.
+The waiting that counts is then the waiting of the *taker*, the thread that takes from this *feeder*. Nothing
+marks those waits, so they are sampled: the taker waits for data when it is blocked on the hand-over while the
+feeder is inside `next()`.
 """
 
 import inspect
@@ -36,7 +37,7 @@ _SWITCH_INTERVAL = 1e-4
 
 
 def hand_over_of_caller(follows_ended_thread: bool) -> HandOver | None:
-    """How the two functions nearest to this `next()` seem to pass batches on, if they do.
+    """How the two functions nearest to this `next()` seem to pass batches on, or None.
 
     A thread that takes over a pass from an ended thread seems to be started for one batch, and then joined.
     """
@@ -66,7 +67,7 @@ class Taker:
         self.lines = Profile()
 
     def add(self, stack: Stack, seconds: float, hand_over: HandOver, is_loading: bool) -> None:
-        """A thread that runs none of the user's code, or only waits for the job to end, does neither."""
+        """A thread that runs none of the user's code, or only waits for the job to end, is not counted."""
         if (line := attribution.loop_line(stack)) is None:
             return
         calls = _blocked_in(stack) or [line.call.rpartition(".")[2]]
@@ -80,7 +81,7 @@ class Taker:
 
 
 class Feeder:
-    """Samples the threads that seem to pass one loader's batches on, and those that may take them."""
+    """Samples the threads that seem to pass one loader's batches on, and their possible takers."""
 
     def __init__(self, hand_over: HandOver, has_started: Callable[[], bool]) -> None:
         """The wait for the first batch is start-up, so nothing is sampled until `has_started`."""
@@ -99,7 +100,7 @@ class Feeder:
             threading.Thread(target=self._keep_sampling, name="raydata_stats-feeder", daemon=True).start()
 
     def taker(self) -> Taker | None:
-        """The thread that works most, if it works more than the feeder and is seen to depend on that."""
+        """The thread that works most, if it works more than the feeder and is seen to depend on it."""
         if self._working >= _MOST_OWN_WORK * self._seconds:
             return None
         is_held_up = self._seconds - self._loading - self._working > self._seconds / 10
@@ -118,7 +119,7 @@ class Feeder:
 
     def _keep_sampling(self) -> None:
         jitter, last = random.Random(), time.perf_counter()
-        with suppress(Exception):  # the loader is then judged as any other
+        with suppress(Exception):  # the loader is then judged like any other loader
             while True:
                 period = min(max(self._seconds / _ENOUGH_SAMPLES, _SHORTEST_PERIOD), _LONGEST_PERIOD)
                 due = last + (0.5 + jitter.random()) * period
@@ -136,7 +137,7 @@ class Feeder:
         return {thread: stamps for thread, (stamps, is_open) in self._lanes.copy().items() if is_open()}
 
     def _sample(self, due: float, last: float) -> float:
-        """Returns when it looked."""
+        """Returns the time of the sample."""
         feeders = self._open_lanes()
         others = [
             each.ident or 0 for each in threading.enumerate() if not each.name.startswith("raydata_stats")

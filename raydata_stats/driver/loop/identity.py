@@ -40,7 +40,7 @@ class Identity:
         return self.cell is later.cell and (self.site, self.settings) == (later.site, later.settings)
 
     def described(self) -> dict[str, Any]:
-        """As fields of `RunStats`."""
+        """The site, and the variables that are assigned there, as fields of `RunStats`."""
         assignments = (_ASSIGNMENT.match(linecache.getline(path, line)) for path, _, line in self.site)
         return {"site": locations(self.site), "variables": " ".join(each[1] for each in assignments if each)}
 

@@ -1,4 +1,4 @@
-"""Telling a step from one far longer than its neighbours, such as a checkpoint or compiling."""
+"""Telling a step from a far longer time between two batches, such as a checkpoint or compiling."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +21,7 @@ class Suspect:
     index: int
     seconds: float
     earlier_seconds: float
-    """The sum of all steps before it."""
+    """The sum of all earlier steps."""
     samples: list[Any] = field(default_factory=list)
 
 
@@ -47,7 +47,7 @@ class LongSteps:
         return found
 
     def take_settled(self, asynchronous: bool) -> list[tuple[Suspect, str]]:
-        """The suspects that have all their neighbours, each with what it was."""
+        """The suspects whose neighbours are all known, each with `STEP`, `STARTUP` or `OTHER`."""
         settled = [each for each in self.suspects if each.index + _NEIGHBOURS < self._count]
         judged = [(each, self.judged(each, asynchronous)) for each in settled]
         del self.suspects[: len(settled)]
@@ -55,7 +55,7 @@ class LongSteps:
         return judged
 
     def judged(self, suspect: Suspect, asynchronous: bool) -> str:
-        """`asynchronous` says that a device works on, so that a step may wait for many earlier ones."""
+        """`asynchronous` says that a device works on, so that a step may wait for many earlier steps."""
         place = suspect.index - (self._count - len(self._latest))
         before, after = self._latest[max(place - _NEIGHBOURS, 0) : place], self._latest[place + 1 :]
         others = np.concatenate([before, after[:_NEIGHBOURS]])

@@ -8,7 +8,7 @@ MOST_POINTS = 100
 
 
 class Points:
-    """They span the whole run, and lie further apart the older they are."""
+    """The points span the whole run, and lie further apart the older they are."""
 
     def __init__(self) -> None:
         self.points: list[TimelinePoint] = []
@@ -16,7 +16,7 @@ class Points:
         self._memory: dict[str, int] = {}
 
     def add(self, wall: float, loop: ConsumerStats, open_wait: float, stages: list[StageStats]) -> None:
-        """Where the stages tell no memory, it is that of the point before."""
+        """If the stages report no memory, the point repeats the memory of the point before."""
         if self.points and wall <= self.points[-1].wall:
             return
         self._memory = {stage.memory_owner: stage.memory for stage in stages if stage.memory} or self._memory

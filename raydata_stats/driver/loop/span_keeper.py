@@ -9,7 +9,7 @@ from raydata_stats.stats.spans import Spans, Task, Wait
 from raydata_stats.stats.telemetry import TO_DATE, StageStats
 
 _AT_EACH_END = 64  # waits
-_STALLS, _AROUND = 4, 8  # the longest waits that are kept, and the waits on each side of one
+_STALLS, _AROUND = 4, 8  # the longest waits that are kept, and the waits on each side of each
 _MOST_TASKS = 300  # of one stage
 
 
@@ -25,7 +25,7 @@ class SpanKeeper:
     def add_waits(
         self, starts: np.ndarray, stops: np.ndarray, kinds: np.ndarray, may_stall: np.ndarray
     ) -> None:
-        """Those that have ended since the last call, in order."""
+        """Adds the waits that have ended since the last call, in order."""
         first, self._count = self._count, self._count + len(starts)
         seconds = (stops - starts) * may_stall
         for _ in range(min(_STALLS, len(starts))):

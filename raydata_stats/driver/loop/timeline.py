@@ -24,7 +24,7 @@ class _Timeline:
         self.thread = threading.current_thread()
         self.lanes: list[Lane] = []
         self.pauses: deque[list[float]] = deque(maxlen=_MOST_HELD)
-        """Each a start and a stop."""
+        """Each pause is a start and a stop."""
         self.carried = Carried()
         self._depth = 0  # of pauses inside one another
         self._cpu = time.perf_counter(), time.process_time()
@@ -91,7 +91,7 @@ _timelines = _Timelines()
 def account() -> None:
     """Brings every loader up to date."""
     with process.lock:
-        if _timelines.accounting_thread is not None:  # a signal handler or a finalizer has interrupted this
+        if _timelines.accounting_thread is not None:  # called from a signal handler or a finalizer
             return
         try:
             _timelines.accounting_thread = threading.get_ident()
@@ -135,7 +135,7 @@ def end_script(loaders: list[Loader]) -> None:
 
 @contextmanager
 def paused(loader: Loader) -> Iterator[None]:
-    """Pauses this thread's timeline, and those of the threads that take from `loader`."""
+    """Pauses this thread's timeline, and the timelines of the threads that take from `loader`."""
     taking = [each for each in _timelines.all if any(lane.state.loader is loader for lane in each.lanes)]
     timelines = {_timelines.own(), *taking}
     for timeline in timelines:
@@ -148,14 +148,14 @@ def paused(loader: Loader) -> Iterator[None]:
 
 
 class Pass(PassState):
-    """One pass over a loader. Its owner takes it out of the loader's `open_passes`, once all is over."""
+    """One pass over a loader. The pass's owner removes it from the loader's `open_passes` at the end."""
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         self.here = threading.local()
-        """Its `lane` is the calling thread's, once `lane()` has made that."""
+        """`here.lane` is the calling thread's lane, once `lane()` has made the lane."""
         self._lanes: dict[int, Lane] = {}
-        """By thread id. A new thread takes the id of one that has ended, so these stay few."""
+        """By thread id. A new thread takes the id of an ended thread, so the lanes stay few."""
         self._latest_thread = threading.current_thread()
         self._pid = os.getpid()
 
@@ -195,14 +195,14 @@ class Pass(PassState):
         lane.is_in_iter = False
 
     def close(self) -> None:
-        """A wait that is open ends the pass. It takes no lock, so the garbage collector may call it."""
+        """Ends the pass, and any open wait. Takes no lock, so the garbage collector may call this method."""
         for lane in list(self._lanes.values()):
             lane.stop()
         self.closed_at = self.closed_at or time.perf_counter()
         self._lanes = {}
 
     def move_to(self, earlier: Loader) -> None:
-        """Before its first batch, the pass turns out to be a later one of `earlier`."""
+        """Before its first batch, the pass turns out to be a later pass of the loader `earlier`."""
         with process.lock:
             account()
             new, times = self.loader, earlier.times

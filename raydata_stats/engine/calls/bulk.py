@@ -17,8 +17,11 @@ _GROWTH = 4
 
 
 class BulkCalls:
-    """Errors, statistics and random numbers belong to single elements, and groups are cut by timing. So a
-    group that fails is left to single calls, and so is all that follows one which records or draws.
+    """Calls `function.many` on groups of elements.
+
+    Errors, statistics and random numbers belong to single elements, and groups are cut by timing. So a group
+    that fails is left to single calls. Once a group has recorded a statistic or drawn a number, so is every
+    later element.
     """
 
     def __init__(self, function: Any, seeder: CallSeeder | None) -> None:
@@ -30,7 +33,7 @@ class BulkCalls:
     def results(
         self, block: Block, first: int, deadline: float, room: float, check: Callable[[], None]
     ) -> Chunk:
-        """For the first elements of `block`, which begins at position `first`. There may be none."""
+        """The results, perhaps none, for the first elements of `block`, which begins at position `first`."""
         groups, ends, times = list[Block](), list[int](), list[float]()
         done, then = 0, time.perf_counter()
         while self._size and not self._failed and done < len(block):

@@ -40,11 +40,11 @@ class Task(NamedTuple):
     first: int = 0
     """The position of the first item in its stream."""
     entropy: CallEntropy | None = None
-    """If set, each call is also given a generator seeded by this and its position."""
+    """If set, each call is also given a generator seeded by this entropy and the call's position."""
     replay_plan: ReplayPlan | None = None
     """Set if these calls have been made before."""
     global_key: tuple[Any, ...] | None = None
-    """If set, a worker actor seeds its global generators by this and each call's position."""
+    """If set, a worker actor seeds its global generators by this key and each call's position."""
     sampled: bool = False
     """Whether an aggregator wants to know where the time goes."""
 
@@ -60,7 +60,7 @@ class Outcome(NamedTuple):
     process_cpu: float = 0.0
     draws: bool = False
     lines: Sequence[LineTime] = ()
-    """This and `memory` are a worker actor's."""
+    """The sampled lines. Only a worker actor gives `lines` and `memory`."""
     memory: int = 0
 
 
@@ -70,7 +70,7 @@ class Caller:
     def __init__(
         self, call: CallSpec, token: CancelToken, draws: DrawWatch | CallSeeder, run_length: int = 1
     ) -> None:
-        """Only a caller that has its process to itself may seed the global generators. Others watch them."""
+        """Only a caller that has its process to itself may seed the global generators. Others watch."""
         seeder = draws if isinstance(draws, CallSeeder) else None
         self.run_length = run_length
         self._seeder = seeder
@@ -98,7 +98,7 @@ class Caller:
             self._function = None
 
     def work(self, task: Task, profile: Profile) -> Outcome:
-        """Does a task, or only its first items if it turns out far slower or larger than a chunk."""
+        """Does a task, or only the first items of a task that turns out far slower or larger than a chunk."""
         self._token.check()
         if self._seeder and task.global_key:
             self._seeder.begin(task.global_key, task.first)
@@ -113,7 +113,7 @@ class Caller:
         return Outcome(results, usage, startup, warming, draws=bool(self._seeder and self._seeder.has_drawn))
 
     def call(self, task: Task, deadline: float = math.inf, room: float = math.inf) -> Chunk:
-        """A result for each item, or for as many of the first as fit before `deadline`, in `room` bytes."""
+        """A result for each item, or for the first items that fit before `deadline` and in `room` bytes."""
         if self._watch is None or not task.sampled:
             return self._results(task, deadline, room)
         generators = self._watch.before()
@@ -136,7 +136,7 @@ class Caller:
                 try:
                     self._take(islice(outputs, length), results)
                     if len(results) < done + length and len(results) < total:
-                        raise StopIteration  # the function's own, which was taken for the end
+                        raise StopIteration  # the function raised this, and `islice` took it for the end
                 except Exception as error:
                     breaks.append(len(results))
                     results.append(Failure(error, self._call.label))
@@ -167,9 +167,10 @@ class Caller:
         return Chunk(as_parts(results, breaks), ledger)
 
     def _take(self, outputs: Iterator[Any], results: list[Any]) -> None:
-        """Adds each result before the next call is made, so those that came before an error are kept.
+        """Adds each result before the next call is made, so the results from before an error are kept.
 
-        `groupby` checks their types without running Python, which would add 15% to the `tiny` workload.
+        `groupby` checks the results' types without running Python, which would add 15% to the `tiny`
+        workload.
         """
         for kind, group in groupby(outputs, type):
             if kind in SCALARS or not self._call.users_code:
@@ -179,7 +180,7 @@ class Caller:
                     results.append(taken(holder))
 
     def _outputs(self, task: Task) -> Iterator[Any]:
-        """The function's results, lazily. It goes on after an error."""
+        """The function's results, lazily. The iterator goes on after an error."""
         function: Any = self._function
         if task.replay_plan is not None:
             function = _as_before(function, task, task.replay_plan)
@@ -205,7 +206,7 @@ def _cost(seconds: list[float], ends: list[int]) -> Numbers:
 
 
 def _as_before(function: Any, task: Task, replay_plan: ReplayPlan) -> Callable[..., Any]:
-    """Fails without a call where it failed before, and tries again where it worked."""
+    """`function` for a replay: it fails without a call where it failed before, and retries elsewhere."""
     positions = count(task.first)
 
     def once(position: int, parts: tuple[Any, ...]) -> Any:
@@ -218,7 +219,7 @@ def _as_before(function: Any, task: Task, replay_plan: ReplayPlan) -> Callable[.
             raise replay_plan.error(position)
         for delay in replay_plan.delays if position < replay_plan.until else ():
             try:
-                return once(position, tuple(map(detached, parts)))  # a failed try may have changed them
+                return once(position, tuple(map(detached, parts)))  # a failed try may have changed `parts`
             except Exception as error:
                 pass_on_interrupt(error)
             time.sleep(delay)

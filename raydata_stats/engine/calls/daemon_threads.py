@@ -8,13 +8,13 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 Join = Callable[[float], bool]
-"""Waits at most so many seconds for a function that runs on a thread. Returns whether it has ended."""
+"""Waits at most so many seconds for a function on a thread. Returns whether the function has ended."""
 
 _MOST_IDLE, _IDLE_SECONDS = 32, 60.0
 
 
 class _Ending:
-    """Unlike `threading.Event`, it still works after an interrupt has landed in `wait`."""
+    """Signals a function's end. Unlike `threading.Event`, it survives an interrupt inside `wait`."""
 
     def __init__(self) -> None:
         self._has_ended, self._process = False, os.getpid()
@@ -43,8 +43,8 @@ if hasattr(os, "register_at_fork"):
 def run_in_thread(function: Callable[[], None], keep: Callable[[], bool] = lambda: True) -> Join:
     """Runs `function` on an idle thread if there is one.
 
-    The thread then waits a while for another, if `keep()` says so. Each new thread would get a malloc arena
-    of its own, and leave some chunks' worth of memory in it.
+    The thread then waits a while for another function, if `keep()` says so. Each new thread would get a
+    malloc arena of its own, and leave some chunks' worth of memory in it.
     """
     call = function, keep, (ending := _Ending())
     try:
@@ -61,9 +61,9 @@ def _serve(calls: SimpleQueue[_Call]) -> None:
     while stays and (call := _next_call(calls)):
         function, keep, ending = call
         try:
-            contextvars.Context().run(function)  # as on a new thread, with no settings left by the last one
+            contextvars.Context().run(function)  # as on a new thread, free of the last function's settings
             stays = keep() and len(_idle) < _MOST_IDLE
-            del call, function, keep  # an idle thread must not keep their run alive
+            del call, function, keep  # an idle thread must not keep the function's run alive
             if stays:
                 _idle.append(calls)
         finally:
@@ -74,6 +74,6 @@ def _next_call(calls: SimpleQueue[_Call]) -> _Call | None:
     while True:
         with suppress(Empty):
             return calls.get(timeout=_IDLE_SECONDS)
-        with suppress(ValueError):  # it was taken just now, and its call is on the way
+        with suppress(ValueError):  # this thread was taken just now, and its call is on the way
             _idle.remove(calls)
             return None

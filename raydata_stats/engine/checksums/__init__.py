@@ -1,4 +1,5 @@
 """Checksums that are the same in every process, by which checkpoints and cache files know their data.
 
-Both store them. So a change to what a checksum covers needs a new format of each, with an upgrade.
+Both formats store checksums. So a change to what a checksum covers needs a new version of each format, with
+an upgrade.
 """

@@ -1,4 +1,4 @@
-"""Checksums of files, by their content, so that a copy in another folder has the same."""
+"""Checksums of files, by their content, so that a copy in another folder has the same checksum."""
 
 import os
 import stat
@@ -13,7 +13,7 @@ from raydata_stats.locations import is_http, is_hub, is_url, locate, shown, spli
 _NAMED_FILES, _HEAD_BYTES = 16, 32 << 10
 _SIZED_FILES = 20_000
 _READ_FILES, _READ_BYTES = 1024, 64 << 20
-_PIECES = 16  # of a file that is larger than its share of those bytes
+_PIECES = 16  # of a file that is larger than its share of `_READ_BYTES`
 
 
 class FileList(NamedTuple):
@@ -21,7 +21,7 @@ class FileList(NamedTuple):
     storage_options: Mapping[str, Any] | None = None
 
     def checksums(self) -> dict[str, int]:
-        """By what a message calls each. Files that cannot be read have none, and so are not compared."""
+        """Checksums by their description in a message. An unreadable file has none, so is not compared."""
         paths = [path.removeprefix("file://") for path in self.paths]
         local, found = not any(map(is_url, paths)), dict[str, int]()
         try:
@@ -37,26 +37,26 @@ class FileList(NamedTuple):
                 found[f"the content of {base_name(paths[0]) if len(paths) == 1 else 'a file'}"] = of_scalars(
                     contents
                 )
-        except Exception as error:  # whoever reads the files will meet it again
+        except Exception as error:  # whoever reads the files will meet the error again
             pass_on_interrupt(error)
         return found
 
     def heads(self) -> list[int]:
-        """Quicker checksums, of the size and the first bytes of some of the files, if those are local."""
+        """Quicker checksums, of the size and the first bytes of some of the local files."""
         with suppress(OSError):
             return [self._head(path) for path in _spread(self.paths, _NAMED_FILES) if not is_url(path)]
         return []
 
     def _located(self, url: str) -> tuple[Any, str]:
-        """On a connection of its own, since a stage may be in the middle of a transfer."""
+        """The file system and path, on a new connection, since a stage may be in the middle of a transfer."""
         if "::" in url:  # to look into an archive or through a cache may take downloading it
             raise NotImplementedError
         own = {"skip_instance_cache": True} if url.startswith(("ftp", "sftp", "ssh")) else {}
-        # The Hub limits calls, and the listing that found the files answers most of these.
+        # The Hub limits calls, and the listing that found the files answers most of our questions.
         return locate(url, {**(self.storage_options or {}), **own}, keep_listings=is_hub(url))
 
     def _head(self, path: str) -> int:
-        """Of the file's size and its first bytes."""
+        """The checksum of the file's size and its first bytes."""
         if not is_url(path):
             size = _size(path)
             with open(path, "rb") as file:

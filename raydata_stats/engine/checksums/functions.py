@@ -1,7 +1,8 @@
 """The checksums of a function's code, and of the values that the code reads.
 
-The user's own functions are followed wherever they are called from. A library's count by name. A variable
-that the functions themselves change, such as a counter or a model that is loaded on first use, is left out.
+The user's own functions are followed wherever they are called from. A library's functions count by name. A
+variable that the functions themselves change, such as a counter or a model that is loaded on first use, is
+left out.
 """
 
 import dis
@@ -28,7 +29,7 @@ class Use(NamedTuple):
     """A variable with the attributes that follow it in the code, as in `self.config.size`."""
 
     scope: str
-    """"GLOBAL", "DEREF" for a closure's, or "FAST" for a local one."""
+    """"GLOBAL", "DEREF" for a closure's variable, or "FAST" for a local variable."""
     names: tuple[str, ...]
     changes: bool
 
@@ -64,7 +65,7 @@ def uses(code: types.CodeType) -> list[Use]:
 
 
 def changed_attributes(kind: type) -> set[str]:
-    """Those that the class's methods change after `__init__`."""
+    """The attributes that the class's methods change after `__init__`."""
     methods = [getattr(each, "fget", each) for base in kind.__mro__ for each in vars(base).values()]
     return {
         use.names[1]
@@ -88,7 +89,7 @@ def _is_users(definition: Any) -> bool:
 
 
 def _member(instance: Any, name: str) -> Any:
-    """The method, property or constant of this name in the instance's class, if the user wrote that."""
+    """The method, property or constant of this name in the instance's class, if it is the user's."""
     owner = next((base for base in type(instance).__mro__ if name in vars(base)), None)
     if owner is None or not _is_users(owner):
         return None
@@ -101,7 +102,7 @@ def _member(instance: Any, name: str) -> Any:
 
 class FunctionChecksummer(Checksummer):
     def __init__(self, budget: float, changed: set[tuple[int, str]]) -> None:
-        """`changed` collects the variables that functions change: the id of what holds each, and its name."""
+        """`changed` collects the variables that functions change, each as its holder's id and its name."""
         super().__init__(budget)
         self._changed = changed
         self._open: set[tuple[int, int]] = set()
@@ -113,7 +114,7 @@ class FunctionChecksummer(Checksummer):
         function, instance = (value.__func__, value.__self__) if inspect.ismethod(value) else (value, None)
         if not isinstance(function, types.FunctionType):
             return {"": self.of(value)}
-        if (key := (id(function), id(instance))) in self._open:  # it calls itself
+        if (key := (id(function), id(instance))) in self._open:  # the function calls itself
             return {}
         self._open.add(key)
         read = dict(self._read(function, instance))
@@ -147,7 +148,7 @@ class FunctionChecksummer(Checksummer):
                 inner = id(held if inspect.ismodule(value) else value), attribute
                 if attribute in held or inner in self._changed:
                     value = held.get(attribute)
-                elif changes and hasattr(value, "__dict__"):  # it is set on first use
+                elif changes and hasattr(value, "__dict__"):  # the attribute is set on first use
                     value = None
                 elif (value_in_class := _member(value, attribute)) is not None:
                     value = value_in_class

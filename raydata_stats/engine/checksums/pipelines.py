@@ -19,10 +19,10 @@ from raydata_stats.engine.node import Node
 from raydata_stats.stats.traits import Trait
 
 Checksums = dict[str, int]
-"""Of one node, by what a message calls each."""
+"""One node's checksums, by their description in a message."""
 
 STANDS_FOR = "raydata_stats_settings"
-"""The attribute of one of the package's own functions that says what about the function counts."""
+"""On a function of this package, the attribute whose value is checksummed in place of the function."""
 
 _BUDGET = 256 << 20  # bytes of one value
 _MOST_PATHS = 1_000_000
@@ -51,7 +51,7 @@ class _DataChecksummer(Checksummer):
 
 
 def _is_source(value: Any) -> bool:
-    """Whether it is an object for `from_source`, which may hold much besides its data."""
+    """Whether `value` is an object for `from_source`, which may hold much besides its data."""
     is_container = isinstance(value, Mapping | list | tuple) or hasattr(type(value), "dtypes")
     return hasattr(type(value), "__getitem__") and hasattr(value, "__dict__") and not is_container
 
@@ -73,7 +73,7 @@ def _as_files(value: Any) -> FileList | None:
 
 
 def data_checksums(node: Node) -> Checksums:
-    """Of the files and values that the node reads."""
+    """The checksums of the files and values that the node reads."""
     found = Checksums()
     for name, value in node.data.items():
         if (files := _as_files(value)) is not None:
@@ -91,7 +91,7 @@ def _transforming(node: Node) -> Iterator[Node]:
 
 
 def inner_checksum(node: Node, maker: Any) -> int:
-    """Of a dataset that `maker` made, less its files, which may be temporary. 0 for files alone."""
+    """The checksum of a dataset that `maker` made, less its files, which may be temporary. It may be 0."""
     checksum = 0
     for each in _transforming(node) if node.inputs else (node,):
         data = list(each.data.values())
@@ -115,7 +115,7 @@ def _given_by(maker: Any, function: Any) -> list[Any]:
 
 
 def inner_files_checksum(node: Node) -> int | None:
-    """Of the local files of such a dataset, whatever their names."""
+    """The checksum of an inner dataset's local files, whatever their names."""
     lists = [value for each in node.walk() for value in each.data.values() if isinstance(value, FileList)]
     return of_scalars(heads) if (heads := [head for each in lists for head in each.heads()]) else None
 
@@ -144,7 +144,7 @@ def fingerprint(node: Node) -> list[tuple[str, Checksums]]:
     """For each node that bears on the elements: its identity, and the checksums of its data and functions."""
     nodes, changed = list(_transforming(node)), set[tuple[int, str]]()
     settings = [_settings_checksums(each, changed) for each in nodes]
-    if changed:  # some were counted before a later function proved to change them
+    if changed:  # some variables were counted before a later function proved to change them
         settings = [_settings_checksums(each, changed) for each in nodes]
     return [(each.identity, data_checksums(each) | own) for each, own in zip(nodes, settings, strict=True)]
 
@@ -156,5 +156,5 @@ def stages_differ(theirs: Sequence[str], ours: Sequence[str]) -> str:
 
 
 def differing(theirs: Mapping[str, int], ours: Mapping[str, int]) -> str:
-    """What the first of the checksums that both have and that differ is of, or nothing."""
+    """The description of the first checksum that both sides have and that differs, or ""."""
     return next((name for name, checksum in ours.items() if theirs.get(name, checksum) != checksum), "")

@@ -17,7 +17,7 @@ from raydata_stats.tensors import SparseTensor
 SCALARS = frozenset({type(None), bool, int, float, complex, bytes, str})
 DEFINITIONS = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
 
-_MARSHAL_VERSION = 2  # later ones also record which objects are shared or interned
+_MARSHAL_VERSION = 2  # later versions also record which objects are shared or interned
 _DEEPEST = 48
 _ITEM_BYTES = 1024  # a container's item takes about as long as this many bytes of an array
 # The objects of these modules are handles or hold a changing state, so only their class counts.
@@ -32,12 +32,12 @@ def of_bytes(content: Any, before: int = 0) -> int:
 
 
 def of_scalars(value: Any, before: int = 0) -> int:
-    """Of one of `SCALARS`, or of a list or tuple of them."""
+    """The checksum of one of `SCALARS`, or of a list or tuple of them."""
     return crc32c(marshal.dumps(value, _MARSHAL_VERSION), before)
 
 
 def of_element(element: Any, before: int) -> int:
-    """Covers all of its content, and the elements that gave the checksum `before`."""
+    """A checksum of the element's whole content, and of the elements that gave the checksum `before`."""
     if type(element) in SCALARS:
         return crc32c(marshal.dumps(element, _MARSHAL_VERSION), before)
     return Checksummer().of(element, before)
@@ -49,7 +49,7 @@ class Checksummer:
     scalars = SCALARS
 
     def __init__(self, budget: float = math.inf) -> None:
-        """Once it has read `budget` bytes, it takes only lengths. A larger array is sampled evenly."""
+        """After `budget` bytes have been read, only lengths count. A larger array is sampled evenly."""
         self._left = budget
         self._depth = 0
         self._known: dict[int, tuple[int, Any]] = {}  # by id, with the value, so that the id is not reused
@@ -62,7 +62,7 @@ class Checksummer:
         if kind is np.ndarray and value.dtype.kind != "O":
             return self._array(value, before)
         if (known := self._known.get(id(value))) is None:
-            self._known[id(value)] = known = 0, value  # what a value that holds itself finds
+            self._known[id(value)] = known = 0, value  # the checksum for a reference to itself
             self._depth += 1
             try:
                 if self._depth <= _DEEPEST:
@@ -100,7 +100,7 @@ class Checksummer:
         return of_scalars(value.__name__)
 
     def instance(self, value: Any) -> int:
-        """Of what a pickle would hold."""
+        """The checksum of what a pickle would hold."""
         reduced: str | tuple[Any, ...] = value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return of_scalars(reduced)
@@ -110,7 +110,7 @@ class Checksummer:
         return self._sequence(parts)
 
     def state(self, instance: Any, state: Any) -> Any:
-        """The part of its state that counts."""
+        """The part of an instance's state that counts."""
         return state
 
     def _sequence(self, values: Sequence[Any]) -> int:

@@ -32,10 +32,10 @@ END = End()
 
 
 class Savepoint(NamedTuple):
-    """All that is needed to restore a stage. Checkpoints of format 1 have only the first two fields."""
+    """All that is needed to restore a stage. A stored savepoint may lack the fields that have defaults."""
 
     state: Any
-    """The operator's own, with the positions of its inputs."""
+    """The operator's own state, with the positions of its inputs."""
     facts: Mapping[str, str]
     checksum: Any = None
     step: str = ""
@@ -47,7 +47,7 @@ class Position(NamedTuple):
 
     A stage took a savepoint after item 100 and has made 200 by now. If the next stage has used 130 of them:
 
-        Position(used=130, savepoint=<the one after item 100>, skip=30, ended=False)
+        Position(used=130, savepoint=<savepoint after item 100>, skip=30, ended=False)
     """
 
     used: int
@@ -70,10 +70,10 @@ class Chunk:
     parts: list[Part] = field(default_factory=list)
     ledger: Ledger = field(default_factory=lambda: Ledger.blank(0))
     before: Any = None
-    """A savepoint of the stage, `skipped` items before the first here."""
+    """A savepoint of the stage, `skipped` items before this chunk's first item."""
     skipped: int = 0
     after: Any = None
-    """A savepoint after the last item, unless the stage then held entries for the next."""
+    """A savepoint after the last item, unless the stage then held entries for its next output."""
     ends: bool = False
 
     def __len__(self) -> int:
@@ -108,7 +108,7 @@ def sliced(parts: Iterable[Part], start: int, stop: int) -> list[Part]:
 
 
 def as_items(parts: Iterable[Part]) -> tuple[list[Any], list[int]]:
-    """Every item on its own, and the indices of those that are not elements."""
+    """Every item on its own, and the indices of the items that are not elements."""
     items, breaks = list[Any](), list[int]()
     for part in parts:
         if isinstance(part, Block):
@@ -133,7 +133,7 @@ def as_parts(items: list[Any], breaks: Iterable[int]) -> list[Part]:
 
 
 def merged(parts: list[Part]) -> list[Part]:
-    """With neighbouring blocks joined where that is cheap: lists, and small blocks that are alike."""
+    """The parts, with neighbouring blocks joined where that is cheap: lists, and small like blocks."""
     if len(parts) < 2 or (len(parts) == 2 and parts[1] is END):
         return parts
     fewer: list[Part] = []

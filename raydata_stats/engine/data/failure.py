@@ -16,7 +16,7 @@ class Failure:
 
     def __init__(self, error: Exception, stage: str) -> None:
         pass_on_interrupt(error)
-        if isinstance(error, StopIteration | OutOfRangeError):  # the consumer would take it for the end
+        if isinstance(error, StopIteration | OutOfRangeError):  # the consumer would take this for the end
             cause, error = error, RuntimeError(f"{stage} raised {error!r}")
             error.__cause__ = cause
         self.error = error
@@ -29,7 +29,7 @@ class Failure:
     def exception(self) -> Exception:
         """Gives up the error, with a note that names its stage and where in another process it was raised.
 
-        Once raised it refers to the consumer's frames, and keeping it would keep the iterator alive.
+        A raised error refers to the consumer's frames, so keeping the error would keep the iterator alive.
         """
         note = f"Raised in stage {self.stage}" + (f":\n{self.trace}" if self.trace else ".")
         error, self.error = self.error, Exception()
@@ -43,7 +43,7 @@ class Failure:
         if not trace and (error.__traceback__ or error.__cause__):
             trace = "".join(traceback.format_exception(error)).rstrip()
         file = io.BytesIO()
-        with suppress(Exception):  # the receiver then makes do with its repr
+        with suppress(Exception):  # the receiver then makes do with the error's repr
             _ErrorPickler(file, 4).dump(error)
         return file.getvalue(), repr(error), self.stage, trace
 
@@ -51,14 +51,14 @@ class Failure:
         pickled, text, self.stage, self.trace = state
         try:
             self.error = pickle.loads(pickled)
-        except Exception:  # its class may not exist in this process
+        except Exception:  # the error's class may not exist in this process
             self.error = RuntimeError(text)
 
 
 class _ErrorPickler(Pickler):
-    """An exception's own pickle calls its constructor with `args`, which is often not what that takes.
+    """An exception's own pickle calls the constructor with `args`, which many constructors do not take.
 
-    This one calls the constructor of its built-in base instead, and then sets its attributes.
+    This pickler calls the constructor of the built-in base class instead, and then sets the attributes.
     """
 
     def reducer_override(self, value: Any) -> Any:
@@ -66,7 +66,7 @@ class _ErrorPickler(Pickler):
             return super().reducer_override(value)
         kind = type(value)
         if any("__reduce__" in vars(each) for each in kind.__mro__ if each.__module__ != "builtins"):
-            return NotImplemented  # it says how it is to be pickled
+            return NotImplemented  # the class says how it is to be pickled
         base: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins")
         _, arguments, *state = base.__reduce__(value)
         attributes = dict(state[0] or {}) if state else {}
@@ -92,5 +92,5 @@ def _rebuilt(kind: type, base: Any, arguments: tuple[Any, ...], attributes: dict
     error = base.__new__(kind, *arguments)
     base.__init__(error, *arguments)
     for name, value in attributes.items():
-        object.__setattr__(error, name, value)  # its class may be frozen
+        object.__setattr__(error, name, value)  # the error's class may be frozen
     return error

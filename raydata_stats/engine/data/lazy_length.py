@@ -9,7 +9,7 @@ class LazyLength:
     def __init__(self, paths: Sequence[str], count: Callable[[str], int], stride: tuple[int, int]) -> None:
         """Of all the records, each `stride[0]`-th from the `stride[1]`-th is an element."""
         self._paths, self._count, self._stride = paths, count, stride
-        self._counted = (0, 0)  # files and their records, replaced together so that threads may share it
+        self._counted = (0, 0)  # files and their records, replaced together since threads share the pair
 
     @property
     def is_known(self) -> bool:

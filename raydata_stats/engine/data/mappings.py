@@ -8,10 +8,10 @@ from typing import Any
 
 
 def rebuilt(original: Any, parts: dict[Any, Any], same_element: bool = False) -> Mapping[Any, Any]:
-    """`parts` in the class of `original`, which has the same keys. If that cannot be made, `parts` itself.
+    """`parts` in the class of `original`, which has the same keys. Failing that, `parts` itself.
 
     Attributes, such as a tokenizer's offsets, describe one element. So unless the result stands for the
-    `same_element`, they are copied only where the class cannot be called.
+    `same_element`, attributes are copied only where the class cannot be called.
     """
     kind = type(original)
     if kind is dict:
@@ -21,7 +21,7 @@ def rebuilt(original: Any, parts: dict[Any, Any], same_element: bool = False) ->
         first = same_element or isinstance(original, defaultdict)
         ways.insert(0 if first else len(ways), lambda: _filled(copy.copy(original), parts))
     for way in ways:
-        with suppress(Exception):  # a class may take any arguments, and refuse ours in any way
+        with suppress(Exception):  # a class may take any arguments, and refuse these in any way
             made = way()
             if len(made) == len(parts) and all(made[key] is part for key, part in parts.items()):
                 return made
@@ -29,7 +29,7 @@ def rebuilt(original: Any, parts: dict[Any, Any], same_element: bool = False) ->
 
 
 def _copies_well(mapping: Any) -> bool:
-    """Other mappings would share their items with a copy, or leave old ones behind as attributes."""
+    """Whether `copy.copy` is safe. Other mappings would share items, or keep old items as attributes."""
     if isinstance(mapping, dict):
         return mapping.keys().isdisjoint(getattr(mapping, "__dict__", ()))
     return isinstance(mapping, UserDict)

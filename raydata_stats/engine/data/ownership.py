@@ -47,7 +47,7 @@ _FEW = 16
 _SOLE = 2
 """What `sys.getrefcount` gives for an object with one holder, since its argument counts too.
 
-It is never asked about a local variable, whose count depends on Python's version.
+`getrefcount` is never asked about a local variable, whose count depends on Python's version.
 """
 
 
@@ -71,7 +71,7 @@ def taken(holder: list[Any]) -> Any:
 
 
 def _taken(value: Any, depth: int) -> Any:
-    """For a value with one holder. Its parts may have others."""
+    """`taken` for a value with one holder. The value's parts may have other holders."""
     kind = type(value)
     if kind is np.ndarray:
         return value if _owns_memory(value) else detached(value, depth)
@@ -155,7 +155,7 @@ def _count_references(value: Any, found: dict[int, Any], references: dict[int, i
 
 
 def _hides_shared_memory(value: Any) -> bool:
-    """Whether it may view memory by a reference that the garbage collector does not see."""
+    """Whether `value` may view memory by a reference that the garbage collector does not see."""
     if isinstance(value, np.ndarray) or is_tensor(value):
         return not _owns_memory(value)
     return isinstance(value, np.void | memoryview) or _is_image_over_a_buffer(value) or _is_arrow(value)
@@ -167,7 +167,7 @@ def _is_arrow(value: Any) -> bool:
 
 
 def _is_image_over_a_buffer(value: Any) -> bool:
-    """As `PIL.Image.fromarray` makes."""
+    """Whether `value` is a PIL image that views an array, as `PIL.Image.fromarray` makes."""
     is_image = isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
     return is_image and bool(value.readonly) and getattr(value, "fp", None) is None
 
@@ -213,7 +213,7 @@ def detached(value: Any, depth: int = 0) -> Any:
         return _own_copy(value, depth)
     try:
         return _Copier().copy(value)
-    except Exception as error:  # its class cannot load its own pickle
+    except Exception as error:  # the value's class cannot load its own pickle
         pass_on_interrupt(error)
         return _like_mapping(value, depth) if isinstance(value, dict) else value
 
@@ -231,7 +231,7 @@ def _is_flat(value: Any) -> bool:
 
 
 def _has_own_copy(value: Any) -> bool:
-    """Whether pickling would copy it wrongly, or not at all."""
+    """Whether pickling would copy `value` wrongly, or not at all."""
     return (
         isinstance(value, np.ndarray | np.void | memoryview | types.MappingProxyType)
         or hasattr(type(value), "__deepcopy__")
@@ -241,7 +241,7 @@ def _has_own_copy(value: Any) -> bool:
 
 
 def _own_copy(value: Any, depth: int) -> Any:
-    if is_tensor(value):  # its own deep copy holds the whole storage of which it is a view
+    if is_tensor(value):  # a tensor's own deep copy holds the whole storage that the tensor views
         return value.clone().pin_memory() if not is_sparse(value) and value.is_pinned() else value.clone()
     if isinstance(value, np.ndarray | np.void):
         made = np.array(value) if isinstance(value, np.memmap) else value.copy()
@@ -259,7 +259,7 @@ def _own_copy(value: Any, depth: int) -> Any:
         return _like_mapping(value, depth)
     try:
         return copy.deepcopy(value)
-    except (TypeError, RuntimeError) as error:  # it holds a lock, or the like
+    except (TypeError, RuntimeError) as error:  # the value holds a lock, or the like
         pass_on_interrupt(error)
         return value
 
@@ -269,7 +269,7 @@ def _like_mapping(mapping: Mapping[Any, Any], depth: int) -> Any:
 
 
 class _Copier(pickle.Pickler):
-    """Copies any object as sending it to an actor would. What needs no pickle goes beside it."""
+    """Copies any object as sending it to an actor would. Parts that need no pickling bypass the pickle."""
 
     def __init__(self) -> None:
         self._file = io.BytesIO()

@@ -1,6 +1,7 @@
 """Pickling elements and errors, which may be instances of a script's own classes.
 
-Only private names give cloudpickle's id for such a class. They are looked up when one is met, not on import.
+Only private names give cloudpickle's id for such a class. The names are looked up at first need, not on
+import.
 """
 
 import functools
@@ -45,7 +46,7 @@ def reduced_in_byte_order(array: np.ndarray) -> tuple[Any, ...]:
 def reduced_tensor(tensor: Any) -> tuple[Any, ...]:
     """A tensor's own pickle holds the whole storage of which it is a view, and fails for the newer dtypes.
 
-    This one names only PyTorch's functions, so that cache files do not depend on ours.
+    This reduction names only PyTorch's functions, so that cache files do not depend on this package's names.
     """
     torch, plain = sys.modules["torch"], tensor.detach().resolve_conj().resolve_neg()
     if not plain.is_cpu or plain.layout is not torch.strided or plain.is_quantized or plain.is_nested:

@@ -23,7 +23,7 @@ _DEEPEST = 8  # levels; a value may even hold itself
 _QUICKLY, _THOROUGHLY = 64, 1024  # objects looked at
 _OBJECT_BYTES = 16
 _SHARED = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, FrameType)
-"""Pickling stores only the names of these, which many elements share."""
+"""Pickling stores only the names of these objects, which many elements share."""
 _ARRAY_LIBRARIES = ("pyarrow", "jax", "jaxlib", "cupy", "mlx")
 _PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__getnewargs__")
 
@@ -64,7 +64,7 @@ def stored_size(value: Any) -> int:
 
 
 def pickled_size(value: Any) -> int:
-    """The length of its pickle. An object that the user's own method would pickle is estimated instead."""
+    """The length of `value`'s pickle. An object that the user's own method would pickle is only estimated."""
     (pickler := _Weigher(file := io.BytesIO())).dump(value)
     return file.tell() + pickler.left_out
 
@@ -128,7 +128,7 @@ def _known_size(value: Any) -> int | None:
         return None if array.dtype.kind == "O" else int(array.nbytes)
     if issubclass(kind, getattr(torch := sys.modules.get("torch"), "Tensor", ())):
         return _tensor_size(torch, value)
-    if issubclass(kind, getattr(sys.modules.get("PIL.Image"), "Image", ())):  # it may not be decoded yet
+    if issubclass(kind, getattr(sys.modules.get("PIL.Image"), "Image", ())):  # perhaps not decoded yet
         (width, height), mode = vars(value).get("_size", (0, 0)), vars(value).get("_mode", "L")
         return int(width * height * {"I": 4, "F": 4, "I;16": 2, "YCbCr": 3}.get(mode, len(mode)))
     if kind is io.BytesIO:

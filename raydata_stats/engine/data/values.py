@@ -24,22 +24,22 @@ _NAMESPACE = "raydata_stats"
 
 
 def is_tensor(value: Any) -> bool:
-    """Whether it is a PyTorch tensor, without importing PyTorch."""
+    """Whether `value` is a PyTorch tensor, without importing PyTorch."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_sparse(value: Any) -> bool:
-    """Whether it is a sparse PyTorch tensor, in any of the layouts."""
+    """Whether `value` is a sparse PyTorch tensor, in any of the layouts."""
     return is_tensor(value) and value.layout is not sys.modules["torch"].strided
 
 
 def is_plain_tuple(kind: type) -> bool:
-    """Whether its parts are all there is to an instance, as for `tuple` and for named tuples."""
+    """Whether an instance of `kind` is nothing but its items, as for `tuple` and for named tuples."""
     return kind is tuple or (optree.is_namedtuple_class(kind) and not kind.__dictoffset__)
 
 
 def are_ints(values: Sequence[Any]) -> bool:
-    """Whether the first is an int and the rest are ints or bools. Adding is quicker than asking each."""
+    """Whether the first value is an int and the rest are ints or bools. Adding beats checking each type."""
     try:
         return bool(values) and type(values[0]) is type(values[-1]) is int and type(sum(values)) is int
     except Exception:
@@ -48,7 +48,7 @@ def are_ints(values: Sequence[Any]) -> bool:
 
 @dataclass(eq=False)
 class _OtherMapping:
-    """Stands for a mapping of a class that optree does not know, whose items it sees as a dict."""
+    """Stands for a mapping of a class that optree does not know, so that optree sees the items as a dict."""
 
     mapping: Mapping[Any, Any]
 
@@ -82,7 +82,7 @@ def _is_leaf(part: Any) -> bool:
 
 
 def flatten(element: Any) -> tuple[list[Any], optree.PyTreeSpec]:
-    """The structure keeps any mapping in `element` alive that is not one of Python's dicts."""
+    """The leaves and the structure. The structure keeps alive any mapping that is not a built-in dict."""
     _check_nesting(element, 0)
     leaves, structure = optree.tree_flatten(element, _is_leaf, none_is_leaf=True)
     if not any([type(leaf) not in _COMMON_LEAVES and isinstance(leaf, Mapping) for leaf in leaves]):
@@ -117,7 +117,7 @@ def map_leaves(function: Callable[[Any], Any], element: Any, whole: type | tuple
 
 
 def own_rows(array: Any) -> list[Any]:
-    """Copies of its rows. Large ones each have their own memory, so that keeping one does not keep all."""
+    """Copies of the rows. Each large row has its own memory, so that keeping one row does not keep all."""
     copy = type(array).copy if isinstance(array, np.ndarray) else type(array).clone
     if array.ndim > 1 and (is_sparse(array) or array.nbytes >= _OWN_ROW_BYTES * len(array)):
         return list(map(copy, array))
@@ -131,9 +131,10 @@ def read_only(array: np.ndarray) -> np.ndarray:
 
 
 def is_own(array: np.ndarray) -> bool:
-    """Whether a user may have it uncopied: it is writable, and keeps little more memory alive than its own.
+    """Whether a user may have `array` uncopied: it is writable, and keeps little other memory alive.
 
-    That is less than twice as much, or five times for the large elements, four of which share a chunk.
+    The memory kept must be less than twice the array's size, or five times for large elements, four of which
+    share a chunk.
     """
     owner: Any = array
     kept = array.nbytes
@@ -160,7 +161,7 @@ def _parts(value: Any) -> Iterable[Any] | None:
         return value.indices, value.values, value.dense_shape
     if is_sparse(value):
         coordinates = value.detach().to_sparse_coo()
-        return coordinates._indices(), coordinates._values()  # those without "_" need it coalesced
+        return coordinates._indices(), coordinates._values()  # the public methods need a coalesced tensor
     if isinstance(value, np.ndarray) and value.dtype == object:
         return value.ravel()
     return None

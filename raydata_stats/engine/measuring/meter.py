@@ -24,11 +24,11 @@ _MOST_LINES = 24
 _FIRST_TASKS, _LONGEST_TASKS, _LATEST_TASKS = 16, 8, 64
 MOST_SLOW_CALLS = 5
 _STACK_AFTER = 1.0  # seconds on one piece of work
-_MOST_PENDING = 256  # sequences of times; adding to a histogram has a fixed cost, which they share
+_MOST_PENDING = 256  # sequences of times; adding to a histogram has a fixed cost, which the sequences share
 
 _thread = threading.local()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: vars(_thread).clear())  # it describes the parent's thread
+    os.register_at_fork(after_in_child=lambda: vars(_thread).clear())  # `_thread` is the parent's
 
 
 @dataclass(slots=True)
@@ -39,19 +39,19 @@ class Usage:
     cpu: float = 0.0
     runnable: float = 0.0
     ended: float = 0.0
-    """Of a sum of phases: when the last ended, in seconds since 1970."""
+    """For a sum of phases: when the last phase ended, in seconds since 1970."""
     thread: int = 0
-    """Of a sum of phases: the system's id of the thread that did the last."""
+    """For a sum of phases: the system's id of the thread that did the last phase."""
 
     @classmethod
     def now(cls) -> "Usage":
-        """A reading that closely follows the last takes the thread to have been on a core since."""
+        """This thread's clocks. Right after another reading, the thread is assumed to have kept its core."""
         wall, last = time.perf_counter(), getattr(_thread, "usage", None)
         if last is not None and wall - last.wall < _TOO_SHORT_TO_READ:
             return cls(wall, last.cpu + wall - last.wall, last.runnable)
         cpu, read = time.thread_time(), getattr(_thread, "read", None)
         if read is not None and wall - read.wall - (cpu - read.cpu) < _TOO_SHORT_TO_READ:
-            usage = cls(wall, cpu, read.runnable)  # it has hardly left its core since that was read
+            usage = cls(wall, cpu, read.runnable)  # the thread has hardly left its core since `read`
         else:
             runnable = runnable_seconds()
             usage = _thread.read = cls(time.perf_counter(), time.thread_time(), runnable)
@@ -98,7 +98,7 @@ class Meter:
         self._lock = threading.Lock()
 
     def count_work(self, usage: Usage, warming: bool) -> None:
-        if self.stats.workers != "actors":  # those sample themselves
+        if self.stats.workers != "actors":  # worker actors sample themselves
             self.profile.count_work(usage.wall)
         with self._lock:
             if usage.ended:
@@ -144,7 +144,7 @@ class Meter:
             self.count_times(calls)
 
     def count_boxed(self, block: Block, size: int) -> None:
-        """So many bytes of the output are the rough estimate for Python objects like those of `block`."""
+        """`size` bytes of the output are the rough estimate for Python objects like those of `block`."""
         if block and self.profile.is_on:
             self._sizes.sample(block)
             self._boxed_bytes += size
@@ -164,7 +164,7 @@ class Meter:
             self.stats.chunks += 1
 
     def read(self) -> StageStats:
-        """A copy that includes what is going on now."""
+        """A copy of the telemetry that includes what is going on now."""
         with self._lock:
             self._add_times()
             stats = copy.copy(self.stats)
@@ -209,11 +209,11 @@ class Stopwatch:
         meter.stopwatches.add(self)
 
     def switch(self, phase: str) -> float:
-        """Returns the time."""
+        """Begins `phase`. Returns the present time."""
         return self._switch(phase, Usage.now() if WORKING in (phase, self.phase) else None)
 
     def hand_over(self, phase: str, other: "Stopwatch") -> None:
-        """This thread stops working for this stage, which goes into `phase`, and works for the other."""
+        """This thread stops working for this stage, which goes into `phase`, and works for `other`."""
         self._switch(phase, usage := Usage.now())
         other._switch(WORKING, usage)
 

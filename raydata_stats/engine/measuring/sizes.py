@@ -1,4 +1,4 @@
-"""How much room elements of any kind take, and how much this process does. Both are measured now and then."""
+"""The memory of elements of any kind, and of this process. Both are measured now and then."""
 
 import functools
 import math
@@ -13,11 +13,11 @@ from raydata_stats.engine.data.blocks import Block
 from raydata_stats.engine.data.size_estimates import estimated_size, stored_size
 from raydata_stats.engine.interrupts import pass_on_interrupt
 
-_REST = 1000  # after measuring, it rests so many times as long
+_REST = 1000  # the pause after a measurement, as a multiple of the time that the measurement took
 _FREE_SAMPLES = 8
 _AT_ONCE = 4
 
-_inherited, _inherited_due = 0, math.inf  # only a forked process has any
+_inherited, _inherited_due = 0, math.inf  # only a forked process has inherited memory
 
 
 def process_memory() -> int:
@@ -56,7 +56,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class SizeCorrection:
-    """The quick estimate of Python objects can be far off. This compares it with what a cache would store."""
+    """The quick estimate of Python objects can be far off. This class compares it with a cache's size."""
 
     def __init__(self) -> None:
         self._estimated = self._stored = self._samples = 0

@@ -46,11 +46,11 @@ class Mapper:
         self._answered = source.read_count  # the position of the next result
 
     def results(self) -> Generator[Mapped, None, None]:
-        """Some of them are empty. They stop when the input's end is next."""
+        """Some results are empty. The results stop when the input's end is next."""
         return self._in_parallel() if self._state.meter.stats.workers else self._in_sequence()
 
     def _task(self, block: Block) -> Task:
-        """For the elements that were read last."""
+        """The task for the elements that were read last."""
         stop = self._source.read_count
         first = stop - len(block)
         replay_plan = self._progress.replay_plan.between(first, stop)

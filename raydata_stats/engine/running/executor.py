@@ -45,7 +45,7 @@ class Settings:
     """Turns a dataset made inside a step's function into steps."""
     cores: float = 1.0
     throttled: bool = False
-    """Set after repeated deaths: little is read ahead, so that little is lost with the next."""
+    """Set after repeated deaths: little is read ahead, so that little is lost with the next death."""
     earlier_telemetry: Mapping[str, StageStats] = field(default_factory=dict)
     """The telemetry from before the stages were last rebuilt."""
     tuned: Mapping[str, int] = field(default_factory=dict)
@@ -128,7 +128,7 @@ class Executor:
             return self._meters[step.qualified_name]
 
     def chunk_size(self, step: Step) -> ChunkSize:
-        """Like a meter, it lasts for all of the step's passes."""
+        """Like a meter, a `ChunkSize` lasts for all of the step's passes."""
         if (name := step.qualified_name) not in self._chunk_sizes:
             ceiling = functools.partial(self._chunk_ceiling, name)
             self._chunk_sizes.setdefault(name, ChunkSize(ceiling))

@@ -1,7 +1,7 @@
 """Reading the stack of a thread that is running.
 
 Python 3.11 may collect garbage in the middle of reading a frame. A finalizer can then let the frame's thread
-go on and return from it, and the process crashes. So each reading here is made with the collector off.
+go on and return from the frame, and the process crashes. So each reading here is made with the collector off.
 """
 
 import gc
@@ -43,23 +43,23 @@ class Stack(NamedTuple):
 
 
 class _ClassName(str):
-    """Unlike a plain `str`, it can be referred to weakly."""
+    """A class's name. Unlike a plain `str`, it can be referred to weakly."""
 
 
-_class_names = weakref.WeakValueDictionary[int, _ClassName]()  # by the id of a frame, while that lives
+_class_names = weakref.WeakValueDictionary[int, _ClassName]()  # by the id of a frame, while the frame lives
 
 
 def stacks(threads: Iterable[int]) -> list[Stack]:
-    """That of a thread which has ended is empty."""
+    """Each thread's stack. The stack of a thread that has ended is empty."""
     innermost = _uncollected(sys._current_frames)
     try:
         return list(map(frozen, map(innermost.get, threads)))
     finally:
-        innermost.clear()  # it holds this very frame, and so would keep the others until the next collection
+        innermost.clear()  # the dict holds this very frame: a cycle that would keep every frame alive
 
 
 def thread_ids() -> list[int]:
-    """Of all threads that are running Python code."""
+    """The ids of all threads that are running Python code."""
     innermost = _uncollected(sys._current_frames)
     try:
         return list(innermost)
@@ -78,7 +78,7 @@ def frozen(innermost: FrameType | None) -> Stack:
 def class_of_self(frame: FrameType) -> str:
     """Reads a frame's variables only once. A second reading would free old values, and so run finalizers."""
     code = frame.f_code
-    if not {"locals", "vars"}.isdisjoint(code.co_names):  # it would see what is put among its variables below
+    if not {"locals", "vars"}.isdisjoint(code.co_names):  # such code would see the ".class" set below
         return code.co_qualname.rpartition(".")[0].rpartition(".")[2]
     if (name := _class_names.get(id(frame))) is None:
         variables = _uncollected(partial(getattr, frame, "f_locals"))
@@ -88,12 +88,12 @@ def class_of_self(frame: FrameType) -> str:
 
 
 def _uncollected(read: Callable[[], Any]) -> Any:
-    """`read` runs no Python code. So the three calls are one step, which no other thread can see into."""
-    steps = map(operator.call, (gc.disable, read, gc.enable))
+    """`read` runs no Python code. So no other thread can run between the three calls."""
+    calls = map(operator.call, (gc.disable, read, gc.enable))
     if not gc.isenabled():
         return read()
     try:
-        return list(steps)[1]
+        return list(calls)[1]
     except BaseException:
         gc.enable()
         raise

@@ -15,7 +15,7 @@ _own: float | None = None  # the interval that was last set here
 
 
 def shorten(seconds: float) -> None:
-    """Until `restore` is called with the same number."""
+    """Shortens the interval until `restore` is called with the same number."""
     with _lock:
         _wanted.append(seconds)
         _apply()
@@ -29,9 +29,9 @@ def restore(seconds: float) -> None:
 
 def _apply() -> None:
     global _usual, _own
-    if sys.getswitchinterval() != _own:  # the script has set its own
+    if sys.getswitchinterval() != _own:  # the script has set its own interval
         _usual = sys.getswitchinterval()
-    sys.setswitchinterval(min([_usual, *_wanted]) + 1e-9)  # it is rounded down to whole microseconds
+    sys.setswitchinterval(min([_usual, *_wanted]) + 1e-9)  # Python rounds down to whole microseconds
     _own = sys.getswitchinterval() if _wanted else None
 
 

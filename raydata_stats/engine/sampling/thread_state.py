@@ -10,11 +10,11 @@ _MOST_FILES = 32
 
 _thread = threading.local()
 if _HAS_SCHEDULER_FILE:
-    os.register_at_fork(after_in_child=lambda: vars(_thread).clear())  # it describes the parent's thread
+    os.register_at_fork(after_in_child=lambda: vars(_thread).clear())  # `_thread` is the parent's
 
 
 class _OpenFile:
-    """Opening one takes several times as long as reading it again."""
+    """A file in /proc, kept open: opening takes several times as long as reading again."""
 
     descriptor = -1
 
@@ -36,18 +36,18 @@ def runnable_seconds() -> float:
 
 
 class ThreadStates:
-    """For one thread to look at the others."""
+    """Lets one thread see whether other threads are running."""
 
     def __init__(self) -> None:
         self._files: dict[int, _OpenFile] = {}
 
     def is_running(self, thread: int) -> bool | None:
-        """None if the system does not tell. Reading lets go of the GIL, so one that only lacked it runs."""
+        """None if the system does not tell. A thread that lacks only the GIL counts as running."""
         if not hasattr(os, "pread"):  # Windows
             return None
         try:
             return self._read(thread)
-        except (KeyError, OSError):  # it is new, and may have the id of one that has ended
+        except (KeyError, OSError):  # the thread is new, and may have the id of a thread that has ended
             if len(self._files) >= _MOST_FILES:
                 self._files.clear()
         with suppress(OSError):
@@ -61,5 +61,5 @@ class ThreadStates:
 
 def _native_id(thread: int) -> int | None:
     if thread == threading.main_thread().ident:
-        return os.getpid()  # in a forked child, `threading` still has the parent's
+        return os.getpid()  # in a forked child, `threading` still has the parent's id
     return next((each.native_id for each in threading.enumerate() if each.ident == thread), None)

@@ -16,10 +16,10 @@ _WELL_KNOWN = frozenset(
     torch torch_geometric torchaudio torchcodec torchdata torchvision transformers webdataset xarray zarr
     """.split()  # noqa: SIM905
 ).union(sys.stdlib_module_names)
-"""These stay libraries even when they define the dataset, the mapped function or the script."""
+"""These packages stay libraries even when they define the dataset, the mapped function or the script."""
 
 adopted: set[str] = set()
-"""The packages that define a dataset or a mapped function. Those that are installed may be the user's."""
+"""The packages that define a dataset or a mapped function. Even if installed, they may be the user's."""
 
 
 def adopt(module: str) -> None:
@@ -33,9 +33,9 @@ def is_well_known(module: str) -> bool:
 
 
 def among(frames: list[FrameType]) -> list[FrameType]:
-    """Those of `frames` that run the user's code. Both lists have the outermost first.
+    """The `frames` that run the user's code. Both lists have the outermost first.
 
-    An adopted package that calls the script back is serving as a library, and counts as one from there on.
+    An adopted package that calls the script back is serving as a library, and counts as such from there on.
     """
     found, entered, called_back = [], False, False
     for frame in frames:
@@ -77,7 +77,7 @@ def _installed_package(path: str) -> str:
 
 
 def _script_packages() -> set[str]:
-    """The package of a `python -m` module, or that of the function which an installed command calls."""
+    """The package of a `python -m` module, or of the function that an installed command calls."""
     main = getattr(sys.modules.get("__main__"), "__dict__", {}).copy()
     path = str(main.get("__file__", ""))
     packages = {_installed_package(path)}

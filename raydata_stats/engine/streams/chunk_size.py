@@ -1,7 +1,7 @@
 """How large a stage's next chunk, or the next task of its workers, is to be.
 
-Each chunk costs every process that it passes about a millisecond, so large ones are cheaper. Small ones come
-sooner and take less memory.
+Each chunk costs every process that it passes about a millisecond, so large chunks are cheaper. Small chunks
+come sooner and take less memory.
 """
 
 import math
@@ -16,30 +16,30 @@ _TASKS_A_SECOND, _LONGEST_TASK = 1500, 3 * CHUNK_SECONDS
 _LARGE_ELEMENTS = 4
 """A chunk may outgrow `CHUNK_BYTES` to hold so many large elements, such as batches of images..."""
 _MOST_BYTES = 20 << 20
-"""...but not this."""
+"""...but may not outgrow `_MOST_BYTES`."""
 
 
 class ChunkSize:
     def __init__(self, ceiling: Callable[[int, bool], int]) -> None:
         """`ceiling(chunks so far, boxed)` bounds the elements."""
         self.elements, self.nbytes = 1, CHUNK_BYTES
-        """The chunk is due once it has reached either of these, or has taken `CHUNK_SECONDS`."""
+        """The chunk is due once it has reached either size, or has taken `CHUNK_SECONDS`."""
         self._usual_bytes = CHUNK_BYTES
         self._ceiling = ceiling
         self._chunks = 0
 
     def follow(self, elements: int, nbytes: int, boxed: bool) -> None:
-        """Sets the size of the chunk that follows one of so many elements and bytes."""
+        """Sets the size of the chunk that follows a chunk of so many elements and bytes."""
         self._chunks += 1
         self.nbytes = self._bytes_for(nbytes / elements)
         self.elements = self._grown(self.elements, nbytes / elements, boxed, self.nbytes)
 
     def next_task(self, stage: StageStats, elements: int, given: float, made: float, seconds: float) -> int:
-        """The size to follow a task of so many elements. The other figures are bytes and time for each.
+        """The next task's size, after `elements`. `given`, `made` (bytes) and `seconds` are per element.
 
-        The task's results should nearly fill its room, as `Caller.work` stops when that is full. Beyond two,
-        more workers get smaller tasks, so that together they hold no more memory. Hundreds get longer
-        tasks, so that the stage has no more of them to handle.
+        The task's results should nearly fill `CHUNK_BYTES`, at which `Caller.work` stops. Beyond two workers,
+        more workers get smaller tasks, so that together they hold no more memory. Hundreds of workers get
+        longer tasks, so that the stage has no more tasks to handle.
         """
         workers = stage.parallelism
         share = 0.95 if workers <= 2 else max(1 / workers, 0.125)

@@ -84,10 +84,10 @@ class ReadAhead:
                         self._taken.wait(POLL_SECONDS)
             finally:
                 stream.close()
-        except Cancelled:  # its traceback would keep the stages, and their cache, in a cycle
+        except Cancelled:  # the original's traceback would keep the stages, and their cache, in a cycle
             self._error = Cancelled()
             self._added.set()
-        except BaseException as error:  # raised again in the thread that takes, after what came before it
+        except BaseException as error:  # raised again in the thread that pulls, after the earlier chunks
             self._error = error
             self._added.set()
 
@@ -139,7 +139,7 @@ class ReadAhead:
 
 
 class PrefetchBuffer(ReadAhead):
-    """A prefetch's buffer. What is taken from it costs the wait for it, and records the buffer's fill."""
+    """A prefetch's buffer. An element taken from it costs only the wait, and records the buffer's fill."""
 
     def __init__(
         self, open_stream: Callable[[CancelToken], Stream], token: CancelToken, step: Step, stats: StageStats
@@ -154,7 +154,7 @@ class PrefetchBuffer(ReadAhead):
         return bool(self._chunks) and self._held - len(self._chunks[0]) + 1 >= self._stats.capacity
 
     def _prepare(self, chunk: Chunk) -> None:
-        """A loop that is waiting has time to do this itself, while the buffer's thread goes on."""
+        """A loop that is waiting has time to make the rows itself, while the buffer's thread goes on."""
         if not self._is_awaited:
             self._make_rows(chunk)
 

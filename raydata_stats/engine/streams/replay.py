@@ -31,10 +31,11 @@ _REMEDY = (
 
 
 class Checksum:
-    """Of how a stage's outputs line up with its input: how many items went into each, and which failed.
+    """A checksum of how many input items went into each of a stage's outputs, and of which outputs failed.
 
-    It is the sum, over the outputs, of each one's number times its weight. An element made of one item weighs
-    0, and each further item adds 1. So it does not depend on how the stream was cut into blocks and chunks.
+    It is the sum, over the outputs, of each output's number times its weight. An element made of one item
+    weighs 0, and each further item adds 1. So the sum does not depend on how the stream was cut into blocks
+    and chunks.
     """
 
     def __init__(self, step: Step, saved: Any) -> None:
@@ -46,7 +47,7 @@ class Checksum:
         return self._outputs, self._value, self._held
 
     def add(self, first: int, ends: np.ndarray, items: int) -> None:
-        """The chunk's output `first + i` used these items up to `ends[i]`. The rest go into the next."""
+        """The chunk's output `first + i` used the `items` up to `ends[i]`. The rest go into later outputs."""
         weights = np.empty(len(ends) + 1, np.int64)
         weights[:-1], weights[-1] = ends, items + 1
         weights[1:] -= ends
@@ -79,7 +80,7 @@ class Replay:
     """Follows the items that a stage makes or reads again, and drops."""
 
     def __init__(self, step: Step, unknown_failures: list[PastFailure], strict: bool) -> None:
-        """`unknown_failures` gets those that the history lacks, as after a checkpoint that lists none."""
+        """`unknown_failures` gets failures that the history lacks, as after a checkpoint that lists none."""
         self._strict = strict
         self._step = step
         self._unknown_failures = unknown_failures
@@ -96,7 +97,7 @@ class Replay:
         self._labels |= {key.name: key.label for key in ledger.series if key.kind == MARK}
 
     def check(self, expected: Mapping[str, Any]) -> None:
-        """Raises unless every stage has got to where it was. The earliest that chose otherwise is named."""
+        """Raises unless every stage is back where it was. Names the earliest stage that chose otherwise."""
         changed = [
             name
             for name, value in self._marks.items()
@@ -112,7 +113,7 @@ class Replay:
 
     def ended_early(self, expected: Mapping[str, Any]) -> StreamAborted:
         self.check(expected)
-        if self._step.parent:  # its function has made another dataset than before
+        if self._step.parent:  # the parent's function has made another dataset than before
             return self._error(self._step.parent, "gave other elements than before")
         return self._error(self._step.label, "got fewer elements than before")
 

@@ -26,7 +26,7 @@ class CancelToken:
     """Cancels the work of a stream and of every stream opened for it."""
 
     def __init__(self, parent: "CancelToken | None" = None) -> None:
-        self._cancelled: list[bool] = []  # a flag that its descendants share: it is set by filling it
+        self._cancelled: list[bool] = []  # a flag that child tokens share, set by filling the list
         self._flags: tuple[list[bool], ...] = (self._cancelled, *(parent._flags if parent else ()))
 
     def cancel(self) -> None:
@@ -39,6 +39,6 @@ class CancelToken:
 
 class Stream(Protocol):
     def pull(self, wait: bool) -> Chunk:
-        """The next chunk, which may be empty. Only with `wait` does it wait for a thread or process."""
+        """The next chunk, which may be empty. Only with `wait` does the call wait for a thread or process."""
 
     def close(self) -> None: ...

@@ -47,7 +47,7 @@ class Array(Block):
         return Array(self.values[start:stop], self.row_type)
 
     def take(self, indices: np.ndarray) -> Any:
-        whole = self.values.flags.c_contiguous  # or `take` would first copy all of it
+        whole = self.values.flags.c_contiguous  # or `take` would first copy the whole array
         return Array(self.values.take(indices, 0) if whole else self.values[indices], self.row_type)
 
     @classmethod
@@ -122,7 +122,7 @@ def as_tensor(array: np.ndarray, row_type: str) -> Any:
 
 
 def tensor_values(tensor: Any) -> tuple[np.ndarray, str] | None:
-    """A tensor's memory as an array and its row type, or None if it is more than that, or is elsewhere."""
+    """A tensor's memory as an array and its row type. None for a tensor that is more than CPU memory."""
     import torch
 
     if type(tensor) is not torch.Tensor or tensor.requires_grad:

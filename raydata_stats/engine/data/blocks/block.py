@@ -55,7 +55,7 @@ class Block:
 
     @property
     def nbytes(self) -> int:
-        """A quick estimate."""
+        """A quick estimate of the block's size."""
         raise NotImplementedError
 
     @property
@@ -65,12 +65,12 @@ class Block:
 
     @property
     def boxed(self) -> bool:
-        """Whether any part of it is a list of Python objects."""
+        """Whether any part of the block is a list of Python objects."""
         return False
 
     @property
     def immutable(self) -> bool:
-        """Whether nothing can change one of its rows."""
+        """Whether nothing can change one of the block's rows."""
         return False
 
 

@@ -36,7 +36,7 @@ def _packed(elements: Sequence[Any], depth: int) -> Block:
 
 
 def _column(elements: Sequence[Any], depth: int) -> Block | None:
-    """For elements of one type."""
+    """One block for elements of one type, or None if they have to be sealed."""
     first = elements[0]
     kind = type(first)
     if kind in _CODES:

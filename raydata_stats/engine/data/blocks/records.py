@@ -46,7 +46,7 @@ class Records(Block):
         return type(self)(self.data, self.starts.take(indices), self.stops.take(indices), self.text)
 
     def trimmed(self) -> Self:
-        """The same, in a buffer that holds little else."""
+        """The same records, in a buffer that holds little else."""
         if not len(self):
             return self.of([], self.text)
         low, high = int(self.starts.min()), int(self.stops.max())

@@ -34,7 +34,7 @@ class Slots:
         self._filled = stop
 
     def pad(self, count: int, sample: Block) -> None:
-        """Adds places up to `count`. They hold the first of `sample`, until overwritten."""
+        """Adds places up to `count`. New places hold the first element of `sample`, until overwritten."""
         while (missing := count - self._filled) > 0:
             self.append(sample.take(np.zeros(min(missing, 256), np.int64)))
 
@@ -46,7 +46,7 @@ class Slots:
         return self._store.take(places)
 
     def _fitted(self, block: Block) -> Block:
-        """The block in the store's layout, which changes if it has to."""
+        """The block in the store's layout. The store changes its layout if it has to."""
         block = _storable(block)
         if not self._filled:
             self._store = block.slice(0, 0)
@@ -60,7 +60,7 @@ class Slots:
 
 
 def _storable(block: Block) -> Block:
-    """Made only of arrays and lists."""
+    """The block, made only of arrays and lists."""
     if isinstance(block, Columns):
         return block.changed(_storable)
     if isinstance(block, Listed):
