@@ -17,6 +17,7 @@ from typing import IO
 import numpy as np
 
 from raydata_stats.actors.transport.leased_handle import chosen_transport_kind
+from raydata_stats.actors.transport.memory_maps import create_memfd, has_memfd
 
 _ALIGNMENT = 64
 _PIECE_BYTES = 4 << 20  # of an array with gaps, this much is gathered at a time
@@ -26,14 +27,14 @@ _mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 def shares_memory() -> bool:
-    return chosen_transport_kind() == "shared_memory" and hasattr(os, "memfd_create")
+    return chosen_transport_kind() == "shared_memory" and has_memfd()
 
 
 def _memory_file(name: str) -> IO[bytes]:
     """Where no `memfd` is to be had, a temporary file stands in. No other process can find that file."""
     if shares_memory():
         with suppress(OSError):
-            return open(os.memfd_create(name), "r+b", buffering=0)
+            return open(create_memfd(name), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 # The last of a page's 8 bytes in /proc/self/pagemap has the flags "present", "swapped" and "of a file".
 _PRIVATE_FLAGS = bytes(bool(flags & 0xC0 and not flags & 0x20) for flags in range(256))
+_MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -28,6 +30,19 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_ssize_t
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     return libc
+
+
+def has_memfd() -> bool:
+    return sys.platform == "linux" and hasattr(_libc(), "memfd_create")
+
+
+def create_memfd(name: str) -> int:
+    """Like `os.memfd_create`, which conda's builds of Python lack."""
+    if not has_memfd():
+        raise OSError("this system has no memfd")
+    if (descriptor := _libc().memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return int(descriptor)
 
 
 def keep_freed_memory() -> None:

@@ -22,7 +22,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.actors.transport.memory_maps import Descriptor, MemoryMap, address_of, is_unwritten
+from raydata_stats.actors.transport.memory_maps import (
+    Descriptor,
+    MemoryMap,
+    address_of,
+    create_memfd,
+    is_unwritten,
+)
 from raydata_stats.actors.transport.spares import Spares
 
 MAX_LOANS = 32
@@ -59,7 +65,7 @@ class _Slab:
     def __init__(self, nbytes: int) -> None:
         self.id = os.urandom(12)
         self.nbytes = nbytes
-        self.descriptor = Descriptor(os.memfd_create("raydata_stats"))
+        self.descriptor = Descriptor(create_memfd("raydata_stats"))
         os.ftruncate(self.descriptor, nbytes)
         self.memory = np.asarray(MemoryMap(self.descriptor, nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE))
 
@@ -141,7 +147,7 @@ class Lender:
             return idle
         if spare := _spare_slabs.take(fits):
             return spare
-        with suppress(OSError, AttributeError):  # no descriptor or memory is left, or there is no memfd
+        with suppress(OSError):  # no descriptor or memory is left, or there is no memfd
             return _Slab(nbytes + nbytes // 8)  # the next message may be a little larger
         return None
 

@@ -12,6 +12,7 @@ import pytest
 from helpers import eventually, placed
 
 import raydata_stats as rs
+from raydata_stats.actors.shipping import array_files
 from raydata_stats.actors.shipping.array_files import ArrayFile, find_mapped, shares_memory
 from raydata_stats.actors.shipping.plan_serialization import PlanSerializer
 
@@ -105,9 +106,11 @@ def test_it_works_where_memory_cannot_be_shared(monkeypatch, obstacle):
     if obstacle == "switched off":
         monkeypatch.setenv("RAYDATA_STATS_TRANSPORT", "socket")
     elif obstacle == "no memfd":
-        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.setattr(array_files, "has_memfd", lambda: False)
     elif obstacle == "no way in":  # as when the script runs in another container than Ray
-        monkeypatch.setattr(os, "memfd_create", lambda _, create=os.memfd_create: create("unknown"))
+        monkeypatch.setattr(
+            array_files, "create_memfd", lambda _, create=array_files.create_memfd: create("unknown")
+        )
     values = table()
     iterator = rs.Dataset.from_source(source_of(values), num_parallel_calls=2).make_initializable_iterator()
     try:
