@@ -107,7 +107,7 @@ def memory(runs: int) -> None:
 
 
 def typical_report(rank: int) -> Report:
-    """Five stages, a series of 100 points, and two parts of totals with five histograms each."""
+    """Five stages, 100 points in time, and two parts of totals with five histograms each."""
     random = np.random.default_rng(rank)
 
     def spread(count: int) -> Histogram:
@@ -129,10 +129,10 @@ def typical_report(rank: int) -> Report:
     ]
     loop = ConsumerStats.from_plain(times("startup", "waiting", "stepping", "cpu"))
     loop.delivered, loop.waits, loop.steps = 10_000, spread(10_000), spread(10_000)
-    series = [
+    points = [
         TimelinePoint(n + x, 100 * n, n * x, n - x, {"Prefetch": x}) for n, x in enumerate(random.random(100))
     ]
-    telemetry = RunStats(f"{rank:016x}", "train", rank, "actors", consumer=loop, stages=stages, points=series)
+    telemetry = RunStats(f"{rank:016x}", "train", rank, "actors", consumer=loop, stages=stages, points=points)
     parts = [
         MergeableTotals(Totals({f"train_{kind}": spread(count) for kind in kinds}, times(*kinds))).to_text()
         for count in (10_000, 100)

@@ -3,7 +3,7 @@
 from raydata_stats.errors import InvalidArgumentError
 
 MAX_NAME_LENGTH = 1024  # characters in a tag, a label or a statistic's name
-MAX_SERIES = 10_000  # histograms, scalars and counter labels under one tag
+MAX_STATISTICS = 10_000  # histograms, scalars and counter labels under one tag
 MAX_TAGS = 1000  # in one aggregator; past it the oldest finished tags are evicted
 MAX_RECORD_BYTES = 1 << 30  # one record of a binary file, after decompression
 MAX_NESTING = 32  # tuples and dicts inside one another in an element

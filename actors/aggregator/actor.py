@@ -57,7 +57,7 @@ class AggregatorServer(Server):
         context = ray.get_runtime_context()
         self._key = f"events/{context.get_actor_id()}"
         super().__init__(path)
-        with warnings.catch_warnings(action="ignore"):  # the property uses a deprecated property
+        with warnings.catch_warnings(action="ignore"):  # Ray's property warns of its own deprecated call
             restarted = context.was_current_actor_reconstructed
         if restarted:
             self._recover()

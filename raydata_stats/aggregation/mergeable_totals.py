@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from raydata_stats.aggregation.protocol import to_text
-from raydata_stats.limits import MAX_SERIES
+from raydata_stats.limits import MAX_STATISTICS
 from raydata_stats.stats.totals import Totals
 
 
@@ -14,9 +14,9 @@ class MergeableTotals:
     written: dict[str, int] = field(default_factory=dict)
     """When each scalar's value first reached the aggregator, by the aggregator's clock."""
     refused: int = 0
-    """How many times a new series was left out, being past the limit."""
+    """How many times a new statistic was left out, being past the limit."""
 
-    def merge(self, other: "MergeableTotals", stamp: int = 0, limit: float = MAX_SERIES) -> None:
+    def merge(self, other: "MergeableTotals", stamp: int = 0, limit: float = MAX_STATISTICS) -> None:
         """Those scalars of `other` that are not in its `written` count as written at `stamp`."""
         new = other.totals
         self.refused += other.refused

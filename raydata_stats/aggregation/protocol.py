@@ -55,7 +55,7 @@ class Receipt(NamedTuple):
     began: int
     """When the reporter's first report arrived."""
     refused: int = 0
-    """How many of a final report's series were past the limit."""
+    """How many of a final report's statistics were past the limit."""
 
 
 class Reply(NamedTuple):

@@ -1,7 +1,8 @@
 """What an aggregator knows, free of Ray, threads and storage.
 
 A live reporter's totals are kept apart, since its next report replaces them. To *fold* a reporter is to add
-them for good to those of its tag and rank. The dataclasses' field names are also keys in the state file.
+its totals for good to the totals of its tag and rank. The dataclasses' field names are also keys in the state
+file.
 """
 
 import math
@@ -14,7 +15,7 @@ from typing import Any
 from raydata_stats.aggregation.encoded_snapshot import EncodedSnapshot
 from raydata_stats.aggregation.mergeable_totals import MergeableTotals
 from raydata_stats.aggregation.protocol import Receipt, Report, ReportPart
-from raydata_stats.limits import MAX_SERIES, MAX_TAGS
+from raydata_stats.limits import MAX_STATISTICS, MAX_TAGS
 from raydata_stats.stats.totals import Totals
 
 SILENT_AFTER = 15.0  # seconds without a report, after which snapshots mention a gap
@@ -107,7 +108,7 @@ class AggregatorState:
 
         gaps = self._gaps + _gaps_from_silence(silent)
         if any(each.refused for each in ranks.values()):
-            gaps.append(f"Series past the limit of {MAX_SERIES:,} under one tag were left out.")
+            gaps.append(f"Statistics past the limit of {MAX_STATISTICS:,} under one tag were left out.")
         if self._evicted and tag not in self._tags:
             gaps.append(
                 f"Finished tags past the limit of {MAX_TAGS:,} were evicted: {self._evicted:,} so far."
@@ -194,7 +195,7 @@ class AggregatorState:
         return by_rank[reporter.rank]
 
     def _fold(self, name: str, floor: int) -> int:
-        """Returns how many of the reporter's series found no room."""
+        """Returns how many of the reporter's statistics found no room."""
         reporter = self._live.pop(name)
         self._floors[name] = floor
         _keep_last(self._floors, _MOST_FLOORS)

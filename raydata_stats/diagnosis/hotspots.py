@@ -11,7 +11,7 @@ _MOST = 10
 @dataclass(frozen=True)
 class Hotspot:
     function: str
-    """For a step of a `Compose`, its class."""
+    """For a transform in a `Compose`, its class."""
     location: str
     share: float
     """Of the stage's or the step's own time, from 0 to 1."""

@@ -8,7 +8,7 @@ from raydata_stats.stats.telemetry import RunStats
 _SHORTEST_WINDOW = 0.4
 _FEWEST_ELEMENTS = 3
 _NOTICEABLE_WAIT = 0.02
-_GROWTH = 4  # times, in one step
+_GROWTH = 4  # times, in one change
 _HEADROOM = 1.15  # ordered calls never keep every worker busy
 _ACTORS_PER_CORE = 8
 _THREADS_PER_CORE = 32

@@ -14,7 +14,7 @@ from raydata_stats import exit_hooks
 from raydata_stats.aggregation.mergeable_totals import MergeableTotals
 from raydata_stats.aggregation.protocol import Receipt, Report, ReportPart, to_text
 from raydata_stats.errors import Error, InvalidArgumentError
-from raydata_stats.limits import MAX_SERIES
+from raydata_stats.limits import MAX_STATISTICS
 from raydata_stats.service.client import AggregatorClient, PendingAnswer, all_clients
 from raydata_stats.stats.telemetry import RunStats
 from raydata_stats.stats.totals import Totals
@@ -22,7 +22,7 @@ from raydata_stats.stats.totals import Totals
 FINISH_WAIT = 2.0
 READ_WAIT = 30.0
 _STALLED_AFTER = 5.0
-_TOO_MANY_SERIES = f"One tag holds at most {MAX_SERIES:,} histograms, scalars and counter labels"
+_TOO_MANY_STATISTICS = f"One tag holds at most {MAX_STATISTICS:,} histograms, scalars and counter labels"
 
 _serial_numbers = itertools.count()
 
@@ -90,7 +90,7 @@ class Reporter:
             call = self._client.submit("report", reports=[report])
             (receipt,) = _wait_for_receipts(self._client, call, FINISH_WAIT)
             if receipt.refused:
-                self._warn_of_series_limit()
+                self._warn_of_limit()
 
     def _report(self, telemetry: bool) -> Report:
         with self._lock:
@@ -101,7 +101,7 @@ class Reporter:
             for part in self._parts:
                 part.text = part.text or part.content.to_text()
                 if part.content.refused:
-                    self._warn_of_series_limit()
+                    self._warn_of_limit()
             return Report(
                 self._id,
                 self._sequence,
@@ -130,8 +130,8 @@ class Reporter:
                 first.sequence, first.stamp, first.text = part.sequence, receipt.stamps[part.sequence], ""
                 first.content.merge(part.content, first.stamp)
 
-    def _warn_of_series_limit(self) -> None:
-        self._client.warn(f"{_TOO_MANY_SERIES}; further ones are left out.", topic="series")
+    def _warn_of_limit(self) -> None:
+        self._client.warn(f"{_TOO_MANY_STATISTICS}; further ones are left out.", topic="limit")
 
 
 class Collector(Protocol):
@@ -179,7 +179,7 @@ def record(client: AggregatorClient, delta: Totals) -> None:
         receipts = _wait_for_receipts(client, call, FINISH_WAIT)
         _acknowledge(reporters, receipts)
     if receipts and receipts[-1].refused:
-        raise InvalidArgumentError(_TOO_MANY_SERIES)
+        raise InvalidArgumentError(_TOO_MANY_STATISTICS)
 
 
 def flush(client: AggregatorClient, step: int | None, wait: float = READ_WAIT) -> None:

@@ -11,7 +11,7 @@ from raydata_stats.formats.file import File
 
 
 class ForwardReader(io.RawIOBase):
-    """Reads buffers that come one after another. Can step back by one byte, as `tarfile` needs."""
+    """Reads buffers that come one after another. Can seek back by one byte, as `tarfile` needs."""
 
     def __init__(self, buffers: Iterator[bytes], offset: int = 0) -> None:
         self._buffers = buffers

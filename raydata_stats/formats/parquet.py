@@ -29,9 +29,9 @@ from raydata_stats.formats.partitions import with_partition
 from raydata_stats.formats.tables import arrow, checked_names, repeated, require_columns
 from raydata_stats.locations import escaped
 
-# A piece is a whole number of steps, and damage loses the rest of its row group from the step that holds it.
-_STEP_ROWS = 1024  # fewer where rows are large
-_PIECE_BYTES, _MOST_STEPS = 6 << 20, 64
+# A piece is a whole number of units, and damage loses the rest of its row group from the unit that holds it.
+_UNIT_ROWS = 1024  # fewer where rows are large
+_PIECE_BYTES, _MOST_UNITS = 6 << 20, 64
 _BOXING = 8  # about how many times larger values are as Python objects
 _TAIL_BYTES = 64 << 10  # what pyarrow reads first, in the hope that it holds the footer
 _LOCAL_READ_BYTES = 64 << 10  # a page that is larger is read without a copy through this buffer
@@ -86,14 +86,14 @@ class ParquetFormat:
         chunks = list(by_leaf.values())
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         row_bytes = sum(chunk.total_uncompressed_size for chunk in chunks) // rows
-        step = max(1, min(_STEP_ROWS, READ_BYTES // (row_bytes + 1)))
+        unit = max(1, min(_UNIT_ROWS, READ_BYTES // (row_bytes + 1)))
         done = skip
         try:
             check_row_bytes(row_bytes)
             reader.fetch(chunks)
-            most_rows = safe_rows(reader.stream, reader.parquet.metadata, group, by_leaf, step)
-            step = min(step, most_rows)
-            for block in self._blocks(reader, group, skip, step, min(_MOST_STEPS, most_rows // step)):
+            most_rows = safe_rows(reader.stream, reader.parquet.metadata, group, by_leaf, unit)
+            unit = min(unit, most_rows)
+            for block in self._blocks(reader, group, skip, unit, min(_MOST_UNITS, most_rows // unit)):
                 shares = np.arange(done, done + len(block) + 1) * stored // rows  # even, for each row
                 done += len(block)
                 yield Piece(block, shares[1:] - shares[:-1], [group, done])
@@ -108,16 +108,16 @@ class ParquetFormat:
             yield Piece.failed(DataLossError(message), stored - done * stored // rows, [group + 1, 0])
 
     def _blocks(
-        self, reader: "_Reader", group: int, skip: int, step: int, most_steps: int
+        self, reader: "_Reader", group: int, skip: int, unit: int, most_units: int
     ) -> Iterator[Block]:
         """The rows of a group after the first `skip`. The size of each block says how long the next may be.
 
         The metadata cannot say how long, since a dictionary hides how large the values are.
         """
-        read, steps = 0, 1
+        read, units = 0, 1
         columns = self.columns and [name for name in self.columns if name in reader.names]
         try:
-            for batch in reader.parquet.iter_batches(step, [group], columns, use_threads=False):
+            for batch in reader.parquet.iter_batches(unit, [group], columns, use_threads=False):
                 read += len(batch)
                 size = batch.get_total_buffer_size()
                 if read > skip:
@@ -125,12 +125,12 @@ class ParquetFormat:
                     size *= _BOXING if block.boxed else 1
                     skip = read
                     yield block
-                steps = max(1, min(most_steps, _PIECE_BYTES * len(batch) // (step * size + 1)))
-                reader.parquet.reader.set_batch_size(steps * step)
+                units = max(1, min(most_units, _PIECE_BYTES * len(batch) // (unit * size + 1)))
+                reader.parquet.reader.set_batch_size(units * unit)
         except Exception as error:
-            if steps == 1 or not _is_damage(error):
+            if units == 1 or not _is_damage(error):
                 raise
-            yield from self._blocks(reader, group, skip, step, 1)  # for the steps before the damage
+            yield from self._blocks(reader, group, skip, unit, 1)  # for the units before the damage
 
     def _reads(self, leaf: str) -> bool:
         return self.columns is None or any(f"{leaf}.".startswith(f"{name}.") for name in self.columns)

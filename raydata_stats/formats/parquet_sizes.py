@@ -26,10 +26,10 @@ def check_row_bytes(row_bytes: int) -> None:
         raise DataLossError(f"rows of {row_bytes:,} bytes are past the limit of {limits.MAX_RECORD_BYTES:,}")
 
 
-def safe_rows(stream: Any, metadata: Any, group: int, chunks: dict[int, Any], step: int) -> int:
+def safe_rows(stream: Any, metadata: Any, group: int, chunks: dict[int, Any], unit: int) -> int:
     """How many rows can be decoded at once if each holds the longest values of the group's dictionaries.
 
-    `chunks` are the column chunks to be read, by leaf. `step` rows are safe to read with their values left in
+    `chunks` are the column chunks to be read, by leaf. `unit` rows are safe to read with their values left in
     the dictionaries. Raises if the average row is past the limit.
     """
     rows, fixed, repeating = metadata.row_group(group).num_rows, 0, {}
@@ -45,7 +45,7 @@ def safe_rows(stream: Any, metadata: Any, group: int, chunks: dict[int, Any], st
         repeating = {}
 
     def arrays(leaf: int) -> Iterator[Any]:
-        return _undecoded(stream, metadata, group, leaf, step)
+        return _undecoded(stream, metadata, group, leaf, unit)
 
     compute, most_bytes = arrow("pyarrow.compute" if repeating else "pyarrow"), fixed
     for leaf in filter(repeating.get, repeating):
@@ -70,13 +70,13 @@ def _repeats(stream: Any, chunk: Any) -> int:
     return int(max(chunk.num_values - distinct, 0))
 
 
-def _undecoded(stream: Any, metadata: Any, group: int, leaf: int, step: int) -> Iterator[Any]:
+def _undecoded(stream: Any, metadata: Any, group: int, leaf: int, unit: int) -> Iterator[Any]:
     """The values of one leaf as dictionary arrays, each of which has the chunk's whole dictionary."""
     pa = arrow()
     parquet = arrow("pyarrow.parquet").ParquetFile(
         stream, metadata=metadata, read_dictionary=[leaf], buffer_size=64 << 10, pre_buffer=False
     )
-    for batch in parquet.reader.iter_batches(step, [group], column_indices=[leaf], use_threads=False):
+    for batch in parquet.reader.iter_batches(unit, [group], column_indices=[leaf], use_threads=False):
         array = batch.column(0)
         while array.type.num_fields or isinstance(array, pa.ExtensionArray):
             if isinstance(array, pa.ExtensionArray):

@@ -35,7 +35,7 @@ class Totals:
         self.tallies |= later.tallies
 
     def __len__(self) -> int:
-        """The number of series."""
+        """The number of statistics: histograms, scalars and counter labels."""
         return len(self.histograms) + len(self.scalars) + sum(map(len, self.counters.values()))
 
     def to_plain(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from reporters import telemetry, values
 from raydata_stats.aggregation.mergeable_totals import MergeableTotals
 from raydata_stats.aggregation.protocol import Report, to_text
 from raydata_stats.aggregation.state import FOLD_AFTER, SILENT_AFTER, AggregatorState
-from raydata_stats.limits import MAX_SERIES, MAX_TAGS
+from raydata_stats.limits import MAX_STATISTICS, MAX_TAGS
 from raydata_stats.stats.totals import Totals
 
 
@@ -115,10 +115,10 @@ def test_the_state_stops_growing():
     assert sizes[0] == sizes[1]
 
 
-def test_series_past_the_limit_are_refused_and_known_ones_go_on():
+def test_statistics_past_the_limit_are_refused_and_known_ones_go_on():
     state = AggregatorState()
-    state.receive(report("a", Totals(scalars=dict.fromkeys(map(str, range(MAX_SERIES)), 0)), final=True))
+    state.receive(report("a", Totals(scalars=dict.fromkeys(map(str, range(MAX_STATISTICS)), 0)), final=True))
     receipt = state.receive(report("b", Totals(scalars={"0": 1, "new": 1}), final=True))
     encoded = state.read()
-    assert (receipt.refused, len(encoded.totals), encoded.totals.scalars["0"]) == (1, MAX_SERIES, 1)
+    assert (receipt.refused, len(encoded.totals), encoded.totals.scalars["0"]) == (1, MAX_STATISTICS, 1)
     assert "were left out" in encoded.gaps[0]

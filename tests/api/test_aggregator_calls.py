@@ -12,7 +12,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from raydata_stats.aggregation.state_folder import read_snapshot
 from raydata_stats.api.aggregator import StatsAggregator, list_aggregators
 from raydata_stats.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from raydata_stats.limits import MAX_NAME_LENGTH, MAX_SERIES
+from raydata_stats.limits import MAX_NAME_LENGTH, MAX_STATISTICS
 from raydata_stats.stats.totals import Totals
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -144,14 +144,14 @@ def test_a_wrong_call_is_refused_and_harms_nothing(stats, call, error, message):
     assert stats.get_summary() == b""
 
 
-def test_series_past_the_limit_are_an_error_for_the_driver_and_a_warning_for_a_loop(stats):
+def test_statistics_past_the_limit_are_an_error_for_the_driver_and_a_warning_for_a_loop(stats):
     loop = Loop(stats)
-    loop.reporter.add(Totals(scalars=dict.fromkeys(map(str, range(MAX_SERIES + 1)), 0)), 1)
+    loop.reporter.add(Totals(scalars=dict.fromkeys(map(str, range(MAX_STATISTICS + 1)), 0)), 1)
     with pytest.warns(RuntimeWarning, match="at most 10,000"):
         loop.finish()
     with pytest.raises(InvalidArgumentError, match="at most 10,000"):
         stats.add_scalar("one more", 1)
-    assert len(stats.snapshot().scalars) == MAX_SERIES
+    assert len(stats.snapshot().scalars) == MAX_STATISTICS
 
 
 def test_a_private_aggregator_is_unlisted_and_saves_as_it_goes_with_its_last_user(stats, tmp_path):

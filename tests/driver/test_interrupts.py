@@ -240,7 +240,7 @@ def test_a_resumed_shuffle_notices_that_its_generator_has_changed():
     iterator = iter(dataset)
     items(iterator, 17)
     iterator.load_state_dict(iterator.state_dict())
-    with pytest.raises(rs.errors.StageDiedError, match="Generator.* gave other elements"):
+    with pytest.raises(rs.errors.StageDiedError, match=r"Generator.* gave other elements"):
         next(iterator)
 
 

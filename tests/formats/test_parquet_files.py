@@ -27,7 +27,7 @@ ROWS = [
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_STEP_ROWS", 4)
+    monkeypatch.setattr(parquet, "_UNIT_ROWS", 4)
     path = str(tmp_path / "my rows.parquet")
     pq.write_table(pa.Table.from_pylist(ROWS), path, row_group_size=10, write_page_checksum=True)
     return path

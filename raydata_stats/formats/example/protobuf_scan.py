@@ -30,8 +30,8 @@ def require(condition: Array | np.bool_ | bool) -> None:
 
 def bands(start: int, stop: int, width: int, at_once: int = _AT_ONCE) -> list[slice]:
     """Divides the rows from `start` to `stop` of an array of this width into those to work on at once."""
-    step = max(1, at_once // width)
-    return [slice(row, min(row + step, stop)) for row in range(start, stop, step)]
+    height = max(1, at_once // width)
+    return [slice(row, min(row + height, stop)) for row in range(start, stop, height)]
 
 
 class Wire:
@@ -93,21 +93,21 @@ class Wire:
         The items come some thousands at a time: all first items, then all second items, and so on.
         """
         owner = np.arange(len(start))
-        steps: list[tuple[Array, ...]] = []
+        rounds: list[tuple[Array, ...]] = []
         while len(owner):
             going = start < stop
             if np.count_nonzero(going) < len(owner):
                 require(start <= stop)
                 owner, start, stop = owner[going], start[going], stop[going]
             inner, end = self._extent(start)
-            steps.append((self.bytes.take(start), owner, inner, end))
+            rounds.append((self.bytes.take(start), owner, inner, end))
             start = end
-            if not len(owner) or len(steps) * len(steps[0][0]) >= _AT_ONCE:
-                tags, *items = map(np.concatenate, zip(*steps, strict=True))
+            if not len(owner) or len(rounds) * len(rounds[0][0]) >= _AT_ONCE:
+                tags, *items = map(np.concatenate, zip(*rounds, strict=True))
                 require(tags == FIRST_FIELD)
                 require(start <= stop)
                 yield items
-                steps.clear()
+                rounds.clear()
 
     def varints(self, start: Array, size: Array, first_words: Array | None = None) -> Array | None:
         """The int64 in each range of at least one byte, or None unless each is exactly one varint.

@@ -34,27 +34,27 @@ def legend(colours: dict[str, str]) -> Element:
 
 
 def lines(
-    title: str, series: dict[str, Points], show: Callable[[float], str], top: float = 0
+    title: str, curves: dict[str, Points], show: Callable[[float], str], top: float = 0
 ) -> list[Element]:
     """Values against seconds, from zero to `top` or to a round number above them all."""
     left, right, high, low = 46, 300, 12, 142
-    series = dict(list(series.items())[:MOST_LINES])
-    end = max(x for points in series.values() for x, _ in points) or 1.0
-    top = top or _round_up(max(y for points in series.values() for _, y in points))
+    curves = dict(list(curves.items())[:MOST_LINES])
+    end = max(x for points in curves.values() for x, _ in points) or 1.0
+    top = top or _round_up(max(y for points in curves.values() for _, y in points))
     chart = svg(right + 4, low + 22, title)
     for part, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):
         y = low - part * (low - high)
         chart.append(el("line", x1=left, x2=right, y1=y, y2=y, class_="grid"))
         chart.append(text(show(part * top), left - 6, y + 4, "soft", "end"))
         chart.append(text(duration(part * end), left + part * (right - left), low + 18, "soft", anchor))
-    colours = {name: f"line{index}" for index, name in enumerate(series)}
-    for name, points in series.items():
+    colours = {name: f"line{index}" for index, name in enumerate(curves)}
+    for name, points in curves.items():
         path = " ".join(
             f"{left + x / end * (right - left):.1f},{low - y / top * (low - high):.1f}" for x, y in points
         )
         style = f"fill:none;stroke:var(--{colours[name]});stroke-width:1.8;stroke-linejoin:round"
         chart.append(el("polyline", el("title", name), points=path, style=style))
-    return [chart, legend(colours)] if len(series) > 1 else [chart]
+    return [chart, legend(colours)] if len(curves) > 1 else [chart]
 
 
 def distributions(

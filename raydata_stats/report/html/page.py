@@ -147,16 +147,16 @@ def _over_time(verdict: Verdict) -> Iterator[Element]:
                 fills.setdefault(f"{name}: {stage}" if len(verdict.runs) > 1 else stage, []).append(
                     (now.wall, fill)
                 )
-    for title, hint, series, top in (
+    for title, hint, curves, top in (
         ("Throughput", f"{plural(unit(verdict.total)).capitalize()} a second.", rates, 0),
         ("Waiting", "The share of the loop's time.", waits, 1),
         ("Buffer fill", "Counts the element being taken.", fills, 1),
         ("Memory", "Bytes in each process, by its last stage.", memory, 0),
     ):
-        if any(len(points) > 1 for points in series.values()):
-            if len(series) > charts.MOST_LINES:
-                hint += f" {charts.MOST_LINES} of {len(series):,} are shown."
-            yield section(title, hint, *charts.lines(title, series, "{:.0%}".format if top else _short, top))
+        if any(len(points) > 1 for points in curves.values()):
+            if len(curves) > charts.MOST_LINES:
+                hint += f" {charts.MOST_LINES} of {len(curves):,} are shown."
+            yield section(title, hint, *charts.lines(title, curves, "{:.0%}".format if top else _short, top))
 
 
 def _intervals(run: RunStats) -> Iterator[tuple[TimelinePoint, TimelinePoint]]:
