@@ -1,6 +1,8 @@
 """The workloads' input, which is the same in every process and every run."""
 
+import io
 import shutil
+import tarfile
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -13,16 +15,17 @@ from benchmarks.workloads import FLOATS, INTS, PARTS, Workload, opencv
 _FOLDER = Path(__file__).resolve().parent.parent / "out" / "benchmarks"
 _LARGEST_ROW_GROUP = 100_000
 _FEATURES = 20
+_IMAGES_IN_A_SHARD = 128
 
 
 def files(workload: Workload) -> list[str]:
-    """The files of `image`, `table` or `parquet`, written on first use."""
+    """The files of `image`, `table`, `parquet` or `remote`, written on first use."""
     folder = _FOLDER / f"{workload.name}-{workload.size}"
     if not folder.exists():
         draft = folder.with_suffix(".partial")
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        write = _write_parquet if workload.name == "parquet" else _write_records
+        write = {"parquet": _write_parquet, "remote": _write_tars}.get(workload.name, _write_records)
         write(draft, workload, np.random.default_rng(0))
         draft.rename(folder)
     return sorted(map(str, folder.iterdir()))
@@ -55,6 +58,16 @@ def _write_records(folder: Path, workload: Workload, random: np.random.Generator
         with rs.TFRecordWriter(folder / f"{number}.tfrecord") as writer:
             for _ in range(workload.size // PARTS):
                 writer.write(next(records))
+
+
+def _write_tars(folder: Path, workload: Workload, random: np.random.Generator) -> None:
+    jpegs = _jpegs(random)
+    for first in range(0, workload.size, _IMAGES_IN_A_SHARD):
+        with tarfile.open(folder / f"{first:06}.tar", "w") as shard:
+            for number in range(first, min(first + _IMAGES_IN_A_SHARD, workload.size)):
+                member = tarfile.TarInfo(f"{number:06}.jpg")
+                member.size = len(jpeg := next(jpegs))
+                shard.addfile(member, io.BytesIO(jpeg))
 
 
 def _jpegs(random: np.random.Generator) -> Iterator[bytes]:

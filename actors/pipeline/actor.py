@@ -4,7 +4,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from raydata_stats.actors.shipping.plan_serialization import DriverEnvironment, 
 from raydata_stats.actors.transport.edge import PullReply
 from raydata_stats.actors.transport.leased_handle import LeasedHandle
 from raydata_stats.actors.transport.memory_maps import keep_freed_memory
+from raydata_stats.actors.transport.references import Reference
 from raydata_stats.actors.transport.routes import Transport, socket_scope
 from raydata_stats.actors.transport.unix_rpc import Endpoint, Server
 from raydata_stats.engine.data.chunk import Position
@@ -37,6 +38,8 @@ class _Stream:
         self.replies: Replies | None = None
         self.index = -1
         self.reply = _REFUSED
+        self.held_back: dict[int, Sequence[Reference]] = {}
+        """By a reply's index, the references that the receiver has yet to ask for."""
         self.thread = threading.get_ident()
 
     def close(self) -> None:
@@ -76,7 +79,11 @@ class PipelineActor:
     def _dispatch(self, method: str, *arguments: Any) -> Any:
         self._socket_thread = threading.get_ident()
         try:
-            return getattr(self, method)(*arguments)
+            result = getattr(self, method)(*arguments)
+            if isinstance(result, PullReply) and result.references:
+                self._stream.held_back[self._stream.index] = result.references
+                return result._replace(references=None)
+            return result
         except SystemExit:  # a function's `sys.exit()` ends the actor, as in a Ray call
             sys.excepthook(*sys.exc_info())
             os._exit(1)
@@ -143,6 +150,15 @@ class PipelineActor:
         with self._busy:
             return self._attempt(self._job.work, *task) if self._holds(lease) else _REFUSED.content
 
+    @ray.method(num_returns=2)
+    def work_by_reference(self, lease: int, *task: Any) -> tuple[Any, Any]:
+        """What `work` returns, and then the results' large blocks, which the caller does not fetch."""
+        with self._busy:
+            done = (
+                self._attempt(self._job.work_by_reference, *task) if self._holds(lease) else _REFUSED.content
+            )
+            return (done, None) if isinstance(done, StreamAborted) else done
+
     def _attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return action(*arguments)
@@ -159,6 +175,12 @@ class PipelineActor:
     @ray.method(concurrency_group="control")
     def machine(self, lease: int) -> str:
         return machine_name()
+
+    @ray.method(concurrency_group="control")
+    def references(self, lease: int, number: int, index: int) -> Sequence[Reference]:
+        """Those of a reply that went through the socket. There are none once its stream has been replaced."""
+        stream = self._stream
+        return stream.held_back.pop(index, ()) if self._holds(lease) and stream.number == number else ()
 
     @ray.method(concurrency_group="control")
     def cancel(self, lease: int, number: int) -> None:

@@ -1,12 +1,15 @@
 """The worker actors of a parallel map, as the map's stage sees them."""
 
+import functools
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from raydata_stats.actors.transport.leased_handle import LeasedHandle
+from raydata_stats.actors.transport.references import Reference, Stored, fetched, is_lost, stored_in
 from raydata_stats.actors.transport.routes import Transport
 from raydata_stats.actors.transport.unix_rpc import CallError
 from raydata_stats.engine.calls.caller import Outcome, Task
@@ -18,32 +21,50 @@ from raydata_stats.engine.streams.stream import StreamAborted
 
 
 class ActorWorker:
-    def __init__(self, handle: LeasedHandle, label: str) -> None:
+    def __init__(self, handle: LeasedHandle, name: str, label: str, keeps: bool) -> None:
+        """With `keeps`, a worker on another machine leaves large results in the object store there."""
         self.lost = False
         self.transport = Transport(handle)
         self._handle = handle
         self._last: Future[Any] | None = None
-        self._label = label
+        self._name, self._label, self._keeps = name, label, keeps
+        self._kept: weakref.WeakKeyDictionary[Future[Any], Reference] = weakref.WeakKeyDictionary()
         self._handoff = 0.0
 
     def submit(self, task: Task) -> Future[Any]:
         began = time.thread_time()
-        chunk = serialize(Chunk([task.block]), self._label)
-        future = self._last = self.transport.call("work", chunk, *task[1:])
+        future = self._last = self._send(task)
         self._handoff += time.thread_time() - began
         return future
+
+    def _send(self, task: Task) -> Future[Any]:
+        block = task.block
+        given = block.reference if isinstance(block, Stored) else None
+        if (given or self._keeps) and self.transport.goes_through_ray:
+            arguments = given and given.object_ref, self._keeps, serialize(Chunk([block]), self._label)
+            future, kept = self._handle.call_and_leave("work_by_reference", *arguments, *task[1:])
+            self._kept[future] = Reference(kept, self._name)
+            return future
+        if given and isinstance(block, Stored):  # the worker is on this machine, where the elements must come
+            block = block.opened(fetched([given])[given.id])
+        return self.transport.call("work", serialize(Chunk([block]), self._label), *task[1:])
 
     def collect(self, finished: Future[Any]) -> Outcome:
         began = time.thread_time()
         if isinstance(error := finished.exception(), CallError):  # the worker itself is alive
             raise StreamAborted(failure=Failure(error, self._label))
-        if finished.exception() is not None:
+        if error is not None and is_lost(error):  # the task's elements, which an earlier map had stored
+            raise StreamAborted(lost=self._name)
+        if error is not None:
             self.dismiss()  # the worker's process may be alive, with only the socket broken
             raise WorkerLost
         if isinstance(answer := finished.result(), StreamAborted):
             raise answer
         serialized, outcome = answer
         results, handoff, self._handoff = deserialize(serialized), self._handoff, 0.0
+        if kept := self._kept.pop(finished, None):
+            for block in stored_in(results.parts):
+                block.id, block.reference = kept.id, kept
         return outcome._replace(results=results, handoff=handoff + time.thread_time() - began)
 
     @property
@@ -61,8 +82,8 @@ class ActorWorker:
 class ActorWorkerPool:
     """The workers of one stage, for all of the stage's passes. The consumer's process chooses them."""
 
-    def __init__(self, label: str) -> None:
-        self._label = label
+    def __init__(self, name: str, label: str, keeps: bool) -> None:
+        self._new_worker = functools.partial(ActorWorker, name=name, label=label, keeps=keeps)
         self._serving: dict[str, ActorWorker] = {}  # by the name of their endpoint
         self._leaving: list[ActorWorker] = []
         self._lock = threading.Lock()
@@ -73,7 +94,7 @@ class ActorWorkerPool:
             known, self._serving = self._serving, {}
             for handle in handles:
                 name = handle.endpoint.name
-                self._serving[name] = known.pop(name) if name in known else ActorWorker(handle, self._label)
+                self._serving[name] = known.pop(name) if name in known else self._new_worker(handle)
             self._leaving += known.values()
 
     def workers(self) -> Sequence[ActorWorker]:

@@ -4,7 +4,7 @@ import pickle
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent import futures
 from typing import Any
 
@@ -207,12 +207,13 @@ class Deployment:
                 StageJob,
                 self._serialized.processes[name],
                 self._settings,
-                self._upstreams(process),
+                self._upstreams(process, by_reference := process.by_reference),
                 worker_pools,
+                by_reference,
             )
             self._stages[name] = stage = self._assign(process.steps[-1], next(actors), *job)
             if relay := relays.get(name):
-                actor, upstream = next(actors), Upstream(stage.actor.handle, name)
+                actor, upstream = next(actors), Upstream(stage.actor.handle, name, opens=False)
                 loading = actor.handle.call(
                     "load", self._environment, RelayJob, relay.label, self._settings, upstream
                 )
@@ -241,12 +242,12 @@ class Deployment:
         if not serves_at_once:
             assignment.loading.add_done_callback(lambda _: wake())
 
-    def _upstreams(self, process: ProcessSteps) -> dict[str, Upstream]:
+    def _upstreams(self, process: ProcessSteps, by_reference: Collection[str] = ()) -> dict[str, Upstream]:
         assignments = [
             (edge, (self._relays if edge.relay else self._stages)[edge.name]) for edge in process.edges
         ]
         return {
-            edge.name: Upstream(assignment.actor.handle, assignment.step.name)
+            edge.name: Upstream(assignment.actor.handle, assignment.step.name, edge.name not in by_reference)
             for edge, assignment in assignments
         }
 
@@ -261,6 +262,7 @@ class Deployment:
     def describe_workers(self, stage: StageStats) -> None:
         """Adds to a stage's telemetry where its workers run, and how many more there is room for."""
         if group := self._workers.get(stage.name):
+            stage.worker_nodes, stage.workers_waiting = group.machines, group.waiting
             stage.most_workers = len(group.serving) if group.waiting else group.room
 
     @property

@@ -1,7 +1,7 @@
 """What an actor does during one lease: run steps, relay a prefetch's chunks, or be a map's worker."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from raydata_stats.actors.cluster.machines import machine_name
@@ -9,9 +9,10 @@ from raydata_stats.actors.pipeline.actor_workers import ActorWorkerPool
 from raydata_stats.actors.shipping.plan_serialization import SerializedValue
 from raydata_stats.actors.transport.edge import ActorEdge, PullReply, Upstream
 from raydata_stats.actors.transport.leased_handle import LeasedHandle
+from raydata_stats.actors.transport.references import Stored, references_in, set_aside
 from raydata_stats.engine.calls.caller import Caller, Outcome, Task
 from raydata_stats.engine.data.blocks import Block
-from raydata_stats.engine.data.chunk import Chunk, Position
+from raydata_stats.engine.data.chunk import Chunk, Part, Position
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.data.serialization import SerializedChunk, deserialize, serialize
 from raydata_stats.engine.epoch import EpochContext
@@ -83,7 +84,9 @@ class StageJob:
         settings: Settings,
         upstreams: Mapping[str, Upstream],
         workers: Mapping[str, Sequence[LeasedHandle]],
+        by_reference: Collection[str] = (),
     ) -> None:
+        """`by_reference` names the steps whose elements nothing in this process looks at."""
         self._step: Step = serialized.open()
         self.label = self._step.label
         self.storages = [step.node.storage for step in self._step.walk()]
@@ -91,7 +94,9 @@ class StageJob:
         self.token = executor.token
         self._handoffs = connect(executor, upstreams)
         self._worker_pools = {
-            step.name: ActorWorkerPool(step.label) for step in self._step.walk() if step.name in workers
+            step.name: ActorWorkerPool(step.name, step.label, step.name in by_reference)
+            for step in self._step.walk()
+            if step.name in workers
         }
         executor.worker_pools.update(self._worker_pools)
         for step in self._step.walk():
@@ -114,7 +119,7 @@ class StageJob:
                 pass
             made_at = time.thread_time()
             self._cpu.start()
-            return PullReply(serialize(chunk, self.label), chunk.ends)
+            return PullReply(serialize(chunk, self.label), chunk.ends, references_in(chunk.parts))
 
         return Replies(reply, stream.close)
 
@@ -182,10 +187,24 @@ class WorkerJob:
         self._memory = 0
 
     def work(self, serialized: SerializedChunk, *rest_of_task: Any) -> tuple[SerializedChunk, Outcome]:
-        parts = deserialize(serialized).parts
-        if isinstance(parts[0], Failure):  # an unpicklable element. The stage hands out the rest again
-            return serialize(Chunk(parts[:1], Ledger.blank(1)), self.label), Outcome(Chunk(), Usage())
-        task, self._since = Task(cast(Block, parts[0]), *rest_of_task), time.monotonic()
+        return self._answer(self._outcome(deserialize(serialized).parts[0], rest_of_task))
+
+    def work_by_reference(
+        self, stored: SerializedChunk | None, keeps: bool, serialized: SerializedChunk, *rest_of_task: Any
+    ) -> tuple[tuple[SerializedChunk, Outcome], SerializedChunk | None]:
+        """`stored` is the object that holds the task's elements, if one does. `keeps` sets results aside."""
+        given = deserialize(serialized).parts[0]
+        outcome = self._outcome(cast(Stored, given).opened(stored) if stored else given, rest_of_task)
+        blocks = set_aside(outcome.results, self.label) if keeps else None
+        return self._answer(outcome), blocks
+
+    def _answer(self, outcome: Outcome) -> tuple[SerializedChunk, Outcome]:
+        return serialize(outcome.results, self.label), outcome._replace(results=Chunk())
+
+    def _outcome(self, given: Part, rest_of_task: tuple[Any, ...]) -> Outcome:
+        if isinstance(given, Failure):  # an unpicklable element. The stage hands out the rest again
+            return Outcome(Chunk([given], Ledger.blank(1)), Usage())
+        task, self._since = Task(cast(Block, given), *rest_of_task), time.monotonic()
         if task.sampled and not self._profile.is_on:
             self._profile.start()
         outcome = self._caller.work(task, self._profile)
@@ -197,8 +216,7 @@ class WorkerJob:
             outcome = outcome._replace(lines=() if outcome.warming else lines, memory=self._memory)
         self._cpu.start()
         before, self._reported = self._reported, self._cpu.read()
-        results = serialize(outcome.results, self.label)
-        return results, outcome._replace(results=Chunk(), process_cpu=self._reported - before)
+        return outcome._replace(process_cpu=self._reported - before)
 
     def read(self) -> ActorTelemetry:
         return ActorTelemetry(

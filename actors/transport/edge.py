@@ -3,14 +3,16 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from raydata_stats.actors.cluster.start import ray_session
 from raydata_stats.actors.transport.leased_handle import LeasedHandle
+from raydata_stats.actors.transport.references import Reference, attach, fetched
 from raydata_stats.actors.transport.routes import Transport
 from raydata_stats.actors.transport.unix_rpc import CallError
+from raydata_stats.engine.calls.daemon_threads import run_in_thread
 from raydata_stats.engine.data.chunk import Chunk, Position
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.data.serialization import SerializedChunk, deserialize
@@ -24,6 +26,10 @@ WINDOW = 2
 class PullReply(NamedTuple):
     content: SerializedChunk | StreamAborted
     last: bool
+    references: Sequence[Reference] | None = ()
+    """Those of the chunk's stored blocks. None if they were held back, since a socket cannot carry them."""
+    values: Mapping[bytes, SerializedChunk] = {}
+    """The stored objects by id, once a receiver that opens them has fetched them."""
 
 
 class Upstream(NamedTuple):
@@ -32,6 +38,38 @@ class Upstream(NamedTuple):
     handle: LeasedHandle
     stage: str
     """The stage whose actor it is."""
+    opens: bool = True
+    """Whether the near end needs the elements, or else passes references on."""
+
+
+class _Arrival:
+    """Completes a reply as soon as it comes, so that stored objects travel while the stage is working."""
+
+    def __init__(self, upstream: Upstream, number: int, index: int, wakeup: Wakeup) -> None:
+        self.whole: Future[PullReply] = Future()
+        self.whole.add_done_callback(lambda _: wakeup.set())
+        self._upstream, self._pull = upstream, (number, index)
+
+    def answered(self, call: Future[PullReply]) -> None:
+        """This runs on a thread of Ray's or of the socket's, which must not wait."""
+        if (error := call.exception()) is not None:
+            self.whole.set_exception(error)
+        elif (reply := call.result()).references is None or (reply.references and self._upstream.opens):
+            run_in_thread(lambda: self._complete(reply), keep=lambda: False)
+        else:
+            self.whole.set_result(reply)
+
+    def _complete(self, reply: PullReply) -> None:
+        try:
+            references = reply.references or self._upstream.handle.call("references", *self._pull).result()
+            if not references:
+                raise StreamAborted(lost=self._upstream.stage)
+            values = fetched(references) if self._upstream.opens else {}
+            self.whole.set_result(reply._replace(references=references, values=values))
+        except StreamAborted as aborted:
+            self.whole.set_result(PullReply(StreamAborted(aborted.lost, aborted.failure), False))
+        except Exception as error:
+            self.whole.set_exception(error)
 
 
 class Pulls:
@@ -51,9 +89,11 @@ class Pulls:
         self._fill_window()
 
     def _send(self, *start: tuple[EpochContext, Position]) -> None:
-        call = self._edge.transport.call("pull", self._number, self._sent, *start)
-        call.add_done_callback(lambda _, answered=self._answered: answered.set())  # type: ignore[misc]
-        self._pending.append(call)
+        arrival = _Arrival(self._edge.upstream, self._number, self._sent, self._answered)
+        self._pending.append(arrival.whole)
+        self._edge.transport.call("pull", self._number, self._sent, *start).add_done_callback(
+            arrival.answered
+        )
         self._sent += 1
 
     def _fill_window(self) -> None:
@@ -126,5 +166,7 @@ class _Chunks:
         if isinstance(reply.content, StreamAborted):
             raise reply.content
         chunk = deserialize(reply.content)
+        if reply.references:
+            attach(chunk, reply.references, reply.values)
         self._edge.handoff += time.thread_time() - began
         return chunk

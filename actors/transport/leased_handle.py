@@ -33,12 +33,20 @@ class LeasedHandle(NamedTuple):
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         """Never raises: whatever goes wrong is the future's exception."""
+        return self._remote(method, arguments, False)[0]
+
+    def call_and_leave(self, method: str, *arguments: Any) -> tuple[Future[Any], Any]:
+        """For a method with two results: a future of the first, and the second's `ObjectRef`, unfetched."""
+        return self._remote(method, arguments, True)
+
+    def _remote(self, method: str, arguments: tuple[Any, ...], has_two: bool) -> tuple[Future[Any], Any]:
         try:
             with held_session() as session:
                 if not session:
                     raise FailedPreconditionError(SHUT_DOWN)
-                future: Future[Any] = getattr(self.ray_handle, method).remote(self.lease, *arguments).future()
+                results = getattr(self.ray_handle, method).remote(self.lease, *arguments)
+                return (results[0].future(), results[1]) if has_two else (results.future(), None)
         except Exception as error:
-            future = Future()
+            future: Future[Any] = Future()
             future.set_exception(error)
-        return future
+            return future, None

@@ -36,6 +36,15 @@ class Transport:
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         """Neither raises nor waits. The arguments must not be changed until the future is done."""
+        if (client := self._connected()) is None:
+            return self._handle.call(method, *arguments)
+        return client.call(method, self._handle.lease, *arguments)
+
+    @property
+    def goes_through_ray(self) -> bool:
+        return self._connected() is None
+
+    def _connected(self) -> Client | None:
         handle = self._handle
         with self._lock:
             if not self._chosen:
@@ -47,9 +56,7 @@ class Transport:
                         shared_memory=handle.transport_kind == "shared_memory",
                         fallback=lambda method, _lease, *arguments: handle.call(method, *arguments),
                     )
-        if self._client is None:
-            return handle.call(method, *arguments)
-        return self._client.call(method, handle.lease, *arguments)
+        return self._client
 
     def close(self) -> None:
         with self._lock:

@@ -237,7 +237,7 @@ def measured(run: RunStats, ranks: int = 1) -> Model:
             overheads[stage.name] * scale,
         )
         loads[stage.name] = Load(
-            stage, weights[stage.name], *times, stage.process, max(stage.parallelism, 1), stage.workers
+            stage, weights[stage.name], *times, stage.process, max(stage.workers_present, 1), stage.workers
         )
     inline_cpu = sum(s.cpu for s in run.stages if s.process == CONSUMER and s.workers != "actors")
     loop_cpu = max(run.consumer.cpu - inline_cpu, 0.0) / elements

@@ -205,6 +205,11 @@ class Verdict:
         ]
 
     @property
+    def short_of_workers(self) -> list[tuple[int | None, StageStats]]:
+        """The stages with workers that are waiting for resources, each with its rank."""
+        return [(run.rank, stage) for run in self.runs for stage in run.stages if stage.workers_waiting]
+
+    @property
     def uneven_ranks(self) -> dict[int, list[int]]:
         """If the ranks' epochs differ in length, those whose length is known, by length."""
         ranked = [(run.rank, run) for run in self.runs if run.rank is not None]
@@ -348,7 +353,7 @@ def _slowest_and_changes(whole: RunStats, ranks: int) -> tuple[SlowestStage | No
 def _obstacle(load: Load, parallel: bool = False) -> Obstacle | None:
     if not (parallel or can_be_parallel(load.stage)) and load.own > load.handoff:
         return Obstacle.SEQUENTIAL
-    return Obstacle.FULL_CORES if load.cpu > load.own / 2 else None
+    return Obstacle.FULL_CORES if load.cpu > load.own / 2 and not load.stage.workers_waiting else None
 
 
 def _stuck_stages(run: RunStats) -> list[StuckStage]:

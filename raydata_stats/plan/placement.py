@@ -1,11 +1,20 @@
 """Dividing a plan's steps among the consumer's process and actors."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from raydata_stats.engine.node import Remote, Step
+from raydata_stats.operators.concatenate import Concatenate
+from raydata_stats.operators.ignore_errors import IgnoreErrors
+from raydata_stats.operators.prefetch import Prefetch
+from raydata_stats.operators.repeat import Repeat
+from raydata_stats.operators.take import Skip, Take
 from raydata_stats.stats.traits import Trait
+
+_PASS_BLOCKS_ON = (Concatenate, IgnoreErrors, Prefetch, Repeat, Skip, Take)
+"""The operators that only count and slice the blocks that they read."""
 
 
 class EdgeSpec(NamedTuple):
@@ -40,6 +49,23 @@ class ProcessSteps:
             if step.node.workers.kind != "actors":
                 total.update(step.node.workers.resources)
         return dict(total)
+
+    @property
+    def by_reference(self) -> set[str]:
+        """The steps and edges whose elements nothing here looks at, if this process is an actor."""
+        return set(_unopened(self.step, True))
+
+
+def _unopened(step: Step | Remote, passed_on: bool) -> Iterator[str]:
+    """`passed_on` says that the step which takes from `step` does not look at the elements."""
+    if isinstance(step, Step):
+        measured = any(probe.measure == "bytes" for probe in step.probes)
+        passed_on = passed_on and not measured and Trait.BATCHES not in step.node.traits
+        delegates = step.node.workers.kind == "actors"
+        for source in step.inputs:
+            yield from _unopened(source, delegates or (passed_on and type(step.node) in _PASS_BLOCKS_ON))
+    if passed_on:
+        yield step.name
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from raydata_stats.report.formatting import counted, duration, one, size, times
 from raydata_stats.stats.telemetry import DATALOADER, RunStats, StageStats
 from raydata_stats.stats.traits import Trait
 
-_NOTABLE, _MOST_HOTSPOTS = 0.05, 4
+_NOTABLE, _MOST_HOTSPOTS, _MOST_SHORTAGES = 0.05, 4, 4
 
 
 def sentences(job: Job, verdict: Verdict) -> list[str]:
@@ -89,6 +89,12 @@ def findings(verdict: Verdict) -> Iterator[str]:
         )
     if verdict.holds_up_loop:
         yield from _causes(verdict, run)
+    for rank, stage in verdict.short_of_workers[:_MOST_SHORTAGES]:
+        waiting, of_rank = stage.workers_waiting, "" if rank is None else f" on rank {rank}"
+        yield (
+            f"{label(stage)}{of_rank}: {waiting} of {waiting + stage.workers_present} workers "
+            f"{'is' if waiting == 1 else 'are'} waiting for resources. Add nodes, or ask less for each."
+        )
 
 
 def _causes(verdict: Verdict, run: RunStats) -> Iterator[str]:

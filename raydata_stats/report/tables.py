@@ -1,5 +1,6 @@
 """Figures as rows of text, for the terminal and for HTML."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import rich.table
@@ -69,9 +70,9 @@ class Table(NamedTuple):
 
 def stage_table(verdict: Verdict) -> Table:
     run = verdict.total
-    nodes: dict[str, set[str]] = {}
+    nodes: dict[str, Counter[str]] = {}  # the workers on each machine, or 0 where the stage itself works
     for stage in (stage for each in verdict.runs for stage in each.stages if stage.node):
-        nodes.setdefault(stage.name, set()).add(stage.node)
+        nodes.setdefault(stage.name, Counter()).update(stage.worker_nodes or {stage.node: 0})
     on_cluster = len(set().union(*nodes.values())) > 1 or run.cores > run.machine_cores
     rows, has_memory = [], any(stage.memory for stage in run.stages)
     for stage in run.stages:
@@ -87,7 +88,10 @@ def stage_table(verdict: Verdict) -> Table:
             *(f"{share:.0%}" for share in time_shares(run, verdict.model, stage)),
         ]
         if on_cluster:
-            places = sorted(nodes.get(stage.name, ()))
+            places = [
+                node + f" x{workers}" * bool(workers)
+                for node, workers in sorted(nodes.get(stage.name, Counter()).items())
+            ]
             row.append(", ".join(places) if len(places) < 3 else counted(len(places), "node"))
         rows.append(row)
     header = ["Stage", "In", "Out", "Bytes", *["Memory"] * has_memory, "Own/delivered", *QUANTILES, *SHARES]

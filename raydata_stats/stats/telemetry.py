@@ -108,7 +108,11 @@ class StageStats(_Plain):
     workers: str = ""
     """`actors`, `threads` or `coroutines` if it makes parallel calls, or `workers` for a DataLoader's."""
     most_workers: int = 0
-    """If it asks for resources, how many such actors the cluster had room for when the run began."""
+    """If it asks for resources, how many such actors the cluster has room for."""
+    worker_nodes: dict[str, int] = field(default_factory=dict)
+    """How many of its worker actors each machine runs."""
+    workers_waiting: int = 0
+    """The worker actors that cannot start yet, for lack of the resources that they ask for."""
     capacity: int = 0
     """A prefetch's buffer size, in elements."""
     autotuned: bool = False
@@ -177,6 +181,11 @@ class StageStats(_Plain):
     """The slowest first."""
     tasks: list[Any] = field(default_factory=list)
     """Some `spans.Task`s: the first, the longest and the latest. The loader takes them out."""
+
+    @property
+    def workers_present(self) -> int:
+        """Its parallel calls, less those of the workers that are waiting for resources."""
+        return sum(self.worker_nodes.values()) if self.workers_waiting else self.parallelism
 
     @property
     def has_worker_processes(self) -> bool:

@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 import time
+import unittest.mock
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from ray.autoscaler.v2.sdk import get_cluster_status
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import raydata_stats as rs
+from raydata_stats.actors.transport import edge
 
 
 def here():
@@ -74,8 +76,11 @@ def stages_on_different_nodes():
 
 def workers_spread():
     for asked in ({}, {"num_cpus": 1}):
-        dataset = rs.Dataset.range(100).map(where, num_parallel_calls=2, **asked)
-        assert set(patient(dataset)) == {node("a"), node("b")}, asked
+        seen = set()
+        with iter(patient(rs.Dataset.range(10**4).map(where, num_parallel_calls=2, **asked))) as iterator:
+            while len(seen) < 2:
+                seen.add(next(iterator))
+        assert seen == {node("a"), node("b")}, asked
 
 
 def a_path_that_only_the_driver_sees():
@@ -189,6 +194,95 @@ def record():
     assert [actor["Address"]["NodeID"] for actor in actors if "kept" in actor["Name"]] == [node("head")]
 
 
+def change(request):
+    print(request, flush=True)
+    input()
+
+
+def large(x):
+    if int(x) == 7:
+        raise ValueError("seven")
+    return {"x": int(x), "values": np.full(40_000, int(x))}
+
+
+def doubled(element):
+    element["values"] *= 2
+    return element
+
+
+def large_results_pass_by_reference():
+    """Only the loop looks at the first pipeline's results. The second map has a worker on the loop's node."""
+    path = Path(tempfile.mkdtemp()) / "numbers.txt"
+    path.write_text("".join(f"{x}\n" for x in range(60)))
+    numbers = [x for x in range(60) if x != 7]
+    made = rs.TextLineDataset(path, resources={"a": 1}).skip(0).map(large, 1, resources={"b": 1})
+    stats = rs.StatsAggregator()
+    with unittest.mock.patch.object(edge, "fetched", wraps=edge.fetched) as fetched:
+        elements = list(subscribed(made.ignore_errors().prefetch(2), stats))
+    assert [(each["x"], set(each["values"])) for each in elements] == [(x, {x}) for x in numbers]
+    assert {reference.stage for call in fetched.call_args_list for reference in call.args[0]} == {
+        "ParallelMap"
+    }
+    reader, *_, mapping, _, _ = stats.snapshot().stages
+    assert reader.process == mapping.process and node("a")[:8] in reader.node
+    assert [node("b")[:8] in name for name in mapping.worker_nodes] == [True]
+
+    for place in "a", "head":
+        chain = made.ignore_errors().map(doubled, 1, resources={place: 1}).batch(8)
+        with iter(patient(chain)) as iterator:
+            batches, state = [next(iterator)], iterator.state_dict()
+        iterator = patient(chain).make_initializable_iterator()
+        iterator.load_state_dict(state)
+        values = np.concatenate([batch["values"] for batch in [*batches, *iterator]])
+        assert (values == 2 * np.array(numbers)[:, None]).all()
+
+
+def larger(x):
+    time.sleep(0.005)
+    rs.add_to_histogram("seen", x)
+    return x, np.full(40_000, x), here()
+
+
+def nodes_come_and_go():
+    """Each node that is added has room for two workers of each pipeline, and runs none of their stages."""
+    change("add c")
+    stats = rs.StatsAggregator()
+    dataset = rs.Dataset.range(10**6).map(larger, 4, resources={"fixed": 1}).batch(2)
+    fixed, numbers = subscribed(dataset, stats), []
+
+    def take():
+        xs, arrays, nodes = next(fixed)
+        assert (arrays == xs[:, None]).all()
+        numbers.extend(xs)
+        return set(nodes)
+
+    def says(*parts):
+        take()
+        return all(part in str(stats.diagnose()) for part in parts)
+
+    first = node("c")
+    eventually(lambda: says("2 of 4 workers are waiting for resources", f"({first[:8]}) x2"))
+    tuned = rs.Dataset.range(10**6).map(where, rs.AUTOTUNE, resources={"tuned": 1})
+    with iter(patient(tuned, placement="fused")) as iterator:
+        assert next(iterator) == first
+        change("add d")
+        second = node("d")
+        eventually(lambda: second in {next(iterator) for _ in range(100)})
+    eventually(lambda: says(f"({first[:8]}) x2", f"({second[:8]}) x2") and not says("for resources"))
+
+    for _ in range(20):
+        take()
+    attempt = fixed._run._supervisor._attempt
+    time.sleep(1)  # for the tasks in flight to finish
+    change("remove c")
+    eventually(lambda: take() == {second} and fixed._run._supervisor._attempt is not attempt)
+    fixed.close()
+    assert numbers == list(range(len(numbers)))
+    seen = stats.snapshot().histograms["seen"]
+    assert (seen.count, seen.sum) == (len(numbers), sum(numbers))
+    change("remove d")
+
+
 def heavy(x):
     """Its results are too large to travel in a reply, so they are lost with their node."""
     time.sleep(0.005)
@@ -215,8 +309,7 @@ def lose_a_node():
     assert {worker for _, _, worker, _ in before} == {node("a"), node("b")}
     assert {stage for *_, stage in before} == {node("b")}
     ray.kill(occupant)
-    print("ready", flush=True)
-    input()
+    change("remove b")
 
     elements = [*before, *iterator]
     assert [x for x, *_ in elements] == expected

@@ -1,4 +1,4 @@
-"""Holds a Ray cluster until its input ends. It prints the address, and removes each node named on a line."""
+"""Holds a Ray cluster until its input ends. It prints the address, and obeys "add NODE" or "remove NODE"."""
 
 import sys
 
@@ -15,7 +15,11 @@ try:
     cluster.wait_for_nodes(120)
     print(cluster.address, flush=True)
     for line in sys.stdin:
-        cluster.remove_node(nodes[line.strip()], allow_graceful=False)
-        print("removed", flush=True)
+        action, name = line.split()
+        if action == "add":
+            nodes[name] = cluster.add_node(num_cpus=0, resources={name: 10, "fixed": 2, "tuned": 2})
+        else:
+            cluster.remove_node(nodes[name], allow_graceful=False)
+        print("done", flush=True)
 finally:
     cluster.shutdown()

@@ -40,9 +40,18 @@ class Cluster:
         assert process.returncode == 0, output
         return output
 
-    def remove(self, node):
-        print(node, file=self.holder.stdin, flush=True)
-        assert self.holder.stdout.readline() == "removed\n"
+    def run_changing(self, *arguments):
+        """Runs a Python process that has nodes added and removed, by printing lines for cluster_nodes.py."""
+        with self.start(*arguments) as job:
+            try:
+                for line in job.stdout:
+                    if line.startswith(("add ", "remove ")):
+                        print(line, end="", file=self.holder.stdin, flush=True)
+                        assert self.holder.stdout.readline() == "done\n"
+                        print(file=job.stdin, flush=True)
+                assert job.wait(60) == 0
+            finally:
+                job.kill()
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         "stages_on_different_nodes",
         "workers_spread",
         "large_arrays_once_for_each_node",
+        "large_results_pass_by_reference",
         "missing_resources",
         "a_path_that_only_the_driver_sees",
         "in_the_callers_placement_group",
@@ -43,13 +44,10 @@ def test_the_ray_train_example_resumes_and_counts_every_batch_once(cluster):
     assert "Merged: 200 batches, 6400 digits" in output
 
 
+def test_workers_use_a_node_that_joins_and_outlive_one_that_holds_results(cluster):
+    cluster.run_changing(JOBS, "nodes_come_and_go")
+
+
 def test_results_are_exact_when_a_node_is_removed_in_an_epoch(cluster):
     """This comes last, since the node does not return."""
-    with cluster.start(JOBS, "lose_a_node") as job:
-        try:
-            assert "ready\n" in job.stdout
-            cluster.remove("b")
-            job.communicate("\n", timeout=400)
-        finally:
-            job.kill()
-    assert job.returncode == 0
+    cluster.run_changing(JOBS, "lose_a_node")

@@ -169,3 +169,16 @@ def test_a_cache_comes_last_with_its_memory():
 def test_no_cache_of_what_is_random_too_large_or_of_unknown_size(before, fields):
     advice = judged(run(stage(before), stage("Map", cpu=20, **fields), wait=18, step=2)).advice
     assert [each.setting for each in advice] == ["num_parallel_calls"]
+
+
+def test_workers_that_wait_for_resources_are_named_and_not_counted_as_idle():
+    present = {"worker_nodes": {"a": 1, "b": 1}, "workers_waiting": 2, "most_workers": 2, "node": "head"}
+    short = stage("ParallelMap", sleep=20, parallelism=4, workers="actors", **present)
+    diagnosis = judged(run(stage("Range", node="head"), short, wait=10))
+    for part in (
+        "ParallelMap: 2 of 4 workers are waiting for resources",
+        "100% of the time on 2 actors",
+        "a x1, b x1",
+    ):
+        assert part in str(diagnosis)
+    assert all(advice.setting != "num_parallel_calls" for advice in diagnosis.advice)
