@@ -3,6 +3,7 @@
 \b
 hotspots  60 seeded functions, each with one slow line
 loops     the job's verdict and first advice on 100 seeded scripts; `benchmarks.truth.loops` has options
+tuning    `tune` against a full sweep, on 20 seeded scripts
 device    the waiting share against a device's idle share
 watching  what measuring a DataLoader costs
 gate      how often `compare --fail-if-slower 10%` fails
@@ -11,11 +12,12 @@ gate      how often `compare --fail-if-slower 10%` fails
 import click
 
 from benchmarks.figures import machine
-from benchmarks.truth import device, gate, hotspots, loops, watching
+from benchmarks.truth import device, gate, hotspots, loops, tuning, watching
 
 PARTS = {
     "hotspots": hotspots.run,
     "loops": loops.run,
+    "tuning": tuning.run,
     "device": device.run,
     "watching": watching.run,
     "gate": gate.run,

@@ -22,6 +22,10 @@ class BatchCount:
             file.write(bytes(_BYTES))
             self._count = memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("q")
 
+    @property
+    def value(self) -> int:
+        return self._count[0]
+
     def add_one(self) -> None:
         self._count[0] += 1
 

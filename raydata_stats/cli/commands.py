@@ -93,6 +93,7 @@ def main() -> None:
 @click.option(
     "--save", type=click.Path(file_okay=False), help="Keep the statistics in this folder, for compare."
 )
+@click.option("--steps", type=click.IntRange(1), help="End the script after so many steps.")
 @click.option("--trace", type=_FILE, help="Also write a trace, for Perfetto.")
 @click.option(
     "--loader",
@@ -109,6 +110,7 @@ def run(
     is_module: bool,
     path: str | None,
     save: str | None,
+    steps: int | None,
     trace: str | None,
     loaders: tuple[str, ...],
     as_json: bool,
@@ -127,7 +129,7 @@ def run(
         if save is None
         else nullcontext(save) as folder
     ):
-        code = running.run(command, running.emptied(folder), loaders)
+        code = running.run(command, running.emptied(folder), loaders=" ".join(loaders), steps=steps)
         from raydata_stats.aggregation.state_folder import read_snapshot
         from raydata_stats.cli import output
 
@@ -144,6 +146,28 @@ def run(
         except (Error, OSError) as error:
             click.echo(f"Error: {printable(str(error))}", err=True)
     sys.exit(code)
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script", nargs=-1, required=True, metavar="SCRIPT [ARGS]...")
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@_json
+@_plain_errors
+def tune(script: tuple[str, ...], is_module: bool, as_json: bool) -> None:
+    """Find the best settings for a script's DataLoader, by trying them.
+
+    The script runs until its step time is known. Its loop is then held for the trials, and it is ended.
+    """
+    command = running.command_of(script, is_module)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        code = running.run(command, folder, tune=True)
+        from raydata_stats.cli import output
+
+        if not (results := running.held_results(folder)):
+            raise click.ClickException(
+                f"the script ended, with exit code {code}, before its step time was known"
+            )
+        output.print_tuning(results[0], folder, as_json)
 
 
 @main.command()

@@ -8,11 +8,13 @@ import click
 from rich.console import Console
 from rich.text import Text
 
+from raydata_stats.aggregation.state_folder import read_snapshot
 from raydata_stats.report import tables
 from raydata_stats.report.diagnosis import Diagnosis, diagnose
 from raydata_stats.report.formatting import printable
 from raydata_stats.report.html.page import render_report
 from raydata_stats.report.trace import chrome_trace
+from raydata_stats.report.tuning import Tuning
 from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.snapshot import Snapshot
 from raydata_stats.watching import script_lines
@@ -70,6 +72,15 @@ def write_report(snapshot: Snapshot, title: str, path: str) -> None:
 
 def write_trace(snapshot: Snapshot, path: str) -> None:
     write(chrome_trace(snapshot).encode(), path)
+
+
+def print_tuning(result_text: str, folder: str, as_json: bool) -> None:
+    if "error" in (result := json.loads(result_text)):
+        raise click.ClickException(printable(result["error"]))
+    tuning = Tuning(
+        result, next((run for run in read_snapshot(folder).runs if run.run == result["run"]), None)
+    )
+    click.echo(json.dumps(tuning.plain(), indent=2) if as_json else f"\n{tuning}")
 
 
 def nothing_measured(folder: str, loaders: tuple[str, ...]) -> str:

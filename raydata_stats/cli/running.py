@@ -1,18 +1,23 @@
 """The `run` command: runs a script as it is, in a process of its own, with every loader measured."""
 
+import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from raydata_stats.watching.ending import HELD
+
 _FOLDER_VARIABLE = "RAYDATA_STATS_RUN"  # `watching.whole_script` reads it, and is too slow to import here
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_WITNESS_SECONDS = 0.3
+_WITNESS_SECONDS, _POLL_SECONDS, _OTHER_RANKS_SECONDS = 0.3, 0.2, 3.0
 
 
 def command_of(words: Sequence[str], is_module: bool) -> list[str]:
@@ -35,19 +40,20 @@ def emptied(folder: str) -> str:
         f"process-[0-9]*-{digit * 12}.json",
         f"batches-{digit * 16}",
         "raydata_stats-l*.json*",
+        f"{HELD}*",
     ):
         for earlier in Path(folder).glob(pattern):
             earlier.unlink(missing_ok=True)
     return os.path.abspath(folder)
 
 
-def run(command: list[str], folder: str, loaders: Sequence[str] = ()) -> int:
-    """Returns the exit code, as a shell gives it."""
+def run(command: list[str], folder: str, **settings: object) -> int:
+    """Returns the exit code, as a shell gives it. The script reads `settings` from its environment."""
     paths = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         _FOLDER_VARIABLE: os.path.join(folder, ""),
-        "RAYDATA_STATS_LOADERS": " ".join(loaders),
+        **{f"RAYDATA_STATS_{name.upper()}": str(value) for name, value in settings.items() if value},
     }
     witness = _witness()
     script = subprocess.Popen(command, env=environment, close_fds=False)
@@ -66,12 +72,36 @@ def run(command: list[str], folder: str, loaders: Sequence[str] = ()) -> int:
         each: signal.signal(each, forward) for each in numbers if signal.getsignal(each) != signal.SIG_IGN
     }
     try:
-        code = script.wait()
+        code = _wait_or_end(script, folder)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
         witness.communicate()
     return code if code >= 0 else 128 - code
+
+
+def _wait_or_end(script: "subprocess.Popen[bytes]", folder: str) -> int:
+    """A script whose loop is being held is killed, once its other ranks have had a moment to get as far."""
+    deadline = math.inf
+    while time.monotonic() < deadline:
+        with suppress(subprocess.TimeoutExpired):
+            return script.wait(_POLL_SECONDS)
+        if held := len(held_results(folder)):
+            is_everyone = held >= len(list(Path(folder).glob("process-*.json")))
+            deadline = min(deadline, time.monotonic() + _OTHER_RANKS_SECONDS * (not is_everyone))
+    import psutil
+
+    with suppress(psutil.Error):
+        for process in [parent := psutil.Process(script.pid), *parent.children(recursive=True)]:
+            with suppress(psutil.Error):
+                process.kill()
+    script.wait()
+    return 0
+
+
+def held_results(folder: str) -> list[str]:
+    """One for each process whose loop is being held."""
+    return [path.read_text(encoding="utf-8") for path in Path(folder).glob(f"{HELD}*")]
 
 
 def _witness() -> "subprocess.Popen[bytes]":

@@ -32,6 +32,13 @@ def working_workers(run: RunStats) -> float:
     return working if min(counts) < max(counts) / 2 else float(workers)
 
 
+def batches_at_once(run: RunStats) -> int:
+    """How many batches the loop takes before it does their work, told from how uneven its steps are."""
+    steps = run.consumer.steps
+    uneven = steps.count * steps.sum_squares / steps.sum**2 if steps.sum > run.consumer.stepping / 2 else 1.0
+    return max(round(uneven), 1)
+
+
 def idle_workers(run: RunStats) -> int:
     return run.worker_batches.count(0) if working_workers(run) < len(run.worker_batches) else 0
 
@@ -70,8 +77,7 @@ class _DataLoader:
         cpu = sum(min(stage.cpu, _own(stage)) for stage in made) / count
         overhead = max(made[-1].process_cpu / count - cpu, 0.0) if workers and loop.passes <= ranks else 0.0
         least = _BATCH_SECONDS + made[-1].bytes_out / count / _BYTES_PER_SECOND
-        steps, times, chance = loop.steps, made[0].own_time, random.Random(0)
-        uneven = steps.count * steps.sum_squares / steps.sum**2 if steps.sum > loop.stepping / 2 else 1.0
+        times, chance = made[0].own_time, random.Random(0)
         drawn = [times.quantile((at + 0.5) / 100) if times.count else 1.0 for at in range(100)]
         chance.shuffle(drawn)
         return cls(
@@ -83,7 +89,7 @@ class _DataLoader:
             spread=tuple(100 * each / sum(drawn) if sum(drawn) else 1.0 for each in drawn),
             cpu=cpu,
             passing=min(max(overhead, least), 4 * least),
-            at_once=max(round(uneven), 1),
+            at_once=batches_at_once(run),
             workers=workers,
             working=working_workers(run),
             prefetch=settings.get("prefetch_factor", 2),

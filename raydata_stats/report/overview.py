@@ -62,6 +62,8 @@ def qualifications(job: Job) -> Iterator[str]:
             f"In the last {window} it waited {recent.waiting_share:.0%} of the time, "
             f"against {recent.earlier_share:.0%} before."
         )
+    if job.input_bound and parts.waiting_share > _MOSTLY and job.lead and job.lead.total.background:
+        yield "The loop is not on the main thread. If it only passes batches on, that is an upper bound."
     if job.enough_data and any(verdict.is_upper_bound for verdict in job.verdicts):
         yield (
             "That is an upper bound: a device is in use, and may have been busy meanwhile. For the true "

@@ -8,6 +8,7 @@ from raydata_stats.diagnosis.hotspots import Hotspot
 from raydata_stats.diagnosis.job import Job
 from raydata_stats.diagnosis.model import contention
 from raydata_stats.diagnosis.runs import label, unit
+from raydata_stats.diagnosis.savings import savings
 from raydata_stats.diagnosis.verdict import Obstacle, SlowestStage, Verdict
 from raydata_stats.report.advice import advice_of
 from raydata_stats.report.formatting import counted, duration, one, size, times
@@ -180,7 +181,7 @@ def _slowest(slowest: SlowestStage, run: RunStats, is_recent: bool) -> Iterator[
 
 
 def obstacle(verdict: Verdict) -> Iterator[str]:
-    """Why more parallel calls are not advised."""
+    """Why more parallel calls are not advised, and what would help instead."""
     slowest, cores = verdict.slowest, counted(verdict.pacesetter.cores, "core")
     if slowest and slowest.obstacle is Obstacle.SEQUENTIAL:
         yield "It cannot run in parallel: make it cheaper, or move its work into a map."
@@ -191,6 +192,8 @@ def obstacle(verdict: Verdict) -> Iterator[str]:
         idle = verdict.pacesetter.idle_cores
         busy = ", which are already busy" if idle is not None and idle < 0.5 else ""
         yield f"More {more} would gain little on {cores}{busy}: it needs to be cheaper."
+    if verdict.holds_up_loop and all(change.next_limit == "cores" for change in verdict.changes):
+        yield from savings(verdict.pacesetter)
 
 
 def _numbered(ranks: list[int]) -> str:

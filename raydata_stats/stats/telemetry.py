@@ -177,6 +177,8 @@ class StageStats(_Plain):
     """How long all of its workers were idle for that reason. Half of them for a second is half a second."""
     loop_busy: float = 0.0
     """The time for which its coroutines kept their event loop from waiting."""
+    has_float_images: bool = False
+    """Whether a DataLoader's batches hold colour images as float32."""
     slowest: list[SlowCall] = field(default_factory=list)
     """The slowest first."""
     tasks: list[Any] = field(default_factory=list)

@@ -128,8 +128,8 @@ def _probing(own: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _loaders(dataloader: Any) -> list[Loader]:
-    if in_dataloader_worker():
-        return []
+    if in_dataloader_worker() or type(dataloader.dataset).__module__.startswith("keras."):
+        return []  # Keras's own only passes on the batches of another loader
     starting = [each.marks.loader for each in thread.inside if each.wants_dataloader]
     found = (watch.loader_of(dataloader) for watch in _watches(dataloader))
     return starting or [each[0] for each in found if each]

@@ -17,6 +17,7 @@ from raydata_stats.driver.loop.loader import Loader
 from raydata_stats.engine.function import function_name
 from raydata_stats.stats.telemetry import COLLATE, FETCH, SAMPLER, StageStats
 from raydata_stats.stats.traits import Trait
+from raydata_stats.watching.ending import is_tuned
 from raydata_stats.watching.fetch_meter import (
     MOST_BYTES,
     FetchMeter,
@@ -61,6 +62,7 @@ class Probe:
         }
         self._count = vars(dataloader)["num_workers"]
         self._batches = vars(dataloader)["batch_sampler"] is not None
+        self.dataloader = dataloader if is_tuned() else None  # else the script decides how long that lives
         self.meter = FetchMeter()
         self._workers: list[Workers] = []
         self._ended: list[StageStats] = []

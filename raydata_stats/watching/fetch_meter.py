@@ -24,6 +24,7 @@ from raydata_stats.stats.telemetry import COLLATE, FETCH, SAMPLER, TO_DATE, Slow
 MOST_BYTES = 1 << 16  # in a worker's message
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _MOST_NOTED = 256
+_SMALLEST_IMAGE = 64  # pixels on a side
 
 
 class _Batches:
@@ -88,6 +89,19 @@ class _Stamping(list[Any]):
             yield index
 
 
+def _has_float_images(batch: Any, depth: int = 2) -> bool:
+    """Only plain containers, arrays and tensors are looked into."""
+    if type(batch) in (list, tuple, dict):
+        parts = itertools.islice(batch.values() if type(batch) is dict else batch, 16)
+        return depth > 0 and any(_has_float_images(part, depth - 1) for part in parts)
+    if (type(batch).__module__, type(batch).__name__) not in (("torch", "Tensor"), ("numpy", "ndarray")):
+        return False
+    if not str(batch.dtype).endswith("float32") or getattr(batch, "is_nested", False) or batch.ndim != 4:
+        return False
+    channels, *sides = sorted(batch.shape[1:])
+    return bool(channels == 3 and sides[0] >= _SMALLEST_IMAGE)
+
+
 def _takes_one_by_one(dataset: Any) -> bool:
     """Whether PyTorch's code goes through a batch's indices, and asks for each sample in turn."""
     if (type(dataset).__module__, type(dataset).__name__) == ("torch.utils.data.dataset", "Subset"):
@@ -135,6 +149,7 @@ class FetchMeter:
         fetching, collating = fetched.stopwatch, collated.stopwatch
         get_batch, collate_fn, itself = type(fetcher).fetch, fetcher.collate_fn, weakref.ref(fetcher)
         is_batched, stamps, indices = fetcher.auto_collation, list[float](), list[Any]()
+        is_first = True
         takes_one_by_one = is_batched and _takes_one_by_one(fetcher.dataset)
 
         def fetch(index: Any) -> Any:
@@ -157,6 +172,7 @@ class FetchMeter:
                 raise
 
         def collate(samples: Any) -> Any:
+            nonlocal is_first
             made = samples if is_batched and type(samples) is list else [samples]
             count = len(made)
             try:
@@ -169,6 +185,8 @@ class FetchMeter:
             try:
                 collating.switch(BLOCKED)
                 collated.note([batch], count)
+                if is_first:
+                    is_first, collated.meter.stats.has_float_images = False, _has_float_images(batch)
             except Exception as error:
                 self._fail(error)
             return batch

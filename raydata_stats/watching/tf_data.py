@@ -27,7 +27,7 @@ def timed_in_place(watch: Watch, loader: Any, start: Callable[[], Any]) -> Any:
     timed = TimedCalls(watch, loader, lambda: made.append(start()))
     iterator = made.pop()
     _hook(type(iterator))
-    vars(iterator)[_TIMED] = timed
+    vars(iterator).setdefault(_TIMED, []).append(timed)  # Keras may be given a dataset that is watched
     return iterator
 
 
@@ -45,9 +45,10 @@ def _hook(kind: type) -> None:
 def _hooked(own: Callable[..., Any], timing: Callable[[TimedCalls, Callable[[], Any]], Any]) -> Any:
     @functools.wraps(own)
     def method(iterator: Any, *arguments: Any, **named: Any) -> Any:
-        if (timed := vars(iterator).get(_TIMED)) is None or not _is_eager():
-            return own(iterator, *arguments, **named)
-        return timing(timed, lambda: own(iterator, *arguments, **named))
+        call = functools.partial(own, iterator, *arguments, **named)
+        for timed in vars(iterator).get(_TIMED, ()) if _is_eager() else ():
+            call = functools.partial(timing, timed, call)
+        return call()
 
     return method
 

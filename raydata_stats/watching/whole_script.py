@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -20,9 +21,11 @@ from raydata_stats.engine.sampling.attribution import users_stack
 from raydata_stats.ranks import default_rank, own_shard
 from raydata_stats.service import in_process
 from raydata_stats.watching import script_lines
+from raydata_stats.watching.ending import end_script, is_tuned
 
 FOLDER_VARIABLE = "RAYDATA_STATS_RUN"
 """Where each process of the script saves its statistics."""
+_STEPS_VARIABLE = "RAYDATA_STATS_STEPS"
 _TAGS_FILE = "raydata_stats-loaders.jsonl"
 _MOST_TAGS = 100  # for one name
 
@@ -87,7 +90,7 @@ def tag_of(name: str, loader: Loader) -> Tag:
         number = _number(folder, name, site, {tag.name for _, _, tag in _tagged})
         tag = Tag.at(_aggregator().address, _numbered(name, number), _rank())
         tag.is_automatic = loader.joins_job = True
-        loader.count = BatchCount(folder, loader.id)
+        loader.count, loader.before_wait = BatchCount(folder, loader.id), _before_wait(folder)
         if not _tagged:  # the job began with its process
             script_lines.stop()
             age = max(
@@ -96,6 +99,18 @@ def tag_of(name: str, loader: Loader) -> Tag:
             loader.began, loader.times.startup = loader.began - age, loader.times.startup + age
         _tagged.append((name, loader, tag))
         return tag
+
+
+@functools.cache
+def _before_wait(folder: str) -> Callable[[Loader, int], None] | None:
+    """What ends the script early, if the command has asked for that."""
+    if is_tuned():
+        from raydata_stats.watching.tuner import Tuner
+
+        return Tuner(folder, FOLDER_VARIABLE).before_wait
+    if steps := os.environ.get(_STEPS_VARIABLE):
+        return lambda _, batches: end_script(folder) if batches >= int(steps) else None
+    return None
 
 
 def _numbered(name: str, number: int) -> str:

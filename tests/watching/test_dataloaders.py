@@ -189,7 +189,7 @@ def test_the_iterator_is_the_loaders_own_to_the_script(stats):
 
 
 ENTRANCES = re.compile(
-    "iterate|timed|start|get_iterator|next_index|sample|fetch|collate|_sharing|__(next|del|iter)__"
+    "iterate|timed|start|get_iterator|next_index|sample|fetch|collate|_sharing|_rs_drop|__(next|del|iter)__"
 )
 
 

@@ -64,6 +64,8 @@ class Lane:
         is_warm = bool(loader.last_batch_at)
 
         def enter(now: float) -> None:
+            if count and loader.before_wait:
+                loader.before_wait(loader, count.value)
             stamp(now)
             if cuda and is_warm:
                 cuda.enter(now)

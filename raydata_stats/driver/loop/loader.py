@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, Protocol
@@ -100,6 +101,8 @@ class Loader:
         self.tracked = TrackedResults()
         self.feeder: Feeder | None = None
         self.count: BatchCount | None = None
+        self.before_wait: Callable[[Loader, int], None] | None = None
+        """Is given the count, and may end the script."""
         self.is_broken = False
         self.sources: list[Stages] = []
         self._ended_stages: list[StageStats] = []

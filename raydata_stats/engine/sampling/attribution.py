@@ -36,6 +36,7 @@ _CALLERS = (
 """The modules that call a user's function, which may be a library's."""
 _METERS = ("engine.measuring.meter", "engine.sampling.thread_state")  # their system calls attract samples
 _WATCHING = PACKAGE + "watching.timed_iterator"
+_KERAS = "keras.src.trainers.epoch_iterator"
 _BLOCKING = ("threading", "queue", "concurrent.futures.", "multiprocessing.", "selectors")
 _LOADERS = ("concurrent", "datasets", "grain", "keras", "multiprocessing", "ray", "tensorflow")
 _NATIVE = re.compile(
@@ -93,7 +94,7 @@ def loop_line(stack: Stack) -> Line | None:
 def is_in_loader(stack: Stack) -> bool:
     """Whether a loop's thread is inside a watched loader that has no stages of its own."""
     modules = [module_of(frame) for frame in stack.live]
-    return _WATCHING in modules and "torch.utils.data.dataloader" not in modules
+    return _WATCHING in modules and ("torch.utils.data.dataloader" not in modules or _KERAS in modules)
 
 
 def working_for_loader(stack: Stack, runs: bool | None, others: dict[int, Stack]) -> dict[int | None, Line]:
@@ -134,7 +135,9 @@ def _charge_loader(whole: list[Frame]) -> _Charge:
     if _users(inside[::-1]):
         return _charge_loop(inside)
     charged = next((frame for frame in inside if not _module(frame).startswith(PACKAGE)), None)
-    return _Charge(charged and _line(_called(charged), charged, _callee(charged.code, charged.offset)))
+    return _Charge(
+        _line(_called(charged), charged, _callee(charged.code, charged.offset)) if charged else None
+    )
 
 
 def _remembered(charge: Callable[[list[Frame]], _Charge], stack: Stack) -> Line | None:

@@ -145,9 +145,9 @@ def test_four_processes_that_create_a_deleted_name_at_once_get_the_same_empty_on
 
 def test_another_protocol_version_is_told_what_to_do_and_can_delete(create, monkeypatch):
     name = create().name
-    monkeypatch.setattr(aggregator_client, "PROTOCOL_VERSION", 2)
+    monkeypatch.setattr(aggregator_client, "PROTOCOL_VERSION", 3)
     with pytest.raises(
-        FailedPreconditionError, match=f"protocol 1, .* speaks 2.*raydata-stats delete {name}"
+        FailedPreconditionError, match=f"protocol 2, .* speaks 3.*raydata-stats delete {name}"
     ):
         StatsAggregator(name)
     assert name in list_aggregators()
