@@ -10,6 +10,7 @@ MAX_NESTING = 32  # tuples and dicts inside one another in an element
 MAX_DEPTH = 100  # nodes from a source to the end of a pipeline, watchers included
 MAX_NODES = 1000  # nodes in all the branches of a pipeline
 MAX_PARALLEL_CALLS = 1024
+MAX_ASYNC_CALLS = 16_384  # in flight on one stage's event loop
 ACTOR_BYTES = 80e6  # the memory of an actor that has done nothing yet, which limits the workers
 MAX_TRIES = 4  # deaths of one stage at one position
 

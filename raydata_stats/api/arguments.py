@@ -8,10 +8,10 @@ from typing import Any
 
 from raydata_stats.engine.data.dataset_storage import DatasetStorage
 from raydata_stats.engine.data.values import flatten
-from raydata_stats.engine.function import function_name, is_built, unwrapped
+from raydata_stats.engine.function import function_name, is_async, is_built, unwrapped
 from raydata_stats.engine.node import Node, Sharding, Workers
 from raydata_stats.errors import InvalidArgumentError, whole_number
-from raydata_stats.limits import MAX_PARALLEL_CALLS, checked_name
+from raydata_stats.limits import MAX_ASYNC_CALLS, MAX_PARALLEL_CALLS, checked_name
 from raydata_stats.options import AUTOTUNE
 from raydata_stats.tensors import TensorSpec
 
@@ -34,10 +34,16 @@ def common(name: str | None, function: Any = None) -> dict[str, Any]:
     return {"name": name and checked_name("name", name), "location": f"{file.rpartition(os.sep)[2]}:{line}"}
 
 
-def calling(source: Node, function: Any, name: str | None, extra_arguments: int = 0) -> dict[str, Any]:
+def calling(
+    source: Node, function: Any, name: str | None, extra_arguments: int = 0, may_await: bool = False
+) -> dict[str, Any]:
     """The fields of a node that calls `function` on the elements of `source`."""
     if not callable(function):
         raise TypeError(f"expected a function, not {function!r}")
+    if is_async(function) and not may_await:
+        raise TypeError(
+            f"{function_name(function)} is async, which only a map's function may be: await in a map first"
+        )
     if inspect.isfunction(function) and (spec := source.spec()) is not None:
         count = (len(spec) if type(spec) is tuple else 1) + extra_arguments
         try:
@@ -49,10 +55,10 @@ def calling(source: Node, function: Any, name: str | None, extra_arguments: int 
     return {"inputs": (source,), "function": function, "storage": storage, **common(name, function)}
 
 
-def parallel_calls(name: str, value: Any) -> int:
+def parallel_calls(name: str, value: Any, most: int = MAX_PARALLEL_CALLS) -> int:
     count = whole_number(name, value)
-    if count != AUTOTUNE and not 1 <= count <= MAX_PARALLEL_CALLS:
-        raise InvalidArgumentError(f"{name} must be AUTOTUNE or from 1 to {MAX_PARALLEL_CALLS}, not {count}")
+    if count != AUTOTUNE and not 1 <= count <= most:
+        raise InvalidArgumentError(f"{name} must be AUTOTUNE or from 1 to {most}, not {count}")
     return count
 
 
@@ -62,7 +68,9 @@ def workers_of(
     num_cpus: float | None = None,
     num_gpus: float | None = None,
     resources: Mapping[str, float] | None = None,
+    function: Any = None,
 ) -> Workers:
+    """The calls of an async `function` are coroutines in the stage's own process."""
     if workers not in ("actors", "threads", "consumer"):
         raise InvalidArgumentError(f'workers is "actors", "threads" or "consumer", not {workers!r}')
     asked = {name: amount for name, amount in (("CPU", num_cpus), ("GPU", num_gpus)) if amount is not None}
@@ -77,6 +85,9 @@ def workers_of(
         raise InvalidArgumentError('workers="consumer" runs in this process, and so cannot ask for resources')
     if num_parallel_calls is None:
         return Workers(1, "", asked, workers == "consumer")
+    if is_async(function):
+        count = parallel_calls("num_parallel_calls", num_parallel_calls, MAX_ASYNC_CALLS)
+        return Workers(count, "coroutines", asked, workers == "consumer")
     count = parallel_calls("num_parallel_calls", num_parallel_calls)
     return Workers(count, "actors" if workers == "actors" else "threads", asked, workers == "consumer")
 

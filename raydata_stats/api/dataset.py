@@ -19,6 +19,7 @@ from raydata_stats.dynamo import never_compiled
 from raydata_stats.engine.data.dataset_storage import DatasetStorage
 from raydata_stats.engine.data.ownership import Immutable
 from raydata_stats.engine.data.values import flatten, is_tensor, map_leaves
+from raydata_stats.engine.function import is_async
 from raydata_stats.engine.node import Node
 from raydata_stats.errors import InvalidArgumentError, whole_number
 from raydata_stats.formats.paths import Finder
@@ -51,6 +52,7 @@ from raydata_stats.plan.cardinality import cardinality, length
 from raydata_stats.plan.rewrites import options_of
 from raydata_stats.plan.shards import check_shardable, for_rank
 from raydata_stats.ranks import own_shard
+from raydata_stats.sources.async_fetch import AsyncFetch
 from raydata_stats.sources.generator import FromGenerator
 from raydata_stats.sources.indexed import Fetch, Indices, Lookup, fetches_many
 from raydata_stats.sources.memory import FileNames, FromTensors, Range, TensorSlice, as_given, sliceable
@@ -149,13 +151,14 @@ class Dataset(Immutable):
         fields = {"shard": sharding.shard, "sharding": sharding, "even": even, **common(None)}
         indices = Indices(length=len(source), shuffle=bool(shuffle), seed=optional_seed(seed), **fields)
         check_shardable(indices, sharding.shard[0])
+        fetch = (AsyncFetch if is_async(source.__getitem__) else Fetch)(source)
         return Dataset(
             Lookup(
                 inputs=(indices,),
-                function=Fetch(source),
+                function=fetch,
                 in_bulk=fetches_many(source),
                 source_type=type(source).__name__,
-                workers=workers_of(num_parallel_calls, workers),
+                workers=workers_of(num_parallel_calls, workers, function=fetch),
                 **common(name, source.__getitem__),
             )
         )
@@ -239,9 +242,10 @@ class Dataset(Immutable):
 
         Parallel calls run on "actors" or on "threads" of the stage's actor. `workers="consumer"` runs this
         and every later stage in the process that iterates. Resources are for each actor that makes calls.
+        An `async def` function runs on an event loop in the stage's process, with so many calls in flight.
         """
-        worker_pool = workers_of(num_parallel_calls, workers, num_cpus, num_gpus, resources)
-        fields = calling(self._node, map_func, name)
+        worker_pool = workers_of(num_parallel_calls, workers, num_cpus, num_gpus, resources, map_func)
+        fields = calling(self._node, map_func, name, may_await=True)
         return Dataset(Map(workers=worker_pool, output_signature=signature(output_signature), **fields))
 
     def random_map(
@@ -258,8 +262,8 @@ class Dataset(Immutable):
         resources: Mapping[str, float] | None = None,
     ) -> "Dataset":
         """Like `map`, whose last argument is a NumPy generator fixed by seed, epoch, shard and position."""
-        worker_pool = workers_of(num_parallel_calls, workers, num_cpus, num_gpus, resources)
-        fields = calling(self._node, map_func, name, 1)
+        worker_pool = workers_of(num_parallel_calls, workers, num_cpus, num_gpus, resources, map_func)
+        fields = calling(self._node, map_func, name, 1, may_await=True)
         return Dataset(
             RandomMap(
                 seed=optional_seed(seed),

@@ -82,13 +82,17 @@ def map_and_batch(
         raise InvalidArgumentError("give num_parallel_batches or num_parallel_calls, not both")
     fields = {
         "workers": workers_of(
-            num_parallel_batches if num_parallel_calls is None else num_parallel_calls, workers
+            num_parallel_batches if num_parallel_calls is None else num_parallel_calls,
+            workers,
+            function=map_func,
         ),
         "batch_size": whole_number("batch_size", batch_size, 1),
         "drop_remainder": bool(drop_remainder),
         "output_signature": signature(output_signature),
     }
-    return lambda dataset: Dataset(MapAndBatch(**fields, **calling(dataset._node, map_func, name)))
+    return lambda dataset: Dataset(
+        MapAndBatch(**fields, **calling(dataset._node, map_func, name, may_await=True))
+    )
 
 
 def parse_example_dataset(

@@ -29,6 +29,13 @@ def is_built(function: Any) -> bool:
     return inspect.isclass(kind) and any("__call__" in vars(base) for base in kind.__mro__)
 
 
+def is_async(function: Any) -> bool:
+    """Whether calling it gives a coroutine, or for a class that is built, calling its instances."""
+    function = unwrapped(function)
+    kind = function if inspect.isclass(function) else type(function)
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(kind.__call__)
+
+
 @dataclass(frozen=True)
 class CallSpec:
     """A function, and what its errors and entries are filed under."""

@@ -1,8 +1,8 @@
 """Statistics recorded from inside a user's function. They count when the element does."""
 
-import threading
 import warnings
-from collections.abc import Sized
+from collections.abc import Callable, Sized
+from contextvars import ContextVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,11 @@ from raydata_stats.stats.run_length import Numbers, concatenated, constant
 
 _WORTH_COMPARING = 256  # so many equal values travel as two numbers
 
-_thread = threading.local()
+Sink = Callable[[str, str, str, np.ndarray], bool]
+"""Takes an entry's kind, name, label and values. Returns whether its call is still going on."""
+
+current_sink: ContextVar[Sink | None] = ContextVar("raydata_stats.sink", default=None)
+"""Where the entries of this thread or coroutine go. The asyncio tasks that a call starts inherit it."""
 
 
 class Recorder:
@@ -24,20 +28,25 @@ class Recorder:
         self._entries: dict[tuple[str, str, str], list[tuple[int, Numbers]]] = {}
 
     def __enter__(self) -> "Recorder":
-        self._outer = getattr(_thread, "recorder", None)
-        _thread.recorder = self
+        self._outer = current_sink.get()
+        current_sink.set(self._record)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _thread.recorder = self._outer
+        current_sink.set(self._outer)
 
     def __bool__(self) -> bool:
         return bool(self._entries)
 
-    def record(self, kind: str, name: str, label: str, values: np.ndarray) -> None:
+    def _record(self, kind: str, name: str, label: str, values: np.ndarray) -> bool:
+        self.record_for(len(self._results), kind, name, label, values)
+        return True
+
+    def record_for(self, call: int, kind: str, name: str, label: str, values: np.ndarray) -> None:
+        """The calls must come in order."""
         alike = len(values) >= _WORTH_COMPARING and not (values != values[0]).any()
         kept = constant(values.item(0), len(values)) if alike else values
-        self._entries.setdefault((kind, name, label), []).append((len(self._results), kept))
+        self._entries.setdefault((kind, name, label), []).append((call, kept))
 
     def write(self, ledger: Ledger, scope: Scope | None) -> None:
         """Entries of a call that gave no result, such as a generator's last, go with the last item."""
@@ -49,17 +58,15 @@ class Recorder:
 
 def _record(kind: str, name: str, label: str, values: ArrayLike) -> None:
     checked_name("a statistic's name", name)
-    recorder = getattr(_thread, "recorder", None)
-    if recorder is None:
+    sink = current_sink.get()
+    if sink is None or not sink(kind, name, label, np.array(values, np.float64).ravel()):
         advice = "Outside a pipeline's function, use the StatsAggregator's method of the same name"
         warnings.warn(f"{name!r} was not recorded. {advice}.", stacklevel=3)
-    else:
-        recorder.record(kind, name, label, np.array(values, np.float64).ravel())
 
 
 def is_in_call() -> bool:
     """Whether a stage is calling a function on this thread."""
-    return getattr(_thread, "recorder", None) is not None
+    return current_sink.get() is not None
 
 
 def add_to_histogram(name: str, values: ArrayLike) -> None:

@@ -62,6 +62,8 @@ class Outcome(NamedTuple):
     lines: Sequence[LineTime] = ()
     """The sampled lines. Only a worker actor gives `lines` and `memory`."""
     memory: int = 0
+    goes_on: bool = False
+    """Whether the worker is still doing the rest of the task. If not, any rest is given out again."""
 
 
 class Caller:
@@ -185,7 +187,7 @@ class Caller:
         if task.replay_plan is not None:
             function = _as_before(function, task, task.replay_plan)
         elif task.entropy is not None:
-            function = _with_generators(function, task.entropy, task.first)
+            function = with_generators(function, task.entropy, task.first)
         if self._seeder and task.global_key:
             function = self._seeder.seeded(function, task.first)
         elements = self._call.arguments(task.block)
@@ -210,7 +212,7 @@ def _as_before(function: Any, task: Task, replay_plan: ReplayPlan) -> Callable[.
     positions = count(task.first)
 
     def once(position: int, parts: tuple[Any, ...]) -> Any:
-        return (function if task.entropy is None else _with_generators(function, task.entropy, position))(
+        return (function if task.entropy is None else with_generators(function, task.entropy, position))(
             *parts
         )
 
@@ -228,7 +230,7 @@ def _as_before(function: Any, task: Task, replay_plan: ReplayPlan) -> Callable[.
     return call
 
 
-def _with_generators(function: Any, entropy: CallEntropy, first: int) -> Callable[..., Any]:
+def with_generators(function: Any, entropy: CallEntropy, first: int) -> Callable[..., Any]:
     positions = count(first)
     return lambda *parts: function(*parts, _rng_for_random_map(entropy, next(positions)))
 

@@ -13,7 +13,7 @@ Join = Callable[[float], bool]
 _MOST_IDLE, _IDLE_SECONDS = 32, 60.0
 
 
-class _Ending:
+class Ending:
     """Signals a function's end. Unlike `threading.Event`, it survives an interrupt inside `wait`."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class _Ending:
         return self._has_ended
 
 
-_Call = tuple[Callable[[], None], Callable[[], bool], _Ending]
+_Call = tuple[Callable[[], None], Callable[[], bool], Ending]
 _idle: list[SimpleQueue[_Call]] = []
 
 if hasattr(os, "register_at_fork"):
@@ -46,7 +46,7 @@ def run_in_thread(function: Callable[[], None], keep: Callable[[], bool] = lambd
     The thread then waits a while for another function, if `keep()` says so. Each new thread would get a
     malloc arena of its own, and leave some chunks' worth of memory in it.
     """
-    call = function, keep, (ending := _Ending())
+    call = function, keep, (ending := Ending())
     try:
         _idle.pop().put(call)
     except IndexError:

@@ -67,6 +67,12 @@ _is_never_copied: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is
 
 def taken(holder: list[Any]) -> Any:
     """The one value in `holder`, as it is at this moment. The caller must hold no other reference to it."""
+    if type(holder[0]) is types.CoroutineType:
+        holder[0].close()
+        raise TypeError(
+            f"the function returned the coroutine {holder[0].__qualname__}(), which nothing would await. "
+            "Give map an `async def` function that awaits it, or a functools.partial of one"
+        )
     return _taken(holder[0], 0) if sys.getrefcount(holder[0]) == _SOLE else detached(holder[0])
 
 

@@ -102,7 +102,7 @@ class Scheduler:
     def _wait(self, seconds: float) -> None:
         began, active = time.perf_counter(), self._pool.active_calls()
         self._state.wait(self._wakeup, bool(self._items_out), seconds)
-        if self._budget.is_spent and self._source.available:
+        if self._budget.is_spent and (self._source.available or self._source.drained):  # or the end is next
             self._budget.count_idle(time.perf_counter() - began, active, self._source.read_count - self._next)
 
     def _take(self) -> Chunk | Failure:
@@ -146,7 +146,9 @@ class Scheduler:
                 if isinstance(coming, End) or not coming:
                     return not coming
             first, share = source.read_count, math.ceil((source.available + self._items_out) / workers)
-            got = source.read(min(self._task_size, share or 1))
+            # An event loop takes thousands of items before its first result tells what size suits.
+            size = max(self._task_size, min(self._items_out // (_SPLIT * workers), self._most or share))
+            got = source.read(min(size, share or 1))
             if isinstance(got, Block):
                 self._start(self._hold(_Unfinished(self._task_for(got))))
             elif isinstance(got, Failure):
@@ -177,8 +179,8 @@ class Scheduler:
         self._finished[first] = finished
         self._budget.held += finished.nbytes
 
-    def _split(self, unfinished: _Unfinished, count: int) -> None:
-        """Leaves a task its first `count` items, and takes back the rest."""
+    def _split(self, unfinished: _Unfinished, count: int, takes_back: bool = True) -> None:
+        """Leaves a task its first `count` items, and makes another task of the rest."""
         task, block = unfinished.task, unfinished.task.block
         if count < len(block):
             self._budget.held -= unfinished.nbytes
@@ -186,22 +188,24 @@ class Scheduler:
             self._hold(unfinished)
             rest = task._replace(block=block.slice(count, len(block)), first=task.first + count)
             self._hold(_Unfinished(rest, most=unfinished.most))
-            heapq.heappush(self._taken_back, rest.first)
+            if takes_back:
+                heapq.heappush(self._taken_back, rest.first)
 
     def _collect(self) -> None:
         for first, outcome in self._pool.finished():
             self._last_result = time.perf_counter()
             unfinished = self._unfinished[first]
-            self._items_out -= len(unfinished.task.block)
             if isinstance(outcome, Lost):
+                self._items_out -= len(unfinished.task.block)
                 self._take_back(unfinished, outcome)
             else:
                 self._accept(unfinished, outcome)
 
     def _accept(self, unfinished: _Unfinished, outcome: Outcome) -> None:
         meter, results, count = self._state.meter, outcome.results, len(outcome.results)
-        stopped_early = count < len(unfinished.task.block)
-        self._split(unfinished, count)
+        stopped_early = count < len(unfinished.task.block) and not outcome.goes_on
+        self._items_out -= len(unfinished.task.block) if stopped_early else count
+        self._split(unfinished, count, stopped_early)
         meter.count_outcome(outcome.usage, results.ledger.cost, outcome.warming)
         meter.stats.startup += outcome.startup
         meter.stats.handoff += outcome.handoff

@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from raydata_stats.engine.calls.coroutine_workers import CoroutinePool
 from raydata_stats.engine.calls.daemon_threads import Join, run_in_thread
 from raydata_stats.engine.calls.process_workers import ProcessWorkerPool, Roster
 from raydata_stats.engine.calls.thread_workers import ThreadWorkerPool
 from raydata_stats.engine.calls.workers import WorkerPool
 from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, INNER_CHUNK_ELEMENTS, Position
 from raydata_stats.engine.epoch import EpochContext
-from raydata_stats.engine.function import CallSpec
+from raydata_stats.engine.function import CallSpec, is_async
 from raydata_stats.engine.interrupts import Wakeup
 from raydata_stats.engine.measuring.meter import Meter
 from raydata_stats.engine.node import Remote, Step
@@ -111,6 +112,8 @@ class Executor:
     def worker_pool(self, step: Step, call: CallSpec, token: CancelToken, wakeup: Wakeup) -> WorkerPool:
         if roster := self.worker_pools.get(step.qualified_name):
             return ProcessWorkerPool(roster, self.meter(step), wakeup)
+        if is_async(call.function):
+            return CoroutinePool(call, self.meter(step), wakeup)
         return ThreadWorkerPool(call, token, self.meter(step), wakeup, self.start)
 
     def meter(self, step: Step) -> Meter:
@@ -153,11 +156,18 @@ class Executor:
                 source.qualified_name if isinstance(source, Step) else source.name for source in step.inputs
             ],
             parent=step.parent,
-            workers="actors" if step.qualified_name in self.worker_pools else node.workers.kind and "threads",
+            workers=self._workers_of(step),
             autotuned=node.autotuned,
             cardinality=step.cardinality,
             most_workers=self._settings.most_workers.get(step.qualified_name, 0),
         )
+
+    def _workers_of(self, step: Step) -> str:
+        if step.qualified_name in self.worker_pools:
+            return "actors"
+        if is_async(getattr(step.node, "function", None)):
+            return "coroutines"
+        return step.node.workers.kind and "threads"
 
     def telemetry(self) -> list[StageStats]:
         return [meter.read() for meter in list(self._meters.values())]

@@ -1,5 +1,6 @@
 """One thread in each process, which looks now and then at the threads that work for a stage or run a loop."""
 
+import math
 import os
 import random
 import sys
@@ -26,8 +27,11 @@ _UNSAMPLED_SECONDS = 0.5
 _IDLE_AFTER = 8  # samples in a row that find no work
 _MOST_LINES = 512
 _MOST_HELPERS = 64  # other threads that are looked at while a loop waits
+_MOST_THREADS = 8  # of one stage, in one sample
 _MOST_SITES = 1024
 _SWITCH_INTERVAL = 1e-4
+_CROWD = 32
+"""With more threads at work the interval stays: every thread that waits for the GIL wakes once in each."""
 
 working: dict[int, "Profile"] = {}
 """By thread, whose work it is doing. Each thread sets and removes its own entry."""
@@ -55,6 +59,8 @@ class Profile:
     def __init__(self, users_code: bool = True) -> None:
         self.is_on = self.is_sampled = False
         self.users_code = users_code
+        self.awaiting: list[str] = []
+        """The stack of the stage's oldest coroutine, if that has been in its call for a while."""
         self._unsampled = 0.0 if users_code else _UNSAMPLED_SECONDS
         self._lines: dict[Line, tuple[float, float, float]] = {}
 
@@ -111,7 +117,8 @@ class Profile:
     def stack(self) -> list[str]:
         """Of the thread that has been working for it longest."""
         threads = [thread for thread, profile in working.copy().items() if profile is self]
-        return next((attribution.described(stack) for stack in stacks(threads) if stack.live), [])
+        found = (attribution.described(stack) for stack in stacks(threads[:_MOST_THREADS]) if stack.live)
+        return self.awaiting or next(found, [])
 
 
 def follow(thread: int, sink: Sink) -> None:
@@ -175,7 +182,7 @@ def _serve(pause: threading.Lock) -> None:
                     _pause = None
                     return
         if not is_woken:
-            now, found = _sample(due, last, states)
+            now, found = _sample(due, last, states, jitter)
             # Parallel calls each give their stage a sample.
             threads = min([found.count(profile) for profile in found if profile.users_code], default=1)
             is_busy = bool(found or _followed)
@@ -183,18 +190,21 @@ def _serve(pause: threading.Lock) -> None:
             del found
 
 
-def _sample(due: float, last: float, states: ThreadStates) -> tuple[float, list[Profile]]:
+def _sample(
+    due: float, last: float, states: ThreadStates, chance: random.Random
+) -> tuple[float, list[Profile]]:
     """Returns when it looked, and whose work each working thread was doing.
 
     A long call that holds the GIL delays the sample, and so gets all of its time.
     """
-    switch_interval.shorten(_SWITCH_INTERVAL)
+    interval = _SWITCH_INTERVAL if len(working) <= _CROWD else math.inf
+    switch_interval.shorten(interval)
     try:
         if (early := due - time.perf_counter()) > 0:
             time.sleep(early)
         now = time.perf_counter()
         at_work = working.copy()
-        found = {thread: profile for thread, profile in at_work.items() if profile.is_sampled}
+        found, weights = _chosen(at_work, chance)
         loops = {thread: sink for thread, sink in _followed.copy().items() if thread not in at_work}
         threads = [*found, *loops]
         seen = stacks(threads) if threads else []
@@ -205,7 +215,7 @@ def _sample(due: float, last: float, states: ThreadStates) -> tuple[float, list[
         }
         others = _other_threads([*at_work, *loops]) if waiting else {}
     finally:
-        switch_interval.restore(_SWITCH_INTERVAL)
+        switch_interval.restore(interval)
     running = [
         not attribution.is_in_call(stack) or states.is_running(thread)
         for thread, stack in zip(threads, seen, strict=True)
@@ -215,7 +225,8 @@ def _sample(due: float, last: float, states: ThreadStates) -> tuple[float, list[
         with suppress(Exception):  # measuring must not fail, whatever code is on the stack
             if thread in found:
                 if line := attribution.charged_line(stack):
-                    found[thread].charge(line, seconds, seconds * (runs is True), seconds * (runs is False))
+                    share = seconds * weights[found[thread]]
+                    found[thread].charge(line, share, share * (runs is True), share * (runs is False))
             elif not stack.live:  # the thread has ended
                 unfollow(thread)
             elif thread in waiting:
@@ -230,6 +241,22 @@ def _sample(due: float, last: float, states: ThreadStates) -> tuple[float, list[
             elif line := attribution.loop_line(stack):
                 loops[thread](now, line, seconds, runs)
     return now, list(found.values())
+
+
+def _chosen(
+    at_work: dict[int, Profile], chance: random.Random
+) -> tuple[dict[int, Profile], dict[Profile, float]]:
+    """A few threads of each stage that is sampled, and for how many threads each one stands."""
+    by_profile: dict[Profile, list[int]] = {}
+    for thread, profile in at_work.items():
+        if profile.is_sampled:
+            by_profile.setdefault(profile, []).append(thread)
+    chosen, weights = {}, {}
+    for profile, threads in by_profile.items():
+        few = threads if len(threads) <= _MOST_THREADS else chance.sample(threads, _MOST_THREADS)
+        chosen |= dict.fromkeys(few, profile)
+        weights[profile] = len(threads) / len(few)
+    return chosen, weights
 
 
 def _other_threads(known: list[int]) -> dict[int, Stack]:

@@ -42,6 +42,8 @@ class ChunkSize:
         longer tasks, so that the stage has no more tasks to handle.
         """
         workers = stage.parallelism
+        if stage.workers == "coroutines":  # their event loop is one worker, which overlaps a task's calls
+            workers, seconds = 1, seconds / workers
         share = 0.95 if workers <= 2 else max(1 / workers, 0.125)
         if stage.workers == "actors" and workers > 2:
             self._usual_bytes = CHUNK_BYTES // 2  # every worker keeps slabs for the results that are sent on
