@@ -3,13 +3,10 @@
 import multiprocessing
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar
 
 import psutil
@@ -27,16 +24,12 @@ _ENVIRONMENT = {
 
 
 class Isolated:
-    """Calls module-level functions in another process, which runs only during those calls.
+    """Calls module-level functions in another process, which runs only during those calls."""
 
-    Given `checkout`, that process and its actors import raydata_stats from there.
-    """
-
-    def __init__(self, checkout: Path | None = None) -> None:
-        self._links = _links_to(checkout) if checkout else None
+    def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._links and self._links.name))
+        self._process = context.Process(target=_serve, args=(theirs,))
         self._process.start()
         theirs.close()
 
@@ -73,8 +66,6 @@ class Isolated:
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        if self._links:
-            self._links.cleanup()
 
 
 def family(pid: int | None = None) -> list[psutil.Process]:
@@ -85,22 +76,10 @@ def family(pid: int | None = None) -> list[psutil.Process]:
     return []
 
 
-def _links_to(checkout: Path) -> TemporaryDirectory[str]:
-    """A folder that holds these benchmarks beside another checkout's package."""
-    folder = TemporaryDirectory()
-    Path(folder.name, "raydata_stats").symlink_to(checkout.resolve() / "raydata_stats")
-    Path(folder.name, "benchmarks").symlink_to(Path(__file__).resolve().parent)
-    return folder
-
-
-def _serve(pipe: Connection, imports: str | None) -> None:
+def _serve(pipe: Connection) -> None:
     os.setpgid(0, 0)  # the kernel wakes and ends a frozen group whose parent has died
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     os.environ.update(_ENVIRONMENT)
-    if imports:
-        os.chdir(imports)  # Ray puts the current folder first on its workers' path
-        sys.path.insert(0, imports)
-        os.environ["PYTHONPATH"] = imports
     with suppress(EOFError, BrokenPipeError):
         while True:
             function, arguments = pipe.recv()

@@ -23,7 +23,7 @@ def is_url(path: str) -> bool:
 
 
 def is_hub(url: str) -> bool:
-    """Whether it is on the Hugging Face Hub."""
+    """Whether the URL is on the Hugging Face Hub."""
     return url.startswith("hf://")
 
 
@@ -34,7 +34,8 @@ def is_http(url: str) -> bool:
 def split_url(url: str) -> tuple[str, str, str]:
     """Three parts of a URL, of which the middle one ends with the file's name.
 
-    The outer parts are a query, and the other links of a chain such as `simplecache::zip://a.csv::s3://bucket/b.zip`.
+    The outer parts are a query, and the other links of a chain such as
+    `simplecache::zip://a.csv::s3://bucket/b.zip`.
     """
     if not is_url(url):
         return "", url, ""

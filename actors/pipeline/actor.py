@@ -54,7 +54,7 @@ class PipelineActor:
     """`load`, `pull` and `work` run one at a time. Other calls are answered even while a job is stuck."""
 
     def __init__(self, variables: dict[str, str]) -> None:
-        """`variables` hold for every job, whatever the script's are."""
+        """`variables` hold for every job, whatever the script's variables are."""
         self._variables = variables
         self._job: Any = None
         self._lease = self._stopped = self._cancelled = 0
@@ -137,7 +137,7 @@ class PipelineActor:
             self._stream.close()
 
     def _close_on_its_thread(self, lease: int) -> None:
-        """Closes the stream where it ran: a generator may hold a sqlite connection, bound to its thread."""
+        """Closes the stream on its own thread: a generator may hold a thread-bound sqlite connection."""
         with self._busy:
             stream = self._stream
         if stream.replies is not None and not stream.reply.last:

@@ -80,7 +80,7 @@ class ActorWorker:
 
 
 class ActorWorkerPool:
-    """The workers of one stage, for all of the stage's passes. The consumer's process chooses them."""
+    """The workers of one stage, for all of its passes. The consumer's process picks the workers."""
 
     def __init__(self, name: str, label: str, keeps: bool) -> None:
         self._new_worker = functools.partial(ActorWorker, name=name, label=label, keeps=keeps)

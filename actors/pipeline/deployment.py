@@ -150,7 +150,7 @@ class Deployment:
         return self._upstreams(self._serialized.layout.consumer)
 
     def _needed(self, loading: Mapping[futures.Future[Any], Assignment]) -> list[Assignment]:
-        """Of the actors that are still loading, those without which the pipeline cannot start."""
+        """The actors that are still loading, and without which the pipeline cannot start."""
         spare = {
             worker
             for group in self._workers.values()
@@ -177,7 +177,7 @@ class Deployment:
     def _load_all(self) -> None:
         """Workers come first, then each stage's actor after the actors that it pulls from.
 
-        Warm workers serve from the start. A stage is told of each new worker once that is ready.
+        Warm workers serve from the start. A stage is told of each new worker once the worker is ready.
         """
         layout = self._serialized.layout
         workers = self._first_workers()
@@ -296,7 +296,7 @@ class Deployment:
             return values
 
     def _update_groups(self) -> dict[str, list[LeasedHandle]]:
-        """The serving workers of each stage for which they have changed."""
+        """The serving workers, for each stage where they have changed."""
         return {name: group.handles for name, group in self._workers.items() if group.update()}
 
     def _tell(

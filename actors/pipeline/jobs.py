@@ -73,7 +73,7 @@ def _first_to_draw(last: Step) -> Step:
 
 
 def _only_sources_draw(last: Step) -> bool:
-    """A generator resumes by running again from its start, so it needs its first numbers again."""
+    """A generator resumes by running again from its start, so it needs its first random numbers again."""
     return not any(step.inputs for step in last.walk() if step.node.calls_function)
 
 

@@ -72,8 +72,3 @@ def _mapped(mapping: _Mapping, kind: Any, layout: tuple[Any, ...], writeable: bo
         array.__array_finalize__(whole)  # gives the array a `filename` and a working `flush`
     array.flags.writeable = writeable
     return array
-
-
-def read_only(array: np.ndarray) -> np.ndarray:
-    array.flags.writeable = False
-    return array

@@ -21,10 +21,11 @@ from raydata_stats.actors.cluster.variables import Variables
 from raydata_stats.actors.shipping.array_files import ArrayFile, find_mapped, shares_memory
 from raydata_stats.actors.shipping.array_pickling import ArrayPickler, is_plain_array
 from raydata_stats.actors.shipping.held_generators import HeldGenerators
-from raydata_stats.actors.shipping.mapped_files import memmap_behind, read_only, reduce_mapped
+from raydata_stats.actors.shipping.mapped_files import memmap_behind, reduce_mapped
 from raydata_stats.actors.shipping.module_settings import Modules, ModuleSettings, Pickled
 from raydata_stats.actors.shipping.module_survey import Survey
 from raydata_stats.actors.shipping.object_refs import reduce_in_plan
+from raydata_stats.engine.data.values import read_only
 from raydata_stats.engine.function import function_name
 from raydata_stats.engine.global_rng import begin_job, is_generator
 from raydata_stats.engine.node import Step

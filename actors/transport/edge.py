@@ -37,7 +37,7 @@ class Upstream(NamedTuple):
 
     handle: LeasedHandle
     stage: str
-    """The stage whose actor it is."""
+    """The stage that the upstream actor runs."""
     opens: bool = True
     """Whether the near end needs the elements, or else passes references on."""
 
@@ -130,7 +130,7 @@ class Pulls:
 
 
 class ActorEdge:
-    """An actor serves one stream at a time: opening the next ends the one before."""
+    """An actor serves one stream at a time: opening a stream ends the previous stream."""
 
     def __init__(self, upstream: Upstream, throttled: Callable[[], bool]) -> None:
         self.upstream = upstream

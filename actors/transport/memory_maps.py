@@ -56,7 +56,7 @@ def keep_freed_memory() -> None:
 
 
 class MemoryMap:
-    """The first `nbytes` of a file, mapped writable. `np.asarray` views them, and keeps the mapping."""
+    """The first `nbytes` of a file, mapped writable. `np.asarray` views the bytes, and keeps the mapping."""
 
     def __init__(self, descriptor: int, nbytes: int, flags: int) -> None:
         self.address = -1
@@ -90,7 +90,7 @@ def _has_private_page(pagemap: int, start: int, end: int) -> bool:
 
 @functools.cache
 def _pagemap() -> Descriptor | None:
-    """The open pagemap. None in a sandbox whose kernel has none, or has one that misses written pages."""
+    """The open pagemap. None in a sandbox whose pagemap is missing, or misses written pages."""
     with suppress(OSError):
         pagemap, written = Descriptor(os.open("/proc/self/pagemap", os.O_RDONLY)), bytearray(b"x")
         address = address_of(memoryview(written))

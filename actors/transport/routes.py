@@ -1,7 +1,8 @@
 """The quickest way to an actor.
 
 A call through Ray costs milliseconds of CPU, and three times as much through the object store. Pulls and
-tasks therefore take a Unix socket where possible. Every other call, and all between nodes, is a Ray call.
+tasks therefore take a Unix socket where possible. Every other call, and any call between nodes, is a Ray
+call.
 """
 
 import sys

@@ -1,7 +1,7 @@
 """Shared memory for the large buffers of the messages on one connection.
 
 A slab is a memfd: a file in memory with no name, which the kernel frees when no process has it open or
-mapped. The sender copies a message's buffers into one slab and lends that to the receiver, which maps it
+mapped. The sender copies a message's buffers into one slab and lends the slab to the receiver, which maps it
 copy-on-write. When the last array that views it is gone, the receiver's next message releases the loan,
 and the sender may fill the slab again. Until then nobody changes the slab.
 
@@ -137,7 +137,7 @@ class Lender:
         return len(self._lent) + len(self._forwarded) < MAX_LOANS
 
     def _slab(self, nbytes: int) -> _Slab | None:
-        """A slab at most three times as large as needed. The last one used is likeliest to be in cache."""
+        """A slab at most three times as large as needed. The last slab used is likeliest to be in cache."""
 
         def fits(slab: _Slab) -> bool:
             return nbytes <= slab.nbytes <= 3 * nbytes

@@ -11,8 +11,6 @@ source  the copies of a 400 MB source, and its first batch
 files   the CPU time for each of many small files
 """
 
-from pathlib import Path
-
 import click
 
 from benchmarks.figures import machine
@@ -46,25 +44,17 @@ PARTS = {
 )
 @click.option("-r", "--rounds", type=click.IntRange(1), default=ROUNDS, show_default=True)
 @click.option("--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Multiplies the input.")
-@click.option(
-    "--baseline",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="For files: a checkout of release 0.1 to compare with. Install its google-crc32c first.",
-)
 def main(
     parts: tuple[str, ...],
     placements: tuple[str, ...],
     workloads: tuple[str, ...],
     rounds: int,
     scale: float,
-    baseline: Path | None,
 ) -> None:
-    if baseline and not (baseline / "raydata_stats" / "__init__.py").exists():
-        raise click.BadParameter(f"{baseline} holds no package raydata_stats", param_hint="--baseline")
     print(f"{machine()}\n{heading(rounds)}")
     for part in parts or PARTS:
         for placement in placements:
-            PARTS[part](Settings(placement, rounds, scale, workloads, baseline))
+            PARTS[part](Settings(placement, rounds, scale, workloads))
 
 
 if __name__ == "__main__":

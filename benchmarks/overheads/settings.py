@@ -1,6 +1,5 @@
 """What the command line tells each part."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 
@@ -10,7 +9,6 @@ class Settings(NamedTuple):
     scale: float
     workloads: tuple[str, ...]
     """Empty for all that the part has."""
-    baseline: Path | None
 
     def scaled(self, count: int) -> int:
         return max(round(count * self.scale), 1)

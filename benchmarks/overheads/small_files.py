@@ -42,23 +42,16 @@ def run(settings: Settings) -> None:
             text = "".join(f"line {line} of file {number}\n" for line in range(_LINES))
             Path(folder, f"{number:05}.txt").write_text(text)
 
-        def turn(cycle: int, checkout: Path | None = None) -> Callable[[], float]:
-            """Each has its own process, so that one's passes do not warm up another's."""
-            process = stack.enter_context(Isolated(checkout))
+        def turn(cycle: int) -> Callable[[], float]:
+            """Each cycle length has its own process, so that no length warms up another."""
+            process = stack.enter_context(Isolated())
             if (lines := process.call(_lines, folder, placement)) != count * _LINES:
                 raise RuntimeError(f"{count:,} files of {_LINES} lines gave {lines:,} lines")
             return partial(process.call, _microseconds_a_file, folder, count, cycle, placement)
 
-        turns = {"wide": turn(_WIDE), "narrow": turn(_NARROW)}
-        if settings.baseline:
-            turns["baseline"] = turn(_NARROW, settings.baseline)
-        costs = in_turns(turns, settings.rounds)
+        costs = in_turns({"wide": turn(_WIDE), "narrow": turn(_NARROW)}, settings.rounds)
 
-    def compare(this: str, that: str, claim: str, most: float) -> None:
-        found = ratios(costs[this], costs[that])
-        text = f"{spread(found)}; {spread(costs[this])} µs against {spread(costs[that])} µs"
-        target(f"{count:,} files, {placement}, CPU time a file {claim}", text, median(found) <= most)
-
-    compare("wide", "narrow", f"at a cycle of {_WIDE:,} at most twice that at {_NARROW}", 2)
-    if settings.baseline:
-        compare("narrow", "baseline", f"at a cycle of {_NARROW} at most a quarter of the baseline's", 0.25)
+    found = ratios(costs["wide"], costs["narrow"])
+    claim = f"CPU time a file at a cycle of {_WIDE:,} at most twice that at {_NARROW}"
+    text = f"{spread(found)}; {spread(costs['wide'])} µs against {spread(costs['narrow'])} µs"
+    target(f"{count:,} files, {placement}, {claim}", text, median(found) <= 2)

@@ -17,7 +17,7 @@ class MergeableTotals:
     """How many times a new statistic was left out, being past the limit."""
 
     def merge(self, other: "MergeableTotals", stamp: int = 0, limit: float = MAX_STATISTICS) -> None:
-        """Those scalars of `other` that are not in its `written` count as written at `stamp`."""
+        """The scalars of `other` that are not in `other.written` count as written at `stamp`."""
         new = other.totals
         self.refused += other.refused
         if len(self.totals) + len(new) > limit:

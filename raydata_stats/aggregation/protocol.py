@@ -15,9 +15,9 @@ class ReportPart(NamedTuple):
     """What a reporter recorded between two of its reports."""
 
     sequence: int
-    """That of the last report that it covers."""
+    """The sequence number of the last report that this part covers."""
     stamp: int
-    """When it first reached the aggregator, in µs by the aggregator's clock. 0 if that is not known yet."""
+    """When the part first reached the aggregator, in µs by the aggregator's clock. 0 if not known yet."""
     totals: str
     """`MergeableTotals` as text."""
 

@@ -29,7 +29,7 @@ def read_snapshot(path: str | os.PathLike[str], tag: str | None = None, rank: in
 
 
 def is_folder(location: str) -> bool:
-    """One that does not exist yet is taken for a folder, unless it is named like a state file."""
+    """A location that does not exist yet is taken for a folder, unless it is named like a state file."""
     files, path = located(location)
     return files.isdir(path) or not (files.exists(path) or split_url(location)[1].endswith(".json"))
 

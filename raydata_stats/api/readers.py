@@ -87,7 +87,7 @@ class _Shares:
 
 
 def _share(filenames: Any, reads: int, fields: dict[str, Any], sharding: Sharding) -> Node:
-    """With enough files a shard is some of them, and otherwise some of the records of each."""
+    """With enough files a shard is some of the files, and otherwise some of the records of each file."""
     (count, index), fields = sharding.shard, dict(fields)
     format, options = fields["format"], fields["storage_options"]
     length = None

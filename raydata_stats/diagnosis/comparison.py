@@ -155,7 +155,7 @@ def _likeness(one: Verdict, other: Verdict) -> float:
 
 
 def _relative_error(run: RunStats) -> float:
-    """Of its time for an element: from equal parts of the run, or in a short one from single elements."""
+    """The error of the time per element: from equal parts of the run, or if short from single elements."""
     points = [(at.delivered, at.waiting - at.open_wait + at.stepping) for at in run.points if at.delivered]
     points = list(dict([(1, 0.0), *points, (run.consumer.delivered, active(run))]).items())
     if (parts := min(len(points) - 1, _MOST_PARTS)) >= _FEWEST_PARTS:
@@ -174,7 +174,7 @@ def _squared_deviations(times: Histogram) -> float:
 
 
 Times = dict[object, tuple[str, float]]
-"""By what stays the same when the script is edited: a name to show, and seconds."""
+"""A name to show and seconds, under a key that stays the same when the script is edited."""
 
 
 def _stage_times(verdict: Verdict) -> Times:

@@ -13,7 +13,7 @@ _LEAST_BYTES, _LEAST_SHARE = 20e6, 0.1
 
 class Growth(NamedTuple):
     stages: list[StageStats]
-    """Those that share the memory."""
+    """The stages that share the memory."""
     first: float
     last: float
     seconds: float

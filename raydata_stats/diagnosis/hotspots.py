@@ -14,7 +14,7 @@ class Hotspot:
     """For a transform in a `Compose`, its class."""
     location: str
     share: float
-    """Of the stage's or the step's own time, from 0 to 1."""
+    """The line's share of the stage's or the step's own time, from 0 to 1."""
     call: str | None
     """The library's function beneath the line, if most of its time went there."""
     waiting_share: float | None

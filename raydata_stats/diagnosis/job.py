@@ -61,7 +61,7 @@ def _outermost(runs: list[RunStats]) -> list[RunStats]:
 
 
 def _of_loop(runs: list[RunStats]) -> Parts:
-    """Of loaders that take turns on one rank. Each has seen all the loop's time, and its own waits."""
+    """The times of loaders that take turns on one rank. Each saw all the loop's time, and its own waits."""
     runs = _outermost(runs)
     waiting = sum(run.consumer.waiting for run in runs)
     startup = sum(run.consumer.startup + run.consumer.warmup for run in runs)
@@ -77,12 +77,12 @@ def _grouped(runs: list[RunStats], *names: str) -> list[list[RunStats]]:
 
 
 def _loops(runs: list[RunStats]) -> list[list[RunStats]]:
-    """Of one process."""
+    """One process's runs, grouped by loop."""
     return _grouped([replace(run, loop=run.loop or run.tag) for run in runs], "loop")
 
 
 def _in_foreground(runs: list[RunStats]) -> list[RunStats]:
-    """Of one process. A loop on another thread holds nothing up while the main thread has its own."""
+    """One process's runs that matter. Other threads hold nothing up while the main thread has a loop."""
     main = [run for run in runs if not run.background]
     return main if main and sum(map(active, main)) >= 0.1 * max(map(active, runs)) else runs
 
@@ -128,7 +128,7 @@ class Recent(NamedTuple):
 
 
 class Job:
-    """Of the tag that the snapshot was asked for, or else of all."""
+    """The diagnosis of the tag that the snapshot was asked for, or else of all tags."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         runs, verdicts = snapshot.runs, _verdicts(snapshot.runs)
@@ -251,7 +251,7 @@ def _joined_into_loops(verdicts: list[Verdict]) -> list[Loop]:
 
 
 def _before_and_in_last(runs: list[RunStats], seconds: float) -> tuple[Parts, Parts]:
-    """Of a mean loop."""
+    """A mean loop's times before the last `seconds`, and in them."""
     early, late = [], []
     for own in map(_in_foreground, _grouped(runs, "rank", "process")):
         start = max(run.ended for run in own) - seconds

@@ -35,7 +35,7 @@ class Load:
     outputs: float
     """Elements it makes for each one delivered."""
     own: float
-    """Its own time, given a free core."""
+    """The stage's own time, given a free core."""
     cpu: float
     handoff: float
     overhead: float
@@ -73,7 +73,7 @@ class Model:
     loop_cpu: float
     """CPU time of the consumer's process outside any stage's work."""
     cores: float
-    """Those that this run has to itself."""
+    """The cores that this run has to itself."""
     machine_cores: float
     stall: float = 0.0
     """Waiting that no resource accounts for: bursts, and the latency of hand-offs."""
@@ -102,7 +102,7 @@ class Model:
         return replace(self, loads=self.loads | {name: replace(self.loads[name], **changes)})
 
     def parallel(self, name: str, calls: int, workers: str) -> "Model":
-        """With `calls` parallel calls of a stage on `workers`."""
+        """The model with `calls` parallel calls of a stage on `workers`."""
         load = self.loads[name]
         if workers != "actors" or load.workers == "actors":
             return self.changed(name, parallelism=calls, workers=workers)
@@ -113,7 +113,7 @@ class Model:
         return self.changed(name, parallelism=calls, workers=workers, **costs)
 
     def fused(self) -> "Model":
-        """With all actors' stages in one actor, whose only edge leads to the consumer."""
+        """The model with all actors' stages in one actor, whose only edge leads to the consumer."""
         remote = [name for name, load in self.loads.items() if load.process != CONSUMER]
         senders = [name for name in remote if not self.loads[name].stage.prefetches]
         if not senders:
@@ -130,7 +130,7 @@ class Model:
         return model
 
     def cached(self, name: str) -> "Model":
-        """With a complete cache after a stage."""
+        """The model with a complete cache after a stage."""
         model = self.changed(name, own=self.loads[name].outputs * _ITEM_SECONDS, cpu=0.0, workers="")
         for upstream in self.upstream(name):
             model = model.changed(upstream, own=0.0, cpu=0.0, handoff=0.0, overhead=0.0)
@@ -145,7 +145,7 @@ class Model:
         return [other for other in self.loads if other in found and other != name]
 
     def _takes_objects(self, load: Load) -> bool:
-        """Whether it copies large arrays out of hand-offs that, in one process, it would get as they are."""
+        """Whether the stage copies large arrays out of hand-offs, which it would not do in one process."""
         inputs = [self.loads[name] for name in load.stage.inputs if name in self.loads]
         passes_on = not _PASSING_ON.isdisjoint(load.stage.traits) and load.workers != "actors"
         return passes_on and any(

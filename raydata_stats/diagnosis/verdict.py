@@ -64,7 +64,7 @@ class Obstacle(Enum):
 class SlowestStage(NamedTuple):
     load: Load
     seconds: float
-    """Its own time for one call or element."""
+    """The stage's own time for one call or element."""
     busy_share: float
     bursty: bool
     mostly_handoff: bool
@@ -147,7 +147,7 @@ class Verdict:
 
     @property
     def slow_calls(self) -> list[tuple[StageStats, SlowCall]]:
-        """Those that took far longer than their stage's usual call, the slowest first."""
+        """The calls that took far longer than their stage's usual call, the slowest first."""
         found = [
             (stage, call)
             for stage in self.total.stages
@@ -187,7 +187,7 @@ class Verdict:
 
     @property
     def growing(self) -> list[tuple[int | None, Growth]]:
-        """With the rank. Each process is named once."""
+        """Each growth of memory, with its rank. Each process is named once."""
         found = {
             each.stages[0].name: (run.rank, each) for run in reversed(self.runs) for each in growing(run)
         }
@@ -195,7 +195,7 @@ class Verdict:
 
     @property
     def harsh_filters(self) -> list[StageStats]:
-        """Those that drop nearly everything."""
+        """The filters that drop nearly everything."""
         return [
             stage
             for stage in self.total.stages
@@ -357,7 +357,7 @@ def _obstacle(load: Load, parallel: bool = False) -> Obstacle | None:
 
 
 def _stuck_stages(run: RunStats) -> list[StuckStage]:
-    """Those that have been on one element for unusually long, unless a stage of an inner dataset is why."""
+    """The stages that have been on one element unusually long, unless an inner dataset's stage is why."""
     if run.finished and not run.consumer.failed:
         return []
     shortest = _STUCK_SECONDS / 4 if run.consumer.failed else _STUCK_SECONDS  # it may have timed out

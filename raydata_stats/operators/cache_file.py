@@ -35,7 +35,7 @@ _MOVED = {("raydata_stats.engine.pickling", "known_class"): pickling.known_class
 
 
 class Fingerprint:
-    """Of the pipeline before a cache. It is taken when first needed, and pickles without the pipeline."""
+    """The checksums of the pipeline before a cache: taken at first need, pickled without the pipeline."""
 
     def __init__(self, source: Node, verify: bool) -> None:
         self._source, self._verify = source, verify
@@ -117,7 +117,7 @@ class FileStore:
             ) from None
 
     def is_anonymous(self) -> bool:
-        """Whether it is a cache file that does not say which pipeline wrote it."""
+        """Whether the path holds a cache file that does not say which pipeline wrote it."""
         with suppress(OSError):
             return self.exists() and self._header().stages is None
         return False

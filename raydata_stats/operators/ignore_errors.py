@@ -25,7 +25,7 @@ class IgnoreErrors(Operator):
         return "IgnoreErrors()"
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        """Its state is its input's position, paired with the number of errors just before it if any."""
+        """The state is the input's position, paired with the number of errors just before that, if any."""
         position, in_a_row = saved if saved and len(saved) == 2 else (saved, 0)
         source, is_first = context.open(position), True
         context.saves(lambda: (source.position(), in_a_row) if in_a_row else source.position())

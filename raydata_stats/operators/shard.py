@@ -22,7 +22,7 @@ EMPTY_SHARD_REMEDY = (
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Shard(Operator):
     refused_marks: tuple[str, ...] = ()
-    """Those by which an earlier stage says that its inner datasets differ from rank to rank."""
+    """The marks by which an earlier stage says that its inner datasets differ from rank to rank."""
 
     @property
     def num_shards(self) -> int:

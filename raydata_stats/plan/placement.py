@@ -72,7 +72,7 @@ def _unopened(step: Step | Remote, passed_on: bool) -> Iterator[str]:
 class ProcessLayout:
     consumer: ProcessSteps
     actors: dict[str, ProcessSteps]
-    """By the name of their last step."""
+    """The actors, by the name of each actor's last step."""
 
 
 def place(step: Step, placement: str) -> ProcessLayout:
@@ -83,7 +83,7 @@ def place(step: Step, placement: str) -> ProcessLayout:
 
 
 def _runs_downstream(step: Step) -> bool:
-    """Whether it runs in the process that takes from it. A prefetch's buffer must be there."""
+    """Whether the step runs in the process that reads its output. A prefetch's buffer must be there."""
     return Trait.RUNS_DOWNSTREAM in step.node.traits or step.node.does_nothing
 
 

@@ -48,7 +48,7 @@ class _Rewriter:
         return LatencyStats(inputs=(node,), tag=tag)
 
     def _rewrite(self, node: Node, asked: frozenset[str]) -> tuple[Node, str]:
-        """Also returns the tag of a probe that is still owed, since it goes after any `assert_next`."""
+        """The new node, and the tag of a probe that is still owed, since probes go after `assert_next`."""
         if isinstance(node, WithOptions):
             return self._rewrite(node.inputs[0], asked)
         if isinstance(node, Optimize):

@@ -42,7 +42,7 @@ def with_shards(node: Node, shards: Sequence[Shard]) -> Node:
 
 
 def for_rank(node: Node, rank: Shard | None) -> Node:
-    """With `shard="auto"` filled in. `rank` is the number of ranks and this one's index, if that is known."""
+    """The node with `shard="auto"` filled in. `rank` is the number of ranks and our index, if known."""
 
     def shard(each: Node) -> Shard:
         assert each.sharding is not None

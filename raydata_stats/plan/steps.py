@@ -21,7 +21,7 @@ class Plan:
     step: Step
     options: Options
     scopes: list[Scope]
-    """Those of `set_stats_aggregator`, the outermost last."""
+    """The scopes of `set_stats_aggregator`, the outermost last."""
 
 
 def compile_plan(node: Node, rank: Shard | None = (1, 0)) -> Plan:

@@ -22,7 +22,7 @@ MOST_LOOPS = 12  # that are described in full
 @dataclass(frozen=True)
 class LoopTimes:
     tags: list[str]
-    """Of the loaders that take turns in it."""
+    """The tags of the loaders that take turns in the loop."""
     waiting: float
     """This and the next are seconds on a mean rank."""
     stepping: float

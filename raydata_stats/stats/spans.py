@@ -11,7 +11,7 @@ Task = tuple[float, float, int]
 
 class Wait(NamedTuple):
     number: int
-    """Its place among all of the loader's waits. Between two that are not consecutive, much is left out."""
+    """The wait's place among all of the loader's waits. A gap in the numbers means waits were left out."""
     start: float
     stop: float
     what: str

@@ -33,16 +33,16 @@ _EXPECTED = {
 @dataclass
 class Callers:
     packages: set[str] = field(default_factory=set)
-    """Those of Lightning and Accelerate that are on the stack."""
+    """The packages of Lightning and Accelerate that are on the stack."""
     only_checking: bool = False
     """Lightning makes an iterator just to see that it can, and drops it."""
     fetcher: Any = None
-    """Lightning's."""
+    """Lightning's data fetcher."""
     in_lightning: bool = False
     trains: bool = False
     """The fetcher is that of Lightning's training, not of its validation."""
     trainer: Any = None
-    """Lightning's, while it starts an epoch."""
+    """Lightning's trainer, while it starts an epoch."""
     stops_at_length: bool = False
     """Lightning and Hugging Face's Trainer take `len()` batches, and never ask for the end."""
     accelerate_wraps: bool = False
@@ -52,7 +52,7 @@ class Callers:
     accelerate_shards: bool = False
     """That DataLoader also deals the elements out to the ranks."""
     every_rank_reads: bool = False
-    """It does so by having each rank read everything, and keep its part."""
+    """That DataLoader shards by having each rank read everything, and keep its part."""
     skips: bool = False
     """Hugging Face's Trainer is resuming, by dropping batches from the start of an epoch."""
 
@@ -118,7 +118,7 @@ def holds_a_batch(fetcher: Any) -> bool:
 
 @_expecting()
 def is_fetching_its_last(fetcher: Any) -> bool:
-    """That may be before the loader's last, as with `limit_train_batches`."""
+    """Lightning's last batch may come before the loader's last batch, as with `limit_train_batches`."""
     return fetcher.length is not None and fetcher.fetched + 1 >= fetcher.length
 
 

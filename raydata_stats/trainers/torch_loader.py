@@ -99,7 +99,7 @@ class TorchLoader(torch.utils.data.IterableDataset):
         return iterator
 
     def _epoch_for_lightning(self, trainer: Any, epochs_done: int) -> int:
-        """It may start iterating twice for one epoch, and its count may be ahead after a resume."""
+        """Lightning may start iterating twice for one epoch, and its count may be ahead after a resume."""
         last = self._latest
         if last and last.bookmark and last.lightning_epoch and last.lightning_epoch[0] == trainer:
             return last.bookmark.epoch + (last.lightning_epoch[1] != epochs_done)

@@ -9,7 +9,7 @@ Wrapper = Callable[[Any], Callable[..., Any]]
 
 
 def wrap_methods(base: Any, wrappers: dict[str, Wrapper]) -> None:
-    """Also in subclasses that are defined later. Some never call the method that they override."""
+    """Wraps in later subclasses too, since some subclasses never call the method that they override."""
     own_init_subclass = vars(base).get("__init_subclass__")
 
     def init_subclass(kind: Any, **arguments: Any) -> None:

@@ -39,11 +39,11 @@ class ReorderBudget:
         self._room -= nbytes * _FORGETTING
 
     def forget(self) -> None:
-        """What was late will not be late again."""
+        """Gives up the room. For after a worker's warm-up, which will not make elements late again."""
         self._room = 0.0
 
     def count_idle(self, seconds: float, active_calls: int, elements: int) -> None:
-        """For so long it was spent on so many elements, and only so many calls were going on."""
+        """For `seconds` the budget was spent on `elements`, and only `active_calls` were going on."""
         stats = self._stats
         stats.held_up += seconds * max(1 - active_calls / max(stats.parallelism, 1), 0.0)
         stats.reorder_elements = elements

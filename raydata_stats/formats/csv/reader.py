@@ -64,7 +64,7 @@ class CsvFormat(LineFormat):
     """Yields a dict for each row.
 
     The cursor is the place, the columns' names and their types, and then what was found in the first rows:
-    the delimiter, `padded`, `decimal_commas` and `is_quoted`. A released cursor may lack any of those four.
+    the delimiter, `padded`, `decimal_commas` and `is_quoted`. A stored cursor may lack any of those four.
     """
 
     kind: ClassVar[str] = "Csv"
@@ -143,7 +143,7 @@ class CsvFormat(LineFormat):
             found = [dialect.delimiter, dialect.padded, commas, is_quoted]
         partition = filled_partition(self.fill_nulls, file)
         for rows in lines._rows(file, place, dialect.blank, dialect.join, not place and self._has_header):
-            types = dict(types)  # Earlier cursors keep theirs.
+            types = dict(types)  # Earlier cursors keep their types.
             texts = rows.texts.rows()
             columns, faults = self._columns(texts, dialect, names, types, commas)
             if isinstance(self.quotechar, _Unstated):
