@@ -25,7 +25,8 @@ from raydata_stats.engine.streams.read_ahead import ConcurrencyLimit, PrefetchBu
 from raydata_stats.engine.streams.replay import Replay
 from raydata_stats.engine.streams.stream import CancelToken, Stream
 from raydata_stats.stats.ledger import HISTOGRAM, IGNORED, Key, Ledger
-from raydata_stats.stats.run_length import total
+from raydata_stats.stats.origins import Origins, Reading
+from raydata_stats.stats.run_length import Numbers, total
 
 _Opener = Callable[[CancelToken], Stream]
 
@@ -233,6 +234,16 @@ class Context(Emitter):
     def replaying(self, now: bool) -> None:
         """For a source that gets back to its position by itself."""
         self._state.meter.stats.replaying = now
+
+    # Origins
+
+    def numbered(self, records: Numbers, unit: str = "element", label: str = "") -> Origins | None:
+        """The origins of a source that has no files. In an inner dataset the outer element's say more."""
+        step = self.step
+        if step.parent or not len(records):
+            return None
+        reading = Reading(step.id, label or step.label, self.epoch_context.path, unit=unit)
+        return Origins((reading,), records)
 
     # Files
 

@@ -28,7 +28,10 @@ from raydata_stats.stats.ledger import (
     Ledger,
     Series,
 )
+from raydata_stats.stats.origins import Origins, concatenated
 from raydata_stats.stats.run_length import Numbers, constant, counting, running_total
+
+_MOST_SHARED = 1 << 16  # members in all, if each of several outputs gets those of one item
 
 Results = Chunk
 """What a function returned for some elements, with what each call cost and recorded."""
@@ -75,20 +78,21 @@ class Emitter:
     def __init__(self, state: StageState) -> None:
         self._state = state
         self._output = state.output
+        self._overtaken: list[tuple[Origins | None, int]] = []  # of the group begun
 
-    def emit(self, made: Part) -> Entries:
-        """Outputs what was made of no input item."""
-        self._output.add([made], ledger := Ledger.blank(len(made)))
+    def emit(self, made: Part, origins: Origins | None = None) -> Entries:
+        """Outputs what was made of no input item, or of items that have been used before."""
+        self._output.add([made], ledger := Ledger.blank(len(made)), origins)
         return Entries(ledger, self._state.step)
 
-    def emit_results(self, results: Results, checksums: list[int]) -> None:
+    def emit_results(self, results: Results, checksums: list[int], origins: Origins | None) -> None:
         """Outputs one result for each checksum. The other calls gave nothing.
 
         Each covers the elements up to its own. A later stage's replay may end at any of them, and checks it.
         """
         count = len(checksums)
         results.ledger.add(mark_key(self._state.step, CONTENT), Series(np.array(checksums)))
-        self._output.add(sliced(results.parts, 0, count), results.ledger.slice(0, count))
+        self._output.add(sliced(results.parts, 0, count), results.ledger.slice(0, count), origins)
         if count < len(results):
             self._output.add_together([], results.ledger.slice(count, len(results)))
 
@@ -97,16 +101,25 @@ class Emitter:
         if not (count := len(made)):
             return
         if isinstance(source, Input):
-            self._output.add([made], source.use(count))
+            ledger = source.use(count)
         else:
-            self._output.add([made], functools.reduce(Ledger.joined, [each.use(count) for each in source]))
+            ledger = functools.reduce(Ledger.joined, [each.use(count) for each in source])
+        self._output.add([made], ledger, ledger.origins)
 
-    def selected(self, source: Input | None, block: Block, mask: np.ndarray) -> Entries:
-        """Outputs the elements of `block` for which `mask` is true. A source has no input, and gives None."""
-        ledger = Ledger.blank(len(block)) if source is None else source.use(len(block))
-        ends = mask.nonzero()[0] + 1
-        self._line_up(ends, len(block))
-        self._output.add([block.select(mask)], ledger, ends)
+    def exchanged(self, source: Input, made: Block, origins: Origins | None) -> None:
+        """Each output takes the place of one item, but may have been made of an earlier one."""
+        if made:
+            self._output.add([made], source.use(len(made)), origins)
+
+    def selected(self, source: Input | Origins | None, block: Block, mask: np.ndarray) -> Entries:
+        """Outputs the elements of `block` for which `mask` is true. A source gives the block's origins."""
+        if isinstance(source, Input):
+            ledger = source.use(len(block))
+        else:
+            ledger = Ledger(constant(0.0, len(block)), origins=source)
+        (kept,) = mask.nonzero()
+        self._line_up(ends := kept + 1, len(block))
+        self._output.add([block.select(mask)], ledger, ledger.origins and ledger.origins.take(kept), ends)
         return Entries(ledger, self._state.step)
 
     def grouped(self, source: Input, size: int, made: Part | Results) -> None:
@@ -115,16 +128,27 @@ class Emitter:
             return
         ledger, bounds = source.use(count * size), np.arange(0, count * size + 1, size)
         self._line_up(bounds[1:], count * size)
+        origins, member_bounds = ledger.origins, bounds
+        if self._overtaken:
+            origins, self._overtaken = concatenated([*self._overtaken, (origins, len(ledger))]), []
+            member_bounds = np.append(0, bounds[1:] + (origins.items - len(ledger) if origins else 0))
+        origins = origins and origins.regrouped(member_bounds)
         if isinstance(made, Results):
-            self._output.add(made.parts, ledger.regrouped(bounds).joined(made.ledger))
+            self._output.add(made.parts, ledger.regrouped(bounds).joined(made.ledger), origins)
         else:
-            self._output.add([made], ledger, bounds[1:])
+            self._output.add([made], ledger, origins, bounds[1:])
+
+    def overtaking(self, source: Input, held: int, failure: Failure) -> None:
+        """Passes on a failure of the input, ahead of `held` items that the next group will be made of."""
+        self._overtaken.append((source.origins(source.count, held), held))
+        self.replaced(source, held + 1, failure)
 
     def replaced(self, source: Input, count: int, made: Part = EMPTY) -> Entries:
-        """All of `made`, which may be nothing, takes the place of `count` items."""
+        """All of `made`, which may be nothing, takes the place of `count` items. It is made of the last."""
         ledger = source.use(count) if count else Ledger.blank(0)
         self._line_up(np.full(len(made), count), count)
-        self._output.add_together([made], ledger)
+        last = ledger.origins.slice(count - 1, count) if len(made) and ledger.origins else None
+        self._output.add_together([made], ledger, last and _shared_out(last, len(made)))
         return Entries(ledger, self._state.step)
 
     def finish(self, source: Input, made: Part | Results = EMPTY) -> None:
@@ -152,7 +176,9 @@ class Emitter:
         ends = None if len(outputs) == len(picks) else outputs + 1
         if ends is not None:
             self._line_up(ends, len(picks))
-        self._output.add([made], Ledger.concatenated(ledgers).reordered(places), ends)
+        whole = Ledger.concatenated(ledgers)
+        origins = whole.origins and whole.origins.take(places[outputs])
+        self._output.add([made], whole.reordered(places), origins, ends)
 
     def _line_up(self, ends: np.ndarray, items: int) -> None:
         """Before outputs that were not made of one item each."""
@@ -189,3 +215,15 @@ class Emitter:
 
     def _note(self, key: Key, value: int = 1) -> None:
         self._output.add_together([], Ledger(constant(0.0, 1), {key: Series(constant(value, 1))}))
+
+
+def _shared_out(origins: Origins, count: int) -> Origins | None:
+    """For `count` outputs that were made of one item. A batch's rows get one member each, in its order."""
+    if count == 1:
+        return origins
+    members = len(origins.codes)
+    if members == count:
+        return origins.members()
+    if members == 1 or members * count <= _MOST_SHARED:
+        return origins.repeated(count)
+    return origins.regrouped(np.append(np.zeros(count, np.int64), 1))  # the last output gets them all

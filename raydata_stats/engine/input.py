@@ -12,6 +12,7 @@ from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.streams.stream import Stream
 from raydata_stats.stats.ledger import MARK, Ledger
+from raydata_stats.stats.origins import Origin, Origins, concatenated
 from raydata_stats.stats.run_length import value_at
 
 MarkWatcher = Callable[[int, str, Any], None]
@@ -72,6 +73,9 @@ class Input:
         self.ended = position.ended
         """Whether the end has been used."""
         self.on_use: list[Callable[[Ledger, int], None]] = [on_use]
+        self.made_of: Origins | None = None
+        """For an inner dataset, its outer element's origins. Items that have no origin get these."""
+        self._replayed: Origins | None = None  # of the items that were discarded last
         self._watchers: list[tuple[tuple[str, ...], MarkWatcher]] = []
         self._stream = stream
         self._pull = pull
@@ -155,6 +159,25 @@ class Input:
             position = chunk.position(position, min(wanted - position.used, len(chunk)))
         return position
 
+    def origins(self, first: int, count: int) -> Origins | None:
+        """Of items that have been read and not used, or else of all those that a replay has just given."""
+        if first < self.count:
+            return self._replayed
+        parts, start = [], first - self._before_chunks.used
+        for chunk in self._chunks:
+            if not count:
+                break
+            if start < len(chunk):
+                here, origins = min(count, len(chunk) - start), chunk.ledger.origins
+                parts.append((origins and origins.slice(start, start + here), here))
+                count -= here
+            start = max(start - len(chunk), 0)
+        return concatenated(parts)
+
+    def members(self, first: int, count: int) -> list[tuple[Origin, ...]]:
+        """The same as `origins`, item by item."""
+        return origins.each() if (origins := self.origins(first, count)) else [()] * count
+
     @property
     def closed(self) -> bool:
         return self._stream is None
@@ -173,6 +196,8 @@ class Input:
     def use(self, count: int) -> Ledger:
         """Moves past the next items, of which the last may be the end, and returns their entries."""
         ledger = self.discard(count)
+        if self.made_of is not None and ledger.origins is None:
+            ledger.origins = self.made_of.repeated(count)
         count -= self.ended
         if self._call_entries.ledgers and count:
             calls = self._call_entries.take(count)
@@ -184,7 +209,7 @@ class Input:
     def discard(self, count: int) -> Ledger:
         """Moves past items that are being replayed, whose entries have been counted before."""
         ledger = self._entries.take(count)
-        self.count += count
+        self.count, self._replayed = self.count + count, ledger.origins
         while self._chunks and self._before_chunks.used + len(self._chunks[0]) <= self.count:
             chunk = self._chunks.popleft()
             self._before_chunks = chunk.position(self._before_chunks, len(chunk))

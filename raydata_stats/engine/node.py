@@ -11,6 +11,7 @@ from raydata_stats.engine.data.lazy_length import LazyLength
 from raydata_stats.engine.data.values import flatten
 from raydata_stats.options import AUTOTUNE, UNKNOWN_CARDINALITY
 from raydata_stats.stats.ledger import Key, Scope
+from raydata_stats.stats.run_length import Numbers
 from raydata_stats.stats.traits import Trait
 
 Shard = tuple[int, int]
@@ -44,6 +45,9 @@ class Contents(NamedTuple):
     sizes: list[int]
     """The bytes read for each."""
     nbytes: int
+    file_name: str
+    names: Numbers | None
+    """As in `Origins`."""
 
 
 @dataclass(frozen=True)

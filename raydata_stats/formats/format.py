@@ -7,6 +7,7 @@ import numpy as np
 
 from raydata_stats.engine.data.blocks import Block
 from raydata_stats.formats.file import File
+from raydata_stats.stats.run_length import Numbers
 
 
 class Piece(NamedTuple):
@@ -17,6 +18,8 @@ class Piece(NamedTuple):
     """Bytes read for each record, or for the error, as int64. The same wherever reading resumed."""
     cursor: Any
     """JSON-like data from which `read` gives what follows this piece. Checkpoints store it."""
+    names: Numbers | None = None
+    """What messages call the records, if not by their numbers: each one's line number, or its key."""
 
     @classmethod
     def failed(cls, error: Exception, size: int, cursor: Any) -> Self:

@@ -16,6 +16,7 @@ from raydata_stats.formats.byte_stream import read_bytes, skip_bytes
 from raydata_stats.formats.compression import check_compression, compression_shown_by
 from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece
+from raydata_stats.stats.run_length import Numbers, counting
 
 MAX_ROW_BYTES = 64 << 20  # Lower than for a record, whose length is known before it is read.
 
@@ -46,11 +47,17 @@ class Rows(NamedTuple):
         first, count = 0, len(self.ends)
         for index in [*sorted(faults), count]:
             if first < index:
-                yield Piece(records.slice(first, index), self.sizes[first:index], self._cursor(index - 1))
+                cursor, lines = self._cursor(index - 1), self._lines(first, index)
+                yield Piece(records.slice(first, index), self.sizes[first:index], cursor, lines)
             if index < count:
                 error = DataLossError(f"{self.place(index)}: {faults[index]}")
                 yield Piece.failed(error, self.sizes[index], self._cursor(index))
             first = index + 1
+
+    def _lines(self, start: int, stop: int) -> Numbers:
+        if self.line(stop - 1) - self.line(start) == stop - 1 - start:
+            return counting(self.line(start), stop - start)
+        return self.lines_before[start:stop] + 1
 
     def _text(self, index: int) -> bytes:
         return self.texts.data[self.texts.starts[index] : self.texts.stops[index]].tobytes()

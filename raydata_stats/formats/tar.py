@@ -61,7 +61,8 @@ class TarFormat:
         def gathered() -> Iterator[Piece]:
             nonlocal samples, offsets, held
             if samples:
-                yield Piece(Objects(samples), np.diff(offsets), offsets[-1])
+                keys = np.array([sample[_KEY] for sample in samples], object)
+                yield Piece(Objects(samples), np.diff(offsets), offsets[-1], keys)
             samples, offsets, held = [], offsets[-1:], 0
 
         with closing(read_bytes(file, self.compression_type, offsets[0])) as buffers:

@@ -99,7 +99,7 @@ class Batch(Operator):
         while not source.ended:
             got = source.read(size - count if used or (count and not joins) else size * context.room - count)
             if isinstance(got, Failure):
-                context.replaced(source, count - used + 1, got)
+                context.overtaking(source, count - used, got)
                 if ERRORS_LOSE_BATCH in context.epoch_context.quirks:
                     held, count = [], 0
                 used = count

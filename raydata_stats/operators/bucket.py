@@ -12,17 +12,18 @@ from raydata_stats.engine.data.chunk import Position
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.errors import InvalidArgumentError
-from raydata_stats.operators.held import reread
+from raydata_stats.operators.held import Held, reread
 from raydata_stats.operators.map import Calling
 from raydata_stats.operators.padding import Padder, padded_spec, record_padding
 from raydata_stats.operators.stacking import batched_spec, stack
+from raydata_stats.stats.origins import Origins
 from raydata_stats.stats.traits import Trait
 
 
 class _Bucket(NamedTuple):
     anchor: Position
     """A position of the input at or before its first element."""
-    elements: dict[int, Any]
+    elements: dict[int, Held]
     """By their numbers in the input."""
 
 
@@ -74,7 +75,8 @@ class BucketBySequenceLength(Calling):
                 if isinstance(lengths, Failure):
                     context.one_each(source, lengths)
                 elif given:
-                    anchor, pairs = source.position(), zip(given.rows(), lengths.rows(), strict=True)
+                    elements = map(Held, given.rows(), source.members(source.count, len(given)))
+                    anchor, pairs = source.position(), zip(elements, lengths.rows(), strict=True)
                     for number, (element, length) in enumerate(pairs, anchor.used):
                         if isinstance(index := self._index(context, length), Failure):
                             context.replaced(source, number + 1 - source.count, index)
@@ -104,7 +106,8 @@ class BucketBySequenceLength(Calling):
         return index
 
     def _emit(self, context: Context, index: int, bucket: _Bucket) -> None:
-        elements, padder = list(bucket.elements.values()), Padder()
+        elements, padder = [held.element for held in bucket.elements.values()], Padder()
+        origins = Origins.of([[origin for held in bucket.elements.values() for origin in held.members]])
         try:
             if self.no_padding:
                 batch = stack(elements)
@@ -113,6 +116,6 @@ class BucketBySequenceLength(Calling):
                 shapes = self.input_spec if self.padded_shapes is None else self.padded_shapes
                 batch = padder.pad(elements, shapes, self.padding_values, open_size)
         except Exception as error:
-            context.emit(context.failure(error))
+            context.emit(context.failure(error), origins)
         else:
-            record_padding(context.emit(Objects([batch])), padder.values, padder.padding)
+            record_padding(context.emit(Objects([batch]), origins), padder.values, padder.padding)

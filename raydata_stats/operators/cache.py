@@ -27,6 +27,7 @@ from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.locations import appended, shown
 from raydata_stats.operators.cache_file import FileStore, Fingerprint
 from raydata_stats.operators.cache_store import CacheStore, Filling, MemoryStore, Writer
+from raydata_stats.stats.run_length import counting
 from raydata_stats.stats.traits import Trait
 
 
@@ -129,7 +130,7 @@ class Cache(Operator):
         _mark_as_filled(context, filling)
         store = self._store(filling.inner_shard)
         for block in store.read(served) if store.has(filling) else self._refilled(context, filling, served):
-            context.emit(block)
+            context.emit(block, context.numbered(counting(served, len(block))))
             served += len(block)
             yield
 

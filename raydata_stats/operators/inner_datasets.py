@@ -108,13 +108,15 @@ class InnerDatasets:
         elif not result.made:
             return False
         else:
-            small = self._small.take() if self._small else []
+            small = self._small.take(self._context.epoch_context.path, self._number) if self._small else []
             for index, made in enumerate(as_items([result.made])[0]):
                 origin = self.outer.position(self._number - self.outer.count)
                 if index < len(small):
                     opened: Inner | Failure = Inner(origin, small[index], 0)
                 else:
                     opened = _opened(self._context, made, origin, None, None)
+                    if isinstance(opened, Inner):
+                        opened.source.made_of = self.outer.origins(self._number, 1)
                 self._opened.append(opened)
                 self._checksums.append(opened.checksum if isinstance(opened, Inner) else 0)
                 self._shards.append(self._shard_of(made._node) if isinstance(opened, Inner) else None)
@@ -155,10 +157,12 @@ def reopened(
     for index in order:
         origin, inner = origins[index], filled[index]
         made: Any = None
+        made_of = None
         for _ in context.replay(outer, origin):
             yield
         for got in context.replay(outer, Position(origin.used + 1, None, 0, False)):
             if got:
+                made_of = outer.origins(origin.used, 1)
                 made = (
                     got if isinstance(got, Failure) else as_items(context.call_again(call, got).parts)[0][0]
                 )
@@ -168,7 +172,7 @@ def reopened(
         checksums = zip(inner.checksums, (opened.checksum, opened.files_checksum), strict=True)
         if context.strict_replay and any(before not in (None, now) for before, now in checksums):
             raise GeneratorChangedError.of(context.step.label)
-        slots[index] = opened
+        slots[index], opened.source.made_of = opened, made_of
     if (until := Position(*position)).ended:
         outer.close()
         return context.open(until), slots

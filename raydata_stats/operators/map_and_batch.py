@@ -57,7 +57,7 @@ class MapAndBatch(Map):
         with closing(self.results(context, source, CHUNK_ELEMENTS)) as results:
             for _, made in results:
                 if isinstance(made, Failure) and not errors_join_batch:
-                    context.replaced(source, count - used + 1, made)
+                    context.overtaking(source, count - used, made)
                     made, used = EMPTY, count
                 start = 0
                 while len(made) - start >= size - count:

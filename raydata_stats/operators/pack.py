@@ -12,9 +12,10 @@ from raydata_stats.engine.data.blocks import Objects
 from raydata_stats.engine.data.chunk import START, Position
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import DataLossError, InvalidArgumentError
-from raydata_stats.operators.held import reread
+from raydata_stats.operators.held import Held, reread
 from raydata_stats.operators.padding import filled, part_of, record_padding
 from raydata_stats.operators.stacking import element_array
+from raydata_stats.stats.origins import Origin, Origins
 
 _TOKENS, _SEGMENT_IDS, _POSITIONS = "tokens", "segment_ids", "positions"
 _AT_ONCE = 256  # elements between two yields
@@ -26,6 +27,7 @@ class _Sequence(NamedTuple):
     number: int
     parts: dict[Any, np.ndarray]
     length: int
+    members: tuple[Origin, ...]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -58,7 +60,8 @@ class Pack(Operator):
         yield from self._full_rows(context, waiting)
         for block in context.blocks(source, lambda: _AT_ONCE):
             start = source.position()
-            for number, element in enumerate(block.rows(), start.used):
+            elements = map(Held, block.rows(), source.members(start.used, len(block)))
+            for number, element in enumerate(elements, start.used):
                 try:
                     waiting.add(self._sequence(start, number, element, waiting))
                 except (InvalidArgumentError, DataLossError) as error:
@@ -71,7 +74,8 @@ class Pack(Operator):
         if waiting.tokens and not self.drop_remainder:
             self._emit(context, waiting)
 
-    def _sequence(self, anchor: Position, number: int, element: Any, waiting: "_Waiting") -> _Sequence:
+    def _sequence(self, anchor: Position, number: int, held: Held, waiting: "_Waiting") -> _Sequence:
+        element, members = held
         given = element if isinstance(element, Mapping) else {_TOKENS: element}
         parts = {key: _token_array(key, value) for key, value in given.items()}
         lengths = {key: len(array) for key, array in parts.items()}
@@ -84,7 +88,7 @@ class Pack(Operator):
         length = max(lengths.values())
         if length > self.length and not self.split:
             raise DataLossError(f"a sequence of {length} tokens does not fit a row of {self.length} unsplit")
-        return _Sequence(anchor, number, parts, length)
+        return _Sequence(anchor, number, parts, length, members)
 
     def _full_rows(self, context: Context, waiting: "_Waiting") -> StageLoop:
         while waiting.tokens >= self.length:
@@ -92,18 +96,19 @@ class Pack(Operator):
             yield
 
     def _emit(self, context: Context, waiting: "_Waiting") -> None:
-        segments = waiting.take(self.length, self.split)
+        segments, members = waiting.take(self.length, self.split)
+        origins = Origins.of([members])
         try:
             row = {key: self._joined(key, [segment[key] for segment in segments]) for key in segments[0]}
         except (InvalidArgumentError, TypeError, ValueError) as error:
-            context.emit(context.failure(error))
+            context.emit(context.failure(error), origins)
             return
         lengths = np.array([len(next(iter(segment.values()))) for segment in segments])
         tokens = int(lengths.sum())
         row[_SEGMENT_IDS], row[_POSITIONS] = (np.zeros(self.length, np.int64) for _ in range(2))
         row[_SEGMENT_IDS][:tokens] = np.arange(1, len(lengths) + 1).repeat(lengths)
         row[_POSITIONS][:tokens] = np.arange(tokens) - (lengths.cumsum() - lengths).repeat(lengths)
-        record_padding(context.emit(Objects([row])), tokens, self.length - tokens)
+        record_padding(context.emit(Objects([row]), origins), tokens, self.length - tokens)
 
     def _joined(self, key: Any, arrays: list[np.ndarray]) -> np.ndarray:
         value = part_of(self.padding_values, key, "padding_values")
@@ -141,14 +146,15 @@ class _Waiting:
             self.sequences.append(sequence)
             self.tokens += sequence.length
 
-    def take(self, room: int, split: bool) -> list[dict[Any, np.ndarray]]:
-        """The segments of the next row."""
-        segments = []
+    def take(self, room: int, split: bool) -> tuple[list[dict[Any, np.ndarray]], list[Origin]]:
+        """The segments of the next row, and their origins."""
+        segments, members = [], list[Origin]()
         while room and self.sequences and (split or self.sequences[0].length <= room):
             first, start = self.sequences[0], self._done
             count = min(room, first.length - start)
             segments.append({key: array[start : start + count] for key, array in first.parts.items()})
+            members += first.members
             room, self.tokens, self._done = room - count, self.tokens - count, (start + count) % first.length
             if not self._done:
                 self.sequences.popleft()
-        return segments
+        return segments, members

@@ -11,7 +11,9 @@ from raydata_stats.engine.data.blocks import EMPTY, Block, Slots, concatenate
 from raydata_stats.engine.data.chunk import Position
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.operators.origin_slots import OriginSlots
 from raydata_stats.operators.seekable_rng import SeekableRng
+from raydata_stats.stats.origins import Origins, concatenated
 from raydata_stats.stats.traits import Trait
 
 
@@ -60,20 +62,20 @@ class Shuffle(Operator):
         if position is not None:
             for got in context.replay(source, Position(*position)):
                 if isinstance(got, Block) and got:
-                    buffer.exchange(got)
+                    buffer.exchange(got, source.origins(source.count - len(got), len(got)))
                     buffer.add_anchor(source)
                 yield
         context.saves(lambda: (*buffer.anchor(source), source.position(), drained))
         for block in context.blocks(source, lambda: max(buffer.missing, 0) + context.room):
             if block:
-                released = buffer.exchange(block)
+                released, origins = buffer.exchange(block, source.origins(source.count, len(block)))
                 if len(released) < len(block):
                     context.replaced(source, len(block) - len(released))
-                context.one_each(source, released)
+                context.exchanged(source, released, origins)
             yield
         rest = buffer.rest()
         while len(places := rest[drained : drained + context.room]):
-            context.emit(buffer.slots.take(places))
+            context.emit(buffer.slots.take(places), buffer.origins.take(places))
             drained += len(places)
             yield
 
@@ -95,6 +97,7 @@ class _Buffer:
     def __init__(self, size: int, expected: int, rng: SeekableRng) -> None:
         self.taken = 0
         self.slots = Slots(size, expected)
+        self.origins = OriginSlots(size)
         self._size = size
         self._rng = rng
         self._born = np.zeros(0, np.int64)  # for each slot, the number of its element
@@ -105,16 +108,18 @@ class _Buffer:
         """How many more elements release nothing."""
         return self._size - 1 - self.taken
 
-    def exchange(self, block: Block) -> Block:
+    def exchange(self, block: Block, origins: Origins | None) -> tuple[Block, Origins | None]:
         """Takes the next elements, and returns those they release."""
         size, slots, first = self._size, self.slots, self.taken
         self.taken += len(block)
         if filling := min(max(size - first, 0), len(block)):
             slots.pad(first, block)
             slots.append(block.slice(0, filling))
+            self.origins.append(first, origins and origins.slice(0, filling), filling)
+            origins = origins and origins.slice(filling, len(block))
             block, first = block.slice(filling, len(block)), first + filling
         if self.taken < size:
-            return EMPTY
+            return EMPTY, None
         if len(self._born) < size:
             self._born = np.arange(size)
         # Element i of the block lands in slot `holes[i]`, and releases what slot `holes[i + 1]` then holds.
@@ -122,15 +127,18 @@ class _Buffer:
         self._born[holes[:-1]] = np.arange(first, self.taken)
         skipped = 0 if filling else 1  # what the first hole held was released before
         slots.pad(size, block)
-        released = slots.take(holes[skipped:])
+        released, their_origins = slots.take(holes[skipped:]), self.origins.take(holes[skipped:])
         earlier, later = _repeats(holes)
         if len(later):  # those release elements of this very block
             places = np.arange(len(released))
             places[later - skipped] = len(released) + earlier
+            both = concatenated([(their_origins, len(released)), (origins, len(block))])
+            their_origins = both and both.take(places)
             released = concatenate([released, block]).take(places)
         if block:
             slots.put(holes[:-1], block)
-        return released
+            self.origins.put(holes[:-1], origins)
+        return released, their_origins
 
     def rest(self) -> np.ndarray:
         """The slots that are filled at the input's end, shuffled."""

@@ -27,8 +27,10 @@ from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Format, Piece
 from raydata_stats.formats.paths import checksum_of_names
 from raydata_stats.formats.text import TextLineFormat
-from raydata_stats.locations import is_url
+from raydata_stats.locations import is_url, shown
 from raydata_stats.operators.shard import every_nth
+from raydata_stats.stats.origins import Origins, Reading
+from raydata_stats.stats.run_length import counting
 from raydata_stats.stats.traits import Trait
 
 _SMALL_FILE_BYTES = 64 << 10
@@ -43,6 +45,8 @@ class _Place:
     """The records after `cursor` that have gone out."""
     seen: int = 0
     """The records so far, in all files."""
+    record: int | None = None
+    """The number in its file of the next record. None inside a file that an old checkpoint has resumed."""
 
     @property
     def position(self) -> int:
@@ -106,16 +110,16 @@ class Files(Operator):
             if isinstance(self.format, TextLineFormat) and (
                 lines := self.format.read_small(file, status.st_size)
             ):
-                return Contents(*lines, status.st_size)
+                return Contents(*lines, status.st_size, str(file), counting(1, len(lines[0])))
             pieces = list(islice(self.format.read(file, None), 2))
         except Exception as error:  # its stage will come upon the same
             pass_on_interrupt(error)
             return None
         if len(pieces) != 1 or file.warnings:
             return None
-        records, sizes, _ = pieces[0]
+        records, sizes, _, names = pieces[0]
         return (
-            Contents(records, sizes.tolist(), records.nbytes)
+            Contents(records, sizes.tolist(), records.nbytes, str(file), names)
             if isinstance(records, Block) and records
             else None
         )
@@ -138,8 +142,8 @@ class Files(Operator):
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         """An error that is raised ends its file, and takes up a position as each record does."""
-        at, progress = _Place(*saved or ()), context.progress()
-        context.saves(lambda: (at.file, at.cursor, at.done, at.seen))
+        at, progress = _Place(*saved or (0, None, 0, 0, 0)), context.progress()
+        context.saves(lambda: (at.file, at.cursor, at.done, at.seen, at.record))
         replay_plan, tries = progress.replay_plan, 0
         failed_before = sorted(replay_plan.failures)
         while at.file < len(self.paths):
@@ -162,26 +166,33 @@ class Files(Operator):
                 entries = context.emit(failure := context.failure(error))
                 entries.count("bytes_read", np.zeros(1, np.int64))
                 entries.reached(progress, at.position, failure)
-            at.file, at.cursor, at.done, tries = at.file + 1, None, 0, 0
+            at.file, at.cursor, at.done, at.record, tries = at.file + 1, None, 0, 0, 0
             yield
 
     def _read(self, context: Context, at: _Place, progress: Progress, end: int) -> StageLoop:
         """The rest of one file, but no further than the position `end`."""
         if at.position == end:
             return
-        with closing(self._pieces(self.paths[at.file], at.cursor, context)) as pieces:
-            for records, sizes, cursor in pieces:
+        step, path, unit = context.step, self.paths[at.file], "" if at.record is None else "record"
+        reading = Reading(step.id, step.label, context.epoch_context.path, at.file, shown(path), unit)
+        with closing(self._pieces(path, at.cursor, context)) as pieces:
+            for records, sizes, cursor, names in pieces:
                 while (start := at.done) < len(sizes):
                     if isinstance(records, Exception):
-                        entries, at.done = context.emit(context.failure(records)), 1
+                        origins = Origins.consecutive(reading, at.record or 0, 1)
+                        entries, at.done = context.emit(context.failure(records), origins), 1
                     elif at.position == end:
                         return
                     else:
                         count = min(context.room * self.stride[0], len(sizes) - start, end - at.position)
-                        entries = self._emit(context, records.slice(start, start + count), at.seen)
+                        named = None if names is None else names[start : start + count]
+                        origins = Origins.consecutive(reading, at.record or 0, count, named)
+                        entries = self._emit(context, records.slice(start, start + count), origins, at.seen)
                         entries.count("records_read")
                         entries.reached(progress, at.position)
                         at.done, at.seen = start + count, at.seen + count
+                    if at.record is not None:
+                        at.record += at.done - start
                     entries.count("bytes_read", sizes[start : at.done])
                     context.count_read(int(sizes[start : at.done].sum()))
                     if at.done < len(sizes):
@@ -192,11 +203,11 @@ class Files(Operator):
                     context.cut()
                 yield
 
-    def _emit(self, context: Context, records: Block, seen: int) -> Entries:
+    def _emit(self, context: Context, records: Block, origins: Origins, seen: int) -> Entries:
         count, index = self.stride
         if count == 1:
-            return context.emit(records)
-        return context.selected(None, records, every_nth(len(records), count, (index - seen) % count))
+            return context.emit(records, origins)
+        return context.selected(origins, records, every_nth(len(records), count, (index - seen) % count))
 
 
 def reading_settings(format: Format, partitions: Mapping[str, Any] | None) -> dict[str, Any]:

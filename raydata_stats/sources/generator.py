@@ -15,6 +15,7 @@ from raydata_stats.engine.function import function_name
 from raydata_stats.engine.history import GeneratorChangedError
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import FailedPreconditionError, StageDiedError
+from raydata_stats.stats.run_length import counting
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -101,7 +102,7 @@ class FromGenerator(Operator):
                 ):
                     raise GeneratorChangedError.of(context.step.label)
                 if not replaying:
-                    context.emit_results(results, checksums)
+                    context.emit_results(results, checksums, context.numbered(counting(made - count, count)))
                 if ended:
                     return
                 if made >= wanted:

@@ -62,7 +62,9 @@ class Indices(Operator):
         own = self._places(int(context.epoch_context.facts.get(context.step.id, 0)))
         while part := own[done : done + context.room]:
             places = np.arange(part.start, part.stop, part.step) % self.length
-            context.emit(Array(places if order is None else order[places], PYTHON))
+            indices = places if order is None else order[places]
+            origins = context.numbered(indices, "index", f"from_source at {self.location}")
+            context.emit(Array(indices, PYTHON), origins)
             done += len(part)
             yield
 

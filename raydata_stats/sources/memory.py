@@ -17,6 +17,7 @@ from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.paths import checksum_of_names
 from raydata_stats.operators.stacking import element_array, objects
 from raydata_stats.operators.unbatch import row_spec, slices
+from raydata_stats.stats.run_length import counting
 from raydata_stats.tensors import SparseSpec, SparseTensor, TensorSpec
 
 
@@ -64,7 +65,7 @@ class Range(Operator):
         done = saved or 0
         context.saves(lambda: done)
         while numbers := self.numbers[done : done + context.room]:
-            context.emit(integers(numbers))
+            context.emit(integers(numbers), context.numbered(counting(done, len(numbers))))
             done += len(numbers)
             if self.numbers[done:]:
                 yield
@@ -93,7 +94,7 @@ class FromTensors(Operator):
         return map_leaves(_leaf_spec, self.element)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        context.emit(Objects([detached(self.element)]))
+        context.emit(Objects([detached(self.element)]), context.numbered(counting(0, 1)))
         yield from ()
 
 
@@ -163,7 +164,8 @@ class TensorSlice(Operator):
         while done < self.length:
             stop = min(done + context.room, self.length)
             parts = [leaf[done:stop] for leaf in leaves]
-            context.emit(zipped(structure, [borrowed(part) or slices(detached(part)) for part in parts]))
+            rows = zipped(structure, [borrowed(part) or slices(detached(part)) for part in parts])
+            context.emit(rows, context.numbered(counting(done, stop - done), "row"))
             done = stop
             if done < self.length:
                 yield

@@ -7,6 +7,7 @@ import numpy as np
 
 from raydata_stats.stats import run_length
 from raydata_stats.stats.histogram import Histogram
+from raydata_stats.stats.origins import Origins, concatenated, side_by_side
 from raydata_stats.stats.run_length import Numbers, as_array, constant, running_total
 from raydata_stats.stats.totals import Totals, counter_name, tagged
 
@@ -72,11 +73,17 @@ class Series(NamedTuple):
 
 
 class Ledger:
-    """For each item, its entries and its `cost`: the seconds of own time that went into it."""
+    """For each item, its entries, its `cost` (the seconds of own time that went into it), and its `origins`.
 
-    __slots__ = ("cost", "items", "series")
+    Moving or regrouping entries leaves the origins out, since the `Emitter` says what becomes of those.
+    """
 
-    def __init__(self, cost: Numbers, series: dict[Key, Series] | None = None) -> None:
+    __slots__ = ("cost", "items", "origins", "series")
+
+    def __init__(
+        self, cost: Numbers, series: dict[Key, Series] | None = None, origins: Origins | None = None
+    ) -> None:
+        self.origins = origins
         self.cost = cost
         self.items = len(cost)
         self.series = series or {}
@@ -103,6 +110,7 @@ class Ledger:
     def joined(self, later: "Ledger") -> "Ledger":
         """Both ledgers' entries, for the same items."""
         both = Ledger(run_length.added(self.cost, later.cost), dict(self.series))
+        both.origins = side_by_side(self.origins, later.origins)
         for key, series in later.series.items():
             both.add(key, series)
         return both
@@ -118,10 +126,10 @@ class Ledger:
             elif (first := int(offsets[start])) < (last := int(offsets[stop])):
                 own = offsets[start : stop + 1]
                 kept[key] = Series(values[first:last], own - first if first else own)
-        return Ledger(self.cost[start:stop], kept)
+        return Ledger(self.cost[start:stop], kept, self.origins and self.origins.slice(start, stop))
 
     @classmethod
-    def concatenated(cls, parts: Sequence["Ledger"]) -> "Ledger":
+    def concatenated(cls, parts: Sequence["Ledger"], with_origins: bool = True) -> "Ledger":
         if len(parts) == 1:
             return parts[0]
         placed: dict[Key, list[tuple[int, Series]]] = {}
@@ -133,7 +141,10 @@ class Ledger:
         whole = cls(run_length.concatenated([part.cost for part in parts]))
         for key, pieces in placed.items():
             values = run_length.concatenated([series.values for _, series in pieces])
-            whole.series[key] = Series(values, _joined_offsets(pieces, items))
+            spans = [(start, len(series.values), series.offsets) for start, series in pieces]
+            whole.series[key] = Series(values, run_length.joined_offsets(spans, items))
+        if with_origins:
+            whole.origins = concatenated([(part.origins, part.items) for part in parts])
         return whole
 
     def reordered(self, order: np.ndarray) -> "Ledger":
@@ -189,26 +200,6 @@ class Ledger:
 
     def facts(self) -> Iterator[tuple[str, str]]:
         return ((key.name, key.label) for key in self.series if key.kind == FACT)
-
-
-def _joined_offsets(pieces: list[tuple[int, Series]], items: int) -> np.ndarray | None:
-    """The offsets over `items` items of series that each begin at a given item."""
-    entries = 0
-    for start, (values, offsets) in pieces:
-        if offsets is not None or start != entries:
-            break
-        entries += len(values)
-    else:
-        return None
-    joined, done, entries = np.empty(items + 1, np.int64), 0, 0
-    for start, (values, offsets) in pieces:
-        firsts = np.arange(len(values)) if offsets is None else offsets[:-1]
-        joined[done:start] = entries
-        done = start + len(firsts)
-        np.add(firsts, entries, out=joined[start:done])
-        entries += len(values)
-    joined[done:] = entries
-    return joined
 
 
 def _folded(key: Key, values: Numbers) -> tuple[Key, Numbers]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.stats.ledger import Key, Ledger, Series
+from raydata_stats.stats.origins import Origins, Reading
 from raydata_stats.stats.run_length import RunLength
 
 _FEW = 512  # so few numbers go as their bytes
@@ -14,13 +15,25 @@ _FEW = 512  # so few numbers go as their bytes
 
 def to_bytes(ledger: Ledger) -> bytes:
     series = [(_plain(values), _plain(offsets)) for values, offsets in ledger.series.values()]
-    return pickle.dumps((_plain(ledger.cost), _pickled_keys(tuple(ledger.series)), series), 5)
+    origins = ledger.origins and _plain_origins(ledger.origins)
+    return pickle.dumps((_plain(ledger.cost), _pickled_keys(tuple(ledger.series)), series, origins), 5)
 
 
 def from_bytes(data: bytes) -> Ledger:
-    cost, keys, plain = pickle.loads(data)
+    cost, keys, plain, origins = pickle.loads(data)
     series = [Series(_restored(values), _restored(offsets)) for values, offsets in plain]
-    return Ledger(_restored(cost), dict(zip(_keys(keys), series, strict=True)))
+    ledger = Ledger(_restored(cost), dict(zip(_keys(keys), series, strict=True)))
+    if origins:
+        readings, codes, names, offsets = origins
+        readings = list(map(Reading._make, readings))
+        ledger.origins = Origins(
+            readings, _restored(codes), _restored(names), _restored(offsets), len(ledger)
+        )
+    return ledger
+
+
+def _plain_origins(origins: Origins) -> tuple[Any, ...]:
+    return list(map(tuple, origins.readings)), *map(_plain, (origins.codes, origins.names, origins.offsets))
 
 
 # Most chunks of a stream have the same keys.

@@ -173,3 +173,26 @@ def running_total(counts: np.ndarray, dtype: type = np.int64) -> np.ndarray:
     sums[0] = 0
     counts.cumsum(out=sums[1:])
     return sums
+
+
+def joined_offsets(pieces: Sequence[tuple[int, int, np.ndarray | None]], items: int) -> np.ndarray | None:
+    """Where the values of each of `items` items begin, or None if value i is that of item i.
+
+    Each piece is its first item, its number of values, and its own offsets in the same sense.
+    """
+    entries = 0
+    for start, count, offsets in pieces:
+        if offsets is not None or start != entries:
+            break
+        entries += count
+    else:
+        return None
+    joined, done, entries = np.empty(items + 1, np.int64), 0, 0
+    for start, count, offsets in pieces:
+        firsts = np.arange(count) if offsets is None else offsets[:-1]
+        joined[done:start] = entries
+        done = start + len(firsts)
+        np.add(firsts, entries, out=joined[start:done])
+        entries += count
+    joined[done:] = entries
+    return joined

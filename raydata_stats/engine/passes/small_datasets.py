@@ -18,7 +18,8 @@ from raydata_stats.engine.measuring.meter import BLOCKED, STARVED, Stopwatch
 from raydata_stats.engine.node import Contents, Node, Step
 from raydata_stats.engine.passes.stage_state import StageState
 from raydata_stats.stats.ledger import COUNTER, Key, Ledger, Series
-from raydata_stats.stats.run_length import constant, running_total
+from raydata_stats.stats.origins import RECORD_BITS, Origins, Reading, joined_names
+from raydata_stats.stats.run_length import RunLength, as_array, constant, running_total
 
 
 class _Group:
@@ -118,8 +119,8 @@ class SmallDatasets:
         warming = not state.executor.meter(self._step).stats.chunks  # the first alone counts as warm-up
         return self._bytes < CHUNK_BYTES and not warming
 
-    def take(self) -> list[Input]:
-        """An input for each dataset that was kept since the last call."""
+    def take(self, path: tuple[int, ...], first: int) -> list[Input]:
+        """An input for each dataset kept since the last call, made of the outer items from `first` on."""
         contents, size, self._contents, self._bytes = self._contents, self._bytes, [], 0
         if not contents:
             return []
@@ -143,10 +144,18 @@ class SmallDatasets:
         ledger, offsets = Ledger(constant(share, len(is_element))), running_total(is_element)
         for label, amounts in ("records_read", constant(1, len(sizes))), ("bytes_read", sizes):
             ledger.add(Key(COUNTER, step.name, label, step.scope), Series(amounts, offsets))
+        readings = [
+            Reading(step.id, step.label, (*path, number), 0, each.file_name)
+            for number, each in enumerate(contents, first)
+        ]
+        ends = (bounds[1:] - np.arange(1, len(bounds))).tolist()
+        codes = as_array(RunLength([index << RECORD_BITS for index in range(len(ends))], ends, 1))
+        names = [constant(0, len(each.block)) if each.names is None else each.names for each in contents]
+        ledger.origins = Origins(readings, codes, as_array(joined_names(names)), offsets)
         group = _Group(ledger, step.qualified_name, self._state.meter.stats.used)
         group.used.setdefault(group.name, 0)
         return [
-            SmallInput(block, group, first) for block, first in zip(blocks, bounds.tolist(), strict=False)
+            SmallInput(block, group, start) for block, start in zip(blocks, bounds.tolist(), strict=False)
         ]
 
     def close(self) -> None:

@@ -86,7 +86,7 @@ class Stage:
         for _ in self._operator:
             if self._state.chunk_is_due:
                 return
-        self._state.output.add([END], Ledger.blank(1))
+        self._state.output.add([END], Ledger.blank(1), None)
 
     def _finish_chunk(self) -> Chunk:
         state = self._state

@@ -7,6 +7,7 @@ import numpy as np
 from raydata_stats.engine.data.blocks import Block
 from raydata_stats.engine.data.chunk import END, Chunk, Part, merged
 from raydata_stats.stats.ledger import Ledger
+from raydata_stats.stats.origins import Origins, concatenated
 from raydata_stats.stats.run_length import Numbers, as_array, constant, counting
 
 
@@ -19,34 +20,40 @@ class Output:
         self._used = 0  # items in `_ledgers`
         self._ends: list[Numbers] = []  # for each output, how many of those went into it or an earlier one
         self._one_each = True
+        self._origins: list[tuple[Origins | None, int]] = []
 
-    def add(self, parts: Iterable[Part], ledger: Ledger, ends: np.ndarray | None = None) -> None:
+    def add(
+        self, parts: Iterable[Part], ledger: Ledger, origins: Origins | None, ends: np.ndarray | None = None
+    ) -> None:
         """Output i was made of the items of `ledger` up to `ends[i]`, or else of item i alone.
 
-        Items after the last of `ends` go into the next output, whenever that is made.
+        Items after the last of `ends` go into the next output, whenever that is made. The `origins` are
+        those of the outputs.
         """
-        count = self._append(parts)
+        count = self._append(parts, origins)
         self._one_each &= ends is None
         self._ends.append(counting(self._used + 1, count) if ends is None else ends + self._used)
         self._ledgers.append(ledger)
         self._used += ledger.items
 
-    def add_together(self, parts: Iterable[Part], ledger: Ledger) -> None:
+    def add_together(self, parts: Iterable[Part], ledger: Ledger, origins: Origins | None = None) -> None:
         """All items of `ledger` went into the first output, which is a later one if there is none here."""
-        count = self._append(parts)
+        count = self._append(parts, origins)
         self._one_each &= count == ledger.items <= 1
         self._ledgers.append(ledger)
         self._used += ledger.items
         if count:
             self._ends.append(constant(self._used, count))
 
-    def _append(self, parts: Iterable[Part]) -> int:
+    def _append(self, parts: Iterable[Part], origins: Origins | None) -> int:
         before = self.count
         for part in parts:
             if count := len(part):
                 self._parts.append(part)
                 self.count += count
                 self.size += part.nbytes if isinstance(part, Block) else 0
+        if self.count > before:
+            self._origins.append((origins, self.count - before))
         return self.count - before
 
     @property
@@ -56,13 +63,15 @@ class Output:
 
     def take(self) -> Chunk:
         """The outputs so far. Entries that belong to the next one stay, folded."""
-        whole, left = Ledger.concatenated(self._ledgers), []
+        whole, left = Ledger.concatenated(self._ledgers, with_origins=False), []
         if not self._one_each:
             bounds = np.concatenate([[0], *map(as_array, self._ends)], dtype=np.int64, casting="unsafe")
             if (settled := int(bounds[-1])) < whole.items:
                 left = [whole.slice(settled, whole.items).folded()]
             whole = whole.slice(0, settled).regrouped(bounds)
         parts = merged(self._parts)
-        self._parts, self._ledgers, self._ends = [], left, []
+        origins = concatenated(self._origins)
+        ledger = Ledger(whole.cost, dict(whole.series), origins and origins.compacted())
+        self._parts, self._ledgers, self._ends, self._origins = [], left, [], []
         self.count, self.size, self._used, self._one_each = 0, 0, len(left), not left
-        return Chunk(parts, Ledger(whole.cost, dict(whole.series)), ends=bool(parts) and parts[-1] is END)
+        return Chunk(parts, ledger, ends=bool(parts) and parts[-1] is END)
