@@ -83,7 +83,7 @@ def test_a_checkpoint_after_each_item(interleaved):
 def test_small_files_get_no_stage_and_are_read_in_runs(write, monkeypatch):
     runs, take = [], small_datasets.SmallDatasets.take
     monkeypatch.setattr(
-        small_datasets.SmallDatasets, "take", lambda self: runs.append(take(self)) or runs[-1]
+        small_datasets.SmallDatasets, "take", lambda *given: runs.append(take(*given)) or runs[-1]
     )
     paths = [write(f"{number}\n", str(number)) for number in range(50)]
     dataset = placed(rs.Dataset.from_tensor_slices(paths).interleave(rs.TextLineDataset, 4))
