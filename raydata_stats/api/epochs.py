@@ -94,11 +94,12 @@ def _random_nodes(node: Node) -> list[Node]:
 
 
 def _shapes(node: Node) -> tuple[Hashable, Hashable]:
-    """Two datasets are alike if the same lines built them, or if they have the same stages and functions."""
+    """Two datasets are alike if they have the same stages and functions, or the same lines and shards."""
     nodes = [each for each in node.walk() if each.inputs]
     placements = [each.options.placement for each in nodes if isinstance(each, WithOptions)]
     stages = [
         each.kind if isinstance(each, Watcher) else (each.identity, each.calls_function and each.location)
         for each in nodes
     ]
-    return ("lines", *[(each.kind, each.location) for each in nodes], *placements), (*stages, *placements)
+    lines = [(each.kind, each.location, each.shard) for each in nodes]
+    return ("lines", *lines, *placements), (*stages, *placements)

@@ -169,3 +169,10 @@ def test_passes_that_are_cut_short_still_differ(shard):
     assert len({tuple(next(iter(batches))) for _ in range(12)}) >= (8 if shard else 12)
     whole = shuffled(shard).batch(100)
     assert len({tuple(next(iter(whole))) for _ in range(4)}) == 4
+
+
+def test_shards_that_one_line_derives_in_turn_share_each_epochs_order():
+    shuffled = rs.Dataset.range(20).shuffle(20, seed=1)
+    epochs = [[x for rank in range(2) for x in placed(shuffled.shard(2, rank))] for _ in range(3)]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(20))] * 3
+    assert len(set(map(tuple, epochs))) == 3
