@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from dataclasses import dataclass, replace
 
+from raydata_stats.engine.checksums.pipelines import data_checksums
 from raydata_stats.engine.node import Node
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.interleave import Interleave
@@ -41,6 +42,17 @@ class _Side:
             same_code and both_exist and (take.count < skip.count or not (take.is_direct and skip.is_direct))
         )
 
+    def reads_other_data(self, other: "_Side") -> bool:
+        """As where one function builds the training and the test data. False once either cut is gone."""
+        ours, theirs = self.cut(), other.cut()
+        if ours is None or theirs is None:
+            return False
+        sources = [[each for each in cut.walk() if not each.inputs] for cut in (ours, theirs)]
+        return any(
+            one is not another and data_checksums(one) != data_checksums(another)
+            for one, another in zip(*sources, strict=False)
+        )
+
 
 _sides: deque[_Side] = deque(maxlen=256)
 _noting = threading.Lock()
@@ -69,7 +81,7 @@ def checked_cut(cut: Cut) -> Node:
         source is cut.inputs[0],
     )
     with _noting:
-        others = [other for other in _sides if side.splits_with(other)]
+        others = [other for other in _sides if side.splits_with(other) and not side.reads_other_data(other)]
         partners = [other for other in others if other.drawn_seeds == side.drawn_seeds]
         if others and changing:
             raise InvalidArgumentError(

@@ -80,3 +80,13 @@ def test_cuts_that_are_no_split():
     assert len(dataset.skip(30)) == 70
     assert [len(part) for part in (dataset.take(5), dataset.take(6), dataset.skip(3).take(5))] == [5, 6, 5]
     assert len(three_ways(shuffled().repeat())[0]) == 10
+
+
+def test_cuts_of_other_data_that_the_same_lines_built_are_no_split():
+    def build(first):
+        return Dataset.from_tensor_slices(list(range(first, first + 50))).shuffle(10, seed=0)
+
+    few, rest = build(0).take(5), build(100).skip(5)
+    assert (len(few), len(rest)) == (5, 45)
+    with pytest.raises(Refused, match="both sides"):
+        build(0).skip(5)
