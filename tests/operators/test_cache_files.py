@@ -244,3 +244,13 @@ def test_a_file_of_format_2_is_read(tmp_path, request):
     assert [row["x"] for row in placed(table.cache(tmp_path / "cache"))] == [0, 1, 2, 3, 4]
     with pytest.raises(Refused):
         list(placed(Dataset.range(5).cache(tmp_path / "cache")))
+
+
+def test_only_the_keys_that_a_function_reads_of_a_dict_count(tmp_path):
+    def run(rate, size):
+        config = {"rate": rate, "data": {"size": size, "workers": rate}}
+        return list(placed(numbers().map(lambda x: x * config["data"]["size"]).cache(tmp_path / "cache")))
+
+    assert run(1, 2) == run(5, 2)
+    with pytest.raises(Refused, match=r"config\['data'\]\['size'\]"):
+        run(1, 3)

@@ -32,6 +32,8 @@ class Use(NamedTuple):
     """"GLOBAL", "DEREF" for a closure's variable, or "FAST" for a local variable."""
     names: tuple[str, ...]
     changes: bool
+    keys: tuple[str, ...] = ()
+    """The constant keys that follow those attributes, as in `config["data"]["size"]`."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,9 +61,20 @@ def uses(code: types.CodeType) -> list[Use]:
             if following.opname == "STORE_ATTR":
                 changes = True
                 break
-        found.append(Use(scope, tuple(names), changes))
+        after = index + len(names)
+        found.append(Use(scope, tuple(names), changes, _keys(instructions[after : after + 8])))
     nested = [use for each in code.co_consts if isinstance(each, types.CodeType) for use in uses(each)]
     return found + [use for use in nested if use.scope != "FAST"]
+
+
+def _keys(instructions: list[dis.Instruction]) -> tuple[str, ...]:
+    keys = []
+    for key, following in zip(instructions[::2], instructions[1::2], strict=False):
+        is_subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"  # Python 3.14
+        if not (is_subscript and key.opname == "LOAD_CONST" and isinstance(key.argval, str)):
+            break
+        keys.append(key.argval)
+    return tuple(keys)
 
 
 def changed_attributes(kind: type) -> set[str]:
@@ -130,7 +143,7 @@ class FunctionChecksummer(Checksummer):
     def _read(self, function: types.FunctionType, instance: Any) -> Iterator[tuple[str, Any]]:
         code, is_users = function.__code__, _is_users(function)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for scope, (name, *attributes), changes in uses(code):
+        for scope, (name, *attributes), changes, keys in uses(code):
             if scope == "GLOBAL" and is_users:
                 place, namespace = (id(function.__globals__), name), function.__globals__
             elif scope == "DEREF" and name in cells:
@@ -159,7 +172,12 @@ class FunctionChecksummer(Checksummer):
             if changes:
                 self._changed.add(place)
             elif place not in self._changed and name in namespace:
-                yield ".".join(path), value
+                text = ".".join(path)
+                for key in keys if len(path) > len(attributes) else ():
+                    if type(value) is not dict or key not in value:
+                        break
+                    value, text = value[key], f"{text}[{key!r}]"
+                yield text, value
 
     def definition(self, value: Any) -> int:
         if isinstance(value, types.FunctionType | types.MethodType):
