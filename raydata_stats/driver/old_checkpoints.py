@@ -9,7 +9,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH, SEEDS_IGNORE_INNER_SHARDS, SEEDS_IGNORE_SHARDS
+from raydata_stats.engine.epoch import (
+    ERRORS_LOSE_BATCH,
+    HELD_GENERATORS_REPEAT,
+    SEEDS_IGNORE_INNER_SHARDS,
+    SEEDS_IGNORE_SHARDS,
+)
 from raydata_stats.operators.scan import PICKLE
 
 _CACHE_FACT = re.compile(r"\[\d+, \[\d+(, \d+)*\][,\]]")
@@ -32,7 +37,8 @@ def upgraded(state: Mapping[str, Any], version: int) -> dict[str, Any]:
 
 
 def _quirks(began_in_format_1: bool) -> list[str]:
-    return [ERRORS_LOSE_BATCH, SEEDS_IGNORE_INNER_SHARDS, *[SEEDS_IGNORE_SHARDS] * began_in_format_1]
+    quirks = [ERRORS_LOSE_BATCH, HELD_GENERATORS_REPEAT, SEEDS_IGNORE_INNER_SHARDS]
+    return [*quirks, *[SEEDS_IGNORE_SHARDS] * began_in_format_1]
 
 
 def _upgraded_part(part: Any, quirks: list[str]) -> Any:

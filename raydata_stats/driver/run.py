@@ -75,9 +75,7 @@ class Run:
         self._taking = threading.RLock()
         self._settling = threading.RLock()
         self._monitor = Monitor(self._tick, self._finish, self._stopping)
-        self._supervisor = supervisor = Supervisor(
-            plan, epoch_context.path[0], tuned, self._monitor.wake, self._warn
-        )
+        self._supervisor = supervisor = Supervisor(plan, epoch_context, tuned, self._monitor.wake, self._warn)
         self._stall = StallWatch(supervisor.stages, lambda: supervisor.rebuilding, plan.options.timeout)
         supervisor.description.epoch, supervisor.description.rank = epoch_context.path[0], default_rank()
         supervisor.description.length = plan.step.cardinality

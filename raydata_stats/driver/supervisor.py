@@ -17,7 +17,7 @@ from raydata_stats.actors.transport.leased_handle import SHUT_DOWN
 from raydata_stats.driver.machine import available_memory, usable_cores
 from raydata_stats.driver.monitor import show
 from raydata_stats.engine.data.chunk import Chunk, Position
-from raydata_stats.engine.epoch import EpochContext
+from raydata_stats.engine.epoch import HELD_GENERATORS_REPEAT, EpochContext
 from raydata_stats.engine.history import GeneratorChangedError
 from raydata_stats.engine.interrupts import LoopWait, Wakeup, raised_by_handler
 from raydata_stats.engine.node import Step
@@ -98,7 +98,7 @@ class Supervisor:
     def __init__(
         self,
         plan: Plan,
-        epoch: int,
+        epoch_context: EpochContext,
         tuned: dict[str, int],
         wake: Callable[[], None],
         warn: Callable[[str], None],
@@ -107,7 +107,8 @@ class Supervisor:
         self.token = CancelToken()
         self._plan, self._tuned, self._wake, self._warn = plan, tuned, wake, warn
         self._layout = place(plan.step, plan.options.placement)
-        generators = HeldGenerators(plan.node, epoch)
+        seeds_held = HELD_GENERATORS_REPEAT not in epoch_context.quirks
+        generators = HeldGenerators(plan.node, epoch_context.path[0]) if seeds_held else None
         self._serialized = SerializedPlan(self._layout, generators) if self._layout.actors else None
         self._attempt: _Attempt | None = None
         self._stream: Stream | None = None

@@ -10,6 +10,7 @@ from raydata_stats.engine.node import Step
 ERRORS_LOSE_BATCH = "errors lose their batch"
 SEEDS_IGNORE_SHARDS = "seeds ignore shards"
 SEEDS_IGNORE_INNER_SHARDS = "seeds ignore inner shards"
+HELD_GENERATORS_REPEAT = "held generators repeat"
 
 
 class EpochContext(NamedTuple):

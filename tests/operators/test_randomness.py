@@ -87,10 +87,6 @@ def unseeded():
     torch.cuda._lazy_seed_tracker.__init__()
 
 
-def as_a_new_process():
-    script_seed._rebuilds.clear()
-
-
 def seeds_when_loaded():
     """Stands for a function whose module seeds on import."""
 
@@ -111,7 +107,6 @@ def seeds_when_loaded():
 @pytest.mark.parametrize("calls", [None, 2])
 def test_workers_epochs_and_ranks_differ_and_a_seeded_script_repeats(ray_running, calls):
     def script(seed, rank=0):
-        as_a_new_process()
         np.random.seed(seed)
         numbers = rs.Dataset.from_source(range(1400), shard=(2, rank))
         dataset = placed(numbers.map(seeds_when_loaded(), calls), "fused")
@@ -125,7 +120,6 @@ def test_workers_epochs_and_ranks_differ_and_a_seeded_script_repeats(ray_running
 
 def test_a_generator_that_is_fused_with_a_shard_draws_alike_on_every_rank(ray_running):
     def share(rank):
-        as_a_new_process()
         random.seed(0)
         numbers = rs.Dataset.from_generator(lambda: random.sample(range(50), 50))
         return list(placed(numbers.shard(2, rank), "fused"))
@@ -165,13 +159,28 @@ def test_a_function_that_draws_nothing_is_soon_called_as_it_is():
 )
 def test_seeding_any_one_library_fixes_the_seed_of_each_pipeline_that_is_built_anew(library, seed):
     def seeds(seed):
-        as_a_new_process()
         random.seed()
         SEEDS[library](seed)
         return [script_seed.next_script_seed(rs.Dataset.range(1)._node, 0) for _ in range(3)]
 
     assert seeds(seed) == seeds(seed)
     assert len({*seeds(seed), *seeds(seed + 1)}) == 6
+
+
+@pytest.mark.parametrize(
+    ("library", "draw"),
+    [
+        ("random", lambda: random.gauss(0, 1)),
+        ("numpy", np.random.normal),
+        ("torch", lambda: torch.randn(1, dtype=torch.float64).item()),
+    ],
+)
+def test_the_scripts_own_numbers_stay_the_same(library, draw):
+    def numbers(between):
+        SEEDS[library](7)
+        return [(between(), draw())[1] for _ in range(5)]
+
+    assert numbers(lambda: script_seed.next_script_seed(rs.Dataset.range(1)._node, 0)) == numbers(int)
 
 
 @pytest.mark.parametrize("library", SEEDS)
@@ -230,6 +239,27 @@ def test_a_generator_function_that_holds_a_random_generator_resumes(ray_running)
     for resumed in iter(dataset), iter(build()):
         resumed.load_state_dict(state)
         assert list(resumed) == rest
+
+
+def test_an_earlier_releases_checkpoint_gets_the_numbers_that_a_held_generator_gave_then(ray_running):
+    rng = np.random.default_rng(0)
+    dataset = placed(rs.Dataset.from_generator(lambda: rng.permutation(50).tolist()), "fused")
+    iterator = dataset.make_initializable_iterator()
+    iterator.load_state_dict(
+        {
+            "raydata_stats_checkpoint": 1,
+            "pipeline": iter(dataset).state_dict()["pipeline"],
+            "seed": 1,
+            "epoch": 3,
+            "facts": {},
+            "position": [10, None, 10, False],
+        }
+    )
+    first, state = next(iterator), iterator.state_dict()
+    iterator.load_state_dict(state)
+    as_then = np.random.default_rng(0).permutation(50).tolist()
+    assert [first, *iterator] == as_then[10:]
+    assert list(dataset) != as_then
 
 
 MODULES_GENERATOR = np.random.default_rng(0)
