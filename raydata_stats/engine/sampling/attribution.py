@@ -19,17 +19,23 @@ from raydata_stats.engine.sampling.users_code import PACKAGE, module_of, path_of
 _OUTERMOST = {
     ("engine.running.stage", "pull"),
     ("engine.calls.caller", "work"),
+    ("engine.calls.coroutine_workers", "_work"),
+    ("engine.calls.async_iterators", "_work"),
+    ("engine.calls.event_loop", "_run"),
     ("watching.fetch_meter", "fetch"),
     ("watching.fetch_meter", "sample"),
 }
 """Frames above these belong to the loop or to the actor, and not to the stage."""
 _CALLERS = (
     "engine.calls.caller",
+    "engine.calls.coroutine_workers",
+    "engine.calls.async_iterators",
     "engine.global_rng",
     "watching.",
     "formats.custom",
     "operators.batch",
     "operators.scan",
+    "sources.async_fetch",
     "sources.generator",
     "sources.indexed",
 )
