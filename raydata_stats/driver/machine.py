@@ -50,16 +50,15 @@ def usable_cores(root: Path = Path("/")) -> float:
 
 
 def core_seconds() -> tuple[float, float]:
-    """The seconds since boot that the cores of this process were unused, and that one core has run.
-
-    A process of low priority gives way, so its time counts as unused.
-    """
+    """The seconds since boot that the cores of this process were unused, and that one core has run."""
     every = psutil.cpu_times(percpu=True)
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(every))
     own = [every[core]._asdict() for core in allowed if core < len(every)]
-    unused = sum(times.get(name, 0.0) for times in own for name in ("idle", "iowait", "nice"))
+    unused = sum(times.get(name, 0.0) for times in own for name in ("idle", "iowait"))
     busy = sum(
-        times.get(name, 0.0) for times in own for name in ("user", "system", "irq", "softirq", "steal")
+        times.get(name, 0.0)
+        for times in own
+        for name in ("user", "nice", "system", "irq", "softirq", "steal")
     )
     return unused, (unused + busy) / max(len(own), 1)
 

@@ -12,7 +12,6 @@ from raydata_stats.report.sentences import hotspot_lines
 from raydata_stats.report.tables import Table
 from raydata_stats.stats.telemetry import RunStats
 
-
 _OUT_OF_REACH = 0.85  # of the rate with no input cost
 
 

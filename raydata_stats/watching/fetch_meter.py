@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing.util
 import operator
+import os
 import selectors
 import socket
 import threading
@@ -35,8 +36,11 @@ class _Batches:
         self.stopwatch = Stopwatch(self.meter)
         self._noted: deque[tuple[Usage, int, int, int]] = deque()
         self._lock = threading.RLock()
+        self._pid = os.getpid()  # a forked child must not wait for a lock that another thread held
 
     def note(self, made: list[Any], used: int) -> None:
+        if self._pid != os.getpid():
+            return
         block = Objects(made)
         try:
             size = block.nbytes
@@ -62,7 +66,11 @@ class _Batches:
             indices = indices[index : index + 1]
         else:
             seconds, began = (stamps[-1] - stamps[0]) / len(indices), stamps[0]
-        if self.meter.is_slow(seconds) and all(type(each) in (int, str) for each in indices[:4]):
+        if (
+            self._pid == os.getpid()
+            and self.meter.is_slow(seconds)
+            and all(type(each) in (int, str) for each in indices[:4])
+        ):
             listed = ", ".join(map(repr, indices[:4])) + ", ..." * (len(indices) > 4)
             what = f"index {listed}" if len(indices) == 1 else f"each of the indices {listed}"
             self.meter.count_slow_call(SlowCall(seconds, began + TO_DATE, what))
