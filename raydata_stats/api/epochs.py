@@ -88,7 +88,7 @@ def _restored(epoch: int) -> Epochs:
 
 
 def _random_nodes(node: Node) -> list[Node]:
-    """Those that draw anew in each epoch; or without any, those whose inner datasets may."""
+    """The nodes that draw anew in each epoch. Failing those, the nodes whose inner datasets may draw."""
     found = [each for each in node.walk() if each.reshuffles or isinstance(each, RandomMap)]
     return found or [each for each in node.walk() if isinstance(each, Interleave)]
 

@@ -27,7 +27,7 @@ class _Side:
     drawn_seeds: tuple[int, ...]
     cut: "weakref.ref[Node]"
     is_direct: bool
-    """Whether it cuts that stage's own elements."""
+    """Whether the `take` or `skip` cuts that stage's own elements."""
     has_partner: bool = False
 
     def splits_with(self, other: "_Side") -> bool:

@@ -33,7 +33,7 @@ def command_of(words: Sequence[str], is_module: bool) -> list[str]:
 
 
 def emptied(folder: str) -> str:
-    """Its absolute path, with the states of an earlier run removed."""
+    """Removes an earlier run's states from the folder, and returns the folder's absolute path."""
     os.makedirs(folder, exist_ok=True)
     digit = "[0-9a-f]"
     for pattern in (

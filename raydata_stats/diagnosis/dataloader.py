@@ -45,14 +45,14 @@ def idle_workers(run: RunStats) -> int:
 
 @dataclass(frozen=True, eq=False)
 class _DataLoader:
-    """Its settings and costs on a mean rank. Costs are seconds for a batch, given a free core."""
+    """A DataLoader's settings and costs on a mean rank. Costs are seconds for a batch, given a free core."""
 
     run: RunStats
     batches: float
     passes: float
     sampler: float
     fetch: float
-    """With collating."""
+    """The cost of fetching a batch, collating included."""
     spread: tuple[float, ...]
     """Each batch's part of the mean time to fetch one, drawn from what was measured."""
     cpu: float
@@ -110,7 +110,7 @@ class _DataLoader:
         return (self.batches - 1) * each + self.restarting
 
     def seconds(self, rest: float) -> float:
-        """Of the loop, from the end of its first step on, if all else in the loop takes `rest` seconds."""
+        """The loop's time from the end of its first step on, if all else in the loop takes `rest` seconds."""
         if not self.workers:
             return rest + self.in_loop
         length, step = self.batches / self.passes, rest / max(self.batches - 1, 1)
@@ -241,12 +241,12 @@ def changes(runs: list[RunStats], ranks_on_machine: int, ranks: int) -> list[Cha
 
 
 def _preference(change: Change) -> float:
-    """By the time saved. Workers take cores and memory, so what they save counts for less."""
+    """Sorts changes by the time saved. Workers take cores and memory, so their saving counts for less."""
     return (1 / change.predicted_speedup - 1) * (0.55 if change.setting == "num_workers" else 1)
 
 
 def _worker_counts(loop: _Loop) -> list[int]:
-    """Those worth trying: every small one, and fewer of the large."""
+    """The worker counts worth trying: every small count, and fewer of the large counts."""
     fewest = min((each.workers for each in loop.loaders if loop.is_notable(each)), default=None)
     if fewest is None:
         return []

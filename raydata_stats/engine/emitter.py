@@ -38,7 +38,7 @@ Results = Chunk
 
 
 class Entries:
-    """Records statistics for the items of one call to the `Emitter`. Each counts when its item does."""
+    """Records statistics for the items of one call to the `Emitter`. Each entry counts when its item does."""
 
     __slots__ = ("_ledger", "_step")
 
@@ -47,7 +47,7 @@ class Entries:
         self._step = step
 
     def count(self, label: str, amounts: Numbers | None = None) -> None:
-        """Steps the stage's counter for each item: by 1, or by that item's amount."""
+        """Increments the stage's counter for each item: by 1, or by that item's amount."""
         self._add(COUNTER, label, Series(constant(1, self._ledger.items) if amounts is None else amounts))
 
     def histogram(self, name: str, values: np.ndarray) -> None:
@@ -55,7 +55,7 @@ class Entries:
         self._ledger.add(Key(HISTOGRAM, f"{self._step.name}::{name}", "", self._step.scope), Series(values))
 
     def tally(self, label: str, mask: np.ndarray, before: int) -> int:
-        """Goes on from `before` with a running count of the items in `mask`. Returns where it gets to."""
+        """Continues a running count of the items in `mask` from `before`. Returns the new count."""
         offsets = running_total(mask)
         self._add(TALLY, label, Series(counting(before + 1, int(offsets[-1])), offsets))
         return before + int(offsets[-1])
@@ -88,7 +88,8 @@ class Emitter:
     def emit_results(self, results: Results, checksums: list[int], origins: Origins | None) -> None:
         """Outputs one result for each checksum. The other calls gave nothing.
 
-        Each covers the elements up to its own. A later stage's replay may end at any of them, and checks it.
+        Each checksum covers the elements up to and including its result. A later stage's replay may end at
+        any result, and compares that result's checksum.
         """
         count = len(checksums)
         results.ledger.add(mark_key(self._state.step, CONTENT), Series(np.array(checksums)))
@@ -181,7 +182,7 @@ class Emitter:
         self._output.add([made], whole.reordered(places), origins, ends)
 
     def _line_up(self, ends: np.ndarray, items: int) -> None:
-        """Before outputs that were not made of one item each."""
+        """Adds to the replay's checksum. Called before outputs that were not made of one item each."""
         if self._state.checksum is not None:
             self._state.checksum.add(self._output.count, ends, items)
 
@@ -194,7 +195,7 @@ class Emitter:
         self._note(Key(WARNING, self._state.step.id, message))
 
     def count(self, label: str, amount: int) -> None:
-        """Steps the stage's counter for something that belongs to no item, when the next output is used."""
+        """Adds to the stage's counter for something that belongs to no item, when the next output is used."""
         Entries(ledger := Ledger.blank(1), self._state.step).count(label, constant(amount, 1))
         self._output.add_together([], ledger)
 

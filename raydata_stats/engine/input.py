@@ -16,11 +16,11 @@ from raydata_stats.stats.origins import Origin, Origins, concatenated
 from raydata_stats.stats.run_length import value_at
 
 MarkWatcher = Callable[[int, str, Any], None]
-"""Is given the number of an item, and the name and the value of a mark that it bears."""
+"""Is given the number of an item, and the name and the value of a mark on that item."""
 
 
 def _marks_in(ledger: Ledger, kinds: tuple[str, ...]) -> list[tuple[int, str, Any]]:
-    """Of an item's several values for one mark, only the last counts."""
+    """The item, name and value of each mark. If an item has several values for a mark, the last counts."""
     found = []
     for key, series in ledger.series.items():
         if key.kind == MARK and key.name.endswith(kinds):
@@ -53,8 +53,8 @@ class _LedgerQueue:
 class Input:
     """Items are first read, then used, both in order.
 
-    Reading is free of consequence, so an operator may read ahead. It uses items through its `Context`, which
-    ties their entries to an output and moves the position.
+    Reading is free of consequence, so an operator may read ahead. The operator uses items through its
+    `Context`, which ties their entries to an output and moves the position.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Input:
         self._pull = pull
         self._unread: deque[Part] = deque()
         self._entries, self._call_entries = _LedgerQueue(), _LedgerQueue()
-        self._chunks: deque[Chunk] = deque()  # those with unused items
+        self._chunks: deque[Chunk] = deque()  # the chunks with unused items
         self._before_chunks = position
 
     @property
@@ -123,7 +123,8 @@ class Input:
     def watch_marks(self, kinds: tuple[str, ...], seen: MarkWatcher) -> None:
         """Calls `seen` for the marks of these kinds that came before, and for each later one as it arrives.
 
-        Call it before the first read. `seen` then learns of a mark before the item that bears it is read.
+        Call this method before the first read. `seen` then learns of a mark before the item that bears it is
+        read.
         """
         for name, value in sorted(self._before_chunks.marks.items()):
             if name.endswith(kinds):
@@ -151,7 +152,7 @@ class Input:
         return part
 
     def position(self, ahead: int = 0) -> Position:
-        """Where to open this stream again to get the first unused item, or the one `ahead` items after it."""
+        """Where to open this stream again to get the first unused item, or the item `ahead` places later."""
         position, wanted = self._before_chunks, self.count + ahead
         for chunk in self._chunks:
             if position.used == wanted:
@@ -190,7 +191,7 @@ class Input:
     # For the engine
 
     def annotate(self, entries: Ledger) -> None:
-        """Adds what a function recorded for the next items that it has been called on."""
+        """Adds what a function recorded for the next items on which the function has been called."""
         self._call_entries.ledgers.append(entries)
 
     def use(self, count: int) -> Ledger:

@@ -1,4 +1,4 @@
-"""Statistics recorded from inside a user's function. They count when the element does."""
+"""Statistics recorded from inside a user's function. A statistic counts when its element does."""
 
 import warnings
 from collections.abc import Callable, Sized
@@ -21,7 +21,7 @@ current_sink: ContextVar[Sink | None] = ContextVar("raydata_stats.sink", default
 
 
 class Recorder:
-    """While entered, takes this thread's entries. Each belongs to the call that will extend `results`."""
+    """While entered, takes this thread's entries. An entry belongs to the next of `results`."""
 
     def __init__(self, results: Sized) -> None:
         self._results = results
@@ -49,7 +49,7 @@ class Recorder:
         self._entries.setdefault((kind, name, label), []).append((call, kept))
 
     def write(self, ledger: Ledger, scope: Scope | None) -> None:
-        """Entries of a call that gave no result, such as a generator's last, go with the last item."""
+        """Entries of a call that gave no result, such as a generator's last call, go with the last item."""
         for key, entries in self._entries.items():
             calls, values = zip(*entries, strict=True)
             counts = np.bincount(np.minimum(calls, len(ledger) - 1), list(map(len, values)), len(ledger))
@@ -80,5 +80,5 @@ def add_scalar(name: str, value: float) -> None:
 
 
 def increment_counter(name: str, label: str, value: float = 1) -> None:
-    """Inside a pipeline's function, steps a counter."""
+    """Inside a pipeline's function, increments a counter."""
     _record(COUNTER, name, checked_name("a counter's label", label), float(value))

@@ -30,7 +30,7 @@ class _Sample(NamedTuple):
     stop: int
     """The offset after the sample's last member."""
     size: int
-    """Of the content, which for a sparse member is more than the archive holds."""
+    """The size of the content, which for a sparse member is more than the archive holds."""
 
 
 class _Member(NamedTuple):

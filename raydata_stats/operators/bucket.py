@@ -24,7 +24,7 @@ class _Bucket(NamedTuple):
     anchor: Position
     """A position of the input at or before its first element."""
     elements: dict[int, Held]
-    """By their numbers in the input."""
+    """The elements, by their numbers in the input."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -45,9 +45,9 @@ class Cache(Operator):
     filename: str
     verify: bool = True
     auto_suffix: str = ""
-    """Of the file's name, for the shards that are "auto"."""
+    """The suffix of the file's name, for the shards that are "auto"."""
     suffix: str = ""
-    """The same for all shards but those of inner datasets, which show only as elements arrive."""
+    """The suffix for all shards but those of inner datasets, which show only as elements arrive."""
     fingerprint: Fingerprint | None = None
 
     @property

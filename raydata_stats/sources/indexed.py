@@ -22,7 +22,7 @@ from raydata_stats.stats.traits import Trait
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Indices(Operator):
-    """Its fact, if it has one, is how much of the epoch another number of ranks had already taken."""
+    """This operator's fact, if any, is how much of the epoch another number of ranks had already taken."""
 
     traits = frozenset({Trait.RUNS_DOWNSTREAM})
     internal = True

@@ -74,7 +74,7 @@ def as_array(numbers: Numbers) -> np.ndarray:
 
 
 def weighted(parts: Sequence[Numbers]) -> Iterator[tuple[np.ndarray, np.ndarray | int]]:
-    """Their values in any order, and how often each occurs, as `Histogram.add` takes them."""
+    """The values of `parts` in any order, and how often each occurs, as `Histogram.add` takes them."""
     small, firsts, lengths = list[np.ndarray](), list[float](), list[int]()
     for part in parts:
         if isinstance(part, RunLength) and not part.increment:

@@ -23,7 +23,7 @@ _METER = "_raydata_stats_meter"
 
 class _Starting(threading.local):
     meter: Any = None
-    """That of the iterator which this thread is building, and which asks for its first batches at once."""
+    """The meter of the iterator that this thread is building, which asks for its first batches at once."""
     dataloader: Any = None
 
 
@@ -81,7 +81,7 @@ def _iterating(own: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[
 
 
 def _watches(dataloader: Any) -> list[Watch]:
-    """Those that are to time a pass over `dataloader`, unless it is part of a pass that they time already."""
+    """The watches that are to time a pass over `dataloader`. Empty if it is inside a pass being timed."""
     if in_dataloader_worker() or "_dataset_kind" not in vars(dataloader):
         return []
     if any(each.wants_dataloader for each in thread.inside):

@@ -40,7 +40,7 @@ def innermost_dataset(dataloader: Any) -> Any:
 
 
 def settings_of(iterable: Any) -> dict[str, Any]:
-    """Those of a DataLoader's arguments that bear on its speed. Another loader may have a `batch_size`."""
+    """The DataLoader's arguments that bear on its speed. Another loader may have a `batch_size`."""
     own = getattr(iterable, "__dict__", {})
     names = "batch_size num_workers prefetch_factor persistent_workers pin_memory drop_last in_order"
     settings = {name: own[name] for name in names.split() if type(own.get(name)) in (int, bool)}
@@ -79,7 +79,7 @@ class Probe:
         return workers
 
     def ask_workers(self) -> None:
-        """They report only once a second, and persistent ones give no last report at the end of a pass."""
+        """Workers report only once a second, and persistent workers send no last report after a pass."""
         with self._lock:
             for workers in self._workers[-1:]:
                 workers.ask()
@@ -138,7 +138,7 @@ class Probe:
 
 
 class Workers:
-    """Those of one iterator, and the socket over which they report."""
+    """The workers of one iterator, and the socket over which they report."""
 
     def __init__(self, count: int) -> None:
         self._count = count

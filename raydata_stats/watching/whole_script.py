@@ -54,7 +54,7 @@ def note_site(dataloader: Any, dataset: Any) -> None:
 
 
 def site_of(dataloader: Any) -> Site:
-    """One that was unpickled or copied is known by where it is first used."""
+    """A DataLoader that was unpickled or copied is known by where it is first used."""
     if id(dataloader) not in _sites:
         note_site(dataloader, None)
     return _sites[id(dataloader)][0]

@@ -28,7 +28,6 @@ HandOver = tuple[str, ...]
 
 _PUTS = frozenset({"put", "put_nowait", "_put"})
 _SIGNALS = frozenset({"notify", "notify_all", "release", "call_soon_threadsafe", "run_coroutine_threadsafe"})
-_BLOCKING = ("threading", "queue", "concurrent.futures.", "multiprocessing.", "selectors")
 _ITERATING = ("__iter__", "__next__", "next")
 _SHORTEST_PERIOD, _LONGEST_PERIOD, _ENOUGH_SAMPLES = 0.004, 0.1, 1000
 _MOST_OWN_WORK = 0.35  # the share of its time for which a feeder may do something else with the batches
@@ -170,7 +169,7 @@ def _blocked_in(stack: Stack) -> list[str]:
     """The standard library's functions for waiting that the thread is in, the innermost first."""
     calls = []
     for frame in stack.live:
-        if not module_of(frame).startswith(_BLOCKING):
+        if not module_of(frame).startswith(attribution.BLOCKING):
             break
         calls.append(frame.f_code.co_name)
     return calls

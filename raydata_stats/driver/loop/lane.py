@@ -35,14 +35,14 @@ def _ignore(_: float) -> None:
 
 
 class Lane:
-    """The loop gives the time to `enter` and `leave` as it does so with `next()`. The rest is done later."""
+    """The loop calls `enter` and `leave` with the time, around each `next()`. The rest is done later."""
 
     def __init__(self, state: PassState, pause: list[float] | None) -> None:
         self.state = state
         self.pause = pause
-        """The start and stop of the pause in which the lane began. That pause does not apply to it."""
+        """The start and stop of the pause in which the lane began. That pause does not apply to the lane."""
         self.stamps: list[float] = []
-        """An odd number of them while the thread waits."""
+        """The times of entering and leaving `next()`. Their number is odd while the thread waits."""
         self.enter: Callable[[float], None] = self.stamps.append
         self.leave: Callable[[float], None] = self.stamps.append
         self.is_in_iter = self.is_done = self.feeds = self._has_batch = self._is_stopped = False
@@ -96,7 +96,7 @@ class Lane:
             self.stamps.append(now)
 
     def take(self, now: float) -> Waits:
-        """The waits up to `now`. One that is open is given again by the next call."""
+        """The waits up to `now`. A wait that is still open is given again by the next call."""
         state = self.state
         closed_at, stamps = state.closed_at, np.array(self.stamps[:])
         count = int(stamps.searchsorted(now, side="right"))

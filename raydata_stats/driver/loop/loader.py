@@ -54,10 +54,10 @@ if hasattr(os, "register_at_fork"):
 
 class Stages(Protocol):
     def stages(self, fresh: bool) -> list[StageStats]:
-        """With `fresh`, it may ask other processes for their latest."""
+        """With `fresh`, other processes may be asked for their latest telemetry."""
 
     def tick(self) -> list[StageStats]:
-        """Called a few times a second. Gives those stages with a buffer that are cheap to read."""
+        """Called a few times a second. Gives the stages that have a buffer and are cheap to read."""
 
 
 class Loop:
@@ -74,15 +74,15 @@ class Loop:
 
 
 class Loader:
-    """The timelines of the threads that take its batches add to it. Any thread may read it."""
+    """One loader's figures, to which the timelines of its consuming threads add. Any thread may read."""
 
     def __init__(self, description: RunStats) -> None:
         self.id = os.urandom(8).hex()
         self.description = description
-        """Its latest pass keeps this up to date."""
+        """The loader's latest pass keeps the description up to date."""
         self.identity: Identity | None = None
         self.times = ConsumerStats(passes=0)
-        """Without the suspects among its steps, and with the waiting that a device or a queue hid."""
+        """Raw times: suspect long steps are left out, and waiting that a device or a queue hid is in."""
         self.loop = Loop(self)
         self.long_steps = LongSteps()
         self.spans = SpanKeeper()
@@ -90,9 +90,9 @@ class Loader:
         self.known_at = self.began = self.pass_began = self.ended = time.perf_counter()
         self.last_batch_at = 0.0
         self.joins_job = False
-        """Whether it is part of a job that is under way, even if it was built only now."""
+        """Whether the loader is part of a job that is under way, even if it was built only now."""
         self.warm_at: float | None = None
-        """When its start-up wait ended: infinite until then, and minus that if it had no start-up."""
+        """When the start-up wait ended. `inf` until then, and `-inf` if the loader had no start-up."""
         self.open_wait = 0.0
         self.open_passes: set[object] = set()
         self.inside = ""
@@ -163,7 +163,7 @@ class Loader:
             self._points.add(self.ended - self.began, self._consumer(Profile()), self.open_wait, buffers)
 
     def read(self, fresh: bool = True) -> RunStats:
-        """Of what the timelines have added so far."""
+        """The loader's telemetry, from what the timelines have added so far."""
         finished = not self.open_passes  # first, so that only the last stages count as finished
         with process.lock:
             sources, ended = self.sources.copy(), self._ended_stages
@@ -231,7 +231,7 @@ class Loader:
             times.stepping += tracked.backlog(max(each.ended for each in self.loop.loaders))
         elif self.feeder and (taker := self.feeder.taker()):
             times.device, hidden_share = UNSEEN * asynchronous, self.feeder.hidden_share(taker)
-            # Threads of a pool may take turns to feed, and each then has seen all the time as its own.
+            # Threads of a pool may take turns to feed, and each thread has seen all the time as its own.
             times.stepping = min(times.stepping, max(self.feeder.elapsed - times.warmup - times.waiting, 0.0))
         elif self.cuda and (share := self.cuda.hidden_share) is not None:
             times.device, hidden_share = CUDA, share

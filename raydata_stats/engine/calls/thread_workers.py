@@ -1,4 +1,4 @@
-"""The workers of a parallel stage, where they are threads of its process."""
+"""The workers of a parallel stage, as threads of the stage's process."""
 
 import threading
 import time
@@ -23,7 +23,7 @@ Start = Callable[[Callable[[], None]], Join]
 class ThreadWorkerPool:
     """All threads take from one queue, so no task waits behind a slow one.
 
-    In a `ThreadPoolExecutor`, a call that is stuck would keep the interpreter from exiting.
+    A daemon thread. In a `ThreadPoolExecutor`, a stuck call would keep the interpreter from exiting.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class ThreadWorkerPool:
         self._token.cancel()
         self._tasks.put(None)
         self._finished = deque(maxlen=0)  # an error's traceback would keep the pool alive, in a cycle
-        if self._call.storage is not None:  # the next pass takes over their instances
+        if self._call.storage is not None:  # the next pass takes over the workers' instances
             deadline = time.monotonic() + _HAND_BACK_SECONDS
             for join in self._joins:
                 join(deadline - time.monotonic())

@@ -1,8 +1,8 @@
 """Inner datasets that are so small that running a stage for each would cost far more than reading them.
 
-Each is read whole, right after the call that made it. The entries and telemetry are what the datasets' stages
-would have recorded, but are made once for all datasets of a run of calls. With a stage for each, interleaving
-files of ten lines takes 5 times the CPU time.
+Each dataset is read whole, right after the call that made it. The entries and telemetry are what the
+datasets' stages would have recorded, but are made once for all datasets of a run of calls. With a stage for
+each, interleaving files of ten lines takes 5 times the CPU time.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from raydata_stats.stats.run_length import RunLength, as_array, constant, runnin
 
 
 class _Group:
-    """The entries of several datasets, end to end. The end of each counts as an item."""
+    """The entries of several datasets, end to end. The end of each dataset counts as an item."""
 
     def __init__(self, ledger: Ledger, name: str, used: dict[str, int]) -> None:
         self.ledger, self.name, self.used = ledger, name, used
@@ -96,7 +96,7 @@ class SmallDatasets:
         self._bytes = 0
 
     def read(self, dataset: Any) -> bool:
-        """Keeps the elements of a dataset that is small and like the kept ones. Returns whether to go on."""
+        """Keeps the elements of a dataset that is small and like those kept. Returns whether to go on."""
         node, state = getattr(dataset, "_node", None), self._state
         if not isinstance(node, Node) or node.sharding or not node.may_be_small:
             return False
@@ -116,7 +116,7 @@ class SmallDatasets:
             return False
         self._contents.append(contents)
         self._bytes += contents.nbytes
-        warming = not state.executor.meter(self._step).stats.chunks  # the first alone counts as warm-up
+        warming = not state.executor.meter(self._step).stats.chunks  # only the first dataset is warm-up
         return self._bytes < CHUNK_BYTES and not warming
 
     def take(self, path: tuple[int, ...], first: int) -> list[Input]:

@@ -59,7 +59,7 @@ class Stage:
             self._run()
         except Cancelled:
             raise
-        except Exception as error:  # what was made before it is still delivered
+        except Exception as error:  # what was made before the error is still delivered
             self._aborted = (
                 error if isinstance(error, StreamAborted) else StreamAborted(failure=state.failure(error))
             )
@@ -133,7 +133,7 @@ class Stage:
         state.chunk_size.follow(max(elements, 1), size, any([block.boxed for block in blocks]))
 
     def _record(self, chunk: Chunk) -> None:
-        """Adds the entries that the engine makes for every stage that asks for them."""
+        """Adds the entries that the engine makes for every stage: parallel calls and probes."""
         state, step = self._state, self._state.step
         if step.node.reports_parallel_calls:
             for name, value in ("num", state.meter.stats.parallelism), ("active", state.active_calls):

@@ -25,7 +25,7 @@ _OUTERMOST = {
     ("watching.fetch_meter", "fetch"),
     ("watching.fetch_meter", "sample"),
 }
-"""Frames above these belong to the loop or to the actor, and not to the stage."""
+"""Frames above these functions belong to the loop or to the actor, and not to the stage."""
 _CALLERS = (
     "engine.calls.caller",
     "engine.calls.coroutine_workers",
@@ -43,7 +43,7 @@ _CALLERS = (
 _METERS = ("engine.measuring.meter", "engine.sampling.thread_state")  # their system calls attract samples
 _WATCHING = PACKAGE + "watching.timed_iterator"
 _KERAS = "keras.src.trainers.epoch_iterator"
-_BLOCKING = ("threading", "queue", "concurrent.futures.", "multiprocessing.", "selectors")
+BLOCKING = ("threading", "queue", "concurrent.futures.", "multiprocessing.", "selectors")
 _LOADERS = ("concurrent", "datasets", "grain", "keras", "multiprocessing", "ray", "tensorflow")
 _NATIVE = re.compile(
     r"tensorflow\.python\.(ops\.gen_|eager\.)|ray\._"
@@ -79,16 +79,16 @@ _NO_LINE = Line("", "")
 
 class _Charge(NamedTuple):
     line: Line | None
-    step: int | None = None
+    method_at: int | None = None
     """The place on the stack of the method, if any, whose object's class is the line's `function`."""
 
 
 _known: dict[tuple[object, ...], tuple[_Charge, list[CodeType]]] = {}
-"""By the offsets and the ids of a stack's code, which is kept so that no other takes its id."""
+"""Charges by the offsets and ids of a stack's code objects. The code is kept so that its ids stay unique."""
 
 
 def charged_line(stack: Stack) -> Line | None:
-    """The deepest line of the user's code; failing that, the outermost of a library's, or else ours."""
+    """The deepest line of the user's code, else the outermost line of a library, else one of this package."""
     return _remembered(_charge, stack)
 
 
@@ -106,7 +106,7 @@ def is_in_loader(stack: Stack) -> bool:
 def working_for_loader(stack: Stack, runs: bool | None, others: dict[int, Stack]) -> dict[int | None, Line]:
     """The lines that work for the loader in which `stack` waits, by thread. None stands for its own thread.
 
-    A line without a function says that no Python code does.
+    A line without a function says that no Python code works for the loader.
     """
     own = _remembered(_charge_loader, stack) or _NO_LINE
     inside = list(takewhile(lambda frame: module_of(frame) != _WATCHING, stack.live))
@@ -125,7 +125,7 @@ def working_for_loader(stack: Stack, runs: bool | None, others: dict[int, Stack]
 
 
 def _is_blocked(stack: Stack) -> bool:
-    return not stack.live or module_of(stack.live[0]).startswith(_BLOCKING)
+    return not stack.live or module_of(stack.live[0]).startswith(BLOCKING)
 
 
 def _is_in_library(stack: Stack) -> bool:
@@ -136,7 +136,7 @@ def _is_in_library(stack: Stack) -> bool:
 
 
 def _charge_loader(whole: list[Frame]) -> _Charge:
-    """The deepest line of the user's code inside the loader, or else the deepest of a library's."""
+    """The deepest line of the user's code inside the loader, or else the deepest line of a library."""
     inside = list(takewhile(lambda frame: _module(frame) != _WATCHING, whole))
     if _users(inside[::-1]):
         return _charge_loop(inside)
@@ -153,8 +153,8 @@ def _remembered(charge: Callable[[list[Frame]], _Charge], stack: Stack) -> Line 
         if len(_known) >= _MOST_STACKS:
             _known.clear()
         known = _known[key] = charge(stack.frames()), codes
-    line, step = known[0]
-    return line if line is None or step is None else Line(class_of_self(stack.live[step]), *line[1:])
+    line, at = known[0]
+    return line if line is None or at is None else Line(class_of_self(stack.live[at]), *line[1:])
 
 
 def _charge(whole: list[Frame]) -> _Charge:
@@ -164,9 +164,9 @@ def _charge(whole: list[Frame]) -> _Charge:
     foreign = frames[frames.index(own[-1]) + 1 :]
     outside_loader = [each for each in foreign if not _module(each).startswith("torch.utils.data")]
     calls_users = _module(own[-1]).removeprefix(PACKAGE).startswith(_CALLERS)
-    entry, step = _step_of_chain(frames)
+    entry, link = _link_of_chain(frames)
     if calls_users and outside_loader and not _users(frames):
-        for given in (outside_loader[0], step or outside_loader[0]):
+        for given in (outside_loader[0], link or outside_loader[0]):
             users_code.adopt(_module(given))
     if users := _users(frames):
         charged = users[-1]
@@ -178,14 +178,14 @@ def _charge(whole: list[Frame]) -> _Charge:
         outside_fetcher = [each for each in foreign if _module(each) != _FETCHER]
         charged = (outside_loader or outside_fetcher or foreign)[0]
     named, below = charged, frames[frames.index(charged) + 1 :]
-    if step is not None and step in below:  # a library's, so the call worth showing is the one that it makes
-        named, library = step, _module(step).partition(".")[0]
-        below = below[below.index(step) :]
+    if link is not None and link in below:  # a library's transform, so show the call that the transform makes
+        named, library = link, _module(link).partition(".")[0]
+        below = below[below.index(link) :]
         others = [each for each in below if _module(each).partition(".")[0] not in (library, "torch")]
         below = others or below[-1:]
     call = _called(below[0]) if below else _callee(charged.code, charged.offset)
     line = _line(_function(named.code), charged, call)
-    is_method = entry and named is step and entry.code.co_varnames[:1] == ("self",)
+    is_method = entry and named is link and entry.code.co_varnames[:1] == ("self",)
     return _Charge(line, whole.index(entry) if entry and is_method else None)
 
 
@@ -207,7 +207,7 @@ def users_stack() -> tuple[tuple[str, str, int], ...]:
 
 
 def _is_of_this_process(frame: FrameType) -> bool:
-    """A forked process has its parent's frames above this one."""
+    """False for the frame above which a forked process has its parent's frames."""
     return frame.f_code.co_qualname != "BaseProcess._bootstrap"
 
 
@@ -217,7 +217,7 @@ def _users(frames: list[Frame]) -> list[Frame]:
 
 
 def is_in_call(stack: Stack) -> bool:
-    """Whether its thread is calling something, as it must be in order to wait."""
+    """Whether the stack's thread is calling something, as a thread must be in order to wait."""
     if not stack.live:
         return False
     code, at = stack.live[0].f_code.co_code, stack.offsets[0]
@@ -225,7 +225,7 @@ def is_in_call(stack: Stack) -> bool:
 
 
 def described(stack: Stack) -> list[str]:
-    """The stage's frames, the innermost last, without the engine's own above the first other one."""
+    """The stage's frames, the innermost last, from the first frame that is not the engine's."""
     frames = _of_stage(stack.frames())
     first = next(
         (i for i, frame in enumerate(frames) if not _module(frame).startswith((PACKAGE, _FETCHER))), 0
@@ -236,7 +236,7 @@ def described(stack: Stack) -> list[str]:
 
 
 def _of_stage(whole: list[Frame]) -> list[Frame]:
-    """The outermost first. None at all if the thread is not in a stage."""
+    """The stage's frames, the outermost first. Empty if the thread is not in a stage."""
     frames = []
     for frame in whole:
         frames.append(frame)
@@ -245,8 +245,8 @@ def _of_stage(whole: list[Frame]) -> list[Frame]:
     return []
 
 
-def _step_of_chain(frames: list[Frame]) -> tuple[Frame, Frame] | tuple[None, None]:
-    """The frame that the innermost `Compose` has called, and that of the step's own code."""
+def _link_of_chain(frames: list[Frame]) -> tuple[Frame, Frame] | tuple[None, None]:
+    """The frame that the innermost `Compose` has called, and the frame of that transform's own code."""
     chains = [index for index, frame in enumerate(frames) if frame.code.co_qualname.endswith(_CHAINS)]
     if not chains or not (called := frames[chains[-1] + 1 :]):
         return None, None

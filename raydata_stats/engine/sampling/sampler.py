@@ -18,9 +18,9 @@ from raydata_stats.stats.telemetry import LineTime
 
 _SHORT_PERIOD, _LONG_PERIOD = 1 / 30, 0.2
 _ENOUGH_SAMPLES = 50
-"""Between those two, the period is the time so far divided by this, for each thread that shares the work.
+"""Within those bounds, the period is the time so far over this number, for each thread that shares the work.
 
-A sample weighs as much as the time before it. After a sudden change of period, a few would outweigh the rest.
+A sample weighs as much as the time before it. After a sudden change of period, a few samples would dominate.
 """
 _OWN_CODE_PERIOD = 0.5
 _UNSAMPLED_SECONDS = 0.5
@@ -34,7 +34,7 @@ _CROWD = 32
 """With more threads at work the interval stays: every thread that waits for the GIL wakes once in each."""
 
 working: dict[int, "Profile"] = {}
-"""By thread, whose work it is doing. Each thread sets and removes its own entry."""
+"""By thread id, the profile that the thread works for. Each thread sets and removes its own entry."""
 
 Sink = Callable[[float, Line, float, bool | None], None]
 """Takes a sample's `perf_counter` time, its line, its weight in seconds, and whether the thread ran."""
@@ -44,7 +44,7 @@ _sites: set[int] = set()  # hashes of the user's stacks from which sampling has 
 _sampled: "weakref.WeakSet[Profile]" = weakref.WeakSet()
 _with_users_code: "weakref.WeakSet[Profile]" = weakref.WeakSet()  # a part of `_sampled`
 _lock = threading.RLock()
-_pause: "threading.Lock | None" = None  # while the thread runs; releasing it wakes the thread
+_pause: "threading.Lock | None" = None  # set while the sampler runs; releasing the lock wakes the sampler
 _worked = 0.0  # seconds for which samples found work, since the period was last at its shortest
 _processes = 1
 
@@ -52,7 +52,7 @@ _processes = 1
 class Profile:
     """Where one stage's time goes. It gathers samples between `start` and `stop`.
 
-    A sample costs up to half a millisecond. So a stage without `users_code` gets them only once it has
+    A sample costs up to half a millisecond. So a stage without `users_code` is sampled only once it has
     worked for a while, and never at the short period.
     """
 
@@ -89,7 +89,7 @@ class Profile:
             _sampled.discard(self)
             _with_users_code.discard(self)
             if _pause is not None and not _sampled and not _followed:
-                with suppress(RuntimeError):  # it has been woken already
+                with suppress(RuntimeError):  # the sampler has been woken already
                     _pause.release()
 
     def add(self, lines: Iterable[LineTime]) -> None:
@@ -115,7 +115,7 @@ class Profile:
         return [LineTime(*line[:3], *times, *line[3:]) for line, times in taken.copy().items()]
 
     def stack(self) -> list[str]:
-        """Of the thread that has been working for it longest."""
+        """The stack of the thread that has been working for this stage longest."""
         threads = [thread for thread, profile in working.copy().items() if profile is self]
         found = (attribution.described(stack) for stack in stacks(threads[:_MOST_THREADS]) if stack.live)
         return self.awaiting or next(found, [])
@@ -160,7 +160,7 @@ def share_samples(processes: int) -> None:
 
 
 def _serve(pause: threading.Lock) -> None:
-    """It wakes a little early, so as to get the GIL on time: see `switch_interval`.
+    """The sampler's loop. It wakes a little early, so as to get the GIL on time: see `switch_interval`.
 
     After each sleep the processor's caches are cold, and Python runs several times slower than usual. So this
     loop does as little as it can.
@@ -193,7 +193,7 @@ def _serve(pause: threading.Lock) -> None:
 def _sample(
     due: float, last: float, states: ThreadStates, chance: random.Random
 ) -> tuple[float, list[Profile]]:
-    """Returns when it looked, and whose work each working thread was doing.
+    """Returns the time of the sample, and the profile that each working thread was working for.
 
     A long call that holds the GIL delays the sample, and so gets all of its time.
     """
@@ -260,7 +260,7 @@ def _chosen(
 
 
 def _other_threads(known: list[int]) -> dict[int, Stack]:
-    """Also those that a library has started in native code, while they run Python."""
+    """The other threads' stacks. A thread started in native code is included while it runs Python."""
     unwanted = {*known, threading.get_ident(), threading.main_thread().ident}
     others = [thread for thread in thread_ids() if thread not in unwanted][:_MOST_HELPERS]
     return dict(zip(others, stacks(others), strict=True))

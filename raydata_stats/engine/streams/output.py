@@ -18,7 +18,7 @@ class Output:
         self._parts: list[Part] = []
         self._ledgers: list[Ledger] = []
         self._used = 0  # items in `_ledgers`
-        self._ends: list[Numbers] = []  # for each output, how many of those went into it or an earlier one
+        self._ends: list[Numbers] = []  # for each output, how many items went into the outputs up to it
         self._one_each = True
         self._origins: list[tuple[Origins | None, int]] = []
 
@@ -37,7 +37,7 @@ class Output:
         self._used += ledger.items
 
     def add_together(self, parts: Iterable[Part], ledger: Ledger, origins: Origins | None = None) -> None:
-        """All items of `ledger` went into the first output, which is a later one if there is none here."""
+        """All items of `ledger` went into the first output, which comes later if `parts` is empty."""
         count = self._append(parts, origins)
         self._one_each &= count == ledger.items <= 1
         self._ledgers.append(ledger)
@@ -62,7 +62,7 @@ class Output:
         return any(ledger.series for ledger in self._ledgers)
 
     def take(self) -> Chunk:
-        """The outputs so far. Entries that belong to the next one stay, folded."""
+        """The outputs so far. Entries that belong to the next output stay, folded."""
         whole, left = Ledger.concatenated(self._ledgers, with_origins=False), []
         if not self._one_each:
             bounds = np.concatenate([[0], *map(as_array, self._ends)], dtype=np.int64, casting="unsafe")
