@@ -43,6 +43,10 @@ _NEVER_COPIED = (
     *(type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, types.CodeType),
 )
 _PACKAGES_OF_IMMUTABLE_VALUES = frozenset({"jax", "jaxlib", "ray", "tensorflow"})
+_PACKAGES_OF_HANDLES = frozenset(
+    {"asyncio", "_asyncio", "concurrent", "multiprocessing", "queue", "threading"}
+)
+"""A copy of a future, a queue or an event would never hear of what happens to the original."""
 _FEW = 16
 _SOLE = 2
 """What `sys.getrefcount` gives for an object with one holder, since its argument counts too.
@@ -57,7 +61,7 @@ def _is_immutable_or_a_handle(kind: type) -> bool:
         kind in SCALARS
         or kind is object
         or issubclass(kind, _NEVER_COPIED)
-        or str(kind.__module__).partition(".")[0] in _PACKAGES_OF_IMMUTABLE_VALUES
+        or str(kind.__module__).partition(".")[0] in _PACKAGES_OF_IMMUTABLE_VALUES | _PACKAGES_OF_HANDLES
         or isinstance(getattr(kind, "__del__", None), types.FunctionType)
     )
 

@@ -4,9 +4,12 @@ import collections
 import dataclasses
 import enum
 import io
+import operator
+import queue
 import tempfile
 import threading
 import types
+from concurrent.futures import Future
 
 import numpy as np
 import pyarrow
@@ -241,3 +244,9 @@ def test_unusual_values_survive_generators_and_caches(ray_running, tmp_path, whe
     dataset = placed(dataset.apply(rs.bytes_produced_stats("bytes")), where)
     for _ in range(2):
         assert list(map(described, dataset)) == list(map(described, values))
+
+
+def test_a_future_an_event_and_a_queue_are_handles():
+    handles = [Future(), threading.Event(), queue.Queue()]
+    made = next(iter(placed(rs.Dataset.range(1).map(lambda _: handles))))
+    assert all(map(operator.is_, made, handles))
