@@ -39,7 +39,7 @@ _RESERVED = "Another Dataset in this process keeps actors with resources, until 
 class SerializedPlan:
     """A layout's functions, pickled once so that every attempt runs the same functions."""
 
-    def __init__(self, layout: ProcessLayout, generators: HeldGenerators) -> None:
+    def __init__(self, layout: ProcessLayout, generators: HeldGenerators | None) -> None:
         self.layout = layout
         processes = layout.actors.values()
         self.serializer = serializer = PlanSerializer(POOL.wait_until_idle, generators)

@@ -24,6 +24,7 @@ from raydata_stats.engine.node import Step
 from raydata_stats.engine.running.executor import Executor, Settings
 from raydata_stats.engine.sampling.sampler import Profile
 from raydata_stats.engine.streams.stream import CancelToken
+from raydata_stats.sources.generator import FromGenerator
 from raydata_stats.stats.ledger import Ledger
 from raydata_stats.stats.telemetry import StageStats
 
@@ -72,9 +73,14 @@ def _first_to_draw(last: Step) -> Step:
     return next((step for step in calling if step.node.workers.kind != "actors"), last)
 
 
-def _only_sources_draw(last: Step) -> bool:
-    """A generator resumes by running again from its start, so it needs its first random numbers again."""
-    return not any(step.inputs for step in last.walk() if step.node.calls_function)
+def _seeded_positions(last: Step, used: int) -> tuple[int, int]:
+    """The positions for which the global and the held random generators are seeded.
+
+    A `from_generator` resumes by running again from its start, so it needs its first random numbers again.
+    """
+    if not any(step.inputs for step in last.walk() if step.node.calls_function):
+        return 0, 0
+    return used, 0 if any(isinstance(step.node, FromGenerator) for step in last.walk()) else used
 
 
 class StageJob:
@@ -107,7 +113,7 @@ class StageJob:
 
     def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Replies:
         if key := epoch_context.global_key(_first_to_draw(self._step)):
-            seed_process(key, 0 if _only_sources_draw(self._step) else position.used)
+            seed_process(key, *_seeded_positions(self._step, position.used))
         stream = self._executor.open(self._step, epoch_context, position, token)
         made_at: float | None = None
 

@@ -126,14 +126,14 @@ def _seed_held(held: Held) -> None:
         _seed(held.generator, _words((held.origin, key[1:], position))[0])
 
 
-def seed_process(key: Key, position: int) -> None:
+def seed_process(key: Key, position: int, held_position: int) -> None:
     """Seeds all generators for a stream that starts at `position`, so a resumed stream draws new numbers."""
     words = _words((key, position))
     random.seed(words[0])
     np.random.seed(words[1])
     if torch := imported_torch():
         torch.manual_seed(words[2])  # also the generators of its GPUs
-    _process.seeded = key, position
+    _process.seeded = key, held_position
     for held in list((_process.held or {}).values()):
         _seed_held(held)
 
@@ -236,7 +236,7 @@ class CallSeeder:
         self._note_use()
         if key != self._key:
             self._key = key
-            seed_process(key, first)
+            seed_process(key, first, first)
 
     def seeded(self, function: Callable[..., Any], first: int) -> Callable[..., Any]:
         """`function`, for calls on the elements from position `first` on."""

@@ -104,6 +104,13 @@ def _beside_reader(step: Step) -> bool:
     return False
 
 
+def _shards_a_functions_elements(step: Step) -> bool:
+    return step.node.shard[0] > 1 and any(
+        each.node.calls_function and each.node.workers.kind != "actors" and each.shards != step.shards
+        for each in step.walk()
+    )
+
+
 class _Placer:
     def __init__(self, placement: str) -> None:
         self.actors: dict[str, ProcessSteps] = {}
@@ -126,9 +133,25 @@ class _Placer:
         edges: list[EdgeSpec] = []
         if self._placement == "actors" and not (step.node.workers.kind == "actors" and _beside_reader(step)):
             step = self._with_remote_inputs(step, edges, None)
+        else:
+            step = self._fused(step, edges, False)
         self.actors[step.name] = ProcessSteps(step, tuple(edges))
         downstream_edges.append(EdgeSpec(step.name, relay))
         return Remote(step.name)
+
+    def _fused(self, step: Step, edges: list[EdgeSpec], function_follows: bool) -> Step:
+        """Functions on the two sides of a shard get an actor each, since an actor has one random seed.
+
+        Those before the shard must draw alike on every rank, and those after it must not.
+        """
+        function_follows |= step.node.runs_users_code and step.node.workers.kind != "actors"
+        inputs = [
+            self._on_actor(source, edges, None)
+            if function_follows and _shards_a_functions_elements(source)
+            else self._fused(source, edges, function_follows)
+            for source in _inputs(step)
+        ]
+        return replace(step, inputs=tuple(inputs))
 
     def _with_remote_inputs(self, step: Step, edges: list[EdgeSpec], relay: Step | None) -> Step:
         relay = self._relay(step, relay)

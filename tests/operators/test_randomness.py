@@ -127,6 +127,17 @@ def test_a_generator_that_is_fused_with_a_shard_draws_alike_on_every_rank(ray_ru
     assert sorted(share(0) + share(1)) == list(range(50))
 
 
+def test_a_function_after_the_shard_of_a_fused_generator_draws_other_numbers_on_each_rank(ray_running):
+    def share(rank):
+        random.seed(0)
+        numbers = rs.Dataset.from_generator(lambda: random.sample(range(50), 50)).shard(2, rank)
+        return list(placed(numbers.prefetch(1).map(lambda x: (x, np.random.random())), "fused"))
+
+    numbers, noise = zip(*share(0), *share(1), strict=True)
+    assert sorted(numbers) == list(range(50))
+    assert len(set(noise)) == 50
+
+
 def test_a_workers_numbers_do_not_depend_on_how_tasks_are_cut():
     def work(sizes, function):
         seeder, found = CallSeeder(), []
@@ -226,10 +237,11 @@ def test_generators_that_a_function_holds_give_new_numbers_and_the_same_for_the_
     assert len(set(every)) == len(every) == 2 * 3 * 300 * 5
 
 
-def test_a_generator_function_that_holds_a_random_generator_resumes(ray_running):
+@pytest.mark.parametrize("then", [lambda dataset: dataset, lambda dataset: dataset.map(abs)])
+def test_a_generator_function_that_holds_a_random_generator_resumes(ray_running, then):
     def build():
         rng = np.random.default_rng(0)
-        return placed(rs.Dataset.from_generator(lambda: rng.permutation(50).tolist()), "fused")
+        return placed(then(rs.Dataset.from_generator(lambda: rng.permutation(50).tolist())), "fused")
 
     dataset = build()
     first, iterator = list(dataset), iter(dataset)
