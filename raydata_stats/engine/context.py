@@ -3,10 +3,11 @@
 import functools
 import math
 import zlib
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from raydata_stats.engine.calls.async_iterators import AsyncReader
 from raydata_stats.engine.calls.caller import Task
 from raydata_stats.engine.data.blocks import EMPTY, Block
 from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, START, End, Position
@@ -21,7 +22,9 @@ from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.passes.mapper import Mapper
 from raydata_stats.engine.passes.small_datasets import SmallDatasets
 from raydata_stats.engine.passes.stage_state import StageState
-from raydata_stats.engine.streams.read_ahead import ConcurrencyLimit, PrefetchBuffer, ReadAhead
+from raydata_stats.engine.streams.inner_readers import InnerReader, InnerReaders
+from raydata_stats.engine.streams.read_ahead import PrefetchBuffer, ReadAhead
+from raydata_stats.engine.streams.reorder_budget import ReorderBudget
 from raydata_stats.engine.streams.replay import Replay
 from raydata_stats.engine.streams.stream import CancelToken, Stream
 from raydata_stats.stats.ledger import HISTOGRAM, IGNORED, Key, Ledger
@@ -37,7 +40,7 @@ class Context(Emitter):
         self.step = state.step
         self.epoch_context = epoch_context
         self.failure = state.failure
-        self._limit: ConcurrencyLimit | None = None
+        self._readers: InnerReaders | None = None
 
     # Saving
 
@@ -79,10 +82,16 @@ class Context(Emitter):
         )
         if not self.is_parallel:
             return self._open(step, epoch_context, position, None, step.record_fact)
-        self._limit = self._limit or ConcurrencyLimit(state.meter.stats)
-        state.active_calls = max(self._limit.active, 1)
-        ahead = functools.partial(ReadAhead, token=state.token, limit=self._limit)
+        stats, passes = state.meter.stats, state.meter.stopwatches
+        self._readers = self._readers or InnerReaders(stats, ReorderBudget(stats, passes))
+        state.active_calls = max(self._readers.active, 1)
+        ahead = functools.partial(InnerReader, token=state.token, readers=self._readers)
         return self._open(step, epoch_context, position, ahead, step.record_fact)
+
+    @property
+    def wants_inner(self) -> bool:
+        """Whether to open a later dataset now, since threads are idle behind an element that is late."""
+        return self._readers is not None and self._readers.wants_dataset()
 
     def small_datasets(self) -> SmallDatasets | None:
         """A quicker way to open small inner datasets.
@@ -215,6 +224,10 @@ class Context(Emitter):
             CallSpec(function, step.label, step.scope, users_code=step.node.runs_users_code)
         )
         return lambda block: self._state.call(caller, Task(block, sampled=self._state.meter.profile.is_on))
+
+    def awaited(self, source: AsyncIterable[Any]) -> Iterator[Any]:
+        """The elements of an async generator, which runs on the process's event loop."""
+        return AsyncReader(source, self._state.token, self._state.meter).elements()
 
     def call_again(self, call: CallSpec, block: Block) -> Results:
         """For resuming: repeats calls that have been counted before."""

@@ -52,7 +52,7 @@ class Contents(NamedTuple):
 
 @dataclass(frozen=True)
 class Workers:
-    """Where a node's function runs. `kind` is "actors", "threads", or "" for the node's own thread."""
+    """Where a node's calls run. `kind` is "actors", "threads", "coroutines", or "" for one call at a time."""
 
     count: int = 1
     kind: str = ""

@@ -49,8 +49,9 @@ class Inner:
 class InnerDatasets:
     """One for each item of `outer`, which it reads but does not use.
 
-    In parallel, it opens a cycle ahead. Otherwise it calls ahead only past datasets that it has read whole,
-    since a function may reuse for its next dataset what the last one reads, such as a temporary file.
+    In parallel, it opens a cycle ahead, and more while threads would be idle. Otherwise it calls ahead only
+    past datasets that it has read whole, since a function may reuse for its next dataset what the last one
+    reads, such as a temporary file.
     """
 
     def __init__(
@@ -94,11 +95,14 @@ class InnerDatasets:
                     return None
         opened = self._opened.popleft()
         self.ended = opened is END
+        self.open_ahead()
+        return opened
+
+    def open_ahead(self) -> None:
         if self._ahead and not self.ended:
             with self._context.without_waiting():
-                while len(self._opened) < self._ahead and self._open_next():
+                while (len(self._opened) < self._ahead or self._context.wants_inner) and self._open_next():
                     pass
-        return opened
 
     def _open_next(self) -> bool:
         if self._opened and self._opened[-1] is END:

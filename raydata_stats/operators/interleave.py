@@ -128,6 +128,8 @@ class _Cycle:
             self._output()
             self._context.one_each(source, source.read(1))
             return False
+        if not coming and self._context.wants_inner:
+            self._upcoming.open_ahead()
         return bool(coming) and plan is None and not self._context.chunk_is_due
 
     def _take(self, source: Input, ready: int, room: int) -> bool:

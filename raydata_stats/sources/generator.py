@@ -1,7 +1,7 @@
 """`from_generator`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -57,16 +57,20 @@ class FromGenerator(Operator):
     def spec(self) -> Any:
         return self.output_signature
 
-    def _elements(self) -> Iterator[Any]:
+    def _elements(self, context: Context) -> Iterator[Any]:
         made = self.generator(*self.args)
         if inspect.isgenerator(made) and inspect.getgeneratorstate(made) == inspect.GEN_CLOSED:
             self.has_yielded.add(True)
-        yield from made
+        if inspect.iscoroutine(made):
+            made.close()
+            raise TypeError(f"{function_name(self.generator)} is async, but no generator: it must yield")
+        is_async = isinstance(made, AsyncIterable) and not isinstance(made, Iterable)
+        yield from context.awaited(made) if is_async else made
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         """The saved checksum is None if it is not known."""
         wanted, expected = saved or (0, 0)
-        elements, made, checksum = self._elements(), 0, 0
+        elements, made, checksum = self._elements(context), 0, 0
         advance = context.caller(lambda _: next(elements, END))
         try:
             while True:

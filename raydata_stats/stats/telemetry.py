@@ -172,9 +172,9 @@ class StageStats(_Plain):
     reorder_bytes: int = 0
     """The most that a parallel stage lets wait for an earlier result."""
     reorder_elements: int = 0
-    """How many results were waiting when they last took all of `reorder_bytes`."""
+    """The most results that have waited so at one time."""
     held_up: float = 0.0
-    """How long all of its workers were idle for that reason. Half of them for a second is half a second."""
+    """How long all of its workers were idle as `reorder_bytes` was used up. Half of them count half."""
     loop_busy: float = 0.0
     """The time for which its coroutines kept their event loop from waiting."""
     has_float_images: bool = False

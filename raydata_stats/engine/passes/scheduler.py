@@ -63,7 +63,7 @@ class Scheduler:
         self._task_for, self._most = task_for, most
         self._wakeup = Wakeup()
         self._pool = state.executor.worker_pool(state.step, call, state.token, self._wakeup)
-        self._budget = ReorderBudget(state.meter.stats)
+        self._budget = ReorderBudget(state.meter.stats, state.meter.stopwatches)
         self._next = source.read_count  # the position of the next result
         self._unfinished: dict[int, _Unfinished] = {}
         self._finished: dict[int, _Finished] = {}
@@ -102,8 +102,10 @@ class Scheduler:
     def _wait(self, seconds: float) -> None:
         began, active = time.perf_counter(), self._pool.active_calls()
         self._state.wait(self._wakeup, bool(self._items_out), seconds)
-        if self._budget.is_spent and (self._source.available or self._source.drained):  # or the end is next
-            self._budget.count_idle(time.perf_counter() - began, active, self._source.read_count - self._next)
+        self._budget.count_waiting(self._source.read_count - self._next - self._items_out)
+        input_goes_on = self._source.available or self._source.drained
+        if self._budget.is_spent and input_goes_on:
+            self._budget.count_idle(time.perf_counter() - began, active)
 
     def _take(self) -> Chunk | Failure:
         """The next results, of as many tasks as the stage's chunk has room for."""

@@ -3,8 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import numpy as np
 
@@ -18,53 +17,12 @@ from raydata_stats.stats.run_length import concatenated, constant, total
 from raydata_stats.stats.telemetry import StageStats
 
 
-class ConcurrencyLimit:
-    """Lets as many threads work at once as a stage's parallelism allows, first come first served."""
-
-    def __init__(self, stats: StageStats) -> None:
-        self.active = 0
-        self._stats = stats
-        self._waiting: deque[threading.Event] = deque()
-        self._lock = threading.Lock()
-
-    def _admit(self) -> None:
-        while self._waiting and self.active < self._stats.parallelism:
-            self.active += 1
-            self._waiting.popleft().set()
-
-    @contextmanager
-    def turn(self, token: CancelToken) -> Iterator[None]:
-        admitted = threading.Event()
-        try:
-            with self._lock:
-                self._waiting.append(admitted)
-                self._admit()
-            while not admitted.wait(POLL_SECONDS):
-                token.check()
-                with self._lock:  # AUTOTUNE may have made room
-                    self._admit()
-            yield
-        finally:
-            with self._lock:
-                if admitted.is_set():
-                    self.active -= 1
-                else:
-                    self._waiting.remove(admitted)
-                self._admit()
-
-
 class ReadAhead:
     """A stream whose chunks are made before they are asked for, by a thread that runs `fill`."""
 
-    def __init__(
-        self,
-        open_stream: Callable[[CancelToken], Stream],
-        token: CancelToken,
-        limit: ConcurrencyLimit | None = None,
-    ) -> None:
+    def __init__(self, open_stream: Callable[[CancelToken], Stream], token: CancelToken) -> None:
         self._open_stream = open_stream
         self._token = CancelToken(token)
-        self._limit = limit
         self._chunks: deque[Chunk] = deque()
         self._held = 0
         self._error: BaseException | None = None
@@ -97,18 +55,20 @@ class ReadAhead:
 
     def _add(self, stream: Stream) -> Chunk:
         self._token.check()
-        if self._limit is None:
-            chunk = stream.pull(True)
-        else:
-            with self._limit.turn(self._token):
-                chunk = stream.pull(True)
-        if chunk:
+        if chunk := self._pull_from(stream):
             self._prepare(chunk)
             with self._lock:
                 self._chunks.append(chunk)
                 self._held += len(chunk) - chunk.ends
             self._added.set()
         return chunk
+
+    def _pull_from(self, stream: Stream) -> Chunk:
+        return stream.pull(True)
+
+    def _wait(self) -> bool:
+        """Waits a while for a chunk. Returns whether to go on waiting if there is none."""
+        return self._added.wait(POLL_SECONDS)
 
     def _prepare(self, chunk: Chunk) -> None:
         """Does on this thread what the thread that pulls would otherwise have to do."""
@@ -124,7 +84,7 @@ class ReadAhead:
                     raise self._error
             if wait:
                 self._token.check()
-            if not (wait and self._added.wait(POLL_SECONDS)):
+            if not (wait and self._wait()):
                 return Chunk()
         self._taken.set()
         return chunk

@@ -1,5 +1,7 @@
 """How far a parallel stage may work ahead of an element that is late."""
 
+from collections.abc import Sized
+
 from raydata_stats.stats.telemetry import StageStats
 
 _FORGETTING = 1 / 64
@@ -18,14 +20,16 @@ class ReorderBudget:
     `StageStats.reorder_bytes`. The room then stays and shrinks slowly, which hides the next late element too.
     """
 
-    def __init__(self, stats: StageStats) -> None:
+    def __init__(self, stats: StageStats, passes: Sized) -> None:
+        """The open `passes` of the stage share its budget. A stage of an inner dataset may have several."""
+        self._passes = passes
         self.held = 0.0
         self._room = 0.0
         self._stats = stats
 
     @property
     def is_spent(self) -> bool:
-        return self.held >= self._stats.reorder_bytes
+        return self.held * len(self._passes) >= self._stats.reorder_bytes
 
     def allows_more(self, is_late: bool) -> bool:
         if self.is_spent:
@@ -42,8 +46,9 @@ class ReorderBudget:
         """Gives up the room. For after a worker's warm-up, which will not make elements late again."""
         self._room = 0.0
 
-    def count_idle(self, seconds: float, active_calls: int, elements: int) -> None:
-        """For `seconds` the budget was spent on `elements`, and only `active_calls` were going on."""
-        stats = self._stats
-        stats.held_up += seconds * max(1 - active_calls / max(stats.parallelism, 1), 0.0)
-        stats.reorder_elements = elements
+    def count_idle(self, seconds: float, active_calls: int) -> None:
+        """For so long the budget was spent, and only so many calls were going on."""
+        self._stats.held_up += seconds * max(1 - active_calls / max(self._stats.parallelism, 1), 0.0)
+
+    def count_waiting(self, elements: int) -> None:
+        self._stats.reorder_elements = max(self._stats.reorder_elements, elements)
