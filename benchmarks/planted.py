@@ -1,5 +1,6 @@
 """Randomly built, endless pipelines, each with one planted cause of slowness."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -55,6 +56,7 @@ class Case:
     """The other ranks run the culprit at no cost."""
     cycle: int = 1
     """The elements after which the timing repeats."""
+    reorder_buffer_bytes: int | None = None
 
     def dataset(self, rank: int) -> rs.Dataset:
         dataset: Any = rs.Dataset
@@ -62,7 +64,7 @@ class Case:
             spared = stage.name == self.culprit and rank != self.slow_rank
             dataset = (replace(stage, argument=partial(wait, 0.0)) if spared else stage).added_to(dataset)
         options = rs.Options()
-        options.placement = self.placement
+        options.placement, options.reorder_buffer_bytes = self.placement, self.reorder_buffer_bytes
         return dataset.with_options(options)
 
     def changed(self, name: str, setting: str, value: Any) -> "Case":
@@ -71,6 +73,8 @@ class Case:
     def following(self, advice: Advice) -> "Case":
         if advice.setting == "placement":
             return replace(self, placement=str(advice.value))
+        if advice.setting == "reorder_buffer_bytes":
+            return replace(self, reorder_buffer_bytes=int(advice.value))
         if advice.setting == "prefetch":
             return replace(self, stages=(*self.stages, Stage("added", "prefetch", advice.value)))
         case = self.changed(_name(advice.stage), advice.setting, advice.value)
@@ -86,6 +90,8 @@ class Case:
             diagnosis.input_bound
             and _name(diagnosis.bottleneck) == self.culprit
             and (self.cause != "bursts" or first == "buffer_size")
+            and (self.cause != "slow-tail" or first == "num_parallel_calls")
+            and (self.cause != "full-reorder-buffer" or first == "reorder_buffer_bytes")
             and (self.cause != "slow-rank" or diagnosis.straggler == self.slow_rank)
         )
 
@@ -94,6 +100,16 @@ def wait(seconds: float, element: Any) -> Any:
     if seconds:
         time.sleep(seconds)
     return element
+
+
+async def awaiting(seconds: float, element: Any) -> Any:
+    await asyncio.sleep(seconds)
+    return element
+
+
+def tail(seconds: float, every: int, number: int) -> np.ndarray:
+    """One call in `every` takes as long as all the others."""
+    return inflate(50_000, wait(seconds * (every if number % every == every - 1 else 1), number))
 
 
 def compute(seconds: float, element: Any) -> Any:
@@ -149,8 +165,8 @@ class _Builder:
         self.stages.append(Stage(f"stage{len(self.stages)}", method, argument, settings))
         return self.stages[-1].name
 
-    def plant(self, method: str, argument: Any) -> None:
-        self.facts["culprit"] = self.add(method, argument)
+    def plant(self, method: str, argument: Any, **settings: Any) -> None:
+        self.facts["culprit"] = self.add(method, argument, **settings)
 
     def source(self) -> None:
         self.add("range", _ENDLESS)
@@ -216,6 +232,27 @@ def _bursts(build: _Builder) -> None:
     build.facts.update(step=step, cycle=every, placement=build.random.choice(("fused", "local")))
 
 
+def _slow_tail(build: _Builder) -> None:
+    """The results that wait behind the slow calls fit in the default budget."""
+    every, calls = build.random.randint(20, 30), build.random.choice((4, 6, 8))
+    build.cost /= 5
+    build.source()
+    build.plant(
+        "map", partial(tail, build.cost * calls / 2, every), num_parallel_calls=calls, workers="threads"
+    )
+    build.facts.update(step=build.cost * build.random.uniform(0.05, 0.4), cycle=every)
+
+
+def _full_reorder_buffer(build: _Builder) -> None:
+    _slow_tail(build)
+    build.facts["reorder_buffer_bytes"] = 50_000 * build.random.randint(12, 20)
+
+
+def _awaiting_map(build: _Builder) -> None:
+    build.source()
+    build.plant("map", partial(awaiting, 4 * build.cost), num_parallel_calls=4)
+
+
 def _hand_off(build: _Builder) -> None:
     build.cost = 0.0
     build.source()
@@ -245,6 +282,9 @@ CAUSES = {
     "before-batch": _before_batch,
     "in-interleave": _in_interleave,
     "bursts": _bursts,
+    "slow-tail": _slow_tail,
+    "full-reorder-buffer": _full_reorder_buffer,
+    "awaiting-map": _awaiting_map,
     "hand-off": _hand_off,
     "slow-consumer": _slow_consumer,
     "slow-rank": _slow_rank,

@@ -13,6 +13,7 @@ from raydata_stats.stats.traits import Trait
 
 _PARALLEL = {Trait.PARALLEL_CALLS, Trait.PARALLEL_READS, Trait.PARALLEL_DATASETS}
 WORTHWHILE = 1.1
+_RESULT_BYTES = 1000  # what the engine holds beside a result that is a task of its own
 
 NextLimit = StageStats | Literal["cores", "loop"]
 
@@ -25,6 +26,7 @@ class Remedy(Enum):
     SAVE_HANDOFFS = auto()
     OVERLAP_LOOP = auto()
     BRIDGE_BURSTS = auto()
+    HOLD_MORE_RESULTS = auto()
     CACHE = auto()
     MORE_WORKERS = auto()
     MORE_WORKERS_EACH_ITS_PART = auto()
@@ -76,7 +78,15 @@ class Adviser:
 
     def changes(self) -> list[Change]:
         """The best first. A cache comes last, since it does nothing for the first epoch."""
-        changes = _worthwhile([*self._buffer(), *self._parallel(), *self._off_the_gil(), *self._fused()])
+        changes = _worthwhile(
+            [
+                *self._buffer(),
+                *self._reorder_buffer(),
+                *self._parallel(),
+                *self._off_the_gil(),
+                *self._fused(),
+            ]
+        )
         changes.sort(key=lambda change: -change.predicted_speedup)
         return (changes or _worthwhile(list(self._together()))) + _worthwhile(list(self._cache()))
 
@@ -102,7 +112,7 @@ class Adviser:
         return "threads" if mostly_waits or self._threads_only(load.stage) else "actors"
 
     def _ceiling(self, load: Load) -> int:
-        ceiling = max(16, 4 * load.parallelism, int(self.run.cores))
+        ceiling = max(64 if load.workers == "coroutines" else 16, 4 * load.parallelism, int(self.run.cores))
         if self._workers(load) == "actors":
             ceiling = min(ceiling, sizing.most_actors(self.run), load.stage.most_workers or ceiling)
             return max(ceiling, load.parallelism)
@@ -185,6 +195,20 @@ class Adviser:
             yield self._change(Remedy.BRIDGE_BURSTS, last, setting, elements, after, memory)
         elif last.process == CONSUMER and not last.stage.prefetches:
             yield self._change(Remedy.OVERLAP_LOOP, last, "prefetch", elements, after)
+
+    def _reorder_buffer(self) -> Iterator[Change]:
+        """Room for what the workers make during the slowest call, or as much of that as memory allows."""
+        if (load := self.model.held_up) is None:
+            return
+        stage, free = load.stage, self.model.changed(load.stage.name, held_pace=0.0)
+        each = max(stage.reorder_bytes / max(stage.reorder_elements, 1), load.element_bytes + _RESULT_BYTES)
+        wanted = max(1.25 * sizing.reordered_elements(free, load) * each, 2 * stage.reorder_bytes)
+        size = float(f"{min(wanted, sizing.memory_budget(self.run)):.2g}")
+        if size > stage.reorder_bytes:
+            # Short of that, the gain is between none and the ratio of the sizes: take the middle.
+            pace = 0.0 if size > 0.8 * wanted else load.held_pace * (stage.reorder_bytes / size) ** 0.5
+            after = self.model.changed(stage.name, held_pace=pace)
+            yield self._change(Remedy.HOLD_MORE_RESULTS, load, "reorder_buffer_bytes", int(size), after, size)
 
     def _cache(self) -> Iterator[Change]:
         load = self.slowest

@@ -24,6 +24,9 @@ _CHUNK_WORK = 1e-4  # a stage's own time for a chunk, besides its calls
 _ITEM_SECONDS = 1e-6
 _PASSING_ON = {Trait.PARALLEL_CALLS, Trait.FILTERS, Trait.SHUFFLES}
 _GIL_BOUND = (0.75, 1.15)  # threads that together use this many cores are taking turns
+_HELD_UP = (
+    0.1  # the share of its time that a stage must lose to a full reorder buffer, for that to be its limit
+)
 _MOST_STRETCH = 1.25  # how much slower than measured a stage is taken to be, to match the loop's pace
 
 
@@ -44,6 +47,10 @@ class Load:
     parallelism: int
     workers: str
     holds_gil: bool = True
+    loop_busy: float = 0.0
+    """The time for which its coroutines keep their event loop busy."""
+    held_pace: float = 0.0
+    """If its reorder buffer is too small, the pace that the buffer allows."""
 
     @property
     def element_bytes(self) -> float:
@@ -55,7 +62,8 @@ class Limit(NamedTuple):
 
     seconds: float
     resource: str
-    """`loop` for the consumer's thread, `thread` for any other thread or a pool, `gil` or `cores`."""
+    """`loop` for the consumer's thread, `thread` for any other thread or a pool, `gil`, `cores`, `event loop`
+    or `reorder buffer`."""
     by_stage: dict[str, float]
     """Each stage's part of `seconds`. A prefetch has none."""
 
@@ -86,8 +94,14 @@ class Model:
 
     def limits(self) -> list[Limit]:
         """Every resource, the scarcest first."""
-        limits = [*self._threads(), *self._processes(), self._cores()]
+        limits = [*self._threads(), *self._processes(), *self._reorder_buffers(), self._cores()]
         return sorted(limits, key=lambda limit: -limit.seconds)
+
+    @property
+    def held_up(self) -> Load | None:
+        """The stage, if any, whose workers are often idle because its reorder buffer is full."""
+        held = [load for load in self.loads.values() if load.held_pace]
+        return max(held, key=lambda load: load.stage.held_up, default=None)
 
     def concurrency(self, name: str) -> float:
         """How many of a stage's calls can run at once."""
@@ -131,9 +145,13 @@ class Model:
 
     def cached(self, name: str) -> "Model":
         """The model with a complete cache after a stage."""
-        model = self.changed(name, own=self.loads[name].outputs * _ITEM_SECONDS, cpu=0.0, workers="")
+        model = self.changed(
+            name, own=self.loads[name].outputs * _ITEM_SECONDS, cpu=0.0, workers="", held_pace=0.0
+        )
         for upstream in self.upstream(name):
-            model = model.changed(upstream, own=0.0, cpu=0.0, handoff=0.0, overhead=0.0)
+            model = model.changed(
+                upstream, own=0.0, cpu=0.0, handoff=0.0, overhead=0.0, loop_busy=0.0, held_pace=0.0
+            )
         return model
 
     def upstream(self, name: str) -> list[str]:
@@ -188,12 +206,23 @@ class Model:
 
     def _processes(self) -> Iterable[Limit]:
         for loads in _by_process(self.loads.values()):
-            if any(load.workers == "threads" for load in loads):
+            if awaiting := {
+                load.stage.name: load.loop_busy for load in loads if load.workers == "coroutines"
+            }:
+                yield Limit(sum(awaiting.values()), "event loop", awaiting)
+            if any(load.workers in ("threads", "coroutines") for load in loads):
                 held = {load.stage.name: load.cpu for load in loads if load.holds_gil}
                 yield Limit(sum(held.values()), "gil", held)
                 cores = min(self.machine_cores, self.cores) * USABLE_CORES
                 by_stage = {load.stage.name: load.cpu / max(cores, 1) for load in loads}
                 yield Limit(sum(by_stage.values()), "cores", by_stage)
+
+    def _reorder_buffers(self) -> Iterable[Limit]:
+        """The slow calls are those of the stage, or of the slowest stage of its inner datasets."""
+        if load := self.held_up:
+            calling = [load, *(each for each in self.loads.values() if each.stage.parent == load.stage.name)]
+            slowest = max(calling, key=lambda each: each.own)
+            yield Limit(load.held_pace, "reorder buffer", {slowest.stage.name: load.held_pace})
 
     def _cores(self) -> Limit:
         cores = self.cores * USABLE_CORES
@@ -237,7 +266,14 @@ def measured(run: RunStats, ranks: int = 1) -> Model:
             overheads[stage.name] * scale,
         )
         loads[stage.name] = Load(
-            stage, weights[stage.name], *times, stage.process, max(stage.workers_present, 1), stage.workers
+            stage,
+            weights[stage.name],
+            *times,
+            stage.process,
+            max(stage.workers_present, 1),
+            stage.workers,
+            loop_busy=stage.loop_busy * scale,
+            held_pace=period if stage.held_up > _HELD_UP * period * elements else 0.0,
         )
     inline_cpu = sum(s.cpu for s in run.stages if s.process == CONSUMER and s.workers != "actors")
     loop_cpu = max(run.consumer.cpu - inline_cpu, 0.0) / elements

@@ -3,7 +3,7 @@
 import math
 
 from raydata_stats.diagnosis.model import Load, Model, observed_period
-from raydata_stats.limits import ACTOR_BYTES, MAX_PARALLEL_CALLS
+from raydata_stats.limits import ACTOR_BYTES, MAX_ASYNC_CALLS, MAX_PARALLEL_CALLS
 from raydata_stats.stats.telemetry import RunStats
 
 _MEMORY_SHARE = 0.25
@@ -26,7 +26,8 @@ def fewest_calls(model: Model, ceilings: dict[str, int], headroom: float = 1.0) 
     for name, ceiling in ceilings.items():
         load = model.loads[name]
         own = load.cpu + (load.own - load.cpu) * headroom  # only waiting gains from spare workers
-        model = model.changed(name, parallelism=min(ceiling, MAX_PARALLEL_CALLS), own=own)
+        most = MAX_ASYNC_CALLS if load.workers == "coroutines" else MAX_PARALLEL_CALLS
+        model = model.changed(name, parallelism=min(ceiling, most), own=own)
     target = model.period * NEAR_ENOUGH
     for name in ceilings:
         low, high = 1, model.loads[name].parallelism
@@ -49,8 +50,24 @@ def burst_source(run: RunStats, model: Model) -> Load | None:
         for load in model.loads.values()
         if not load.stage.prefetches
         and load.stage.own_time.max > max(2 * model.period, 2 * load.stage.own_time.mean)
+        and not _bridges_itself(model, load)
     ]
     return max(stalls, key=lambda load: load.stage.own_time.sum_squares, default=None)
+
+
+def _bridges_itself(model: Model, load: Load) -> bool:
+    """Whether other workers go on during the stage's slow calls, so that a second buffer would add little."""
+    parallel = load if load.workers else model.loads.get(load.stage.parent, load)
+    return parallel.stage.reorder_elements > reordered_elements(model, parallel) / 2
+
+
+def reordered_elements(model: Model, load: Load) -> float:
+    """How many results a parallel stage makes during its slowest call, at the model's pace."""
+    stages = [
+        load.stage,
+        *(each.stage for each in model.loads.values() if each.stage.parent == load.stage.name),
+    ]
+    return max(0.0, *(stage.own_time.max for stage in stages)) / model.period * load.outputs
 
 
 def bridging_buffer(run: RunStats, model: Model, load: Load) -> int:

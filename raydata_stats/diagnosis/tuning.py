@@ -12,6 +12,7 @@ _GROWTH = 4  # times, in one change
 _HEADROOM = 1.15  # ordered calls never keep every worker busy
 _ACTORS_PER_CORE = 8
 _THREADS_PER_CORE = 32
+_MOST_COROUTINES = 512  # each may hold a socket, and a process is often allowed 1,024
 
 
 def tune(before: RunStats, now: RunStats) -> dict[str, int]:
@@ -37,6 +38,8 @@ def _more_calls(window: RunStats, model: Model, pools: list[Load]) -> dict[str, 
         if load.workers == "actors":
             most = min(_ACTORS_PER_CORE * window.cores, load.parallelism + spare)
             most = min(most, load.stage.most_workers or most)
+        elif load.workers == "coroutines":
+            most = _MOST_COROUTINES
         else:
             most = _THREADS_PER_CORE * window.machine_cores
         ceilings[load.stage.name] = max(min(int(most), _GROWTH * load.parallelism), load.parallelism)

@@ -29,6 +29,7 @@ FEWEST_ELEMENTS = 5
 SHORTEST_RUN = 0.1
 _BEHIND = 0.2  # the share of its time that a straggler loses against the other ranks
 _STUCK_SECONDS, _SLOW_CALL_SECONDS = 2.0, 0.05
+_BUSY_LOOP = 0.75  # the share of its time from which an event loop counts as the limit
 _CROWDED = 0.25  # the share of working time without a core that is worth a mention
 
 
@@ -59,6 +60,7 @@ class Obstacle(Enum):
     SEQUENTIAL = auto()
     FULL_CORES = auto()
     IN_THE_LOOP = auto()
+    BUSY_EVENT_LOOP = auto()
 
 
 class SlowestStage(NamedTuple):
@@ -69,6 +71,8 @@ class SlowestStage(NamedTuple):
     bursty: bool
     mostly_handoff: bool
     obstacle: Obstacle | None
+    held_up: StageStats | None = None
+    """The stage whose reorder buffer is the limit."""
 
 
 class StuckStage(NamedTuple):
@@ -346,7 +350,10 @@ def _slowest_and_changes(whole: RunStats, ranks: int) -> tuple[SlowestStage | No
         bursty=bursty,
         mostly_handoff=load.handoff > load.own / model.concurrency(stage.name),
         obstacle=_obstacle(load) if all(change.setting == "cache" for change in changes) else None,
+        held_up=model.held_up.stage if model.held_up else None,
     )
+    if load.loop_busy > _BUSY_LOOP * model.period and load.workers == "coroutines":
+        slowest = slowest._replace(obstacle=Obstacle.BUSY_EVENT_LOOP)
     return slowest, changes
 
 

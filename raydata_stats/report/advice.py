@@ -51,6 +51,8 @@ def _action(change: Change, slowest: str) -> str:
             return f"{change.setting}={change.value}{also} on {loaders}"
         case "iterator":
             return f"calling iter() on {loaders} once, before the loop{also.replace(', ', ', with ')}"
+        case "reorder_buffer_bytes":
+            return f"options.{change.setting} = {change.value:_}"
         case "shards":
             return f"splitting the data into {change.value} equal shards, one for each worker"
     if change.stage is None:
@@ -81,6 +83,8 @@ def _qualification(change: Change) -> str:
             return ", as the pipeline then works while the loop does"
         case Remedy.BRIDGE_BURSTS:
             return f", as {size(change.memory)} of buffer then bridges the bursts"
+        case Remedy.HOLD_MORE_RESULTS:
+            return f", as the workers then go on during slow calls, holding up to {size(change.memory)}"
         case Remedy.MORE_PREFETCH:
             return f", as workers can then get further ahead, for up to {size(change.memory)} of batches"
         case Remedy.MORE_WORKERS | Remedy.KEEP_ITERATOR | Remedy.MORE_SHARDS:

@@ -7,7 +7,7 @@ from raydata_stats.diagnosis import dataloader
 from raydata_stats.diagnosis.hotspots import Hotspot
 from raydata_stats.diagnosis.job import Job
 from raydata_stats.diagnosis.model import contention
-from raydata_stats.diagnosis.runs import label, unit
+from raydata_stats.diagnosis.runs import active, label, unit
 from raydata_stats.diagnosis.savings import savings
 from raydata_stats.diagnosis.verdict import Obstacle, SlowestStage, Verdict
 from raydata_stats.report.advice import advice_of
@@ -174,7 +174,13 @@ def _slowest(slowest: SlowestStage, run: RunStats, is_recent: bool) -> Iterator[
         busy += f" on {counted(load.parallelism, load.workers.removesuffix('s'))}"
     word, lately = unit(run, load.stage), " in the last minute" * is_recent
     yield f"Slowest stage{lately}: {_located(load.stage)}, {duration(slowest.seconds)} {one(word)}, {busy}."
-    if slowest.bursty:
+    if held := slowest.held_up:
+        idle = min(held.held_up / max(active(run), 1e-9), 1)
+        yield (
+            f"The reorder buffer of {label(held)} is the limit: results that wait behind a slow call fill "
+            f"its {size(held.reorder_bytes)}, which leaves the workers idle {idle:.0%} of the time."
+        )
+    elif slowest.bursty:
         yield f"It comes in bursts: its slowest {word} took {duration(load.stage.own_time.max)}."
     elif slowest.mostly_handoff:
         yield "Handing its elements from process to process takes longer than making them."
@@ -187,6 +193,11 @@ def obstacle(verdict: Verdict) -> Iterator[str]:
         yield "It cannot run in parallel: make it cheaper, or move its work into a map."
     elif slowest and slowest.obstacle is Obstacle.IN_THE_LOOP:
         yield "The sampler runs in the loop's own thread, where no worker can help it: make it cheaper."
+    elif slowest and slowest.obstacle is Obstacle.BUSY_EVENT_LOOP:
+        yield (
+            "Its event loop is busy, so more calls in flight would gain little. Move what blocks to "
+            "asyncio.to_thread, and what computes to a later map."
+        )
     elif slowest and slowest.obstacle is Obstacle.FULL_CORES:
         more = "workers" if slowest.load.workers == "workers" else "parallel calls"
         idle = verdict.pacesetter.idle_cores
