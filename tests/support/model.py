@@ -4,8 +4,10 @@ A recipe is `(operator, argument, *inputs)`. The model's generators are lazy, so
 yields an item is what the central promise says of that moment.
 """
 
+import asyncio
 import itertools
 import random
+import time
 from collections import Counter, defaultdict, deque
 
 import numpy as np
@@ -19,6 +21,10 @@ _UNARY = [
     "map",
     "parallel_map",
     "threaded_map",
+    "uneven_map",
+    "uneven_threaded_map",
+    "async_map",
+    "async_flaky_map",
     "failing_map",
     "recording_map",
     "random_map",
@@ -48,7 +54,17 @@ _UNARY = [
 ]
 _NESTING = ["flat_map", "interleave", "parallel_interleave"]
 _JOINING = ["zip", "concatenate", "sample"]
-_SOURCES = ["range", "slices", "generator", "reusing_generator", "source", "bulk_source", "tensor"]
+_SOURCES = [
+    "range",
+    "slices",
+    "generator",
+    "reusing_generator",
+    "source",
+    "bulk_source",
+    "tensor",
+    "async_source",
+    "async_generator",
+]
 OPERATORS = [*_SOURCES, *_UNARY, *_NESTING, *_JOINING]
 
 
@@ -90,6 +106,22 @@ def _flaky(leg):
         return x
 
     return function
+
+
+def _pause(x):
+    """Seconds. A slow call is overtaken by more tasks than its workers have in flight."""
+    return 0.01 * (x % 11 == 2)
+
+
+def _uneven(x, n):
+    time.sleep(_pause(x))
+    return _fails(x, n)
+
+
+async def _async_generator(write, length):
+    for x in range(length):
+        await asyncio.sleep(0)
+        yield write(x)
 
 
 def _records(x, name):
@@ -160,6 +192,12 @@ class _InBulk:
         return [self[index] for index in indices]
 
 
+class _Awaited(_InBulk):
+    async def __getitem__(self, index):
+        await asyncio.sleep(_pause(index))
+        return super().__getitem__(index)
+
+
 def build(recipe, form=None, leg=0):
     """With the name of a form, the ints are written in it between the stages, and packed into blocks."""
     dataset = _build(recipe, form, leg)
@@ -190,6 +228,16 @@ def _build(recipe, form, leg):
     def scanned(state, element):
         state, x = _summed(state, read(element), n)
         return state, write(x)
+
+    async def awaited(element):
+        await asyncio.sleep(_pause(x := read(element)))
+        return write(_fails(_records(x, name), n))
+
+    flaky = on_ints(_flaky(leg))
+
+    async def awaited_flaky(element, rng):
+        await asyncio.sleep(_pause(read(element)))
+        return flaky(element, rng)
 
     def packed(split):
         rows = a.map(lambda x: _tokens(read(x)) * (1 + 2 * split)).pack(
@@ -224,6 +272,14 @@ def _build(recipe, form, leg):
         "map": lambda: a.map(on_ints(lambda x: x + n)),
         "parallel_map": lambda: a.map(on_ints(lambda x: _fails(x, n)), num_parallel_calls=2, name=name),
         "threaded_map": lambda: a.map(on_ints(lambda x: _fails(x, n)), 3, workers="threads", name=name),
+        "uneven_map": lambda: a.map(on_ints(lambda x: _uneven(x, n)), 2, name=name),
+        "uneven_threaded_map": lambda: a.map(
+            on_ints(lambda x: _uneven(x, n)), 3, workers="threads", name=name
+        ),
+        "async_map": lambda: a.map(awaited, n * n, name=name),
+        "async_flaky_map": lambda: a.random_map(awaited_flaky, seed=n),
+        "async_source": lambda: rs.Dataset.from_source(_Awaited(n, write), shuffle=True, seed=3),
+        "async_generator": lambda: rs.Dataset.from_generator(_async_generator, args=(write, n)),
         "failing_map": lambda: a.map(on_ints(lambda x: _fails(x, n))),
         "recording_map": lambda: a.map(on_ints(lambda x: _records(x, name))),
         "reusing_map": lambda: written(_reusing(a.map(read), n)),
@@ -284,16 +340,16 @@ class Model:
         operator, (name, n), *inputs = recipe
         if operator in ("repeat", "cache"):
             return getattr(self, f"_{operator}")(name, n, path, inputs[0])
-        if operator in ("random_map", "flaky_map"):
+        if operator in ("random_map", "flaky_map", "async_flaky_map"):
             entropy = [n, len(path), *path, *([] if self.legacy_random else _shards(recipe))]
-            return getattr(self, f"_{operator}")(entropy, self.run(inputs[0], path))
+            return getattr(self, f"_{operator.removeprefix('async_')}")(entropy, self.run(inputs[0], path))
         return getattr(self, f"_{operator}")(name, n, path, *(self.run(each, path) for each in inputs))
 
-    def _each(self, source, function, timing=None):
+    def _each(self, source, function, timing=None, called="<lambda>"):
         for x in source:
             if x is not ERROR:
                 if timing:
-                    self.recorded[f"{timing}::<lambda>::execution_time", "count"] += 1
+                    self.recorded[f"{timing}::{called}::execution_time", "count"] += 1
                 try:
                     x = function(x)
                 except ValueError:
@@ -303,7 +359,7 @@ class Model:
     def _range(self, name, n, path):
         return iter(range(n))
 
-    _slices = _generator = _reusing_generator = _range
+    _slices = _generator = _reusing_generator = _async_generator = _range
 
     def _source(self, name, n, path):
         draws = _bits(3, path).random_raw(n).tolist()
@@ -311,6 +367,8 @@ class Model:
 
     def _bulk_source(self, name, n, path):
         return self._each(self._source(name, n, path), lambda x: _fails(x, 20))
+
+    _async_source = _bulk_source
 
     def _tensor(self, name, n, path):
         return iter([n])
@@ -327,7 +385,11 @@ class Model:
     def _parallel_map(self, name, n, path, source):
         return self._each(source, lambda x: _fails(x, n), name)
 
-    _threaded_map = _parallel_map
+    _threaded_map = _uneven_map = _uneven_threaded_map = _parallel_map
+
+    def _async_map(self, name, n, path, source):
+        recorded = self._recording_map(name, n, path, source)
+        return self._each(recorded, lambda x: _fails(x, n), name, "awaited")
 
     def _recording_map(self, name, n, path, source):
         for x in source:
