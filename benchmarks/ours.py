@@ -42,7 +42,7 @@ def finished(dataset: rs.Dataset, placement: str, statistics: bool = True) -> rs
     options = rs.Options()
     options.placement = placement
     if statistics:
-        options.experimental_stats.aggregator = _aggregator()
+        options.experimental_stats.aggregator = aggregator()
         options.experimental_stats.latency_all_edges = True
     return dataset.prefetch(2).with_options(options)
 
@@ -53,5 +53,5 @@ def start_ray() -> None:
 
 
 @cache
-def _aggregator() -> rs.StatsAggregator:
+def aggregator() -> rs.StatsAggregator:
     return rs.StatsAggregator()
