@@ -178,7 +178,7 @@ class PipelineActor:
 
     @ray.method(concurrency_group="control")
     def references(self, lease: int, number: int, index: int) -> Sequence[Reference]:
-        """Those of a reply that went through the socket. There are none once its stream has been replaced."""
+        """The references of a reply that went through the socket. Empty once its stream has been replaced."""
         stream = self._stream
         return stream.held_back.pop(index, ()) if self._holds(lease) and stream.number == number else ()
 

@@ -198,7 +198,7 @@ class WorkerJob:
     def work_by_reference(
         self, stored: SerializedChunk | None, keeps: bool, serialized: SerializedChunk, *rest_of_task: Any
     ) -> tuple[tuple[SerializedChunk, Outcome], SerializedChunk | None]:
-        """`stored` is the object that holds the task's elements, if one does. `keeps` sets results aside."""
+        """`stored` is the object that holds the task's elements, if any. `keeps` sets results aside."""
         given = deserialize(serialized).parts[0]
         outcome = self._outcome(cast(Stored, given).opened(stored) if stored else given, rest_of_task)
         blocks = set_aside(outcome.results, self.label) if keeps else None

@@ -27,7 +27,7 @@ class PullReply(NamedTuple):
     content: SerializedChunk | StreamAborted
     last: bool
     references: Sequence[Reference] | None = ()
-    """Those of the chunk's stored blocks. None if they were held back, since a socket cannot carry them."""
+    """The references to the chunk's stored blocks. None if held back, since a socket cannot carry them."""
     values: Mapping[bytes, SerializedChunk] = {}
     """The stored objects by id, once a receiver that opens them has fetched them."""
 

@@ -18,7 +18,7 @@ from raydata_stats.engine.data.serialization import SerializedChunk, deserialize
 from raydata_stats.engine.streams.stream import StreamAborted
 
 LARGE_BYTES = 256 << 10
-"""A task's results of less than this cost less to pass on than their reference would."""
+"""Results smaller than this cost less to pass on than a reference to them would."""
 
 
 class Reference(NamedTuple):
@@ -57,7 +57,7 @@ class Stored(Block):
 
     @property
     def layout(self) -> Hashable:
-        return id(self)  # it cannot be joined to any other
+        return id(self)  # a stored block cannot be joined to any other
 
     def opened(self, value: SerializedChunk) -> Block:
         """The elements, given the stored object's value."""
@@ -110,5 +110,5 @@ def fetched(references: Sequence[Reference]) -> dict[bytes, SerializedChunk]:
 
 
 def is_lost(error: BaseException) -> bool:
-    """Whether an object is gone with its machine or its owner. The error of a task may wrap that."""
+    """Whether an object is gone with its machine or its owner. The error of a task may wrap such an error."""
     return isinstance(error, ObjectLostError) or isinstance(getattr(error, "cause", None), ObjectLostError)

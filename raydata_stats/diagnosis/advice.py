@@ -45,7 +45,7 @@ class Change:
     setting: str
     value: int | str
     predicted_speedup: float
-    """Of the loop, until `Job` has made it that of the whole job."""
+    """The loop's speed-up, until `Job` turns it into the whole job's."""
     next_limit: NextLimit
     """What sets the pace once the change is made."""
     workers: str | None = None

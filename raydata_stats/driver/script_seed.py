@@ -1,7 +1,7 @@
 """The seed that a run's actors get from the global generators of the user's script.
 
-A DataLoader draws one, which shifts every number that the script draws later. Here the generators' state is
-only read, and hashed. The epochs of one `Dataset` differ by their numbers. But a script that builds its
+A DataLoader draws its seed, which shifts every number that the script draws later. Here the generators' state
+is only read, and hashed. The epochs of one `Dataset` differ by their numbers. But a script that builds its
 pipeline anew for each epoch begins epoch 0 every time, perhaps without a draw in between, so such runs are
 counted. Setting the seed again starts the count again. The state cannot show that the same seed was set
 again, so that is told from what else each library's seeding changes.
@@ -22,7 +22,7 @@ _LARGEST_USUAL_SEED = 2**40  # unseeded, PyTorch takes 64 random bits
 _SEEN = np.random.SeedSequence(0)
 
 _rebuilds: dict[tuple[bytes, tuple[Any, ...]], Rebuilds] = {}
-"""Under the generators' state and PyTorch's notes of seeding at the last run, and no others."""
+"""The counts of runs. The only key is the last run's generator state and PyTorch's notes of seeding."""
 
 
 def next_script_seed(dataset: Node, epoch: int) -> int:
@@ -43,14 +43,15 @@ def next_script_seed(dataset: Node, epoch: int) -> int:
 
 
 def _numpy_state() -> tuple[bytes, bool]:
-    """Empty unless the script has seeded NumPy; and whether it has done so since the last call.
+    """NumPy's state, empty if unseeded, and whether the script has seeded NumPy since the last call.
 
-    `np.random.seed` drops the seed sequence, which no number depends on, and this puts one back.
+    `np.random.seed` drops the seed sequence, which no number depends on, and this function puts a sequence
+    back.
     """
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937 or bits.seed_seq not in (None, _SEEN):
         return b"", False
-    with bits.lock:  # every draw holds it
+    with bits.lock:  # every draw holds this lock
         state, seeded_again = bits.state, bits.seed_seq is None
         if seeded_again:
             bits.__setstate__((state, _SEEN))
@@ -60,7 +61,7 @@ def _numpy_state() -> tuple[bytes, bool]:
 def _random_state() -> tuple[bytes, bool]:
     """The state of `random`, and whether the script has seeded it since the last call.
 
-    `random.seed` sets the generator's `gauss_next` to None, and this leaves that None to its class.
+    `random.seed` sets the generator's `gauss_next` to None, and this function moves that None to the class.
     """
     attributes = vars(global_generators()["random"])
     if seeded_again := attributes.get("gauss_next", 0) is None:
@@ -79,7 +80,7 @@ def _seeding_notes(torch: Any, devices: tuple[str, ...] = ("cuda", "xpu")) -> tu
 
 
 def _is_seeded(torch: Any) -> bool:
-    """`torch.manual_seed` also seeds CUDA, or notes that it will. That tells a large seed from none."""
+    """`torch.manual_seed` also seeds CUDA, or notes that it will. So a large seed differs from no seed."""
     seed = torch.initial_seed()
     if min(seed, 2**64 - seed) <= _LARGEST_USUAL_SEED:
         return True

@@ -70,7 +70,7 @@ class Context(Emitter):
     def open_inner(
         self, dataset: Any, number: int, position: Position | None, facts: Mapping[str, str] | None
     ) -> Input:
-        """Opens the dataset made from input item `number`; in a parallel stage, on a thread of its own."""
+        """Opens the dataset made from input item `number`; in a parallel stage, on its own thread."""
         state = self._state
         step = state.executor.compile_inner(dataset, self.step)
         for kind in step.marks:
@@ -96,7 +96,7 @@ class Context(Emitter):
     def small_datasets(self) -> SmallDatasets | None:
         """A quicker way to open small inner datasets.
 
-        None if they are to run on threads, or if this is a replay with failures to repeat.
+        None if the inner datasets are to run on threads, or if this is a replay with failures to repeat.
         """
         return None if self.is_parallel or self.epoch_context.history.failures else SmallDatasets(self._state)
 
@@ -134,7 +134,7 @@ class Context(Emitter):
     def replay(self, source: Input, until: Position | None = None) -> Iterator[Block | Failure]:
         """Reads again up to `until`, or to the end. The items count as used, but record nothing.
 
-        The run ends with an error if they turn out not to be those that were read before.
+        The run ends with an error if the items differ from the items that were read before.
         """
         replay = Replay(self.step, self._state.unknown_failures, self.strict_replay)
         stats = self._state.meter.stats
@@ -152,7 +152,7 @@ class Context(Emitter):
             yield EMPTY if isinstance(got, End) else got
 
     def changed_input(self) -> Exception:
-        """To raise if a replay did not give elements that the stage had held."""
+        """The error to raise if a replay did not give elements that the stage had held."""
         return Replay(self.step, [], True).ended_early({})
 
     def progress(self) -> Progress:
@@ -251,7 +251,7 @@ class Context(Emitter):
     # Origins
 
     def numbered(self, records: Numbers, unit: str = "element", label: str = "") -> Origins | None:
-        """The origins of a source that has no files. In an inner dataset the outer element's say more."""
+        """The origins of a source that has no files. An inner dataset's elements get the outer origins."""
         step = self.step
         if step.parent or not len(records):
             return None

@@ -31,7 +31,7 @@ from raydata_stats.stats.ledger import (
 from raydata_stats.stats.origins import Origins, concatenated
 from raydata_stats.stats.run_length import Numbers, constant, counting, running_total
 
-_MOST_SHARED = 1 << 16  # members in all, if each of several outputs gets those of one item
+_MOST_SHARED = 1 << 16  # members in all, if each of several outputs gets one item's members
 
 Results = Chunk
 """What a function returned for some elements, with what each call cost and recorded."""
@@ -78,7 +78,7 @@ class Emitter:
     def __init__(self, state: StageState) -> None:
         self._state = state
         self._output = state.output
-        self._overtaken: list[tuple[Origins | None, int]] = []  # of the group begun
+        self._overtaken: list[tuple[Origins | None, int]] = []  # origins of the unfinished group's items
 
     def emit(self, made: Part, origins: Origins | None = None) -> Entries:
         """Outputs what was made of no input item, or of items that have been used before."""
@@ -108,7 +108,7 @@ class Emitter:
         self._output.add([made], ledger, ledger.origins)
 
     def exchanged(self, source: Input, made: Block, origins: Origins | None) -> None:
-        """Each output takes the place of one item, but may have been made of an earlier one."""
+        """Each output takes the place of one item, but may have been made of an earlier item."""
         if made:
             self._output.add([made], source.use(len(made)), origins)
 
@@ -145,7 +145,7 @@ class Emitter:
         self.replaced(source, held + 1, failure)
 
     def replaced(self, source: Input, count: int, made: Part = EMPTY) -> Entries:
-        """All of `made`, which may be nothing, takes the place of `count` items. It is made of the last."""
+        """`made`, which may be nothing, takes the place of `count` items, and has the last item's origins."""
         ledger = source.use(count) if count else Ledger.blank(0)
         self._line_up(np.full(len(made), count), count)
         last = ledger.origins.slice(count - 1, count) if len(made) and ledger.origins else None
@@ -219,7 +219,7 @@ class Emitter:
 
 
 def _shared_out(origins: Origins, count: int) -> Origins | None:
-    """For `count` outputs that were made of one item. A batch's rows get one member each, in its order."""
+    """The origins of `count` outputs made of one item. A batch's rows get one member each, in order."""
     if count == 1:
         return origins
     members = len(origins.codes)

@@ -30,7 +30,7 @@ def is_built(function: Any) -> bool:
 
 
 def is_async(function: Any) -> bool:
-    """Whether calling it gives a coroutine, or for a class that is built, calling its instances."""
+    """Whether calling `function`, or an instance if it is a class to build, gives a coroutine."""
     function = unwrapped(function)
     kind = function if inspect.isclass(function) else type(function)
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(kind.__call__)

@@ -75,7 +75,7 @@ class Input:
         self.on_use: list[Callable[[Ledger, int], None]] = [on_use]
         self.made_of: Origins | None = None
         """For an inner dataset, its outer element's origins. Items that have no origin get these."""
-        self._replayed: Origins | None = None  # of the items that were discarded last
+        self._replayed: Origins | None = None  # the origins of the items that were discarded last
         self._watchers: list[tuple[tuple[str, ...], MarkWatcher]] = []
         self._stream = stream
         self._pull = pull
@@ -161,7 +161,7 @@ class Input:
         return position
 
     def origins(self, first: int, count: int) -> Origins | None:
-        """Of items that have been read and not used, or else of all those that a replay has just given."""
+        """The origins of items that are read and not used, or else of all that a replay has just given."""
         if first < self.count:
             return self._replayed
         parts, start = [], first - self._before_chunks.used

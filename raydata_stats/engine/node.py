@@ -15,7 +15,7 @@ from raydata_stats.stats.run_length import Numbers
 from raydata_stats.stats.traits import Trait
 
 Shard = tuple[int, int]
-"""A number of shards or ranks, and the index of one."""
+"""A number of shards or ranks, and the index of one among them."""
 _SETTINGS = {
     "function": "the function",
     "collate_fn": "collate_fn",
@@ -33,9 +33,9 @@ class Sharding(NamedTuple):
     auto: bool = False
     """Whether the shard is to be this process's rank."""
     rebuild: "Callable[[Shard], Node] | None" = None
-    """Where it takes more than changing the node's `shard`."""
+    """Makes the node for a shard, where that takes more than changing the node's `shard`."""
     given: bool = True
-    """Whether the user has said anything about it."""
+    """Whether the user passed a shard at all."""
 
 
 class Contents(NamedTuple):
@@ -43,11 +43,11 @@ class Contents(NamedTuple):
 
     block: Block
     sizes: list[int]
-    """The bytes read for each."""
+    """The bytes read for each record."""
     nbytes: int
     file_name: str
     names: Numbers | None
-    """As in `Origins`."""
+    """Each record's line number or key, if the format has them."""
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,9 @@ class Workers:
 class Node:
     traits: ClassVar[frozenset[Trait]] = frozenset()
     checks_replay: ClassVar[bool] = False
-    """Whether the data decides how its outputs line up with its input, so that a replay must check it."""
+    """Whether the data decides how the node's outputs line up with its input, which a replay must check."""
     internal: ClassVar[bool] = False
-    """Whether it is only a part of what the user added as the next node, and so gets no probe or number."""
+    """Whether this node only implements a part of the next node, and so gets no probe or number."""
 
     inputs: tuple["Node", ...] = ()
     name: str | None = None
@@ -74,7 +74,7 @@ class Node:
     workers: Workers = Workers()
     storage: DatasetStorage | None = None
     lazy_length: LazyLength | None = None
-    """Its number of elements, where that is too costly for `cardinality`."""
+    """The node's number of elements, where counting is too costly for `cardinality`."""
     shard: Shard = (1, 0)
     """The shard that this node yields."""
     sharding: Sharding | None = None
@@ -93,14 +93,14 @@ class Node:
     def identity(self) -> str:
         """Everything that a checkpoint must agree on.
 
-        Checkpoints store it, so it is spelled out and never changes. A new option appears in it only when it
-        is not at its default.
+        Checkpoints store the identity, so it is spelled out and never changes. A new option appears only
+        when it is not at its default.
         """
         raise NotImplementedError
 
     @property
     def data(self) -> Mapping[str, Any]:
-        """What a source reads, by what a message calls it: values, or a `FileList`.
+        """What a source reads, by its description in a message: values, or a `FileList`.
 
         A checkpoint or a cache file of other data is refused.
         """
@@ -117,42 +117,42 @@ class Node:
 
     @property
     def does_nothing(self) -> bool:
-        """Whether its arguments make it pass every item on as it is."""
+        """Whether the node's arguments make it pass every item on as it is."""
         return False
 
     @property
     def unseeded(self) -> bool:
-        """Whether the order of its elements differs from one process to the next."""
+        """Whether the order of the node's elements differs from one process to the next."""
         return False
 
     @property
     def reshuffles(self) -> bool:
-        """Whether it puts the same elements in a new order in each epoch."""
+        """Whether the node puts the same elements in a new order in each epoch."""
         return False
 
     @property
     def calls_function(self) -> bool:
-        """Whether a user's function makes or chooses its elements."""
+        """Whether a user's function makes or chooses the node's elements."""
         return False
 
     @property
     def runs_users_code(self) -> bool:
-        """Whether any of its time may go to lines that the user can change."""
+        """Whether any of the node's time may go to lines that the user can change."""
         return self.calls_function
 
     @property
     def items_per_output(self) -> int:
-        """Not 0 if it makes each output of so many items, and saves nothing but its input's position."""
+        """The fixed number of items in each output, if the node saves only its input's position. Else 0."""
         return 0
 
     @property
     def read_ahead(self) -> int:
-        """The elements that the engine is to keep ready before it."""
+        """The elements that the engine is to keep ready in front of this node."""
         return 0
 
     @property
     def reports_parallel_calls(self) -> bool:
-        """Whether its statistics say how many calls it may make at once, and how many it is making."""
+        """Whether the node's statistics say how many calls it may make at once, and how many it is making."""
         return False
 
     @property
@@ -169,7 +169,7 @@ class Node:
 
     @property
     def shards_itself(self) -> bool:
-        """Whether it or an earlier node has `shard="auto"`."""
+        """Whether this node or an earlier node has `shard="auto"`."""
         return bool(self.sharding and self.sharding.auto) or any(node.shards_itself for node in self.inputs)
 
     def resharded(self, inputs: tuple["Node", ...]) -> Self:
@@ -180,7 +180,7 @@ class Node:
         return UNKNOWN_CARDINALITY
 
     def unbatched_cardinality(self) -> int:
-        """The rows of all its elements together."""
+        """The rows of all the node's elements together."""
         spec = self.spec()
         leaves = [] if spec is None else flatten(spec)[0]
         rows = next((leaf.shape[0] for leaf in leaves if leaf.shape and leaf.shape[0] is not None), None)
@@ -200,7 +200,7 @@ class Node:
         return False
 
     def read_if_small(self) -> Contents | None:
-        """None unless it reads one small file, and finds nothing to warn of or to raise."""
+        """The records. None unless the node reads one small file, with nothing to warn of or to raise."""
         raise NotImplementedError
 
     def initial_fact(self) -> str | None:
@@ -238,10 +238,10 @@ class Step:
     """A source or transformation as it will run: named, and with its watchers turned into probes."""
 
     node: Node
-    """Without its inputs."""
+    """The operator, without its inputs."""
     inputs: tuple["Step | Remote", ...]
     id: str
-    """Its place in the plan. Watchers, names and parallelism do not change it."""
+    """The step's place in the plan. Watchers, names and parallelism do not change the id."""
     name: str
     """The name in statistics."""
     scope: Scope | None
@@ -249,12 +249,12 @@ class Step:
     cardinality: int
     parent: str = ""
     taken_names: Collection[str] = ()
-    """Those of its plan, which an inner dataset's steps must avoid."""
+    """The names in this step's plan, which an inner dataset's steps must avoid."""
     feeds_loop: bool = False
     shards: tuple[int, ...] = ()
-    """The count and the index of each shard that its elements come from. They tell ranks apart."""
+    """The count and the index of each shard that the step's elements come from, to tell ranks apart."""
     rank: Shard | None = (1, 0)
-    """The loop's, for `shard="auto"` in an inner dataset. None if it is one of several, and not known."""
+    """The loop's rank, for `shard="auto"` in an inner dataset. None if there are ranks and it is unknown."""
     marks: tuple[str, ...] = ()
     """For the last step of an inner dataset: the kinds of mark that tell later stages of that dataset."""
 

@@ -14,7 +14,7 @@ from raydata_stats.stats.run_length import Numbers, concatenated, constant
 _WORTH_COMPARING = 256  # so many equal values travel as two numbers
 
 Sink = Callable[[str, str, str, np.ndarray], bool]
-"""Takes an entry's kind, name, label and values. Returns whether its call is still going on."""
+"""Takes an entry's kind, name, label and values. Returns whether the entry's call is still going on."""
 
 current_sink: ContextVar[Sink | None] = ContextVar("raydata_stats.sink", default=None)
 """Where the entries of this thread or coroutine go. The asyncio tasks that a call starts inherit it."""

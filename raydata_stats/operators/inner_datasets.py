@@ -25,13 +25,13 @@ class SavedInner(NamedTuple):
     """A plain tuple, so that the failure log does not take it for the position of the stage's own input."""
     facts: Mapping[str, str]
     checksums: Any
-    """Of the dataset and of its files. Either is None if it is not known."""
+    """The checksums of the dataset and of its files. Either is None if it is not known."""
 
 
 @dataclass
 class Inner:
     origin: Position
-    """Of the input element that the dataset was made from."""
+    """The position of the input element that the dataset was made from."""
     source: Input
     checksum: int
     node: Node | None = None
@@ -58,7 +58,7 @@ class InnerDatasets:
         self, context: Context, call: CallSpec, outer: Input, cycle_length: int, checksum: int | None
     ) -> None:
         self.checksum = checksum
-        """Of the datasets whose items have been used, which a replay must make again. None if not known."""
+        """The checksum of the datasets used so far, which a replay must make again. None if not known."""
         self.outer = outer
         self.ended = outer.ended
         self._context = context

@@ -103,11 +103,11 @@ class _Cycle:
 
     def advance(self) -> None:
         room = self._context.room
-        while self.turns and len(self._picks) < room and self._step(room - len(self._picks)):
+        while self.turns and len(self._picks) < room and self._plan_further(room - len(self._picks)):
             pass
         self._output()
 
-    def _step(self, room: int) -> bool:
+    def _plan_further(self, room: int) -> bool:
         """Plans a little further. Returns whether to go on."""
         slot = self._slots[self.turns[0]]
         if slot is None:

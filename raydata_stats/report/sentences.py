@@ -43,7 +43,7 @@ def hotspot_text(spot: Hotspot) -> str:
 
 
 def hotspot_detail(spot: Hotspot) -> str:
-    """Whether it computes or waits, and in which call."""
+    """Whether the line computes or waits, and in which call."""
     share = spot.waiting_share
     state = (
         ""

@@ -82,7 +82,7 @@ class SlowCall(_Plain):
     began: float
     """In seconds since 1970."""
     what: str
-    """Its sample, such as `index 37`."""
+    """The call's sample, such as `index 37`."""
 
 
 @dataclass
@@ -153,7 +153,7 @@ class StageStats(_Plain):
     stuck: float = 0.0
     """How long the piece of work now in hand has lasted, or the stage's actor has not answered."""
     replaying: bool = False
-    """Whether it is running its input again, to get back to where it was."""
+    """Whether the stage is running its input again, to get back to where it was."""
     fill: float = 0.0
     """A prefetch's buffer fill (0 to 1), summed over `elements_out` elements."""
     restarts: int = 0
@@ -166,7 +166,7 @@ class StageStats(_Plain):
     stack: list[str] = field(default_factory=list)
     """While it is stuck, where: the innermost call is last."""
     draws: bool = False
-    """Whether its function has been seen to draw from a global random generator."""
+    """Whether the stage's function has been seen to draw from a global random generator."""
     memory: int = 0
     """The bytes that its process holds, or its workers if they are processes."""
     reorder_bytes: int = 0
@@ -186,7 +186,7 @@ class StageStats(_Plain):
 
     @property
     def workers_present(self) -> int:
-        """Its parallel calls, less those of the workers that are waiting for resources."""
+        """The stage's parallel calls, less those of the workers that are waiting for resources."""
         return sum(self.worker_nodes.values()) if self.workers_waiting else self.parallelism
 
     @property
@@ -309,7 +309,7 @@ class RunStats(_Plain):
     inside: str = ""
     """The `run` of the loader in whose `next()` this one is drawn on."""
     background: bool = False
-    """Whether its loop runs on a thread other than the main one."""
+    """Whether the loader's loop runs on a thread other than the main one."""
     fed: bool = False
     """Whether a thread passes its elements on, so that `waiting` is that of the thread which takes them."""
     began: float = 0.0

@@ -12,7 +12,7 @@ from typing import NoReturn
 from raydata_stats import exit_hooks
 
 HELD = "raydata_stats-held-"
-"""How that file's name begins. It may hold a result."""
+"""How that file's name begins. The file may hold a result."""
 _LONGEST_HOLD = 120.0  # seconds, in case the command itself has gone
 
 

@@ -21,7 +21,7 @@ _WORK = bytes(1 << 16)  # hashing so much lets go of the GIL, as a model's own c
 
 
 class OutOfMemory(Exception):
-    """A trial was given up before it could take the rest."""
+    """A trial was given up before it could take the rest of the memory."""
 
 
 class StandIn(NamedTuple):
@@ -138,7 +138,7 @@ class Copies:
 
 
 def _memory(iterator: Any, is_rough: bool = False) -> int:
-    """What the workers hold and share with no other process. Asking is slow, so one may stand for all."""
+    """The workers' private memory. Asking is slow, so one worker may stand for all."""
     workers, held = getattr(iterator, "_workers", []), []
     for worker in workers[:1] if is_rough else workers:
         with suppress(psutil.Error):

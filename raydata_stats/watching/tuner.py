@@ -107,7 +107,7 @@ def _stand_in(run: RunStats) -> StandIn:
 
 
 def _run_trials(copies: Copies, settings: Any, batch_bytes: float) -> tuple[list[trials.Trial], str]:
-    """With the reason why any that were due were left out."""
+    """The trials that were done, and the reason why any other trial was left out."""
     done: list[trials.Trial] = []
     deadline, left_out, trial = time.monotonic() + _TRIAL_SECONDS, "", None
     with suppress(StopIteration):

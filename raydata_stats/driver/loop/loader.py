@@ -102,7 +102,7 @@ class Loader:
         self.feeder: Feeder | None = None
         self.count: BatchCount | None = None
         self.before_wait: Callable[[Loader, int], None] | None = None
-        """Is given the count, and may end the script."""
+        """Is given the loader and its count of batches before each wait, and may end the script."""
         self.is_broken = False
         self.sources: list[Stages] = []
         self._ended_stages: list[StageStats] = []

@@ -15,12 +15,12 @@ from raydata_stats.engine.streams.stream import POLL_SECONDS, CancelToken
 
 
 class AsyncReader:
-    """Gets an element at each request. One asyncio task runs all of it, as its `async with` blocks need."""
+    """Gets an element at each request. One asyncio task runs the whole generator, as `async with` needs."""
 
     def __init__(self, source: AsyncIterable[Any], token: CancelToken, meter: Meter) -> None:
         self._source, self._token, self._meter = source, token, meter
         self._events = event_loop()
-        self._requests: asyncio.Queue[Any] = asyncio.Queue()  # each is where the element's statistics go
+        self._requests: asyncio.Queue[Any] = asyncio.Queue()  # each is the sink for an element's statistics
         self._answers: SimpleQueue[list[Any] | BaseException] = SimpleQueue()
         self._in_call: dict[Any, float] = {}
 

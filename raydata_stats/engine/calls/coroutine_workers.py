@@ -27,7 +27,7 @@ from raydata_stats.stats.run_length import total
 
 
 class _Calls:
-    """Those of one task. They begin in order and end in any order, on the loop's thread."""
+    """The calls of one task. They begin in order and end in any order, on the event loop's thread."""
 
     def __init__(self, task: Task, call: CallSpec, generators: Any) -> None:
         self.task, self.elements, self.generators = task, call.arguments(task.block), generators
@@ -57,19 +57,19 @@ class _Calls:
 
 
 class CoroutinePool:
-    """Each worker is a coroutine that makes one call after another, for as long as any is waiting."""
+    """Each worker is a coroutine that makes one call after another, for as long as any call is waiting."""
 
     def __init__(self, call: CallSpec, meter: Meter, wakeup: Wakeup) -> None:
         self._call, self._meter, self._wakeup = call, meter, wakeup
         self._events = event_loop()
-        self._waiting: deque[_Calls] = deque()  # those of which some have not begun
+        self._waiting: deque[_Calls] = deque()  # the tasks with calls that have not begun
         self._finished: deque[_Calls] = deque()
         self._error: BaseException | None = None
         # The stage's thread changes these:
         self._open: dict[int, _Calls] = {}  # by `Task.first`, in that order
         self._submitted, self._warming, self._look_at = 0, True, 0.0
         self._stop: Callable[[], None] | None = None
-        # And the loop's thread these:
+        # The event loop's thread changes these:
         self._function: Any = None
         self._workers: set[asyncio.Task[None]] = set()
         self._in_call: dict[Any, float] = {}  # by the worker's coroutine, when its call began
@@ -98,7 +98,7 @@ class CoroutinePool:
             self._events.loop.call_soon_threadsafe(self._add_workers)
 
     def finished(self) -> Iterator[tuple[int, Outcome]]:
-        """Now and then also the first results of the oldest task, so that a slow call holds none back."""
+        """Now and then also gives the oldest task's first results, so that a slow call holds none back."""
         while self._finished:
             calls = self._open.pop(self._finished.popleft().task.first)
             self._meter.draws.after(calls.generators)
@@ -129,10 +129,10 @@ class CoroutinePool:
         for held in self._open, self._waiting, self._finished:
             held.clear()
 
-    # On the loop's thread
+    # On the event loop's thread
 
     async def _serve(self) -> None:
-        """Runs until the pass ends and cancels it."""
+        """Runs until the pass ends and cancels this coroutine."""
         exits = AsyncExitStack()
         try:
             began = time.perf_counter()
@@ -166,7 +166,7 @@ class CoroutinePool:
             self._wakeup.set()
 
     def _unexpected(self, cancelled: BaseException) -> Exception:
-        """In the user's loop, a `CancelledError` would look like that loop's own cancellation."""
+        """Wraps a `CancelledError`, which the user's code would take for its own cancellation."""
         error = RuntimeError(f"{self._call.label} raised {cancelled!r}")
         error.__cause__ = cancelled
         return error
@@ -225,7 +225,7 @@ class CoroutinePool:
                 self._wakeup.set()
 
     async def _call_as_before(self, task: Task, position: int, parts: tuple[Any, ...]) -> Any:
-        """Fails without a call where it failed before, and tries again where it worked."""
+        """In a replay, fails without a call where the call failed before, and retries where it worked."""
         if (plan := task.replay_plan) is not None:
             if position in plan.failures:
                 raise plan.error(position)

@@ -1,7 +1,8 @@
-"""The event loop on which a process runs its stages' coroutines, and where their time goes.
+"""The event loop on which a process runs its stages' coroutines, and where the coroutines' time goes.
 
-A session, a lock or a semaphore works only on the loop that first used it, and a module or a class may keep
-one from pass to pass. So the loop lasts as long as the process. Its thread ends whenever no stage needs it.
+A session, a lock or a semaphore works only on the event loop that first used it, and a module or a class may
+keep such an object from pass to pass. So the event loop lasts as long as the process. Its thread ends
+whenever no stage needs it.
 """
 
 import asyncio
@@ -29,7 +30,7 @@ _STACK_AFTER = 0.25  # seconds
 
 
 class _TimedSelector(selectors.DefaultSelector):
-    """The loop is idle while it is in here, and busy otherwise."""
+    """The event loop is idle while it is inside `select`, and busy otherwise."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,7 +51,7 @@ class _TimedSelector(selectors.DefaultSelector):
 
 class _Loop(asyncio.SelectorEventLoop):
     def __del__(self, *_: Any) -> None:
-        """Closing it in a forked child would make the parent's loop deaf, as they share one selector."""
+        """Does not close: a forked child shares the selector, so the parent's event loop would go deaf."""
 
 
 class EventLoop:
@@ -93,7 +94,7 @@ class EventLoop:
     def _run(self) -> None:
         self.times.woke = Usage.now()
         while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # a task's, which whoever awaits it gets as well
+            with suppress(SystemExit, KeyboardInterrupt):  # raised by a task, whose awaiter gets it too
                 self.loop.run_forever()
             with self._lock:
                 if not self._users:
@@ -102,7 +103,7 @@ class EventLoop:
                     return
 
     def count_work(self, meter: Meter) -> None:
-        """Gives a stage the loop's work that no stage has been given yet."""
+        """Gives a stage the event loop's work that no stage has been given yet."""
         with self._lock:
             (busy, cpu), self._counted = self._counted, (self.times.busy, self.times.cpu)
             meter.stats.loop_busy += self._counted[0] - busy
@@ -115,7 +116,7 @@ if hasattr(os, "register_at_fork"):
 
 
 async def working_for(profile: Profile, coroutine: Coroutine[Any, Any, None]) -> None:
-    """Runs a coroutine, and tells the sampler whose work the loop's thread is doing each time it resumes."""
+    """Runs a coroutine, and tells the sampler at each resumption whose work this thread is doing."""
     await _resumed_for(profile, coroutine)
 
 
@@ -135,10 +136,11 @@ def _resumed_for(profile: Profile, coroutine: Any) -> Generator[Any, Any, None]:
 
 
 async def sample_awaits(events: EventLoop, profile: Profile, calls: dict[Any, float]) -> None:
-    """Charges the lines at which coroutines wait. `calls` has those in a call, with the time that it began.
+    """Charges the lines at which coroutines wait. `calls` has each one in a call, with the call's start.
 
-    The sampler's thread charges the lines that keep the loop busy. While the loop has time to spare, each
-    call is held up by what it awaits, and counts. Otherwise all wait for the loop, and count as one.
+    The sampler's thread charges the lines that keep the event loop busy. While the event loop has time to
+    spare, each call is held up by what it awaits, and counts. Otherwise all calls wait for the event loop,
+    and count as one.
     """
     chance, times = random.Random(), events.times
     first_idle, first_busy, idle = times.idle, times.busy, times.idle

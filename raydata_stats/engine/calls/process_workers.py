@@ -31,7 +31,7 @@ class Roster(Protocol):
     """The worker processes of a stage, for all of its passes."""
 
     def workers(self) -> Sequence[Worker]:
-        """Those that may be given tasks now. They may come and go at any time."""
+        """The workers that may be given tasks now. Workers may come and go at any time."""
 
 
 class _Sent(NamedTuple):
@@ -45,8 +45,8 @@ class ProcessWorkerPool:
         self._roster, self._meter, self._wakeup = roster, meter, wakeup
         self._look_at = 0.0
         self._memory: dict[Worker, int] = {}  # its keys are the workers that may be given tasks
-        self._sent: dict[Worker, deque[_Sent]] = {}  # of the workers that have tasks
-        self._free = [OrderedDict[Worker, None]() for _ in range(TASKS_IN_FLIGHT)]  # by their tasks' number
+        self._sent: dict[Worker, deque[_Sent]] = {}  # only for the workers that have tasks
+        self._free = [OrderedDict[Worker, None]() for _ in range(TASKS_IN_FLIGHT)]  # by number of tasks
         self._answered: deque[Worker] = deque()
         self._answered_at: dict[Worker, float] = {}
 
@@ -79,7 +79,7 @@ class ProcessWorkerPool:
         return any(self._free)
 
     def submit(self, task: Task) -> None:
-        """Of the busy workers it takes the last to begin a task. The first may be in a slow call."""
+        """Prefers an idle worker, then the last to begin a task, since the first may be in a slow call."""
         idle, busy = self._free
         worker = next(iter(idle) if idle else reversed(busy))
         future = worker.submit(task)

@@ -21,9 +21,9 @@ Start = Callable[[Callable[[], None]], Join]
 
 
 class ThreadWorkerPool:
-    """All threads take from one queue, so no task waits behind a slow one.
+    """All threads take from one queue, so no task waits behind a slow task.
 
-    A daemon thread. In a `ThreadPoolExecutor`, a stuck call would keep the interpreter from exiting.
+    The threads are daemons. In a `ThreadPoolExecutor`, a stuck call would keep the interpreter from exiting.
     """
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import Protocol
 from raydata_stats.engine.calls.caller import Outcome, Task
 
 TASKS_IN_FLIGHT = 2
-"""Per worker: one being done and one behind it, so that no worker waits for the stage."""
+"""Per worker: one task being done and one queued, so that no worker waits for the stage."""
 
 
 class Lost(Enum):

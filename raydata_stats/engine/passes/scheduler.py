@@ -1,6 +1,7 @@
 """Sharing a stage's input among its workers, and putting their results back in order.
 
-A task is known by the position of its first item. The work for one does not depend on the number of workers.
+A task is known by the position of its first item. The scheduler's work for a task does not depend on the
+number of workers.
 """
 
 import heapq
@@ -28,7 +29,7 @@ from raydata_stats.stats.ledger import Ledger
 _INPUT_POLL_SECONDS = 0.004
 _REPLACEMENT_SECONDS = 30.0
 _SPLIT = 8
-_TASK_BYTES, _ITEM_BYTES = 1024, 32  # what the engine itself holds for each
+_TASK_BYTES, _ITEM_BYTES = 1024, 32  # what the engine itself holds for each task and item
 _MEASURE_EVERY = 16  # tasks
 
 
@@ -36,16 +37,16 @@ _MEASURE_EVERY = 16  # tasks
 class _Unfinished:
     task: Task
     nbytes: float = 0.0
-    """What its items and their results are expected to take."""
+    """The bytes that the task's items and their results are expected to take."""
     most: int = CHUNK_ELEMENTS
-    """Items to a task, if it has to be given out again."""
+    """The most items in one task, if these items have to be given out again."""
     deaths: int = 0
 
 
 @dataclass(slots=True)
 class _Finished:
     results: Chunk | Failure
-    """A lone failure is one of the input, for which there was no call."""
+    """A lone failure is a failure of the input, for which there was no call."""
     nbytes: float = _TASK_BYTES
     warming: bool = False
 
@@ -130,7 +131,7 @@ class Scheduler:
         return Chunk(parts, Ledger.concatenated([chunk.ledger for chunk in chunks]))
 
     def _submit(self, workers: int) -> bool:
-        """Keeps the workers supplied. Returns whether one could take more than the input has ready."""
+        """Keeps the workers supplied. Returns whether a worker could take more than the input has ready."""
         source, pool = self._source, self._pool
         while self._taken_back and pool.has_room():
             unfinished = self._unfinished[heapq.heappop(self._taken_back)]
@@ -221,7 +222,7 @@ class Scheduler:
         given, made = unfinished.task.block.nbytes / count, sum([block.nbytes for block in blocks]) / count
         held = made + self._overhead + _ITEM_BYTES
         self._item_bytes = given + held
-        pieces = len(results.parts) + len(results.ledger.series)  # a failure or a statistic takes about one
+        pieces = len(results.parts) + len(results.ledger.series)  # each piece takes about `_TASK_BYTES`
         self._finish(
             unfinished.task.first, _Finished(results, pieces * _TASK_BYTES + count * held, outcome.warming)
         )
@@ -232,7 +233,7 @@ class Scheduler:
         self._task_size = min(fitting, self._most or fitting)
 
     def _take_back(self, unfinished: _Unfinished, lost: Lost) -> None:
-        """A dead worker's task is given out again, in smaller ones that close in on a fatal element."""
+        """A dead worker's task is given out again, in smaller tasks that close in on a fatal element."""
         block, first = unfinished.task.block, unfinished.task.first
         if lost is Lost.RUNNING:
             self._state.meter.stats.restarts += 1

@@ -59,7 +59,7 @@ class Settings:
     sampled: bool = False
     """Whether an aggregator wants to know where the time goes."""
     reorder_bytes: int = 1 << 28
-    """What each parallel stage may hold of the results that wait for an earlier one."""
+    """What each parallel stage may hold of the results that wait for an earlier result."""
 
     def parallelism(self, step: Step) -> int:
         workers = step.node.workers

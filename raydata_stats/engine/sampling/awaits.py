@@ -20,7 +20,7 @@ def awaiting_stack(coroutine: Any) -> Stack:
         if type(coroutine) in _ATTRIBUTES:
             frame, coroutine = (getattr(coroutine, name) for name in _ATTRIBUTES[type(coroutine)])
             frames += [frame] if frame else []
-        elif type(coroutine).__module__ == "builtins":  # what `anext` and `__await__` wrap one in
+        elif type(coroutine).__module__ == "builtins":  # the wrappers that `anext` and `__await__` make
             coroutine = next(
                 (each for each in gc.get_referents(coroutine) if type(each) in _ATTRIBUTES), None
             )

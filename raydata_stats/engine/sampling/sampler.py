@@ -31,7 +31,7 @@ _MOST_THREADS = 8  # of one stage, in one sample
 _MOST_SITES = 1024
 _SWITCH_INTERVAL = 1e-4
 _CROWD = 32
-"""With more threads at work the interval stays: every thread that waits for the GIL wakes once in each."""
+"""With more threads at work the switch interval is kept: each thread that wants the GIL wakes once in it."""
 
 working: dict[int, "Profile"] = {}
 """By thread id, the profile that the thread works for. Each thread sets and removes its own entry."""
@@ -60,7 +60,7 @@ class Profile:
         self.is_on = self.is_sampled = False
         self.users_code = users_code
         self.awaiting: list[str] = []
-        """The stack of the stage's oldest coroutine, if that has been in its call for a while."""
+        """The stack of the stage's oldest coroutine, if the coroutine has been in its call for a while."""
         self._unsampled = 0.0 if users_code else _UNSAMPLED_SECONDS
         self._lines: dict[Line, tuple[float, float, float]] = {}
 
