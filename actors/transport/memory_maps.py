@@ -51,7 +51,7 @@ def keep_freed_memory() -> None:
     Without this, an epoch of the `arrays` benchmark on actors takes 65% more CPU time.
     """
     with suppress(OSError, AttributeError, TypeError):  # another C library
-        _libc().mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        _libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # glibc's highest; a chunk may have 20 MiB
         _libc().mallopt(_M_TRIM_THRESHOLD, 48 << 20)
 
 
