@@ -154,7 +154,7 @@ class PipelineActor:
     def work_by_reference(self, lease: int, *task: Any) -> tuple[Any, Any]:
         """What `work` returns, and then the results' large blocks, which the caller does not fetch."""
         with self._busy:
-            done = (
+            done: Any = (
                 self._attempt(self._job.work_by_reference, *task) if self._holds(lease) else _REFUSED.content
             )
             return (done, None) if isinstance(done, StreamAborted) else done

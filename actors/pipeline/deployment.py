@@ -165,7 +165,7 @@ class Deployment:
         Where stages ask for the same resource, each gets one actor before any gets a second.
         """
         asking = [process.resources for process in self._serialized.layout.actors.values()]
-        asking += [group.step.node.workers.resources for group in self._workers.values()]
+        asking += [dict(group.step.node.workers.resources) for group in self._workers.values()]
         stages = Counter(name for resources in asking for name in resources)
         sizes = {
             group: 1 if any(stages[name] > 1 for name in group.step.node.workers.resources) else group.size

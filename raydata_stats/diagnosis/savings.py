@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from raydata_stats.diagnosis.hotspots import Hotspot, hotspots
@@ -59,8 +60,6 @@ def savings(run: RunStats) -> list[str]:
     stages = [stage for stage in run.stages if unit(run, stage) != "batch"]
     work = sum(stage.work for stage in run.stages) or 1.0
     spots = [
-        Hotspot(**vars(spot) | {"share": spot.share * stage.work / work})
-        for stage in stages
-        for spot in hotspots(stage)
+        replace(spot, share=spot.share * stage.work / work) for stage in stages for spot in hotspots(stage)
     ]
     return [saving.text for saving in SAVINGS.values() if saving.applies(run, spots)]

@@ -54,7 +54,7 @@ def _numpy_state() -> tuple[bytes, bool]:
     with bits.lock:  # every draw holds this lock
         state, seeded_again = bits.state, bits.seed_seq is None
         if seeded_again:
-            bits.__setstate__((state, _SEEN))
+            bits.__setstate__((state, _SEEN))  # type: ignore[attr-defined]
     return state["state"]["key"].tobytes() + b"%d" % state["state"]["pos"], seeded_again
 
 

@@ -25,7 +25,8 @@ class Tuning:
             chosen(self._trials),
             1 / result["step"],
         )
-        self._path, _, self._line = result["site"][0] if result["site"] else ("", "", 0)
+        site: tuple[str, str, int] = result["site"][0] if result["site"] else ("", "", 0)
+        self._path, _, self._line = site
 
     def plain(self) -> dict[str, Any]:
         """Rates are batches a second."""

@@ -216,7 +216,7 @@ def renumbered(codes: Numbers, indices: Sequence[int] | np.ndarray) -> Numbers:
     if isinstance(codes, RunLength):
         firsts: Any = codes.firsts
         moved = [int(indices[first >> RECORD_BITS]) << RECORD_BITS | first & _RECORD_MASK for first in firsts]
-        return RunLength(moved, codes.ends, codes.increment)  # type: ignore[arg-type]
+        return RunLength(moved, codes.ends, codes.increment)
     if len(indices) == 1:
         return codes + (int(indices[0]) << RECORD_BITS) if indices[0] else codes
     shifts = (np.asarray(indices) - np.arange(len(indices))) << RECORD_BITS

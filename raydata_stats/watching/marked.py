@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from raydata_stats.watching.timed_iterator import Watch
-
 
 class Marked:
-    def __init__(self, function: Any, watch: Watch) -> None:
+    def __init__(self, function: Any, watch: Any) -> None:
+        """`watch` is a `timed_iterator.Watch`, which is only carried here."""
         vars(self).update(__wrapped__=function, _watch=watch)
 
     @property  # type: ignore[misc]
@@ -36,7 +35,7 @@ class Marked:
         return next, (iter([self.__wrapped__]),)
 
 
-def unmarked(collate_fn: Any) -> tuple[Any, list[Watch]]:
+def unmarked(collate_fn: Any) -> tuple[Any, list[Any]]:
     watches = []
     while isinstance(collate_fn, Marked):
         watches.append(collate_fn._watch)

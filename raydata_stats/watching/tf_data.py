@@ -23,10 +23,10 @@ def timed_in_place(watch: Watch, loader: Any, start: Callable[[], Any]) -> Any:
     """Returns the very iterator that `start` makes."""
     if not _is_eager():
         return start()
-    made = []
+    made: list[Any] = []
     timed = TimedCalls(watch, loader, lambda: made.append(start()))
     iterator = made.pop()
-    _hook(type(iterator))
+    _hook(iterator.__class__)
     vars(iterator).setdefault(_TIMED, []).append(timed)  # Keras may be given a dataset that is watched
     return iterator
 

@@ -43,7 +43,7 @@ class SpanKeeper:
 
     def add_tasks(self, stages: list[StageStats]) -> None:
         for stage in (each for each in stages if each.tasks):
-            self._tasks.setdefault(stage.name, set()).update(map(tuple, stage.tasks))  # type: ignore[arg-type]
+            self._tasks.setdefault(stage.name, set()).update(map(tuple, stage.tasks))
 
     def spans(self) -> Spans:
         """Forgets the tasks that lie where the waits have been left out."""

@@ -113,7 +113,7 @@ def working_for_loader(stack: Stack, runs: bool | None, others: dict[int, Stack]
     is_users = bool(users_code.among(inside[::-1]))
     if is_users and not _is_blocked(stack):
         return {None: own}
-    helping = {
+    helping: dict[int | None, Line] = {
         thread: line
         for thread, other in others.items()
         if not _is_blocked(other)
@@ -121,7 +121,7 @@ def working_for_loader(stack: Stack, runs: bool | None, others: dict[int, Stack]
         and (line := loop_line(other))
     }
     is_native = not inside or _NATIVE.match(module_of(inside[0])) or _is_blocked(stack) or runs is False
-    return {**helping} or {None: own if is_users or not is_native else _NO_LINE}
+    return helping or {None: own if is_users or not is_native else _NO_LINE}
 
 
 def _is_blocked(stack: Stack) -> bool:

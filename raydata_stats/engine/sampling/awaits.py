@@ -6,7 +6,7 @@ from typing import Any
 
 from raydata_stats.engine.sampling.frames import Stack
 
-_ATTRIBUTES = {
+_ATTRIBUTES: dict[type, tuple[str, str]] = {
     CoroutineType: ("cr_frame", "cr_await"),
     AsyncGeneratorType: ("ag_frame", "ag_await"),
     GeneratorType: ("gi_frame", "gi_yieldfrom"),

@@ -251,7 +251,7 @@ def _chosen(
     for thread, profile in at_work.items():
         if profile.is_sampled:
             by_profile.setdefault(profile, []).append(thread)
-    chosen, weights = {}, {}
+    chosen, weights = dict[int, Profile](), {}
     for profile, threads in by_profile.items():
         few = threads if len(threads) <= _MOST_THREADS else chance.sample(threads, _MOST_THREADS)
         chosen |= dict.fromkeys(few, profile)
