@@ -6,7 +6,8 @@ import time
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 from raydata_stats.actors.transport.leased_handle import LeasedHandle
 from raydata_stats.actors.transport.references import Reference, Stored, fetched, is_lost, stored_in
@@ -18,6 +19,8 @@ from raydata_stats.engine.data.chunk import Chunk
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.data.serialization import deserialize, serialize
 from raydata_stats.engine.streams.stream import StreamAborted
+
+_ANSWER_SECONDS = 0.2
 
 
 class ActorWorker:
@@ -66,6 +69,11 @@ class ActorWorker:
             for block in stored_in(results.parts):
                 block.id, block.reference = kept.id, kept
         return outcome._replace(results=results, handoff=handoff + time.thread_time() - began)
+
+    def calls_in_hand(self) -> range | None:
+        with suppress(Exception):  # the worker is frozen, dead, or has another job by now
+            return cast(range | None, self._handle.call("read").result(_ANSWER_SECONDS).calls)
+        return None
 
     @property
     def idle(self) -> bool:

@@ -40,6 +40,8 @@ class ActorTelemetry(NamedTuple):
     cpu: dict[str, float]
     stack: Sequence[str] = ()
     """The call stack, if the process is a worker."""
+    calls: range | None = None
+    """The positions of the calls that a worker is making."""
 
 
 class Replies(NamedTuple):
@@ -225,9 +227,8 @@ class WorkerJob:
         return outcome._replace(process_cpu=self._reported - before)
 
     def read(self) -> ActorTelemetry:
-        return ActorTelemetry(
-            [], {}, {}, self._profile.stack() if time.monotonic() - self._since >= 1 else ()
-        )
+        stack = self._profile.stack() if time.monotonic() - self._since >= 1 else ()
+        return ActorTelemetry([], {}, {}, stack, self._caller.calls_in_hand())
 
     def close(self) -> bool:
         self._profile.stop()

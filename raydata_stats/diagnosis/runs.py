@@ -17,6 +17,8 @@ from raydata_stats.stats.telemetry import (
     LineTime,
     RunStats,
     StageStats,
+    latest_of,
+    slowest_of,
 )
 from raydata_stats.stats.traits import Trait
 
@@ -24,11 +26,12 @@ RECENT_SECONDS = 60.0
 CHANGED = 0.1  # the difference between two waiting shares that is worth telling
 
 _Stats = TypeVar("_Stats", StageStats, ConsumerStats)
-_MOST_LINES, _MOST_SLOW_CALLS = 48, 5
+_MOST_LINES = 48
 
 _CUMULATIVE = {
     StageStats: "passes elements_in elements_out errors bytes_out bytes_read chunks work cpu runnable "
-    "starved blocked handoff process_cpu startup warmup fill restarts sampled held_up loop_busy",
+    "starved blocked handoff process_cpu startup warmup fill restarts sampled held_up loop_busy "
+    "files_read file_seconds",
     ConsumerStats: "startup warmup waiting stepping paused restarting delivered untimed cpu passes",
 }
 
@@ -184,8 +187,9 @@ def _sum(first: _Stats, second: _Stats, sign: int) -> _Stats:
         changes["used"] = dict(combine(Counter(first.used), Counter(second.used)))
         changes["lines"] = joined(first.lines, second.lines, sign)
         if sign > 0:
-            slowest = {(call.began, call.what): call for call in first.slowest + second.slowest}
-            changes["slowest"] = sorted(slowest.values(), key=lambda call: -call.seconds)[:_MOST_SLOW_CALLS]
+            changes["slowest"] = slowest_of(first.slowest + second.slowest)
+            changes["slowest_files"] = slowest_of(first.slowest_files + second.slowest_files)
+            changes["dropped"] = latest_of(first.dropped + second.dropped)
             changes["tasks"] = first.tasks + second.tasks
             changes["draws"], changes["memory"] = (
                 first.draws or second.draws,

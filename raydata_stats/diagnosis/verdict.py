@@ -21,7 +21,16 @@ from raydata_stats.diagnosis.runs import (
     within_passes,
 )
 from raydata_stats.diagnosis.sizing import burst_source
-from raydata_stats.stats.telemetry import DATALOADER, SAMPLER, UNSEEN, RunStats, SlowCall, StageStats
+from raydata_stats.stats.telemetry import (
+    DATALOADER,
+    SAMPLER,
+    UNSEEN,
+    DroppedError,
+    RunStats,
+    SlowCall,
+    StageStats,
+    latest_of,
+)
 from raydata_stats.stats.traits import Trait
 
 INPUT_BOUND = 0.15  # the waiting share from which a loop counts as input bound
@@ -159,6 +168,21 @@ class Verdict:
             if call.seconds > max(5 * stage.own_time.quantile(0.5), _SLOW_CALL_SECONDS)
         ]
         return sorted(found, key=lambda each: -each[1].seconds)
+
+    @property
+    def slow_files(self) -> list[tuple[StageStats, SlowCall]]:
+        """The files that took far longer to read than their stage's others, the slowest first."""
+        found = []
+        for stage in self.total.stages:
+            slowest = stage.slowest_files[: stage.files_read // 2]
+            rest = stage.file_seconds - sum(file.seconds for file in slowest)
+            usual = rest / max(stage.files_read - len(slowest), 1)
+            found += [(stage, file) for file in slowest if file.seconds > max(2 * usual, _SLOW_CALL_SECONDS)]
+        return sorted(found, key=lambda each: -each[1].seconds)
+
+    @property
+    def dropped_errors(self) -> list[DroppedError]:
+        return latest_of([error for stage in self.total.stages for error in stage.dropped])
 
     @property
     def waits_for_starts(self) -> bool:

@@ -54,7 +54,8 @@ def _cause(stages: list[StageStats], before: dict[str, int], waited: float) -> s
         parents = {stage.parent for stage in stuck}
         stage = max(stuck, key=lambda stage: (stage.name not in parents, stage.stuck))
         where = f", in {stage.stack[-1]}" if stage.stack else ""
-        causes.append(f"{_located(stage)} has been stuck for {stage.stuck:.1f} s{where}")
+        sample = f", on {stage.stuck_on}" if stage.stuck_on else ""
+        causes.append(f"{_located(stage)} has been stuck for {stage.stuck:.1f} s{where}{sample}")
     if causes or not stages:
         return ", and ".join(causes) or "no stage answers"
     moving = {stage.name for stage in stages if stage.elements_out > before.get(stage.name, 0)}

@@ -2,10 +2,12 @@
 
 import functools
 import math
+import time
+import traceback
 import zlib
 from collections.abc import AsyncIterable, Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from raydata_stats.engine.calls.async_iterators import AsyncReader
 from raydata_stats.engine.calls.caller import Task
@@ -20,6 +22,7 @@ from raydata_stats.engine.history import PastFailure, Progress, ReplayPlan, fail
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Remote, Step
 from raydata_stats.engine.passes.mapper import Mapper
+from raydata_stats.engine.passes.samples import OriginsAt, count_slow_calls, named
 from raydata_stats.engine.passes.small_datasets import SmallDatasets
 from raydata_stats.engine.passes.stage_state import StageState
 from raydata_stats.engine.streams.inner_readers import InnerReader, InnerReaders
@@ -30,7 +33,10 @@ from raydata_stats.engine.streams.stream import CancelToken, Stream
 from raydata_stats.stats.ledger import HISTOGRAM, IGNORED, Key, Ledger
 from raydata_stats.stats.origins import Origins, Reading
 from raydata_stats.stats.run_length import Numbers, total
+from raydata_stats.stats.telemetry import DroppedError
 
+_Piece = TypeVar("_Piece")
+_LONGEST_ERROR = 200  # characters
 _Opener = Callable[[CancelToken], Stream]
 
 
@@ -217,13 +223,26 @@ class Context(Emitter):
         blank = Task(EMPTY, entropy=entropy, global_key=global_key)
         return Mapper(self._state, source, call, blank, most, key, self.progress()).results()
 
-    def caller(self, function: Callable[..., Any]) -> Callable[[Block], Results]:
-        """Calls `function` in this thread, on as many of a block's elements as the chunk has time for."""
-        step = self.step
+    def caller(
+        self, function: Callable[..., Any], origins_at: OriginsAt = lambda *_: None
+    ) -> Callable[[Block], Results]:
+        """Calls `function` in this thread, on as many of a block's elements as the chunk has time for.
+
+        `origins_at` counts the calls from the start of the block in hand.
+        """
+        step, state = self.step, self._state
         caller = self._state.caller(
             CallSpec(function, step.label, step.scope, users_code=step.node.runs_users_code)
         )
-        return lambda block: self._state.call(caller, Task(block, sampled=self._state.meter.profile.is_on))
+
+        def call(block: Block) -> Results:
+            state.stopwatch.sample_in_hand = lambda: named(origins_at, caller.calls_in_hand())
+            results = state.call(caller, Task(block, sampled=state.meter.profile.is_on))
+            if state.meter.profile.is_on and step.node.runs_users_code:
+                count_slow_calls(state.meter, results.ledger.cost, 0, origins_at, False)
+            return results
+
+        return call
 
     def awaited(self, source: AsyncIterable[Any]) -> Iterator[Any]:
         """The elements of an async generator, which runs on the process's event loop."""
@@ -258,7 +277,24 @@ class Context(Emitter):
         reading = Reading(step.id, label or step.label, self.epoch_context.path, unit=unit)
         return Origins((reading,), records)
 
+    def list_dropped(self, failure: Failure) -> None:
+        """Adds an error to the latest that the diagnosis shows."""
+        if self._state.meter.profile.is_on and not failure.is_repeated:
+            error = traceback.format_exception_only(failure.error)[0].strip().partition("\n")[0]
+            dropped = DroppedError(time.time(), failure.sample, failure.stage, error[:_LONGEST_ERROR])
+            self._state.meter.count_dropped(dropped)
+
     # Files
+
+    def timed_file(self, name: str, pieces: Iterator[_Piece]) -> Iterator[_Piece]:
+        """The pieces of a file, which is named if the stage is slow or stuck on it."""
+        self._state.stopwatch.sample_in_hand = lambda: name
+        seconds, began = 0.0, time.perf_counter()
+        for piece in pieces:
+            seconds += time.perf_counter() - began
+            yield piece
+            began = time.perf_counter()
+        self._state.meter.count_file(name, seconds + time.perf_counter() - began)
 
     @property
     def machine(self) -> str:

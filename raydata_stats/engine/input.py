@@ -165,7 +165,7 @@ class Input:
         if first < self.count:
             return self._replayed
         parts, start = [], first - self._before_chunks.used
-        for chunk in self._chunks:
+        for chunk in self._chunks.copy():  # telemetry asks from another thread
             if not count:
                 break
             if start < len(chunk):

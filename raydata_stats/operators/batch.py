@@ -13,6 +13,7 @@ from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
 from raydata_stats.options import UNKNOWN_CARDINALITY
+from raydata_stats.stats.origins import Origins
 from raydata_stats.stats.traits import Trait
 
 
@@ -82,7 +83,12 @@ class Batch(Operator):
         source, size = context.open(saved), self.batch_size
         held, count, used = list[Block](), 0, 0  # the batch begun, its elements, and how many are used
         context.saves(source.position, when=lambda: not used)
-        collate = context.caller(self.collate)
+
+        def origins_at(first: int, batches: int) -> Origins | None:
+            start = max(source.count + first * size - used, source.count)
+            return source.origins(start, min(batches * size, source.read_count - start))
+
+        collate = context.caller(self.collate, origins_at)
 
         def batches(block: Block, size: int) -> Iterator[Block | Results]:
             if self.stacks and (stacked := stack_block(block, size)) is not None:

@@ -49,9 +49,11 @@ class IgnoreErrors(Operator):
 
     def _drop(self, context: Context, source: Input, failure: Failure, reports: bool) -> None:
         if self.log_warning:
+            sample = failure.sample and f" ({failure.sample})"
             logging.getLogger("raydata_stats").warning(
-                "Ignored an error of %s: %r", failure.stage, failure.error
+                "Ignored an error of %s: %r%s", failure.stage, failure.error, sample
             )
+        context.list_dropped(failure)
         entries = context.replaced(source, 1)
         entries.count(f"{failure.stage}: {type(failure.error).__name__}")
         entries.dropped_error(failure if reports else None)

@@ -12,7 +12,7 @@ from raydata_stats.diagnosis.savings import savings
 from raydata_stats.diagnosis.verdict import Obstacle, SlowestStage, Verdict
 from raydata_stats.report.advice import advice_of
 from raydata_stats.report.formatting import counted, duration, one, size, times
-from raydata_stats.stats.telemetry import DATALOADER, RunStats, StageStats
+from raydata_stats.stats.telemetry import DATALOADER, MOST_SLOW_CALLS, RunStats, StageStats
 from raydata_stats.stats.traits import Trait
 
 _NOTABLE, _MOST_HOTSPOTS, _MOST_SHORTAGES = 0.05, 4, 4
@@ -64,6 +64,8 @@ def findings(verdict: Verdict) -> Iterator[str]:
         of_rank = "" if rank is None else f" of rank {rank}"
         word = unit(run) if run.placement == DATALOADER else unit(run, stage)
         yield f"Stuck: {_located(stage)}{of_rank} has been on one {word} for {duration(stage.stuck)}."
+        if stage.stuck_on:
+            yield f"    on {stage.stuck_on}"
         if all(stage.stack != other.stack for other, _ in verdict.stuck[:index]):
             yield from (f"    in {line}" for line in stage.stack)
     if ends := verdict.uneven_ranks:
@@ -137,11 +139,7 @@ def notes(verdict: Verdict) -> Iterator[str]:
     run = verdict.total
     if run.fed:
         yield "A thread passes this loader's batches on, so the waiting is that of the thread taking them."
-    if calls := verdict.slow_calls[:_MOST_HOTSPOTS]:
-        yield "The slowest samples:"
-        for stage, call in calls:
-            at = f"{datetime.fromtimestamp(call.began):%H:%M:%S}"
-            yield f"    {duration(call.seconds)} in {label(stage)}, at {at}: {call.what}"
+    yield from _samples(verdict)
     for stage in verdict.harsh_filters:
         kept = f"{stage.elements_out:,} of {stage.elements_in:,}"
         yield f"{label(stage)} drops nearly everything: it kept {kept}."
@@ -165,6 +163,26 @@ def notes(verdict: Verdict) -> Iterator[str]:
         )
     if verdict.crowded_cores:
         yield f"The stages spent {contention(run):.0%} of their working time waiting for a free core."
+
+
+def _samples(verdict: Verdict) -> Iterator[str]:
+    for what, calls in ("samples", verdict.slow_calls), ("files", verdict.slow_files):
+        if calls:
+            yield f"The slowest {what}:"
+        for stage, call in calls[:MOST_SLOW_CALLS]:
+            at = _time_of_day(call.began)
+            yield f"    {duration(call.seconds)} in {label(stage)}, at {at}: {call.what}"
+    if verdict.dropped_errors:
+        yield "The latest errors that ignore_errors dropped:"
+    for each in verdict.dropped_errors:
+        sample = each.what and f"{each.what}: "
+        yield f"    In {each.stage}, at {_time_of_day(each.at)}: {sample}{each.error}"
+
+
+def _time_of_day(seconds: float) -> str:
+    """With the date, unless it is today."""
+    then = datetime.fromtimestamp(seconds)
+    return f"{then:%H:%M:%S}" + ("" if then.date() == datetime.now().date() else f" on {then:%Y-%m-%d}")
 
 
 def _slowest(slowest: SlowestStage, run: RunStats, is_recent: bool) -> Iterator[str]:

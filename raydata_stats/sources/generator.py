@@ -71,7 +71,10 @@ class FromGenerator(Operator):
         """The saved checksum is None if it is not known."""
         wanted, expected = saved or (0, 0)
         elements, made, checksum = self._elements(context), 0, 0
-        advance = context.caller(lambda _: next(elements, END))
+        advance = context.caller(
+            lambda _: next(elements, END),
+            lambda first, count: context.numbered(counting(made + first, count)),
+        )
         try:
             while True:
                 context.replaying(replaying := made < wanted)

@@ -20,6 +20,7 @@ CUDA, TRACKED, UNSEEN = "cuda", "tracked", "unseen"
 """How a device that is in use was judged: by events, by `track`, or not at all."""
 
 
+MOST_SLOW_CALLS, _MOST_DROPPED = 5, 10
 _AS_THEY_ARE = frozenset({bool, int, float, str, dict})
 
 
@@ -83,6 +84,30 @@ class SlowCall(_Plain):
     """In seconds since 1970."""
     what: str
     """The call's sample, such as `index 37`."""
+
+
+@dataclass
+class DroppedError(_Plain):
+    """An error that `ignore_errors` dropped."""
+
+    at: float
+    """In seconds since 1970."""
+    what: str
+    """Its sample, if that is known."""
+    stage: str
+    error: str
+
+
+def slowest_of(calls: list[SlowCall]) -> list[SlowCall]:
+    """The slowest first. A sample that is slow in every epoch is listed once."""
+    by_sample = {call.what: call for call in sorted(calls, key=lambda call: call.seconds)}
+    return sorted(by_sample.values(), key=lambda call: -call.seconds)[:MOST_SLOW_CALLS]
+
+
+def latest_of(errors: list[DroppedError]) -> list[DroppedError]:
+    """The latest first. A sample that fails in every epoch is listed once."""
+    by_sample = {each.what or each.error: each for each in sorted(errors, key=lambda each: each.at)}
+    return sorted(by_sample.values(), key=lambda each: -each.at)[:_MOST_DROPPED]
 
 
 @dataclass
@@ -152,6 +177,8 @@ class StageStats(_Plain):
     """Own time per call where the stage calls a function, else per output element."""
     stuck: float = 0.0
     """How long the piece of work now in hand has lasted, or the stage's actor has not answered."""
+    stuck_on: str = ""
+    """The sample or the file of that work, once it has lasted a while."""
     replaying: bool = False
     """Whether the stage is running its input again, to get back to where it was."""
     fill: float = 0.0
@@ -181,6 +208,12 @@ class StageStats(_Plain):
     """Whether a DataLoader's batches hold colour images as float32."""
     slowest: list[SlowCall] = field(default_factory=list)
     """The slowest first."""
+    slowest_files: list[SlowCall] = field(default_factory=list)
+    files_read: int = 0
+    file_seconds: float = 0.0
+    """The time for reading those files."""
+    dropped: list[DroppedError] = field(default_factory=list)
+    """The latest first."""
     tasks: list[Any] = field(default_factory=list)
     """Some `spans.Task`s: the first, the longest and the latest. The loader takes them out."""
 

@@ -25,6 +25,8 @@ class BulkCalls:
     """
 
     def __init__(self, function: Any, seeder: CallSeeder | None) -> None:
+        self.in_hand: range | None = None
+        """The positions of the group that is being fetched."""
         self._function = function
         self._seeder = seeder
         self._size = 1  # of the next group; 0 for no more groups
@@ -61,6 +63,7 @@ class BulkCalls:
         seeder = self._seeder if self._seeder and self._seeder.has_begun else None
         if seeder:
             seeder.seed_all(first)
+        self.in_hand = range(first, first + len(elements))
         try:
             with Recorder(()) as recorded:
                 group: Block | None = self._function.many(elements)
@@ -68,6 +71,8 @@ class BulkCalls:
             pass_on_interrupt(error)
             self._size, self._failed = max(len(elements) // _GROWTH, 1), len(elements)
             return None
+        finally:
+            self.in_hand = None
         if group is None or recorded or (seeder and seeder.drew()):
             self._size = 0
             return None

@@ -80,6 +80,7 @@ class Caller:
         self._token = token
         self._function = call.function if call.storage is None else None
         self._warming = True
+        self._in_call: tuple[int, list[Any]] | None = None  # a task's first position, and its results so far
         self._watch = draws if isinstance(draws, DrawWatch) and call.users_code else None
         self._bulk = BulkCalls(call.function, seeder) if call.in_bulk else None
 
@@ -95,9 +96,17 @@ class Caller:
         return time.perf_counter() - began
 
     def close(self) -> None:
+        self._in_call = None
         if self._function is not None and self._call.storage is not None:
             self._call.storage.contents.append(self._function)
             self._function = None
+
+    def calls_in_hand(self) -> range | None:
+        """The positions of the calls being made. Telemetry calls this from another thread."""
+        if (in_call := self._in_call) is None:
+            return self._bulk.in_hand if self._bulk else None
+        position = in_call[0] + len(in_call[1])
+        return range(position, position + 1)
 
     def work(self, task: Task, profile: Profile) -> Outcome:
         """Does a task, or only the first items of a task that turns out far slower or larger than a chunk."""
@@ -132,7 +141,7 @@ class Caller:
         outputs, total, after_call = self._outputs(task), len(task.block), self._call.after_call
         length, done = 1 if after_call else self.run_length, 0
         ends, seconds, was_quick = list[int](), list[float](), False
-        then = time.perf_counter()
+        then, self._in_call = time.perf_counter(), (task.first, results)
         with Recorder(results) as recorder:
             while done < total:
                 try:
@@ -163,7 +172,7 @@ class Caller:
                     length, room = 1, room - estimated_size(results[-1])
                 if now > deadline or room <= 0:
                     break
-        self.run_length = length
+        self.run_length, self._in_call = length, None
         ledger = Ledger(_cost(seconds, ends))
         recorder.write(ledger, self._call.scope)
         return Chunk(as_parts(results, breaks), ledger)

@@ -121,6 +121,13 @@ class CoroutinePool:
     def oldest_start(self) -> float | None:
         return min(self._in_call.copy().values(), default=None)
 
+    def oldest_calls(self) -> range | None:
+        for calls in self._open.copy().values():
+            if None in (seconds := calls.seconds[: calls.begun]):
+                position = calls.task.first + seconds.index(None)
+                return range(position, position + 1)
+        return None
+
     def end_pass(self) -> None:
         self._is_closing = True
         if self._stop is not None:

@@ -23,6 +23,9 @@ class Worker(Protocol):
 
     def submit(self, task: Task) -> Future[Any]: ...
 
+    def calls_in_hand(self) -> range | None:
+        """Asks the worker's process. None if that does not answer at once."""
+
     def collect(self, finished: Future[Any]) -> Outcome:
         """Raises `WorkerLost`, after which the roster no longer offers this worker."""
 
@@ -38,6 +41,7 @@ class _Sent(NamedTuple):
     first: int
     future: Future[Any]
     at: float
+    size: int
 
 
 class ProcessWorkerPool:
@@ -83,7 +87,9 @@ class ProcessWorkerPool:
         idle, busy = self._free
         worker = next(iter(idle) if idle else reversed(busy))
         future = worker.submit(task)
-        self._sent.setdefault(worker, deque()).append(_Sent(task.first, future, time.perf_counter()))
+        self._sent.setdefault(worker, deque()).append(
+            _Sent(task.first, future, time.perf_counter(), len(task.block))
+        )
         self._file(worker)
         answered, times, wakeup = self._answered, self._answered_at, self._wakeup
 
@@ -99,7 +105,7 @@ class ProcessWorkerPool:
             worker = self._answered.popleft()
             tasks = self._sent.get(worker, deque())
             while tasks and tasks[0].future.done():
-                first, future, _ = tasks.popleft()
+                first, future, *_ = tasks.popleft()
                 try:
                     outcome = worker.collect(future)
                 except WorkerLost:
@@ -117,13 +123,24 @@ class ProcessWorkerPool:
             self._file(worker)
 
     def oldest_start(self) -> float | None:
+        return oldest[0] if (oldest := self._oldest()) else None
+
+    def oldest_calls(self) -> range | None:
+        if (oldest := self._oldest()) is None:
+            return None
+        _, sent, worker = oldest
+        task = range(sent.first, sent.first + sent.size)
+        calls = worker.calls_in_hand() if sent.size > 1 else None
+        return calls if calls and calls.start in task else task
+
+    def _oldest(self) -> tuple[float, _Sent, Worker] | None:
         starts = (
-            max(sent.at, self._answered_at.get(worker, 0.0))
+            (max(sent.at, self._answered_at.get(worker, 0.0)), sent, worker)
             for worker, tasks in self._sent.copy().items()
             for sent in tasks.copy()
             if not sent.future.done()
         )
-        return min(starts, default=None)
+        return min(starts, key=lambda each: each[0], default=None)
 
     def end_pass(self) -> None:
         self._count_memory()

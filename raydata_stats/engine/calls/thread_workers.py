@@ -1,6 +1,5 @@
 """The workers of a parallel stage, as threads of the stage's process."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -37,7 +36,7 @@ class ThreadWorkerPool:
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         self._finished: deque[tuple[int, Outcome | BaseException]] = deque()
         self._in_flight = 0
-        self._began: dict[int, float] = {}  # by thread
+        self._began: dict[Caller, float] = {}
 
     def size(self) -> int:
         return self._stats.parallelism
@@ -61,14 +60,13 @@ class ThreadWorkerPool:
         self._joins.append(self._start(lambda: self._serve(caller)))
 
     def _serve(self, caller: Caller) -> None:
-        thread = threading.get_ident()
         while (task := self._tasks.get()) is not None:
-            self._began[thread] = time.perf_counter()
+            self._began[caller] = time.perf_counter()
             try:
                 self._finished.append((task.first, caller.work(task, self._profile)))
             except BaseException as error:
                 self._finished.append((task.first, error))
-            del self._began[thread], task
+            del self._began[caller], task
             self._wakeup.set()
         self._tasks.put(None)  # for the next thread
         caller.close()
@@ -83,6 +81,10 @@ class ThreadWorkerPool:
 
     def oldest_start(self) -> float | None:
         return min(self._began.copy().values(), default=None)
+
+    def oldest_calls(self) -> range | None:
+        began = self._began.copy()
+        return min(began, key=began.__getitem__).calls_in_hand() if began else None
 
     def end_pass(self) -> None:
         self._token.cancel()

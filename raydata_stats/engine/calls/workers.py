@@ -20,7 +20,7 @@ class Lost(Enum):
 class WorkerPool(Protocol):
     """Serves one pass of a stage, and sets the `Wakeup` that it was made with whenever a task finishes.
 
-    Only `oldest_start` may take time in proportion to the number of workers.
+    Only `oldest_start` and `oldest_calls` may take time in proportion to the number of workers.
     """
 
     def size(self) -> int:
@@ -37,6 +37,9 @@ class WorkerPool(Protocol):
 
     def oldest_start(self) -> float | None:
         """When the oldest unfinished call or task began. Telemetry calls this from another thread."""
+
+    def oldest_calls(self) -> range | None:
+        """The position of that call, or those that it is among. Telemetry calls this from another thread."""
 
     def end_pass(self) -> None:
         """The stage has no more tasks. Threads and coroutines end here, and actors stay for its next pass."""

@@ -10,6 +10,8 @@ from raydata_stats.engine.data.pickling import Pickler, dumps
 from raydata_stats.engine.interrupts import pass_on_interrupt
 from raydata_stats.errors import OutOfRangeError
 
+FAILED_BEFORE = "it failed here before"
+
 
 class Failure:
     """An item that stands where an element could not be made."""
@@ -22,9 +24,16 @@ class Failure:
         self.error = error
         self.stage = stage
         self.trace = ""
+        self.sample = ""
+        """The origins of the element that could not be made, in words."""
 
     def __len__(self) -> int:
         return 1
+
+    @property
+    def is_repeated(self) -> bool:
+        """Whether a replay has put it in the place of an earlier failure, without making the call."""
+        return any(type(each) is str and each == FAILED_BEFORE for each in self.error.args)
 
     def exception(self) -> Exception:
         """Gives up the error, with a note that names its stage and where in another process it was raised.
@@ -32,12 +41,13 @@ class Failure:
         A raised error refers to the consumer's frames, so keeping the error would keep the iterator alive.
         """
         note = f"Raised in stage {self.stage}" + (f":\n{self.trace}" if self.trace else ".")
+        note = f"The sample: {self.sample}\n{note}" if self.sample else note
         error, self.error = self.error, Exception()
         if note not in getattr(error, "__notes__", ()):
             error.add_note(note)
         return error
 
-    def __getstate__(self) -> tuple[bytes, str, str, str]:
+    def __getstate__(self) -> tuple[bytes, str, str, str, str]:
         """The error crosses as a pickle, and its traceback as text."""
         error, trace = self.error, self.trace
         if not trace and (error.__traceback__ or error.__cause__):
@@ -45,10 +55,10 @@ class Failure:
         file = io.BytesIO()
         with suppress(Exception):  # the receiver then makes do with the error's repr
             _ErrorPickler(file, 4).dump(error)
-        return file.getvalue(), repr(error), self.stage, trace
+        return file.getvalue(), repr(error), self.stage, trace, self.sample
 
-    def __setstate__(self, state: tuple[bytes, str, str, str]) -> None:
-        pickled, text, self.stage, self.trace = state
+    def __setstate__(self, state: tuple[bytes, str, str, str, str]) -> None:
+        pickled, text, self.stage, self.trace, self.sample = state
         try:
             self.error = pickle.loads(pickled)
         except Exception:  # the error's class may not exist in this process

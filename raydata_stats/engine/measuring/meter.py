@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from raydata_stats.engine.data.blocks import Block
@@ -16,13 +17,21 @@ from raydata_stats.engine.sampling.thread_state import runnable_seconds
 from raydata_stats.stats import run_length
 from raydata_stats.stats.run_length import Numbers
 from raydata_stats.stats.spans import Task
-from raydata_stats.stats.telemetry import TO_DATE, SlowCall, StageStats
+from raydata_stats.stats.telemetry import (
+    MOST_SLOW_CALLS,
+    TO_DATE,
+    DroppedError,
+    SlowCall,
+    StageStats,
+    latest_of,
+    slowest_of,
+)
 
 WORKING, STARVED, BLOCKED, DELEGATING = "working", "starved", "blocked", "delegating"
 _TOO_SHORT_TO_READ = 3e-4  # seconds; reading takes two system calls, at which a thread may lose its core
 _MOST_LINES = 24
 _FIRST_TASKS, _LONGEST_TASKS, _LATEST_TASKS = 16, 8, 64
-MOST_SLOW_CALLS = 5
+_SAMPLE_AFTER = 0.1  # seconds on one piece of work
 _STACK_AFTER = 1.0  # seconds on one piece of work
 _MOST_PENDING = 256  # sequences of times; adding to a histogram has a fixed cost, which the sequences share
 
@@ -122,9 +131,21 @@ class Meter:
 
     def count_slow_call(self, call: SlowCall) -> None:
         with self._lock:
-            self.stats.slowest = sorted([*self.stats.slowest, call], key=lambda each: -each.seconds)[
-                :MOST_SLOW_CALLS
-            ]
+            self.stats.slowest = slowest_of([*self.stats.slowest, call])
+
+    def count_file(self, name: str, seconds: float) -> None:
+        """A file has been read, which took so long."""
+        with self._lock:
+            stats = self.stats
+            stats.files_read += 1
+            stats.file_seconds += seconds
+            if len(stats.slowest_files) < MOST_SLOW_CALLS or seconds > stats.slowest_files[-1].seconds:
+                read = SlowCall(seconds, time.time() - seconds, name)
+                stats.slowest_files = slowest_of([*stats.slowest_files, read])
+
+    def count_dropped(self, dropped: DroppedError) -> None:
+        with self._lock:
+            self.stats.dropped = latest_of([*self.stats.dropped, dropped])
 
     def count_times(self, seconds: Numbers) -> None:
         with self._lock:
@@ -174,14 +195,16 @@ class Meter:
         now = time.perf_counter()
         stats.elements_in = sum(stats.used.values())
         stats.stuck = 0.0
+        sample_in_hand: Callable[[], str] = str
         for stopwatch in tuple(self.stopwatches):
             phase, elapsed = stopwatch.phase, max(now - stopwatch.since, 0.0)
             stats.starved += elapsed * (phase == STARVED)
             stats.blocked += elapsed * (phase == BLOCKED)
-            if phase == WORKING:
-                stats.stuck = max(stats.stuck, elapsed)
-            if (delegated := stopwatch.delegated_at()) is not None:
-                stats.stuck = max(stats.stuck, now - delegated)
+            delegated = stopwatch.delegated_at()
+            stuck = max(elapsed * (phase == WORKING), 0.0 if delegated is None else now - delegated)
+            if stuck > stats.stuck:
+                stats.stuck, sample_in_hand = stuck, stopwatch.sample_in_hand
+        stats.stuck_on = sample_in_hand() if stats.stuck >= _SAMPLE_AFTER else ""
         if stats.stuck >= _STACK_AFTER and stats.workers != "actors":
             self.profile.count_work(stats.stuck)  # a stage that stalls early has not been sampled yet
         lines = sorted(self.profile.lines(), key=lambda line: -line.seconds)
@@ -203,6 +226,8 @@ class Stopwatch:
         self.since = time.perf_counter()
         self.delegated_at = _never
         """Gives the time at which the oldest unfinished parallel task began."""
+        self.sample_in_hand: Callable[[], str] = str
+        """Names the sample or the file that the pass has been working on longest."""
         self._meter = meter
         self._began = self._worked = Usage()
         self._thread = 0
@@ -249,7 +274,7 @@ class Stopwatch:
         self._meter.stopwatches.discard(self)
         if self.phase == WORKING and working.get(self._thread) is self._meter.profile:
             working.pop(self._thread, None)
-        self.delegated_at = _never
+        self.delegated_at, self.sample_in_hand = _never, str
 
 
 def _never() -> float | None:

@@ -12,6 +12,7 @@ from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.function import CallSpec, Mapped
 from raydata_stats.engine.history import Progress
 from raydata_stats.engine.input import Input
+from raydata_stats.engine.passes.samples import count_slow_calls, named
 from raydata_stats.engine.passes.scheduler import Scheduler
 from raydata_stats.engine.passes.stage_state import StageState
 from raydata_stats.stats.ledger import Key, Ledger, Series
@@ -67,6 +68,9 @@ class Mapper:
         """`given` is None if the result is a failure of the input, for which there was no call."""
         if self._timing is not None and given is not None:
             results.ledger.add(self._timing, Series(results.ledger.cost * 1e9))
+        if given is not None and self._state.meter.profile.is_on:
+            cost, in_bulk = results.ledger.cost, self._call.in_bulk
+            count_slow_calls(self._state.meter, cost, self._answered, self._source.origins, in_bulk)
         failures, position = {}, self._answered
         for part in results.parts:
             if given is not None and isinstance(part, Failure):
@@ -86,6 +90,7 @@ class Mapper:
     def _in_sequence(self) -> Generator[Mapped, None, None]:
         state, source = self._state, self._source
         caller = state.caller(self._call)
+        state.stopwatch.sample_in_hand = lambda: named(source.origins, caller.calls_in_hand())
         try:
             state.meter.stats.startup += state.stopwatch.exclude(caller.prepare())
             while not isinstance(

@@ -19,6 +19,7 @@ from raydata_stats.engine.data.size_estimates import object_overhead
 from raydata_stats.engine.function import CallSpec
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.interrupts import Wakeup
+from raydata_stats.engine.passes.samples import named
 from raydata_stats.engine.passes.stage_state import StageState
 from raydata_stats.engine.streams.reorder_budget import ReorderBudget
 from raydata_stats.engine.streams.stream import POLL_SECONDS, StreamAborted
@@ -81,6 +82,7 @@ class Scheduler:
         state, pool = self._state, self._pool
         state.meter.calls_function = True
         state.stopwatch.delegated_at = pool.oldest_start
+        state.stopwatch.sample_in_hand = lambda: named(self._source.origins, pool.oldest_calls())
         try:
             while True:
                 self._collect()

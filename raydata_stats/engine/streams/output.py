@@ -6,6 +6,7 @@ import numpy as np
 
 from raydata_stats.engine.data.blocks import Block
 from raydata_stats.engine.data.chunk import END, Chunk, Part, merged
+from raydata_stats.engine.data.failure import Failure
 from raydata_stats.stats.ledger import Ledger
 from raydata_stats.stats.origins import Origins, concatenated
 from raydata_stats.stats.run_length import Numbers, as_array, constant, counting
@@ -72,6 +73,17 @@ class Output:
         parts = merged(self._parts)
         origins = concatenated(self._origins)
         ledger = Ledger(whole.cost, dict(whole.series), origins and origins.compacted())
+        if origins:
+            _name_failures(parts, origins)
         self._parts, self._ledgers, self._ends, self._origins = [], left, [], []
         self.count, self.size, self._used, self._one_each = 0, 0, len(left), not left
         return Chunk(parts, ledger, ends=bool(parts) and parts[-1] is END)
+
+
+def _name_failures(parts: list[Part], origins: Origins) -> None:
+    """A failure is named by the first stage that knows its origins."""
+    position = 0
+    for part in parts:
+        if isinstance(part, Failure) and not part.sample and (own := origins.slice(position, position + 1)):
+            part.sample = own.described()
+        position += len(part)

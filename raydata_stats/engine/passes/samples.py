@@ -1,0 +1,42 @@
+"""Naming the samples that a stage is slow or stuck on."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from raydata_stats.engine.calls.caller import QUICK_CALL
+from raydata_stats.engine.measuring.meter import Meter
+from raydata_stats.stats.origins import Origins
+from raydata_stats.stats.run_length import Numbers, RunLength
+from raydata_stats.stats.telemetry import MOST_SLOW_CALLS, SlowCall
+
+OriginsAt = Callable[[int, int], Origins | None]
+"""Gives the origins of what so many calls from a given one on are made for."""
+
+
+def named(origins_at: OriginsAt, calls: range | None) -> str:
+    """The sample of one of these calls."""
+    origins = origins_at(calls.start, len(calls)) if calls else None
+    return "one of " * (len(calls) > 1) + origins.described() if calls and origins else ""
+
+
+def count_slow_calls(meter: Meter, cost: Numbers, first: int, origins_at: OriginsAt, in_bulk: bool) -> None:
+    """Of calls that have just been made. Quick ones are timed in runs, in which a slow one may be any."""
+    if isinstance(cost, RunLength):
+        each, ends = np.array(cost.firsts), np.array(cost.ends)
+    else:
+        ends = np.append((cost[1:] != cost[:-1]).nonzero()[0] + 1, len(cost))
+        each = cost[ends - 1] if len(cost) else cost
+    if not len(cost) or each.max() < QUICK_CALL:
+        return
+    counts = np.diff(ends, prepend=0)
+    taken = each * counts
+    seconds = np.where(each < QUICK_CALL, 0.0, each if in_bulk else taken)
+    for run in seconds.argsort()[: -MOST_SLOW_CALLS - 1 : -1].tolist():
+        if not seconds[run] or not meter.is_slow(seconds[run]):
+            return
+        calls = range(first + ends[run] - counts[run], first + ends[run])
+        is_warm_up = calls.start == 0 and not meter.stats.chunks and not meter.stats.slowest
+        if not is_warm_up and (what := named(origins_at, calls)):
+            meter.count_slow_call(SlowCall(float(seconds[run]), time.time() - float(taken[run:].sum()), what))
