@@ -64,7 +64,7 @@ class InnerDatasets:
         self._context = context
         self._ahead = cycle_length if context.is_parallel else 0
         self._small = small = context.small_datasets()
-        call = replace(call, after_call=small.read if small else None)
+        call = replace(call, after_call=(lambda made: small.read(_adapted(context, made))) if small else None)
         self._results = context.mapped(outer, call, most=MOST_AT_ONCE if small else 1)
         self._opened: deque[Inner | Failure | End] = deque()
         self._number = outer.count
@@ -133,10 +133,17 @@ class InnerDatasets:
             self._small.close()
 
 
+def _adapted(context: Context, made: Any) -> Any:
+    adapt = getattr(context.step.node, "adapt_inner", None)
+    if adapt and isinstance(node := getattr(made, "_node", None), Node):
+        adapt(node)
+    return made
+
+
 def _opened(context: Context, made: Any, origin: Position, position: Any, facts: Any) -> Inner | Failure:
     if isinstance(made, Failure):
         return made
-    node: Any = getattr(made, "_node", None)
+    node: Any = getattr(_adapted(context, made), "_node", None)
     # Before it is opened, since a thread may then run its functions.
     checksum = (
         inner_checksum(node, cast(Calling, context.step.node).function) if isinstance(node, Node) else 0

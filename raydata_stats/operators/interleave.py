@@ -1,6 +1,7 @@
 """`interleave`, and `flat_map`, which is an interleave of one dataset at a time."""
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from raydata_stats.engine.data.blocks import EMPTY
 from raydata_stats.engine.data.chunk import End
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.input import Input
+from raydata_stats.engine.node import Node
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.operators.inner_datasets import Inner, InnerDatasets, reopened
 from raydata_stats.operators.map import Calling
@@ -28,6 +30,8 @@ class Interleave(Calling):
     cycle_length: int = 1
     block_length: int = 1
     output_signature: Any = None
+    adapt_inner: Callable[[Node], None] | None = None
+    """Is given each dataset that the function makes, before that dataset is read."""
 
     @property
     def kind(self) -> str:

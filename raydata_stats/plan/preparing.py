@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from raydata_stats.engine.checksums.files import FileList
+from raydata_stats.engine.checksums.pipelines import STANDS_FOR
 from raydata_stats.engine.node import Node, Shard
 from raydata_stats.operators import shard
 from raydata_stats.operators.cache import Cache
 from raydata_stats.operators.interleave import Interleave
 from raydata_stats.operators.sample import SampleFromDatasets
 from raydata_stats.plan.randomness import unshardable_marks
+from raydata_stats.sources.csv_types import CsvTypes, listed_paths
 
 
 def prepared(node: Node, shards: tuple[int, ...], rank: Shard | None) -> Node:
@@ -22,6 +24,9 @@ def prepared(node: Node, shards: tuple[int, ...], rank: Shard | None) -> Node:
         return node.prepared(shards, f" on rank {rank}" if may_shard else "")
     if isinstance(node, shard.Shard) and not node.does_nothing:
         return replace(node, refused_marks=unshardable_marks(node.inputs[0]))
+    if isinstance(node, Interleave) and len(paths := listed_paths(node.inputs[0])) > 1:
+        is_reader = hasattr(node.function, STANDS_FOR)  # a reader has found its own types
+        return node if is_reader else replace(node, adapt_inner=CsvTypes(paths).give_to)
     if isinstance(node, SampleFromDatasets):
         return replace(node, corpus_shards=tuple(map(_corpus_shard, node.inputs)))
     return node

@@ -205,6 +205,16 @@ def test_a_csv_column_has_one_type_in_all_files(write, reads, order):
         assert repr(sorted(found)) == repr(rows)
 
 
+@pytest.mark.parametrize("calls", [None, 2])
+@pytest.mark.parametrize("read", [rs.CsvDataset, lambda path: rs.CsvDataset(path).take(5)])
+def test_csv_files_that_an_interleave_reads_one_by_one_share_their_types(write, read, calls):
+    paths = [write("code\n1000\n", "a.csv"), write("code\nBR7\n1000\n", "b.csv")]
+    files = rs.Dataset.list_files(paths, seed=0)
+    for shares in [files], [files.shard(2, 0), files.shard(2, 1)]:
+        rows = [row for share in shares for row in placed(share.interleave(read, num_parallel_calls=calls))]
+        assert sorted(row["code"] for row in rows) == ["1000", "1000", "BR7"]
+
+
 def test_a_csv_file_that_was_not_sampled_keeps_the_datasets_types(write):
     paths = [write("code\nBR7\nBR8\n" if n == 1 else "code\n1000\n", f"{n:02}") for n in range(20)]
     for filenames in paths, rs.Dataset.from_tensor_slices(paths).map(str):

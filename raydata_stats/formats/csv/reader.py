@@ -120,15 +120,17 @@ class CsvFormat(LineFormat):
     def typed_by(self, paths: Sequence[str], storage_options: Mapping[str, Any] | None) -> "CsvFormat":
         """A copy whose types hold the first rows of some of these files, spread evenly."""
         columns: dict[str, list[Any]] = {}
-        picks = np.unique(np.linspace(0, len(paths) - 1, _SAMPLE_FILES).round().astype(int))
         # A file's own columns may lack those that these arguments name, which its folders can give.
         every_column = replace(self, columns=None, column_types=None, fill_nulls=None)
-        for index in picks.tolist():
+        for path in sampled(paths):
             with suppress(InvalidArgumentError, OSError):  # The error comes again when the file is read.
-                for name, cells in every_column._start(File(paths[index], storage_options)).cells.items():
+                for name, cells in every_column._start(File(path, storage_options)).cells.items():
                     columns.setdefault(name, []).append(cells)
         types = {name: common_type(columns[name]) for name in self.columns or columns if name in columns}
         return replace(self, _inferred={name: kind for name, kind in types.items() if kind})
+
+    def take_types(self, other: "CsvFormat") -> None:
+        self._inferred.update(other._inferred)
 
     def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
         if cursor:
@@ -302,3 +304,9 @@ def _check_character(argument: str, value: Any, other: str, called: str) -> None
         raise InvalidArgumentError(
             f"{argument} must be one ASCII character, not {called} or a line end: {value!r}"
         )
+
+
+def sampled(paths: Any) -> list[Any]:
+    """The few files whose first rows give the types, spread evenly over a list or an array."""
+    picks = np.linspace(0, len(paths) - 1, min(len(paths), _SAMPLE_FILES)).round().astype(int)
+    return [paths[index] for index in picks.tolist()]
