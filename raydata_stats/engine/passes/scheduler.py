@@ -113,7 +113,7 @@ class Scheduler:
     def _take(self) -> Chunk | Failure:
         """The next results, of as many tasks as the stage's chunk has room for."""
         state, chunks = self._state, list[Chunk]()
-        items, nbytes = self._most or state.room, state.chunk_size.nbytes - state.output.size
+        items, nbytes = self._most or state.room, float(state.chunk_size.nbytes - state.output.size)
         while (finished := self._finished.get(self._next)) is not None:
             results = finished.results
             items, nbytes = items - len(results), nbytes - finished.nbytes
