@@ -92,12 +92,6 @@ def findings(verdict: Verdict) -> Iterator[str]:
         )
     if verdict.holds_up_loop:
         yield from _causes(verdict, run)
-    for rank, stage in verdict.short_of_workers[:_MOST_SHORTAGES]:
-        waiting, of_rank = stage.workers_waiting, "" if rank is None else f" on rank {rank}"
-        yield (
-            f"{label(stage)}{of_rank}: {waiting} of {waiting + stage.workers_present} workers "
-            f"{'is' if waiting == 1 else 'are'} waiting for resources. Add nodes, or ask less for each."
-        )
 
 
 def _causes(verdict: Verdict, run: RunStats) -> Iterator[str]:
@@ -223,6 +217,12 @@ def obstacle(verdict: Verdict) -> Iterator[str]:
         yield f"More {more} would gain little on {cores}{busy}: it needs to be cheaper."
     if verdict.holds_up_loop and all(change.next_limit == "cores" for change in verdict.changes):
         yield from savings(verdict.pacesetter)
+    for rank, stage in verdict.short_of_workers[:_MOST_SHORTAGES]:
+        waiting, of_rank = stage.workers_waiting, "" if rank is None else f" on rank {rank}"
+        yield (
+            f"{label(stage)}{of_rank}: {waiting} of {waiting + stage.workers_present} workers "
+            f"{'is' if waiting == 1 else 'are'} waiting for resources. Add nodes, or ask less for each."
+        )
 
 
 def _numbered(ranks: list[int]) -> str:
