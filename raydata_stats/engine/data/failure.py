@@ -94,6 +94,12 @@ def _portable(value: Any) -> Any:
     try:
         pickle.loads(dumps(value))
     except Exception:
+        if isinstance(value, tuple) and hasattr(
+            value, "_fields"
+        ):  # aiohttp's message reads one of its fields
+            value = tuple.__new__(type(value), map(_portable, value))
+            with suppress(Exception):
+                return pickle.loads(dumps(value))
         return repr(value)
     return value
 

@@ -153,3 +153,11 @@ def test_an_element_that_cannot_be_pickled_is_one_error(ray_running, where, then
     dataset = then(rs.Dataset.range(40).map(lambda n: threading.Lock() if n % 9 == 4 else n))
     expected = [{"error": "InvalidArgumentError"} if n % 9 == 4 else n for n in range(40)]
     assert items(iter(placed(dataset, where)), 99) == expected
+
+
+def test_an_aiohttp_error_keeps_its_message():
+    aiohttp, multidict, yarl = map(pytest.importorskip, ("aiohttp", "multidict", "yarl"))
+    url, headers = yarl.URL("http://127.0.0.1/7"), multidict.CIMultiDictProxy(multidict.CIMultiDict())
+    error = aiohttp.ClientResponseError(aiohttp.RequestInfo(url, "GET", headers, url), (), status=404)
+    crossed = pickle.loads(pickle.dumps(Failure(error, "Map"))).error
+    assert (type(crossed), crossed.status, str(crossed)) == (type(error), 404, str(error))
