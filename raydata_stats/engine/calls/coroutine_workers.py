@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,24 +35,34 @@ class _Calls:
         self.results: list[Any] = [None] * self.size
         self.seconds: list[float | None] = [None] * self.size  # None until the call has ended
         self.failed: list[int] = []
-        self._entries: dict[int, list[tuple[Any, ...]]] = {}
-
-    def record(self, index: int, *entry: Any) -> bool:
-        if is_in_call := self.seconds[index] is None:
-            self._entries.setdefault(index, []).append(entry)
-        return is_in_call
+        self.entries: dict[int, list[tuple[Any, ...]]] = {}
 
     def hand_over(self, stop: int, call: CallSpec) -> Chunk:
         """The results that have not been handed over yet, of the calls before `stop`."""
         start, self.handed_over = self.handed_over, stop
         ledger, recorder = Ledger(np.array(self.seconds[start:stop])), Recorder(())
-        for index in sorted(index for index in list(self._entries) if index < stop):
-            for entry in self._entries.pop(index):
+        for index in sorted(index for index in list(self.entries) if index < stop):
+            for entry in self.entries.pop(index):
                 recorder.record_for(index - start, *entry)
         recorder.write(ledger, call.scope)
         results, self.results[start:stop] = self.results[start:stop], [None] * (stop - start)
         breaks = sorted(index - start for index in self.failed.copy() if start <= index < stop)
         return Chunk(as_parts(results, breaks), ledger)
+
+
+class _Worker:
+    """A coroutine, and the call that it is making."""
+
+    __slots__ = ("calls", "coroutine", "index")
+
+    calls: _Calls | None
+    coroutine: Any
+    index: int
+
+    def record(self, *entry: Any) -> bool:
+        if (calls := self.calls) is not None:
+            calls.entries.setdefault(self.index, []).append(entry)
+        return calls is not None
 
 
 class CoroutinePool:
@@ -85,7 +94,8 @@ class CoroutinePool:
         return min(self._submitted - self._ended, self._meter.stats.parallelism)
 
     def has_room(self) -> bool:
-        is_short = self._submitted - self._ended < self._meter.stats.parallelism
+        """All calls may end in one turn of the event loop, so as many again must be waiting."""
+        is_short = self._submitted - self._ended < TASKS_IN_FLIGHT * self._meter.stats.parallelism
         return is_short or len(self._waiting) < TASKS_IN_FLIGHT
 
     def submit(self, task: Task) -> None:
@@ -187,33 +197,36 @@ class CoroutinePool:
                 worker.add_done_callback(self._workers.discard)
 
     async def _begin(self) -> None:
-        itself: list[Any] = []
-        itself.append(self._work(itself))
+        worker = _Worker()
+        current_sink.set(worker.record)
+        worker.coroutine = self._work(worker)
         try:
-            await working_for(self._meter.profile, itself[0])
+            await working_for(self._meter.profile, worker.coroutine)
         except BaseException as error:
             self._fail(error)
         finally:
             self._working -= 1
-            self._in_call.pop(itself.pop(), None)
+            self._in_call.pop(worker.coroutine, None)
+            worker.calls = worker.coroutine = None
 
-    async def _work(self, itself: list[Any]) -> None:
+    async def _work(self, worker: _Worker) -> None:
+        """Keeps few new objects during a call: with thousands of calls, collecting them costs the most."""
         waiting, in_call, function, clock = self._waiting, self._in_call, self._function, time.perf_counter
         while waiting and not self._is_closing:
-            calls = waiting[0]
-            index, task = calls.begun, calls.task
+            worker.calls = calls = waiting[0]
+            worker.index = index = calls.begun
             calls.begun += 1
             if calls.begun == calls.size:
                 waiting.popleft()
                 self._wakeup.set()
-            element = calls.elements[index]
-            parts = element if type(element) is tuple and self._call.spreads else (element,)
-            current_sink.set(partial(calls.record, index))
-            in_call[itself[0]] = began = clock()
+            task, element = calls.task, calls.elements[index]
+            spreads = type(element) is tuple and self._call.spreads
+            in_call[worker.coroutine] = began = clock()
             try:
                 if task.replay_plan is None and task.entropy is None:
-                    holder = [await function(*parts)]
+                    holder = [await (function(*element) if spreads else function(element))]
                 else:
+                    parts = element if spreads else (element,)
                     holder = [await self._call_as_before(task, task.first + index, parts)]
                 calls.results[index] = holder[0] if type(holder[0]) in SCALARS else taken(holder)
                 del holder
@@ -223,7 +236,7 @@ class CoroutinePool:
                 failure = error if isinstance(error, Exception) else self._unexpected(error)
                 calls.results[index] = Failure(failure, self._call.label)
                 calls.failed.append(index)
-            del in_call[itself[0]]
+            del in_call[worker.coroutine]
             calls.seconds[index] = clock() - began
             calls.unfinished -= 1
             self._ended += 1

@@ -115,13 +115,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=event_loop.cache_clear)
 
 
-async def working_for(profile: Profile, coroutine: Coroutine[Any, Any, None]) -> None:
-    """Runs a coroutine, and tells the sampler at each resumption whose work this thread is doing."""
-    await _resumed_for(profile, coroutine)
-
-
 @types.coroutine
-def _resumed_for(profile: Profile, coroutine: Any) -> Generator[Any, Any, None]:
+def working_for(profile: Profile, coroutine: Any) -> Generator[Any, Any, None]:
+    """Runs a coroutine, and tells the sampler at each resumption whose work this thread is doing."""
     thread, resume, value = threading.get_ident(), coroutine.send, None
     while True:
         working[thread] = profile
