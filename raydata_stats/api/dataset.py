@@ -397,12 +397,17 @@ class Dataset(Immutable):
         name: str | None = None,
         *,
         split: bool = True,
+        open_rows: int = 1,
     ) -> "Dataset":
         """Joins token sequences, or dicts of them, into rows of `length` with `segment_ids` and `positions`.
 
-        A sequence that does not fit goes on in the next row, or without `split` begins there.
+        A sequence that does not fit goes on in the next row, or without `split` begins there. With several
+        `open_rows`, each sequence goes whole into the row that it fits best.
         """
         fields = {"padding_values": padding_values, "drop_remainder": bool(drop_remainder)}
+        fields["open_rows"] = whole_number("open_rows", open_rows, 1)
+        if split and open_rows > 1:
+            raise InvalidArgumentError("open_rows needs split=False: rows of split sequences are full anyway")
         return self._then(Pack, name, length=whole_number("length", length, 1), split=bool(split), **fields)
 
     def unbatch(self, name: str | None = None) -> "Dataset":

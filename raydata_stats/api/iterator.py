@@ -2,15 +2,16 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, Self
 
 from raydata_stats.api.epochs import Epochs, Pass
 from raydata_stats.driver import checkpoint
-from raydata_stats.driver.checkpoint import Bookmark, Checkpoint
+from raydata_stats.driver.checkpoint import Bookmark
 from raydata_stats.driver.loop import timeline
 from raydata_stats.driver.run import Run
+from raydata_stats.driver.saved_state import Checkpoint
 from raydata_stats.driver.script_seed import next_script_seed
 from raydata_stats.dynamo import never_compiled
 from raydata_stats.engine.node import Node, Shard
@@ -66,13 +67,19 @@ class Iterator:
 
     def _start(self, plan: Plan, start: Checkpoint) -> None:
         self.close()
-        self._plan, (epoch_context, position, _) = plan, start
+        self._plan, (epoch_context, position, _, undelivered) = plan, start
         if self._plan.options.placement != "local":
             epoch_context = epoch_context._replace(
                 script_seed=next_script_seed(self._dataset._node, start.epoch)
             )
         self._run = run = Run(
-            self._plan, epoch_context, position, self._dataset._tuned, self._dataset._warned, self._convert
+            self._plan,
+            epoch_context,
+            position,
+            self._dataset._tuned,
+            self._dataset._warned,
+            self._convert,
+            undelivered,
         )
         self._bookmark, self._pass = Bookmark(plan, run, start), Pass(run, plan.step)
         self._dataset._epochs.begin(self._dataset._node, start.epoch, None if position.used else self._pass)
@@ -131,12 +138,20 @@ class Iterator:
         assert self._bookmark is not None
         return self._bookmark.state()
 
-    def load_state_dict(self, state: Mapping[str, Any], *, trusted: bool = False) -> None:
+    def load_state_dict(
+        self,
+        state: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        *,
+        trusted: bool = False,
+        allow_changes: bool = False,
+    ) -> None:
         """Goes on from a `state_dict()`. The dataset's next epoch is then the one after the state's.
 
+        A list of all ranks' states loads on any number of ranks. With `allow_changes` the pipeline may differ
+        too, and each source goes on from where it was.
         Only if it is `trusted` may the state of a `scan` be more than plain data, which can run code.
         """
-        self._start(plan := self._for_this_rank(), checkpoint.loaded(plan, state, trusted))
+        self._start(plan := self._for_this_rank(), checkpoint.loaded(plan, state, trusted, allow_changes))
 
     def _subscribe(self, aggregator: Any, tag: str, rank: int | None) -> None:
         if self._plan.options.experimental_stats.aggregator is not None:

@@ -22,15 +22,18 @@ from raydata_stats.formats.format import Format
 from raydata_stats.formats.jsonl import JsonLinesFormat
 from raydata_stats.formats.parquet import ParquetFormat
 from raydata_stats.formats.partitions import partitions_of
-from raydata_stats.formats.paths import Finder, with_ranges_expanded
+from raydata_stats.formats.paths import Finder, Found, with_ranges_expanded
 from raydata_stats.formats.tar import TarFormat
 from raydata_stats.formats.text import TextLineFormat
 from raydata_stats.formats.tfrecord import TFRecordFormat
 from raydata_stats.locations import absolute, is_url, shown
 from raydata_stats.options import AUTOTUNE
+from raydata_stats.plan.shards import check_shardable
 from raydata_stats.ranks import own_shard
+from raydata_stats.sources.dealing import Dealing, row_groups_of
 from raydata_stats.sources.files import Files, reading_settings
-from raydata_stats.sources.memory import FileNames
+from raydata_stats.sources.parallel_reads import FilesToRead
+from raydata_stats.sources.parts import Part
 
 Shard = tuple[int, int] | str | None
 StorageOptions = Mapping[str, Any] | None
@@ -42,6 +45,8 @@ def _reading(
     format: Format,
     reads: int | None,
     shard: Shard,
+    shuffle: bool,
+    seed: int | None,
     name: str | None,
     storage_options: StorageOptions,
     num_cpus: float | None,
@@ -52,6 +57,19 @@ def _reading(
     reads = 1 if reads is None else arguments.parallel_calls("num_parallel_reads", reads)
     options = arguments.storage_options(storage_options)
     fields = {"format": format, "storage_options": options, **arguments.common(name)}
+    if shuffle:
+        if isinstance(filenames, Dataset):
+            raise InvalidArgumentError(
+                "shuffle=True takes paths, and not a dataset of them. Pass the paths, or shuffle that dataset"
+            )
+        found = Finder(options, keep_empty_markers=False).every(filenames)
+        paths = tuple(each.path for each in found)
+        fields |= _about_files(filenames, paths, found, format, options)
+        dealing = Dealing(arguments.optional_seed(seed), row_groups_of(format, paths, options))
+        deal = functools.partial(_dealt, paths, reads, fields, dealing, asked)
+        node = deal(sharding.shard)
+        check_shardable(node, sharding.shard[0])
+        return node if shard is None else replace(node, sharding=sharding._replace(rebuild=deal))
     if shard is None or isinstance(filenames, Dataset):
         return _reserving(_share(filenames, reads, fields, sharding), asked)
     if sharding.auto:  # the likely rank, so that no other's files are asked about
@@ -77,8 +95,7 @@ class _Shares:
     ) -> None:
         self._made = {first: _share(filenames, reads, fields, Sharding(first))}
         self._reads, self._fields, self._resources = reads, fields, resources
-        many = isinstance(filenames, list | tuple | np.ndarray)  # the working directory may change
-        self._filenames = list(map(absolute, filenames)) if many else absolute(filenames)
+        self._filenames = _absolute(filenames)
 
     def __call__(self, shard: tuple[int, int]) -> Node:
         if shard not in self._made:
@@ -87,41 +104,82 @@ class _Shares:
 
 
 def _share(filenames: Any, reads: int, fields: dict[str, Any], sharding: Sharding) -> Node:
-    """With enough files a shard is some of the files, and otherwise some of the records of each file."""
-    (count, index), fields = sharding.shard, dict(fields)
+    """With enough files a shard is some of them, and otherwise some of the records of each."""
+    count, index = sharding.shard
     format, options = fields["format"], fields["storage_options"]
-    length = None
     if isinstance(filenames, Dataset):
         names = filenames.shard(count, index) if count > 1 else filenames
         names = filenames.shard("auto") if sharding.auto else names
-        fields["pattern"] = ""
+        fields = {**fields, "pattern": ""}
         if isinstance(format, CsvFormat) and (listed := _listed_paths(filenames._node)):
             fields["format"] = format.typed_by(listed, options)
-    else:
-        is_parquet = isinstance(format, ParquetFormat)
-        own, known = Finder(options, keep_empty_markers=not is_parquet).share(filenames, count, index)
-        files, stride = tuple([found.path for found in own or known]), (1, 0) if own else (count, index)
-        fields |= {"pattern": _shown(filenames, files), "stride": stride}
-        if isinstance(format, CsvFormat | JsonLinesFormat | ParquetFormat):
-            fields["partitions"] = partitions_of(known)
-        if isinstance(format, CsvFormat):  # Every shard looks at the same files, to find the same types.
-            given = map(absolute, filenames) if isinstance(filenames, list | tuple | np.ndarray) else ()
-            if len(every := sorted({*(found.path for found in known), *filter(is_url, given)})) > 1:
-                fields["format"] = format.typed_by(every, options)
-        if is_parquet:  # files that are read at once each have the stride to themselves
-            of_each, of_all = ((1, 0), stride) if reads == 1 else (stride, (1, 0))
-            length = LazyLength(files, functools.partial(_rows_in, format, options, of_each), of_all)
-        if reads == 1:
-            return Files(paths=files, lazy_length=length, shard=(count, index), **fields)
-        names = Dataset(FileNames.of(files, options, shard=(count, index), **arguments.common(None)))
+        return _reading_each(names, reads, fields, format)
+    is_parquet, length = isinstance(format, ParquetFormat), None
+    finder = Finder(options, keep_empty_markers=not is_parquet)
+    own, known = finder.share(filenames, count, index)
+    paths, stride = tuple([found.path for found in own or known]), (1, 0) if own else (count, index)
+    fields = {**fields, "stride": stride, **_about_files(filenames, paths, known, format, options)}
+    if is_parquet:  # files that are read at once each have the stride to themselves
+        of_each, of_all = ((1, 0), stride) if reads == 1 else (stride, (1, 0))
+        length = LazyLength(paths, functools.partial(_rows_in, format, options, of_each), of_all)
+    find_all = functools.partial(finder.every, _absolute(filenames)) if own and count > 1 else None
+    files = Files(paths=paths, lazy_length=length, shard=(count, index), find_all=find_all, **fields)
+    return _reading_all(files, reads, fields, format)
+
+
+def _dealt(
+    paths: tuple[str, ...],
+    reads: int,
+    fields: dict[str, Any],
+    dealing: Dealing,
+    resources: Mapping[str, float],
+    shard: tuple[int, int],
+) -> Node:
+    """A shard that is dealt afresh in each pass."""
+    length = None
+    if dealing.row_groups is not None:
+        length = LazyLength.known(sum(part.size for part in dealing.row_groups), shard)
+    files = Files(paths=paths, lazy_length=length, shard=shard, dealing=dealing, **fields)
+    return _reserving(_reading_all(files, reads, fields, fields["format"]), resources)
+
+
+def _about_files(
+    filenames: Any, paths: tuple[str, ...], known: list[Found], format: Format, options: StorageOptions
+) -> dict[str, Any]:
+    """The fields that depend on which files there are. `known` may hold other shards' too."""
+    fields: dict[str, Any] = {"pattern": _shown(filenames, paths)}
+    if isinstance(format, CsvFormat | JsonLinesFormat | ParquetFormat):
+        fields["partitions"] = partitions_of(known)
+    if isinstance(format, CsvFormat):  # Every shard looks at the same files, to find the same types.
+        given = map(absolute, filenames) if isinstance(filenames, list | tuple | np.ndarray) else ()
+        if len(every := sorted({*(found.path for found in known), *filter(is_url, given)})) > 1:
+            fields["format"] = format.typed_by(every, options)
+    return fields
+
+
+def _reading_all(files: Files, reads: int, fields: dict[str, Any], format: Format) -> Node:
+    if reads == 1:
+        return files
+    names = FilesToRead.of(
+        files.paths, files.storage_options, files=files, shard=files.shard, **arguments.common(None)
+    )
+    return replace(_reading_each(Dataset(names), reads, fields, format), lazy_length=files.lazy_length)
+
+
+def _reading_each(names: Dataset, reads: int, fields: dict[str, Any], format: Format) -> Node:
     read = functools.partial(read_file, fields)
     settings = format.identity, fields.get("stride"), reading_settings(format, fields.get("partitions"))
     setattr(read, STANDS_FOR, settings)  # the other fields hold lines, folders and credentials
     if reads == 1:
         return names.flat_map(read, output_signature=format.spec)._node
     cycle = DEFAULT_CYCLE_LENGTH if reads == AUTOTUNE else reads
-    node = names.interleave(read, cycle, num_parallel_calls=reads, output_signature=format.spec)._node
-    return replace(node, lazy_length=length)
+    return names.interleave(read, cycle, num_parallel_calls=reads, output_signature=format.spec)._node
+
+
+def _absolute(filenames: Any) -> Any:
+    """The working directory may change."""
+    many = isinstance(filenames, list | tuple | np.ndarray)
+    return list(map(absolute, filenames)) if many else absolute(filenames)
 
 
 def _listed_paths(node: Node) -> list[str]:
@@ -139,8 +197,8 @@ def _rows_in(format: Any, storage_options: StorageOptions, stride: tuple[int, in
 
 
 # Checkpoints hold the name of this function, so it cannot be renamed.
-def read_file(fields: dict[str, Any], path: Any) -> Dataset:
-    return Dataset(Files(paths=(absolute(path),), **fields))
+def read_file(fields: dict[str, Any], path: Any, part: Part | None = None) -> Dataset:
+    return Dataset(Files(paths=(absolute(path),), part=part, **fields))
 
 
 def _shown(filenames: Any, files: Sequence[str]) -> str:
@@ -157,7 +215,8 @@ class TFRecordDataset(Dataset):
 
     Here and in the other readers, `filenames` is a path, a URL, a folder, a glob, a list of them or a dataset
     of paths. `num_parallel_reads` reads that many files at once, and their records alternate.
-    `shard=(count, index)` splits before reading. `storage_options` go to fsspec's file system.
+    `shard=(count, index)` splits before reading. With `shuffle`, each pass has the files in a new order, and
+    deals them out to the shards afresh. `storage_options` go to fsspec's file system.
     `num_cpus` and `resources` are reserved for the reading stage, and so decide on which node it runs.
     `buffer_size` is there for code from tf.data, and has no effect.
     """
@@ -171,6 +230,8 @@ class TFRecordDataset(Dataset):
         name: str | None = None,
         *,
         shard: Shard = None,
+        shuffle: bool = False,
+        seed: int | None = None,
         storage_options: StorageOptions = None,
         num_cpus: float | None = None,
         resources: Resources = None,
@@ -181,6 +242,8 @@ class TFRecordDataset(Dataset):
                 TFRecordFormat(compression_type),
                 num_parallel_reads,
                 shard,
+                shuffle,
+                seed,
                 name,
                 storage_options,
                 num_cpus,
@@ -201,6 +264,8 @@ class TextLineDataset(Dataset):
         name: str | None = None,
         *,
         shard: Shard = None,
+        shuffle: bool = False,
+        seed: int | None = None,
         storage_options: StorageOptions = None,
         num_cpus: float | None = None,
         resources: Resources = None,
@@ -208,7 +273,18 @@ class TextLineDataset(Dataset):
     ) -> None:
         format = TextLineFormat(compression_type=compression_type, **reading)
         super().__init__(
-            _reading(filenames, format, num_parallel_reads, shard, name, storage_options, num_cpus, resources)
+            _reading(
+                filenames,
+                format,
+                num_parallel_reads,
+                shard,
+                shuffle,
+                seed,
+                name,
+                storage_options,
+                num_cpus,
+                resources,
+            )
         )
 
 
@@ -225,6 +301,8 @@ class TarDataset(Dataset):
         *,
         num_parallel_reads: int | None = None,
         shard: Shard = None,
+        shuffle: bool = False,
+        seed: int | None = None,
         storage_options: StorageOptions = None,
         num_cpus: float | None = None,
         resources: Resources = None,
@@ -232,7 +310,18 @@ class TarDataset(Dataset):
     ) -> None:
         format, filenames = TarFormat(compression_type), with_ranges_expanded(filenames)
         super().__init__(
-            _reading(filenames, format, num_parallel_reads, shard, name, storage_options, num_cpus, resources)
+            _reading(
+                filenames,
+                format,
+                num_parallel_reads,
+                shard,
+                shuffle,
+                seed,
+                name,
+                storage_options,
+                num_cpus,
+                resources,
+            )
         )
 
 
@@ -251,6 +340,8 @@ class FileDataset(Dataset):
         output_signature: Any = None,
         num_parallel_reads: int | None = None,
         shard: Shard = None,
+        shuffle: bool = False,
+        seed: int | None = None,
         storage_options: StorageOptions = None,
         num_cpus: float | None = None,
         resources: Resources = None,
@@ -260,7 +351,18 @@ class FileDataset(Dataset):
             raise TypeError(f"read must be a function from a file to its records, not {read!r}")
         format = CustomFormat(read, compression_type, arguments.signature(output_signature))
         super().__init__(
-            _reading(filenames, format, num_parallel_reads, shard, name, storage_options, num_cpus, resources)
+            _reading(
+                filenames,
+                format,
+                num_parallel_reads,
+                shard,
+                shuffle,
+                seed,
+                name,
+                storage_options,
+                num_cpus,
+                resources,
+            )
         )
 
 
@@ -273,6 +375,8 @@ class _TableDataset(Dataset):
         *,
         num_parallel_reads: int | None = None,
         shard: Shard = None,
+        shuffle: bool = False,
+        seed: int | None = None,
         storage_options: StorageOptions = None,
         num_cpus: float | None = None,
         resources: Resources = None,
@@ -285,6 +389,8 @@ class _TableDataset(Dataset):
                 self._format(**reading),
                 num_parallel_reads,
                 shard,
+                shuffle,
+                seed,
                 name,
                 storage_options,
                 num_cpus,

@@ -6,12 +6,15 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+from raydata_stats.driver.carry_over import carried_over
 from raydata_stats.driver.old_checkpoints import upgraded
-from raydata_stats.driver.other_ranks import on_this_rank
+from raydata_stats.driver.other_ranks import is_regular, on_this_rank
 from raydata_stats.driver.run import Run
 from raydata_stats.driver.safe_pickles import vetted
+from raydata_stats.driver.saved_state import Checkpoint, Layout, SavedState
+from raydata_stats.driver.undelivered import Undelivered
 from raydata_stats.engine.checksums.pipelines import Checksums, data_checksums, differing, stages_differ
 from raydata_stats.engine.data.chunk import START, Position
 from raydata_stats.engine.epoch import EpochContext
@@ -19,21 +22,11 @@ from raydata_stats.engine.history import BY_RANK, History
 from raydata_stats.engine.node import Shard, Step
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.plan.shards import ranks_of, shards_of, with_shards
+from raydata_stats.plan.sources import CannotCarryError
 from raydata_stats.plan.steps import Plan, compile_plan
 
 VERSION = 3
 _MARK = "raydata_stats_checkpoint"
-
-
-class Checkpoint(NamedTuple):
-    epoch_context: EpochContext
-    position: Position
-    errors: int = 0
-    """How many errors the loop has got in this epoch."""
-
-    @property
-    def epoch(self) -> int:
-        return self.epoch_context.path[0]
 
 
 @dataclass
@@ -52,17 +45,21 @@ class Bookmark:
     def _data(self) -> list[Checksums]:
         return _data_of(self.plan.step)
 
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout.of(self.plan.step)
+
     def state(self, unused: int = 0) -> dict[str, Any]:
         """With `unused` 1, gives the state from before the last element was taken."""
-        epoch_context, position, errors = self.run.checkpoint(unused)
-        return saved(self.plan, Checkpoint(epoch_context, position, self.start.errors + errors), self._data)
+        now = Checkpoint(*self.run.saved(unused))
+        return saved(self.plan, now._replace(errors=self.start.errors + now.errors), self._data, self._layout)
 
 
 def beginning(plan: Plan, epoch: int) -> Checkpoint:
     return Checkpoint(EpochContext(secrets.randbits(63), (epoch,), plan.step.facts()), START)
 
 
-def as_text(state: Mapping[str, Any]) -> dict[str, str]:
+def as_text(state: Mapping[str, Any] | list[Any]) -> dict[str, str]:
     """`torch.distributed.checkpoint` stores each key apart, and loads only keys that a fresh state has."""
     return {_MARK: json.dumps(state, default=lambda numpy_scalar: numpy_scalar.item())}
 
@@ -84,7 +81,9 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def saved(plan: Plan, checkpoint: Checkpoint, data: list[Checksums] | None = None) -> dict[str, Any]:
+def saved(
+    plan: Plan, checkpoint: Checkpoint, data: list[Checksums] | None = None, layout: Layout | None = None
+) -> dict[str, Any]:
     epoch_context = checkpoint.epoch_context
     return {
         _MARK: VERSION,
@@ -99,16 +98,59 @@ def saved(plan: Plan, checkpoint: Checkpoint, data: list[Checksums] | None = Non
         "errors": checkpoint.errors,
         "shards": shards_of(plan.node),
         "rank": plan.step.rank,
+        "layout": _plain(layout or Layout.of(plan.step)),
+        "undelivered": checkpoint.undelivered and checkpoint.undelivered.to_plain(),
     }
 
 
-def loaded(plan: Plan, state: Any, trusted: bool = False) -> Checkpoint:
-    """The state may be from another rank's shard of the same pipeline. Unless `trusted`, no code runs."""
+def loaded(plan: Plan, state: Any, trusted: bool = False, allow_changes: bool = False) -> Checkpoint:
+    """From any one rank's state, or from a list of all ranks'. Unless `trusted`, a state runs no code."""
+    states = [_parsed(each) for each in _listed(state)]
+    own, rank = shards_of(plan.node), plan.step.rank or (1, 0)
+    same_shards = [each for each in states if each.shards == own]
+    if len(states) > 1 and (ranks_of(plan.node) == 1 or any(map(_shards_inside, states))):
+        same_shards = [each for each in same_shards if each.rank == rank and (rank[0] > 1 or not each.shards)]
+    chosen = same_shards[0] if same_shards else states[0]
+    as_saved, ours = plan, _identities(plan.step)
+    if len(chosen.shards) == len(own) and chosen.shards != own:
+        as_saved = compile_plan(with_shards(plan.node, chosen.shards))
+        ours = _identities(as_saved.step)
+    lines = stages_differ(chosen.pipeline, ours)
+    if not lines and (same_shards or len(states) == 1 or _are_in_step(states, plan.step)):
+        try:
+            return _resumed(plan, as_saved, chosen, trusted)
+        except InvalidArgumentError:
+            ranks = ranks_of(as_saved.node), ranks_of(plan.node)
+            is_all_ranks = len(states) >= ranks[0]
+            if not is_all_ranks or (ranks[0] == ranks[1] and not allow_changes):
+                raise
+    if (
+        ranks_of(as_saved.node) != ranks_of(plan.node) and chosen.layout.take
+    ):  # its count may follow the ranks
+        if (place := chosen.layout.take.step) < len(ours) and ours[place].startswith("Take("):
+            ours[place] = chosen.pipeline[place]
+        lines = stages_differ(chosen.pipeline, ours)
+    if lines and not allow_changes:
+        raise InvalidArgumentError(
+            f"this state is from a different pipeline (- saved, + here):\n{lines}\nTo let each source go on "
+            "from where it was all the same, pass allow_changes=True"
+        )
+    return _carried_over(plan, states, not lines, allow_changes)
+
+
+def _listed(state: Any) -> list[Any]:
+    """A loader's state is text, which may hold a list."""
     if isinstance(state, Mapping) and isinstance(state.get(_MARK), str):
         try:
             state = json.loads(state[_MARK])
         except ValueError as error:
             raise InvalidArgumentError(f"this state is damaged: {error!r}") from None
+    if isinstance(state, list | tuple) and state:
+        return [each for part in state for each in _listed(part)]
+    return [state]
+
+
+def _parsed(state: Any) -> SavedState:
     if not isinstance(state, Mapping) or _MARK not in state:
         raise InvalidArgumentError("this is not a state that Iterator.state_dict() returned")
     if state[_MARK] not in range(1, VERSION + 1):
@@ -118,8 +160,6 @@ def loaded(plan: Plan, state: Any, trusted: bool = False) -> Checkpoint:
         )
     try:
         state = state if state[_MARK] == VERSION else upgraded(state, state[_MARK])
-        theirs = list(map(str, state["pipeline"]))
-        data = list(map(dict, state["data"]))
         used, savepoint, skip, ended, marks = Position(*copy.deepcopy(state["position"]))
         position = Position(int(used), savepoint, int(skip), bool(ended), dict(marks))
         history = History.of(state["failures"], position.marks)
@@ -127,31 +167,72 @@ def loaded(plan: Plan, state: Any, trusted: bool = False) -> Checkpoint:
         epoch_context = EpochContext(
             int(state["seed"]), (int(state["epoch"]),), dict(state["facts"]), history, quirks=quirks
         )
-        errors, shards = int(state["errors"]), list(map(_shard, state["shards"]))
-        rank = _shard(state["rank"] or (1, 0))
+        undelivered = Undelivered.from_plain(plain) if (plain := state.get("undelivered")) else None
+        return SavedState(
+            list(map(str, state["pipeline"])),
+            list(map(dict, state["data"])),
+            list(map(_shard, state["shards"])),
+            _shard(state["rank"] or (1, 0)),
+            Layout.from_plain(state.get("layout")),
+            Checkpoint(epoch_context, position, int(state["errors"]), undelivered),
+        )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InvalidArgumentError(f"this state is damaged: {error!r}") from None
-    own, as_saved = shards_of(plan.node), plan
-    if len(shards) != len(own):
-        shards = own
-    elif shards != own:
-        as_saved = compile_plan(with_shards(plan.node, shards))
-    if lines := stages_differ(theirs, _identities(as_saved.step)):
-        raise InvalidArgumentError(f"this state is from a different pipeline (- saved, + here):\n{lines}")
-    own_rank = plan.step.rank or (1, 0)
+
+
+def _shards_inside(state: SavedState) -> bool:
+    return any(name.endswith(BY_RANK) for name in state.checkpoint.position.marks)
+
+
+def _are_in_step(states: list[SavedState], step: Step) -> bool:
+    """Whether any one of them says where all ranks are."""
+    places = {
+        (each.epoch, each.position.used, each.errors) for each in (state.checkpoint for state in states)
+    }
+    return (
+        len(places) == 1
+        and len(states) == max(count for count, _ in [*states[0].shards, (1, 0)])
+        and is_regular(step)
+    )
+
+
+def _resumed(plan: Plan, as_saved: Plan, state: SavedState, trusted: bool) -> Checkpoint:
+    """From one state of the same pipeline. `as_saved` is the plan with that state's shards."""
+    own, own_rank, rank = shards_of(plan.node), plan.step.rank or (1, 0), state.rank
+    shards, start = state.shards if len(state.shards) == len(own) else own, state.checkpoint
     # Where ranks have the same pipeline, the script may have given each its own data.
     if shards != own or rank == own_rank or rank[0] != own_rank[0]:
-        _check_data(data, as_saved.step)
+        _check_data(state.data, as_saved.step)
     if not trusted and not plan.options.trust_checkpoints:
-        position = position._replace(savepoint=vetted(position.savepoint))
+        start = start._replace(position=start.position._replace(savepoint=vetted(start.position.savepoint)))
     plan.step.facts()  # raises if another pipeline has written a cache's file
     ranks = ranks_of(as_saved.node), ranks_of(plan.node)
-    if any(name.endswith(BY_RANK) for name in position.marks):
+    if _shards_inside(state):
         shards, own = [*shards, rank], [*own, own_rank]
         ranks = max(ranks[0], rank[0]), max(ranks[1], own_rank[0])
-    if shards == own:
-        return Checkpoint(epoch_context, position, errors)
-    return Checkpoint(*on_this_rank(plan.step, epoch_context, position, errors, ranks))
+    return start if shards == own else on_this_rank(plan.step, start, ranks)
+
+
+def _carried_over(plan: Plan, states: list[SavedState], is_same: bool, allow_changes: bool) -> Checkpoint:
+    starts = [state.checkpoint for state in states]
+    epoch_context = starts[0].epoch_context._replace(facts=plan.step.facts(), history=History(), quirks=())
+    if len(epochs := {each.epoch for each in starts}) == 1:
+        if all(each.is_beginning for each in starts):
+            return Checkpoint(epoch_context, START)
+        if all(each.position.ended for each in starts):
+            return Checkpoint(epoch_context, starts[0].position._replace(marks={}))
+    elif all(each.position.ended if each.epoch < max(epochs) else each.is_beginning for each in starts):
+        return Checkpoint(epoch_context._replace(path=(max(epochs),)), START)
+    try:
+        if len(epochs) > 1:
+            raise CannotCarryError("some ranks had gone on to the next epoch, and others had not")
+        return carried_over(plan.step, states, is_same, allow_changes)
+    except CannotCarryError as error:
+        then = max((source.shard[0] for source in states[0].layout.sources), default=len(states))
+        raise InvalidArgumentError(
+            f"this state was saved on {then} rank{'s' * (then > 1)}, and cannot be carried over to "
+            f"{ranks_of(plan.node)}{'' if is_same else ' with another pipeline'}: {error}"
+        ) from None
 
 
 def _check_data(theirs: list[Checksums], step: Step) -> None:

@@ -4,11 +4,14 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 from typing import Any
 
+from raydata_stats.driver.carry_over import LENGTH
+from raydata_stats.driver.saved_state import TAKEN_BEFORE, Checkpoint
 from raydata_stats.engine.data.chunk import START, Position
-from raydata_stats.engine.epoch import EpochContext
-from raydata_stats.engine.history import UNSEEDED, UNSEEDED_VALUES, History
+from raydata_stats.engine.epoch import CARRIED, EpochContext
+from raydata_stats.engine.history import NEXT, PASS, UNSEEDED, UNSEEDED_VALUES, History, mark_name
 from raydata_stats.engine.node import Node, Step
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.cache import Cache, without_history
@@ -17,20 +20,24 @@ from raydata_stats.plan.randomness import draws_without_seed
 from raydata_stats.plan.steps import Plan
 from raydata_stats.sources.indexed import Indices
 
-_OWN_STATE = "Or save and load a state for each rank"
+_OWN_STATE = "Or load a list of the states of all ranks"
 
 
-def on_this_rank(
-    step: Step, epoch_context: EpochContext, position: Position, errors: int, ranks: tuple[int, int]
-) -> tuple[EpochContext, Position]:
-    """`errors` is how many errors the saving loop got. `ranks` is the number of ranks then, and now."""
+def on_this_rank(step: Step, start: Checkpoint, ranks: tuple[int, int]) -> Checkpoint:
+    """`ranks` is their number then, and now."""
+    epoch_context, position, errors, _ = start
+    if CARRIED in epoch_context.facts and not position.ended:
+        raise InvalidArgumentError(
+            "this state is from another rank, which had its own share of what earlier ranks had left. "
+            + _OWN_STATE
+        )
     caches = {each.id for each in step.walk() if isinstance(each.node, Cache)}
     facts = {
         key: without_history(fact) if key in caches else fact for key, fact in epoch_context.facts.items()
     }
     epoch_context = epoch_context._replace(history=History(), facts=facts)
     if position.ended or not position.used:
-        return epoch_context, position._replace(marks={}) if position.ended else START
+        return Checkpoint(epoch_context, position._replace(marks={}) if position.ended else START)
     if errors:
         raise InvalidArgumentError(
             "this state is from another rank, whose loop had got errors in place of elements, so it does not "
@@ -39,18 +46,27 @@ def on_this_rank(
     *regular, rest = _regular_stages(step)
     if not isinstance(rest.node, Indices):
         _check_repeatable(rest, position, ranks)
-        return epoch_context, Position(position.used, None, position.used, False)
+        return Checkpoint(epoch_context, Position(position.used, None, position.used, False), 0, None)
+    taken = position.used * prod(each.node.items_per_output for each in regular)
+    first = int(facts.get(rest.id, 0))
     if ranks[0] == ranks[1]:
-        return epoch_context, _after(position.used, regular)
-    taken = position.used
-    for each in regular:
-        taken *= each.node.items_per_output
-    first = int(epoch_context.facts.get(rest.id, 0)) + taken * ranks[0]
-    return epoch_context._replace(facts={**epoch_context.facts, rest.id: str(first)}), START
+        following = rest.node.places(first)[:taken][-1:]
+        marks = {mark_name(rest, PASS): epoch_context.path, mark_name(rest, NEXT): sum(following) + 1}
+        return Checkpoint(epoch_context, _after(position.used, regular)._replace(marks=marks))
+    facts |= {rest.id: str(first + taken * ranks[0]), TAKEN_BEFORE: ""}
+    return Checkpoint(epoch_context, START)
+
+
+def is_regular(step: Step) -> bool:
+    """Whether it is a `from_source` with maps and a batch, where one rank's count tells every rank's place."""
+    *_, rest = _regular_stages(step)
+    return isinstance(rest.node, Indices)
 
 
 def rest_of_epoch(plan: Plan, epoch_context: EpochContext) -> int | None:
     """The remaining length of an epoch that began on another number of ranks. None for any other epoch."""
+    if LENGTH in epoch_context.facts:
+        return int(epoch_context.facts[LENGTH])
     *_, source = _regular_stages(plan.step)
     if not isinstance(source.node, Indices) or source.id not in epoch_context.facts:
         return None
@@ -91,9 +107,9 @@ def _check_repeatable(step: Step, position: Position, ranks: tuple[int, int]) ->
     """This rank will run its epoch again from the start, and must get what it got before."""
     if ranks[0] != ranks[1]:
         raise InvalidArgumentError(
-            f"this state was saved on {ranks[0]} ranks, and now there are {ranks[1]}. Inside an epoch, only "
-            f"from_source followed by maps and a batch can be dealt out anew, and here is a {step.label}. "
-            "Resume on as many ranks as before, or from the end of an epoch"
+            f"this state was saved on {ranks[0]} ranks, and now there are {ranks[1]}. Inside an epoch, one "
+            f"rank's state is enough only for from_source with maps and a batch, and here is a "
+            f"{step.label}. Load a list of the states of all ranks, or resume on as many ranks"
         )
     for each in step.walk():
         has_inner = any(

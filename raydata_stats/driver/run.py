@@ -18,6 +18,7 @@ from raydata_stats.driver.loop.lane import FAILED
 from raydata_stats.driver.monitor import Monitor
 from raydata_stats.driver.stall import StallWatch
 from raydata_stats.driver.supervisor import Supervisor
+from raydata_stats.driver.undelivered import Undelivered, UndeliveredLog
 from raydata_stats.engine.data.chunk import END, Chunk, Position, as_items
 from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.history import History, failures_in
@@ -56,11 +57,13 @@ class Run:
         tuned: dict[str, int],
         warned: set[str],
         convert: Callable[[Any], Any] | None,
+        undelivered: Undelivered | None,
     ) -> None:
         entered = time.perf_counter()
         self._epoch_context = epoch_context
         self._plan = plan
         self._failures = FailureLog(plan.step, epoch_context.history.listed())
+        self._undelivered = None if undelivered is None else UndeliveredLog(undelivered)
         self._warn = functools.partial(_warn_once, warned)  # a method would keep the run in a cycle
         self._convert = convert
         self._chunk = Chunk()
@@ -199,6 +202,8 @@ class Run:
                 for step_id, fact in ledger.facts():
                     self._plan.step.record_fact(step_id, fact)
                 self._failures.add((past for past, _ in failures_in(ledger)), self._before)
+                if self._undelivered is not None:
+                    self._undelivered.add(ledger, settled)
                 others = bisect_left(self._breaks, stop) - bisect_left(self._breaks, start)
                 self.collector.add(ledger, stop - start - others, settled)
 
@@ -231,6 +236,14 @@ class Run:
             history = History.of(self._failures.needed_at(position), position.marks)
             errors = max(self.collector.items - self.collector.delivered - position.ended, 0)
         return self._epoch_context._replace(history=history), position, errors
+
+    def saved(self, unused: int) -> tuple[EpochContext, Position, int, Undelivered | None]:
+        """The same, with the records that have been read and not delivered."""
+        with self._settling:
+            saved = self.checkpoint(unused)
+            return *saved, None if self._undelivered is None else self._undelivered.now(
+                min(unused, self._used)
+            )
 
     def close(self) -> None:
         self._closed, self._plain = True, 0

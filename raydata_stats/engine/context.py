@@ -4,7 +4,7 @@ import functools
 import math
 import time
 import traceback
-import zlib
+import weakref
 from collections.abc import AsyncIterable, Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -16,11 +16,12 @@ from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, START, End, Position
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.emitter import Emitter, Results
 from raydata_stats.engine.entropy import CallEntropy
-from raydata_stats.engine.epoch import EpochContext
+from raydata_stats.engine.epoch import CARRIED, EpochContext
 from raydata_stats.engine.function import CallSpec, Mapped
-from raydata_stats.engine.history import PastFailure, Progress, ReplayPlan, failures_in
+from raydata_stats.engine.history import DRAWS, PastFailure, Progress, ReplayPlan, failures_in
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Remote, Step
+from raydata_stats.engine.passes.inner_entries import inner_entry, note_opened, note_taken, taken_key
 from raydata_stats.engine.passes.mapper import Mapper
 from raydata_stats.engine.passes.samples import OriginsAt, count_slow_calls, named
 from raydata_stats.engine.passes.small_datasets import SmallDatasets
@@ -34,6 +35,7 @@ from raydata_stats.stats.ledger import HISTOGRAM, IGNORED, Key, Ledger
 from raydata_stats.stats.origins import Origins, Reading
 from raydata_stats.stats.run_length import Numbers, total
 from raydata_stats.stats.telemetry import DroppedError
+from raydata_stats.stats.undelivered import ENDED, Record
 
 _Piece = TypeVar("_Piece")
 _LONGEST_ERROR = 200  # characters
@@ -77,10 +79,23 @@ class Context(Emitter):
         self, dataset: Any, number: int, position: Position | None, facts: Mapping[str, str] | None
     ) -> Input:
         """Opens the dataset made from input item `number`; in a parallel stage, on its own thread."""
-        state = self._state
-        step = state.executor.compile_inner(dataset, self.step)
+        step = self._state.executor.compile_inner(dataset, self.step)
         for kind in step.marks:
             self.mark(kind)
+        inner = self._open_inner(step, number, position, facts)
+        if not self.step.parent:
+            if step.node.reshuffles or (
+                step.inputs and any(hasattr(each.node, "seed") for each in step.walk())
+            ):
+                self.mark(DRAWS)
+            key = taken_key(self.step, self.epoch_context.path)
+            inner.on_use.append(functools.partial(note_taken, key, number, weakref.ref(inner)))
+        return inner
+
+    def _open_inner(
+        self, step: Step, number: int, position: Position | None, facts: Mapping[str, str] | None
+    ) -> Input:
+        state = self._state
         path = (*self.epoch_context.path, number)
         history = self.epoch_context.history.inside(self.step, self.epoch_context.path, number)
         epoch_context = self.epoch_context._replace(
@@ -102,9 +117,11 @@ class Context(Emitter):
     def small_datasets(self) -> SmallDatasets | None:
         """A quicker way to open small inner datasets.
 
-        None if the inner datasets are to run on threads, or if this is a replay with failures to repeat.
+        None if the inner datasets are to run on threads, if this is a replay with failures to repeat, or if
+        other ranks have begun some.
         """
-        return None if self.is_parallel or self.epoch_context.history.failures else SmallDatasets(self._state)
+        is_special = self.is_parallel or self.epoch_context.history.failures or self.carried()
+        return None if is_special else SmallDatasets(self._state)
 
     def _open(
         self,
@@ -269,12 +286,14 @@ class Context(Emitter):
 
     # Origins
 
-    def numbered(self, records: Numbers, unit: str = "element", label: str = "") -> Origins | None:
+    def numbered(
+        self, records: Numbers, unit: str = "element", label: str = "", part: int = 0
+    ) -> Origins | None:
         """The origins of a source that has no files. An inner dataset's elements get the outer origins."""
         step = self.step
         if step.parent or not len(records):
             return None
-        reading = Reading(step.id, label or step.label, self.epoch_context.path, unit=unit)
+        reading = Reading(step.id, label or step.label, self.epoch_context.path, part, unit=unit)
         return Origins((reading,), records)
 
     def list_dropped(self, failure: Failure) -> None:
@@ -308,8 +327,33 @@ class Context(Emitter):
 
     def entropy(self, seed: int | None, per_epoch: bool = True) -> tuple[int, ...]:
         """Numbers to seed a generator with: fixed by `seed`, or else by the run, and by the epoch path."""
-        base = (
-            (self.epoch_context.seed, zlib.crc32(self.step.id.encode())) if seed is None else (seed % 2**64,)
-        )
-        path = self.epoch_context.path if per_epoch else ()
-        return (*base, len(path), *path)
+        entropy = self.epoch_context.entropy(self.step.id, seed, per_epoch)
+        # Stages that have started anew in the middle of an epoch must not draw the same numbers again.
+        is_anew = self.is_carried_over and self.step.inputs and per_epoch
+        return (*entropy, int(self.epoch_context.facts[CARRIED])) if is_anew else entropy
+
+    # Going on from other ranks, or from another pipeline
+
+    @property
+    def is_carried_over(self) -> bool:
+        return CARRIED in self.epoch_context.facts
+
+    def carried(self) -> Any:
+        """What `driver/carry_over.py` has left for this pass of this step, or None."""
+        return self.epoch_context.carried(self.step.id)
+
+    def begun_records(self) -> dict[Record, int]:
+        """For a step that splits records: how much of some has been delivered before this run."""
+        return {Record(*numbers): done for *numbers, done in self.carried() or ()}
+
+    def follow_outer(self, outer: Input) -> None:
+        """Tells the loop which record each inner dataset is made of."""
+        if not self.step.parent:
+            outer.on_use.append(
+                functools.partial(note_opened, self.step, self.epoch_context.path, weakref.ref(outer))
+            )
+
+    def no_inner(self, number: int) -> None:
+        """Before the failure that takes the place of the dataset of this input item."""
+        if not self.step.parent:
+            self._note(taken_key(self.step, self.epoch_context.path), inner_entry(number, ENDED))

@@ -11,7 +11,7 @@ import numpy as np
 from raydata_stats.engine.data.blocks import EMPTY, Block, concatenate
 from raydata_stats.engine.data.chunk import Chunk, Part, sliced
 from raydata_stats.engine.data.failure import Failure
-from raydata_stats.engine.history import CONTENT, Progress, mark_key
+from raydata_stats.engine.history import CONTENT, NEXT, OVERTAKEN, SPLIT, Progress, mark_key
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Step
 from raydata_stats.engine.passes.small_datasets import use_each
@@ -23,13 +23,15 @@ from raydata_stats.stats.ledger import (
     IGNORED,
     IGNORED_ERROR,
     TALLY,
+    TOKENS,
     WARNING,
     Key,
     Ledger,
     Series,
 )
-from raydata_stats.stats.origins import Origins, concatenated
+from raydata_stats.stats.origins import Origin, Origins, concatenated
 from raydata_stats.stats.run_length import Numbers, constant, counting, running_total
+from raydata_stats.stats.undelivered import Record
 
 _MOST_SHARED = 1 << 16  # members in all, if each of several outputs gets one item's members
 
@@ -69,6 +71,27 @@ class Entries:
     def reached(self, progress: Progress, first: int, failure: Failure | None = None) -> None:
         """For a source: these items are at the positions from `first` on, or its read failed there."""
         progress.record(self._ledger, first, {} if failure is None else {first: failure})
+
+    def read_up_to(self, progress: Progress, following: Numbers) -> None:
+        """For a source: each item's part of the pass, above `RECORD_BITS` for its record's number plus 1."""
+        progress.mark(self._ledger, NEXT, following)
+
+    def splits(self, members: Sequence[Origin], done: int) -> None:
+        """The output ends after `done` tokens of the element with these members, if there are any."""
+        if self._step.tells_held:
+            mark = " ".join(map(str, (*Record.of(members[0]), done))) if members else ""
+            self._ledger.add(mark_key(self._step, SPLIT), Series(np.array([mark], object)))
+            self._ledger.add_held(Origins.of([members]), 1)
+
+    def tokens(self, segments: Sequence[tuple[Sequence[Origin], int, bool]]) -> None:
+        """For each segment of a row: its members, its length, and whether an earlier row had its start."""
+        values = [
+            number
+            for members, length, goes_on in segments
+            if members
+            for number in (int(members[0].reading.source.partition("/")[0]), length, goes_on * len(members))
+        ]
+        self._ledger.add(Key(TOKENS, ""), Series(np.array(values, np.int64), np.array([0, len(values)])))
 
     def _add(self, kind: str, label: str, series: Series) -> None:
         self._ledger.add(Key(kind, self._step.name, label, self._step.scope), series)
@@ -131,6 +154,7 @@ class Emitter:
         self._line_up(bounds[1:], count * size)
         origins, member_bounds = ledger.origins, bounds
         if self._overtaken:
+            ledger.add(mark_key(self._state.step, OVERTAKEN), Series(constant(0, 1)))
             origins, self._overtaken = concatenated([*self._overtaken, (origins, len(ledger))]), []
             member_bounds = np.append(0, bounds[1:] + (origins.items - len(ledger) if origins else 0))
         origins = origins and origins.regrouped(member_bounds)
@@ -142,6 +166,8 @@ class Emitter:
     def overtaking(self, source: Input, held: int, failure: Failure) -> None:
         """Passes on a failure of the input, ahead of `held` items that the next group will be made of."""
         self._overtaken.append((source.origins(source.count, held), held))
+        if held:
+            self.mark(OVERTAKEN)
         self.replaced(source, held + 1, failure)
 
     def replaced(self, source: Input, count: int, made: Part = EMPTY) -> Entries:
@@ -160,6 +186,8 @@ class Emitter:
         if len(made):
             self.grouped(source, count, made)
         else:
+            if self._overtaken:
+                self.mark(OVERTAKEN, 0)
             self.replaced(source, count)
 
     def gathered(self, sources: Sequence[Input], blocks: Sequence[Block], picks: np.ndarray) -> None:
@@ -185,6 +213,17 @@ class Emitter:
         """Adds to the replay's checksum. Called before outputs that were not made of one item each."""
         if self._state.checksum is not None:
             self._state.checksum.add(self._output.count, ends, items)
+
+    def dropped(self, origins: Origins | None) -> None:
+        """For a node that `holds_elements`: these will never go out."""
+        if origins is not None and self._state.step.tells_held:
+            (ledger := Ledger.blank(origins.items)).add_held(origins, -1)
+            self._output.add_together([], ledger)
+
+    def none_is_split(self) -> None:
+        """The rest of an element that the last output split has been dropped."""
+        Entries(ledger := Ledger.blank(1), self._state.step).splits((), 0)
+        self._output.add_together([], ledger)
 
     def announce(self, fact: str) -> None:
         """`fact` becomes true of this step when its next output, which may be its end, is used."""

@@ -1,5 +1,8 @@
 """Which epoch a stream is of, and all else that fixes its elements."""
 
+import base64
+import json
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +14,15 @@ ERRORS_LOSE_BATCH = "errors lose their batch"
 SEEDS_IGNORE_SHARDS = "seeds ignore shards"
 SEEDS_IGNORE_INNER_SHARDS = "seeds ignore inner shards"
 HELD_GENERATORS_REPEAT = "held generators repeat"
+
+CARRIED = "carried"
+"""The fact that counts how often this epoch has gone on from other ranks, or from another pipeline."""
+
+
+def carried_fact(step: str, path: tuple[int, ...], plain: Any) -> dict[str, str]:
+    """What one pass of one step is to know in such an epoch."""
+    packed = zlib.compress(json.dumps(plain, separators=(",", ":")).encode())
+    return {f"{step} {CARRIED} {path}": base64.b64encode(packed).decode()}
 
 
 class EpochContext(NamedTuple):
@@ -27,6 +39,16 @@ class EpochContext(NamedTuple):
     """The seed for the global generators of actors. With None the generators are left as they are."""
     quirks: tuple[str, ...] = ()
     """Set where the run began under an earlier release, whose elements the run must give to its end."""
+
+    def carried(self, step: str) -> Any:
+        """What `carried_fact` was given for this pass of the step with this id, or None."""
+        fact = self.facts.get(f"{step} {CARRIED} {self.path}") if CARRIED in self.facts else None
+        return fact and json.loads(zlib.decompress(base64.b64decode(fact)))
+
+    def entropy(self, step: str, seed: int | None, per_epoch: bool = True) -> tuple[int, ...]:
+        base = (self.seed, zlib.crc32(step.encode())) if seed is None else (seed % 2**64,)
+        path = self.path if per_epoch else ()
+        return (*base, len(path), *path)
 
     def global_key(self, step: Step) -> tuple[Any, ...] | None:
         """What the global generators are seeded with, where an actor does this pass of `step`."""

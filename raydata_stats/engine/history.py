@@ -14,7 +14,7 @@ from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.node import Shard, Step
 from raydata_stats.errors import StageDiedError
 from raydata_stats.stats.ledger import FAILED, MARK, Key, Ledger, Series
-from raydata_stats.stats.run_length import counting
+from raydata_stats.stats.run_length import Numbers, counting
 
 PASS, POSITION, CHECKSUM, CONTENT = "pass", "position", "checksum", "content"
 """The kinds of mark. `CONTENT` is a checksum of a generator's elements, or of a step's inner datasets."""
@@ -23,6 +23,14 @@ BY_RANK, UNSEEDED, UNSEEDED_VALUES, RESHUFFLED = "by rank", "unseeded", "unseede
 anything without a seed, or whose order changes with each epoch."""
 INNER_SHARD = "inner shard"
 """A mark whose value is the shard that a step's latest inner dataset takes, from `shard_as_mark`."""
+NEXT, SPLIT = "next", "split"
+"""Marks for going on with other ranks: the part and record after a source's latest, and the record that
+`pack` is in the middle of, with the tokens of it that have gone out."""
+DAMAGED, OVERTAKEN, DRAWS = "damaged", "overtaken", "draws"
+"""Marks of what may stand in the way of that: a file's read has failed, an error has gone out ahead of a
+batch that is begun, or an inner dataset draws random numbers."""
+RAN_OUT = "ran out"
+"""With an input's index before it: the mark of a mixture whose input has ended."""
 _MOST_SHARDS = 1 << 24
 _RETRY_SECONDS = (0.0, 0.25, 1.0)
 _QUICK_RETRIES = (0.0, 0.0)
@@ -127,15 +135,19 @@ class Progress:
 
     def record(self, ledger: Ledger, first: int, failures: Mapping[int, Failure]) -> None:
         """The items of `ledger` are at the positions from `first` on. `failures` are by position too."""
-        if not self._step.parent:
-            if not self._begun:
-                ledger.add(mark_key(self._step, PASS), Series(np.fromiter([self._path], object, 1)))
-            self._begun = True
-            ledger.add(mark_key(self._step, POSITION), Series(counting(first + 1, len(ledger))))
+        self.mark(ledger, POSITION, counting(first + 1, len(ledger)))
         if new := [at for at in failures if at not in self.replay_plan.failures]:
             entries = (self._entry(at, failures[at]) for at in new)
             counts = np.bincount(np.subtract(new, first), minlength=len(ledger))
             ledger.add(Key(FAILED, ""), Series.counted(np.fromiter(entries, object, len(new)), counts))
+
+    def mark(self, ledger: Ledger, kind: str, values: Numbers) -> None:
+        """Gives each item a mark of how far this pass has got."""
+        if not self._step.parent:
+            if not self._begun:
+                ledger.add(mark_key(self._step, PASS), Series(np.fromiter([self._path], object, 1)))
+            self._begun = True
+            ledger.add(mark_key(self._step, kind), Series(values))
 
     def _entry(self, position: int, failure: Failure) -> tuple[PastFailure, Failure | None]:
         """Includes the failure itself if this call may have worked before, for the replay to raise."""

@@ -65,6 +65,8 @@ class Node:
     traits: ClassVar[frozenset[Trait]] = frozenset()
     checks_replay: ClassVar[bool] = False
     """Whether the data decides how the node's outputs line up with its input, which a replay must check."""
+    holds_elements: ClassVar[bool] = False
+    """Whether the node keeps used elements to output later. It tells `Emitter.dropped` of any other."""
     internal: ClassVar[bool] = False
     """Whether this node only implements a part of the next node, and so gets no probe or number."""
 
@@ -262,6 +264,11 @@ class Step:
     def qualified_name(self) -> str:
         """The name in telemetry."""
         return f"{self.parent}/{self.name}" if self.parent else self.name
+
+    @property
+    def tells_held(self) -> bool:
+        """Whether the loop is to know which records it holds."""
+        return self.node.holds_elements and not self.parent
 
     @cached_property
     def label(self) -> str:

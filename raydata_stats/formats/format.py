@@ -20,10 +20,12 @@ class Piece(NamedTuple):
     """JSON-like data from which `read` gives what follows this piece. Checkpoints store it."""
     names: Numbers | None = None
     """What messages call the records, if not by their numbers: each one's line number, or its key."""
+    numbers: range | None = None
+    """The records' numbers in the file, or those that an error has lost, if the format knows them."""
 
     @classmethod
-    def failed(cls, error: Exception, size: int, cursor: Any) -> Self:
-        return cls(error, np.array([size], np.int64), cursor)
+    def failed(cls, error: Exception, size: int, cursor: Any, numbers: range | None = None) -> Self:
+        return cls(error, np.array([size], np.int64), cursor, numbers=numbers)
 
 
 class Format(Protocol):

@@ -2,8 +2,9 @@
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from types import NoneType
 from typing import Any, ClassVar, Self
 
@@ -67,17 +68,24 @@ class ParquetFormat:
         with _Reader(file) as reader:
             return int(reader.parquet.metadata.num_rows)
 
-    def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
+    def group_sizes(self, file: File) -> list[int]:
+        with _Reader(file) as reader:
+            return reader.group_sizes()
+
+    def read(self, file: File, cursor: Any = None, first_from: Callable[[int], int] = int) -> Iterator[Piece]:
+        """`first_from(n)` is the first wanted row from the nth on. Groups with none are not fetched."""
         first_group, done = cursor or (0, 0)
         with _Reader(file) as reader:
             named = [*(self.columns or ()), *named_columns(self.fill_nulls)]
             require_columns(file, named, reader.names)
             _refuse_repeated(file, [f for f in reader.parquet.schema_arrow if self._reads(f.name)])
+            starts = [0, *accumulate(reader.group_sizes())]
             for group in range(first_group, reader.parquet.num_row_groups):
-                yield from self._read_group(reader, group, done)
+                if first_from(starts[group] + done) < starts[group + 1]:
+                    yield from self._read_group(reader, group, done, starts[group])
                 done = 0
 
-    def _read_group(self, reader: "_Reader", group: int, skip: int) -> Iterator[Piece]:
+    def _read_group(self, reader: "_Reader", group: int, skip: int, start: int) -> Iterator[Piece]:
         metadata = reader.parquet.metadata.row_group(group)
         if skip >= (rows := metadata.num_rows):
             return
@@ -96,7 +104,12 @@ class ParquetFormat:
             for block in self._blocks(reader, group, skip, unit, min(_MOST_UNITS, most_rows // unit)):
                 shares = np.arange(done, done + len(block) + 1) * stored // rows  # even, for each row
                 done += len(block)
-                yield Piece(block, shares[1:] - shares[:-1], [group, done])
+                yield Piece(
+                    block,
+                    shares[1:] - shares[:-1],
+                    [group, done],
+                    numbers=range(start + done - len(block), start + done),
+                )
             if done < rows:
                 raise DataLossError("its data ends early")
         except Exception as error:
@@ -105,7 +118,12 @@ class ParquetFormat:
             offset = min(map(chunk_offset, chunks), default=0)
             place = f"{reader.file}, row group {group} (offset {offset})"
             message = f"{place}: {rows - done} rows cannot be read: {escaped(str(error))}"
-            yield Piece.failed(DataLossError(message), stored - done * stored // rows, [group + 1, 0])
+            yield Piece.failed(
+                DataLossError(message),
+                stored - done * stored // rows,
+                [group + 1, 0],
+                range(start + done, start + rows),
+            )
 
     def _blocks(
         self, reader: "_Reader", group: int, skip: int, unit: int, most_units: int
@@ -193,6 +211,10 @@ class _Reader:
 
     def __exit__(self, *exception: object) -> None:
         self.stream.close()
+
+    def group_sizes(self) -> list[int]:
+        metadata = self.parquet.metadata
+        return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
 
     def fetch(self, chunks: list[Any]) -> None:
         """Gets neighbouring column chunks in one request. Large chunks are left to be read as they are used.

@@ -16,6 +16,7 @@ from raydata_stats.formats.remote_listing import RemoteListing
 from raydata_stats.locations import absolute, is_url, shown, split_url
 
 _MOST_IN_A_RANGE = 1_000_000
+_MOST_ASKED_ABOUT = 64
 
 
 class Found(NamedTuple):
@@ -42,6 +43,22 @@ class Finder(NamedTuple):
         if type(patterns) is str and count == 1:  # as for each file of an interleave
             found = self._matches(absolute(patterns))
             return found, found
+        entries = self._entries(patterns)
+        if len(entries) < count:
+            entries = self._checked(entries)
+            return (entries[index::count] if len(entries) >= count else []), entries
+        own = self._checked(entries[index::count])
+        return own, own if count == 1 else [*own, *(each for each in entries if isinstance(each, Found))]
+
+    def every(self, patterns: Any) -> list[Found]:
+        """Like `find`, but many plain URLs are taken for files, or each rank would ask about all."""
+        entries = self._entries(patterns)
+        if sum(isinstance(each, str) for each in entries) <= _MOST_ASKED_ABOUT:
+            return self._checked(entries)
+        return [Found(each) if isinstance(each, str) else each for each in entries]
+
+    def _entries(self, patterns: Any) -> list[Any]:
+        """The files that are found, and plain URLs as they are."""
         if isinstance(patterns, np.ndarray):
             patterns = patterns.tolist()
         if not isinstance(patterns, list | tuple):
@@ -51,11 +68,7 @@ class Finder(NamedTuple):
         entries: list[Any] = []
         for pattern in map(absolute, patterns):
             entries += [pattern] if _is_plain_url(pattern) else self._matches(pattern)
-        if len(entries) < count:
-            entries = self._checked(entries)
-            return (entries[index::count] if len(entries) >= count else []), entries
-        own = self._checked(entries[index::count])
-        return own, own if count == 1 else [*own, *(each for each in entries if isinstance(each, Found))]
+        return entries
 
     def _checked(self, entries: list[Any]) -> list[Found]:
         return [

@@ -32,6 +32,7 @@ class BucketBySequenceLength(Calling):
     traits = frozenset({Trait.BATCHES})
 
     checks_replay = True
+    holds_elements = True
 
     boundaries: tuple[int, ...]
     batch_sizes: tuple[int, ...]
@@ -90,8 +91,11 @@ class BucketBySequenceLength(Calling):
                     context.replaced(source, anchor.used + len(given) - source.count)
                 yield
         context.finish(source)
-        for index in () if self.drop_remainder else sorted(buckets):
-            self._emit(context, index, buckets.pop(index))
+        for index in sorted(buckets):
+            if self.drop_remainder:
+                context.dropped(Origins.of([held.members for held in buckets.pop(index).elements.values()]))
+            else:
+                self._emit(context, index, buckets.pop(index))
             yield
 
     def _index(self, context: Context, length: Any) -> int | Failure:

@@ -17,6 +17,7 @@ from raydata_stats.engine.history import CONTENT, INNER_SHARD, GeneratorChangedE
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import MOST_AT_ONCE, Node
 from raydata_stats.operators.map import Calling
+from raydata_stats.stats.undelivered import Record
 
 
 class SavedInner(NamedTuple):
@@ -71,6 +72,8 @@ class InnerDatasets:
         # For each item that has been called on and not used:
         self._checksums: deque[int] = deque()
         self._shards: deque[int | None] = deque()
+        self._begun = context.begun_records()
+        context.follow_outer(outer)
         context.mark_items(outer, CONTENT, lambda count: [self._checksum_after_next() for _ in range(count)])
         context.mark_items(outer, INNER_SHARD, lambda count: [self._shards.popleft() for _ in range(count)])
 
@@ -118,7 +121,7 @@ class InnerDatasets:
                 if index < len(small):
                     opened: Inner | Failure = Inner(origin, small[index], 0)
                 else:
-                    opened = _opened(self._context, made, origin, None, None)
+                    opened = _opened(self._context, made, origin, self._start(), None)
                     if isinstance(opened, Inner):
                         opened.source.made_of = self.outer.origins(self._number, 1)
                 self._opened.append(opened)
@@ -126,6 +129,12 @@ class InnerDatasets:
                 self._shards.append(self._shard_of(made._node) if isinstance(opened, Inner) else None)
                 self._number += 1
         return True
+
+    def _start(self) -> Position | None:
+        """Of the next dataset, if another rank has delivered some of it."""
+        (members,) = self.outer.members(self._number, 1) if self._begun else [()]
+        done = self._begun.get(Record.of(members[0]), 0) if members else 0
+        return Position(done, None, done, False) if done else None
 
     def close(self) -> None:
         self._results.close()

@@ -183,6 +183,7 @@ class _Cycle:
         made = upcoming.next(wait=not self._picks)
         if isinstance(made, Failure):
             self._output()
+            self._context.no_inner(upcoming.outer.count)
             self._context.one_each(upcoming.outer, made)
         elif made is not None:
             self._picks.append(self._plan(upcoming.outer).index)

@@ -1,9 +1,8 @@
 """`pack`."""
 
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,31 +12,28 @@ from raydata_stats.engine.data.chunk import START, Position
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.operators.held import Held, reread
+from raydata_stats.operators.open_rows import BestFit, InOrder, TokenSequence
 from raydata_stats.operators.padding import filled, part_of, record_padding
 from raydata_stats.operators.stacking import element_array
-from raydata_stats.stats.origins import Origin, Origins
+from raydata_stats.stats.origins import Origins
+from raydata_stats.stats.undelivered import Record
 
 _TOKENS, _SEGMENT_IDS, _POSITIONS = "tokens", "segment_ids", "positions"
 _AT_ONCE = 256  # elements between two yields
 
-
-class _Sequence(NamedTuple):
-    anchor: Position
-    """A position of the input at or before it."""
-    number: int
-    parts: dict[Any, np.ndarray]
-    length: int
-    members: tuple[Origin, ...]
+_Waiting = InOrder | BestFit
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Pack(Operator):
     checks_replay = True
+    holds_elements = True
 
     length: int
     padding_values: Any
     drop_remainder: bool
     split: bool
+    open_rows: int = 1
 
     @property
     def detail(self) -> str:
@@ -45,17 +41,22 @@ class Pack(Operator):
 
     @property
     def identity(self) -> str:
-        return f"Pack({self.length}, split={self.split}, drop_remainder={self.drop_remainder})"
+        rows = f", open_rows={self.open_rows}" if self.open_rows > 1 else ""
+        return f"Pack({self.length}, split={self.split}, drop_remainder={self.drop_remainder}{rows})"
 
     def spec(self) -> Any:
         return None
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        position, anchor, numbers, done = saved or (None, None, [], 0)
+        position, anchor, numbers, layout = saved or (None, None, [], None)
         source, found = yield from reread(context, anchor, position, numbers)
-        waiting = _Waiting(done)
-        for number in numbers:
-            waiting.add(self._sequence(Position(*anchor or START), number, found.pop(number), waiting))
+        begun = context.begun_records()
+        held = [self._sequence(Position(*anchor or START), n, found.pop(n), None, begun) for n in numbers]
+        waiting: _Waiting = (
+            BestFit(self.length, self.open_rows, held, layout or (0, []))
+            if self.open_rows > 1
+            else InOrder(self.length, self.split, held, layout or 0)
+        )
         context.saves(lambda: (source.position(), *waiting.saved()))
         yield from self._full_rows(context, waiting)
         for block in context.blocks(source, lambda: _AT_ONCE):
@@ -63,18 +64,33 @@ class Pack(Operator):
             elements = map(Held, block.rows(), source.members(start.used, len(block)))
             for number, element in enumerate(elements, start.used):
                 try:
-                    waiting.add(self._sequence(start, number, element, waiting))
+                    if (sequence := self._sequence(start, number, element, waiting.first, begun)).length:
+                        waiting.add(sequence)
+                    else:
+                        context.dropped(Origins.of([element.members]))
                 except (InvalidArgumentError, DataLossError) as error:
                     context.replaced(source, number + 1 - source.count, context.failure(error))
-                if waiting.tokens >= self.length:
+                if waiting.has_row:
                     context.replaced(source, number + 1 - source.count)
                     yield from self._full_rows(context, waiting)
             context.replaced(source, start.used + len(block) - source.count)
             yield
-        if waiting.tokens and not self.drop_remainder:
+        while waiting.rows > self.drop_remainder:
             self._emit(context, waiting)
+            yield
+        if waiting.rows:
+            context.dropped(Origins.of([each.sequence.members for each in waiting.take()]))
+            context.none_is_split()
 
-    def _sequence(self, anchor: Position, number: int, held: Held, waiting: "_Waiting") -> _Sequence:
+    def _sequence(
+        self,
+        anchor: Position,
+        number: int,
+        held: Held,
+        like: TokenSequence | None,
+        begun: Mapping[Record, int],
+    ) -> TokenSequence:
+        """`like` is another sequence, whose keys this one must have."""
         element, members = held
         given = element if isinstance(element, Mapping) else {_TOKENS: element}
         parts = {key: _token_array(key, value) for key, value in given.items()}
@@ -83,32 +99,41 @@ class Pack(Operator):
             raise InvalidArgumentError(f"pack needs parts of one length, but they have {lengths}")
         for key in parts.keys() & {_SEGMENT_IDS, _POSITIONS}:
             raise InvalidArgumentError(f"pack adds the key {key!r} itself, so an element cannot have it")
-        if waiting.sequences and (keys := waiting.sequences[0].parts.keys()) != parts.keys():
+        if like is not None and (keys := like.parts.keys()) != parts.keys():
             raise InvalidArgumentError(f"cannot pack elements with different keys: {[*keys]} and {[*parts]}")
         length = max(lengths.values())
         if length > self.length and not self.split:
             raise DataLossError(f"a sequence of {length} tokens does not fit a row of {self.length} unsplit")
-        return _Sequence(anchor, number, parts, length, members)
+        if skipped := min(begun.get(Record.of(members[0]), 0), length) if begun and members else 0:
+            parts = {key: array[skipped:] for key, array in parts.items()}
+        return TokenSequence(anchor, number, parts, length - skipped, members, skipped)
 
-    def _full_rows(self, context: Context, waiting: "_Waiting") -> StageLoop:
-        while waiting.tokens >= self.length:
+    def _full_rows(self, context: Context, waiting: _Waiting) -> StageLoop:
+        while waiting.has_row:
             self._emit(context, waiting)
             yield
 
-    def _emit(self, context: Context, waiting: "_Waiting") -> None:
-        segments, members = waiting.take(self.length, self.split)
-        origins = Origins.of([members])
+    def _emit(self, context: Context, waiting: _Waiting) -> None:
+        segments = waiting.take()
+        origins = Origins.of([[origin for each in segments for origin in each.sequence.members]])
+        lengths = np.array([each.stop - each.start for each in segments])
         try:
-            row = {key: self._joined(key, [segment[key] for segment in segments]) for key in segments[0]}
+            row = {
+                key: self._joined(key, [each.parts[key][start:stop] for each, start, stop in segments])
+                for key in segments[0].sequence.parts
+            }
         except (InvalidArgumentError, TypeError, ValueError) as error:
-            context.emit(context.failure(error), origins)
-            return
-        lengths = np.array([len(next(iter(segment.values()))) for segment in segments])
-        tokens = int(lengths.sum())
-        row[_SEGMENT_IDS], row[_POSITIONS] = (np.zeros(self.length, np.int64) for _ in range(2))
-        row[_SEGMENT_IDS][:tokens] = np.arange(1, len(lengths) + 1).repeat(lengths)
-        row[_POSITIONS][:tokens] = np.arange(tokens) - (lengths.cumsum() - lengths).repeat(lengths)
-        record_padding(context.emit(Objects([row]), origins), tokens, self.length - tokens)
+            entries = context.emit(context.failure(error), origins)
+        else:
+            tokens = int(lengths.sum())
+            row[_SEGMENT_IDS], row[_POSITIONS] = (np.zeros(self.length, np.int64) for _ in range(2))
+            row[_SEGMENT_IDS][:tokens] = np.arange(1, len(lengths) + 1).repeat(lengths)
+            row[_POSITIONS][:tokens] = np.arange(tokens) - (lengths.cumsum() - lengths).repeat(lengths)
+            record_padding(entries := context.emit(Objects([row]), origins), tokens, self.length - tokens)
+            entries.tokens([(each.members, stop - start, start > 0) for each, start, stop in segments])
+        last, _, stop = segments[-1]
+        if self.split:
+            entries.splits(last.members if stop < last.length else (), last.skipped + stop)
 
     def _joined(self, key: Any, arrays: list[np.ndarray]) -> np.ndarray:
         value = part_of(self.padding_values, key, "padding_values")
@@ -127,34 +152,3 @@ def _token_array(key: Any, value: Any) -> np.ndarray:
             f"{type(value).__name__}. Keep only the token sequences, in a map before it"
         )
     return array
-
-
-class _Waiting:
-    """The sequences that are not yet in a row."""
-
-    def __init__(self, done: int) -> None:
-        self.sequences: deque[_Sequence] = deque()
-        self.tokens = -done
-        self._done = done  # tokens of the first sequence that are in earlier rows
-
-    def saved(self) -> tuple[Position | None, list[int], int]:
-        anchor = self.sequences[0].anchor if self.sequences else None
-        return anchor, [sequence.number for sequence in self.sequences], self._done
-
-    def add(self, sequence: _Sequence) -> None:
-        if sequence.length:
-            self.sequences.append(sequence)
-            self.tokens += sequence.length
-
-    def take(self, room: int, split: bool) -> tuple[list[dict[Any, np.ndarray]], list[Origin]]:
-        """The segments of the next row, and their origins."""
-        segments, members = [], list[Origin]()
-        while room and self.sequences and (split or self.sequences[0].length <= room):
-            first, start = self.sequences[0], self._done
-            count = min(room, first.length - start)
-            segments.append({key: array[start : start + count] for key, array in first.parts.items()})
-            members += first.members
-            room, self.tokens, self._done = room - count, self.tokens - count, (start + count) % first.length
-            if not self._done:
-                self.sequences.popleft()
-        return segments, members

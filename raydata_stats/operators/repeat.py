@@ -44,9 +44,10 @@ class Repeat(Operator):
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         """For ever, it ends if its first pass is empty, or a great many in a row, rather than spin."""
-        number, position, patience = saved or (0, None, 1)
+        first = context.carried()  # a rank's share of what other ranks have left may be empty
+        number, position, patience = saved or (first or 0, None, 1 if first is None else _MOST_EMPTY_PASSES)
         source, dropped = None, set[int]()
-        must_give = self.count < 0 and context.step.shards and not context.step.parent
+        must_give = self.count < 0 and context.step.shards and not context.step.parent and first is None
         context.saves(lambda: (number, source and source.position(), patience))
         while number != self.count and (patience > 0 or self.count > 0):
             epoch_context = context.epoch_context._replace(path=(*context.epoch_context.path, number))

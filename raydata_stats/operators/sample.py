@@ -14,6 +14,7 @@ from raydata_stats.engine.data.blocks import EMPTY, Block
 from raydata_stats.engine.data.chunk import End
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.function import function_name
+from raydata_stats.engine.history import RAN_OUT
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import InvalidArgumentError
@@ -85,10 +86,11 @@ class SampleFromDatasets(Operator):
             yield
 
     def _finish(self, context: Context, source: Input, index: int) -> None:
-        if not source.count and (shard := self.corpus_shards[index]):
+        if not source.count and not context.is_carried_over and (shard := self.corpus_shards[index]):
             raise InvalidArgumentError(
                 f"{shard} is empty, so this rank's mixture would lack it. {EMPTY_SHARD_REMEDY}"
             )
+        context.mark(f"{index} {RAN_OUT}")
         context.finish(source)
 
 

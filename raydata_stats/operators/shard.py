@@ -49,13 +49,14 @@ class Shard(Operator):
         return elements if elements < 0 else len(range(self.index, elements, self.num_shards))
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        position, ahead = saved or (None, self.index)  # elements before the next that is ours
+        count, index = (1, 0) if context.carried() else self.shard  # a backlog is this rank's already
+        position, ahead = saved or (None, index)  # elements before the next that is ours
         source = context.open(position)
         source.watch_marks(self.refused_marks, self._refuse)
         context.saves(lambda: (source.position(), ahead))
         for block in context.blocks(source):
-            context.selected(source, block, every_nth(len(block), self.num_shards, ahead))
-            ahead = (ahead - len(block)) % self.num_shards
+            context.selected(source, block, every_nth(len(block), count, ahead))
+            ahead = (ahead - len(block)) % count
             yield
 
     def _refuse(self, *_: Any) -> None:

@@ -20,6 +20,7 @@ from raydata_stats.stats.traits import Trait
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Shuffle(Operator):
     traits = frozenset({Trait.SHUFFLES, Trait.UNCACHEABLE})
+    holds_elements = True
 
     buffer_size: int
     seed: int | None

@@ -58,7 +58,8 @@ class Take(Cut):
         return elements if self.count < 0 else min(elements, self.count)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        position, left = saved or (None, self.count)
+        carried = context.carried()
+        position, left = saved or (None, self.count if carried is None else carried)
         if not left:
             return
         source = self._open(context, position)

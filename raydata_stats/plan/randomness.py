@@ -48,7 +48,7 @@ def without_repeats(node: Node) -> list[Node]:
 
 def inner_marks(node: Node) -> tuple[str, ...]:
     """What later stages need to know of a dataset that a function has made."""
-    if not node.inputs:  # a source draws nothing
+    if not node.inputs and not node.reshuffles:
         return ()
     found = {
         UNSEEDED: unseeded_order(node),

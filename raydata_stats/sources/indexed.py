@@ -1,5 +1,6 @@
 """`from_source`: a list of indices, and a map that looks each one up."""
 
+import functools
 import inspect
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +17,10 @@ from raydata_stats.engine.node import Step
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.seekable_rng import SeekableRng
+from raydata_stats.sources.backlog import backlog_of, read_backlog
+from raydata_stats.sources.parts import Part
 from raydata_stats.sources.thread_copies import for_thread, is_hugging_face
+from raydata_stats.stats.run_length import counting
 from raydata_stats.stats.traits import Trait
 
 
@@ -46,9 +50,9 @@ class Indices(Operator):
         return self.shuffle
 
     def cardinality(self) -> int:
-        return len(self._places(0))
+        return len(self.places(0))
 
-    def _places(self, first: int) -> range:
+    def places(self, first: int) -> range:
         """This shard's, in the epoch's order. Those past its end are padding, from its start again."""
         (count, index), stop = self.shard, self.length
         if self.even and first < stop:
@@ -56,16 +60,30 @@ class Indices(Operator):
         return range(first + index, stop, count)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        done = saved or 0
+        label = f"from_source at {self.location}"
+        order = functools.lru_cache(1)(lambda entropy: SeekableRng(entropy).permutation(0, self.length))
+
+        def ordered(part: Part, places: np.ndarray) -> np.ndarray:
+            places = places % self.length
+            return order(part.unit)[places] if part.unit else places
+
+        if (parts := backlog_of(context, saved)) is not None:
+            yield from read_backlog(
+                context, parts, saved, lambda some: Array(some, PYTHON), "index", label, ordered
+            )
+            return
+        done, progress = saved or 0, context.progress()
         context.saves(lambda: done)
-        order = SeekableRng(context.entropy(self.seed)).permutation(0, self.length) if self.shuffle else None
-        own = self._places(int(context.epoch_context.facts.get(context.step.id, 0)))
-        while part := own[done : done + context.room]:
-            places = np.arange(part.start, part.stop, part.step) % self.length
-            indices = places if order is None else order[places]
-            origins = context.numbered(indices, "index", f"from_source at {self.location}")
-            context.emit(Array(indices, PYTHON), origins)
-            done += len(part)
+        whole = Part(context.entropy(self.seed) if self.shuffle else ())
+        own = self.places(int(context.epoch_context.facts.get(context.step.id, 0)))
+        while some := own[done : done + context.room]:
+            places = np.arange(some.start, some.stop, some.step)
+            indices = ordered(whole, places)
+            entries = context.emit(Array(indices, PYTHON), context.numbered(indices, "index", label))
+            entries.read_up_to(
+                progress, counting(some.start + 1, len(some)) if some.step == 1 else places + 1
+            )
+            done += len(some)
             yield
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from raydata_stats.engine.checksums.files import FileList
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.data.blocks import Objects, borrowed, integers, zipped
+from raydata_stats.engine.data.blocks import Block, Objects, borrowed, integers, zipped
 from raydata_stats.engine.data.ownership import detached
 from raydata_stats.engine.data.values import flatten, is_tensor, map_leaves
 from raydata_stats.engine.operator import Operator, StageLoop
@@ -17,6 +17,7 @@ from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.paths import checksum_of_names
 from raydata_stats.operators.stacking import element_array, objects
 from raydata_stats.operators.unbatch import row_spec, slices
+from raydata_stats.sources.backlog import backlog_of, read_backlog
 from raydata_stats.stats.run_length import counting
 from raydata_stats.tensors import SparseSpec, SparseTensor, TensorSpec
 
@@ -62,13 +63,20 @@ class Range(Operator):
         return TensorSpec((), np.int64)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        done = saved or 0
+        if (parts := backlog_of(context, saved)) is not None:
+            yield from read_backlog(context, parts, saved, self._rows, "element")
+            return
+        done, progress = saved or 0, context.progress()
         context.saves(lambda: done)
         while numbers := self.numbers[done : done + context.room]:
-            context.emit(integers(numbers), context.numbered(counting(done, len(numbers))))
+            entries = context.emit(integers(numbers), context.numbered(counting(done, len(numbers))))
+            entries.read_up_to(progress, counting(done + 1, len(numbers)))
             done += len(numbers)
             if self.numbers[done:]:
                 yield
+
+    def _rows(self, indices: np.ndarray) -> Block:
+        return Objects(list(map(self.numbers.__getitem__, indices.tolist())))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -158,14 +166,23 @@ class TensorSlice(Operator):
         return map_leaves(lambda leaf: row_spec(_leaf_spec(leaf)), self.tensors)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        done = saved or 0
-        context.saves(lambda: done)
         leaves, structure = flatten(self.tensors)
+
+        def rows(indices: Any) -> Block:
+            parts = [leaf[indices] for leaf in leaves]
+            return zipped(structure, [borrowed(part) or slices(detached(part)) for part in parts])
+
+        if (backlog := backlog_of(context, saved)) is not None:
+            yield from read_backlog(context, backlog, saved, rows, "row")
+            return
+        done, progress = saved or 0, context.progress()
+        context.saves(lambda: done)
         while done < self.length:
             stop = min(done + context.room, self.length)
-            parts = [leaf[done:stop] for leaf in leaves]
-            rows = zipped(structure, [borrowed(part) or slices(detached(part)) for part in parts])
-            context.emit(rows, context.numbered(counting(done, stop - done), "row"))
+            entries = context.emit(
+                rows(slice(done, stop)), context.numbered(counting(done, stop - done), "row")
+            )
+            entries.read_up_to(progress, counting(done + 1, stop - done))
             done = stop
             if done < self.length:
                 yield

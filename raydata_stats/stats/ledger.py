@@ -10,6 +10,7 @@ from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.origins import Origins, concatenated, side_by_side
 from raydata_stats.stats.run_length import Numbers, as_array, constant, running_total
 from raydata_stats.stats.totals import Totals, counter_name, tagged
+from raydata_stats.stats.undelivered import cancelled, entries_of, furthest
 
 HISTOGRAM = "histogram"
 FOLDED = "folded"
@@ -30,6 +31,11 @@ IGNORED = "ignored"
 """Not a statistic: each entry is an error that was dropped."""
 IGNORED_ERROR = "ignored error"
 """Not a statistic: the value is the first failure that a pass dropped, in case the epoch gives nothing."""
+HELD, OPENED, TAKEN = "held", "opened", "taken"
+"""Not statistics: records that a stage takes or lets go of, the record that an inner dataset is made of, and
+how much of that dataset is used. See `undelivered`."""
+TOKENS = "tokens"
+"""Not a statistic: each packed segment's source, length, and records that an earlier row began."""
 
 STATISTICS = (HISTOGRAM, FOLDED, SCALAR, COUNTER, TALLY)
 
@@ -106,6 +112,11 @@ class Ledger:
             values = np.concatenate([as_array(earlier.values), as_array(later.values)])
             later = Series(values[np.concatenate(owners).argsort(kind="stable")], first + second)
         self.series[key] = later
+
+    def add_held(self, origins: Origins | None, sign: int) -> None:
+        """A stage takes (1) or lets go of (-1) each item's members."""
+        if origins is not None:
+            self.add(Key(HELD, ""), Series(entries_of(origins, sign).ravel(), origins.bounds() * 2))
 
     def joined(self, later: "Ledger") -> "Ledger":
         """Both ledgers' entries, for the same items."""
@@ -203,8 +214,10 @@ class Ledger:
 
 
 def _folded(key: Key, values: Numbers) -> tuple[Key, Numbers]:
-    if key.kind == FAILED:
+    if key.kind in (FAILED, OPENED, TOKENS):
         return key, values
+    if key.kind in (HELD, TAKEN):
+        return key, (cancelled if key.kind == HELD else furthest)(values)
     if key.kind in (MARK, IGNORED_ERROR):
         return key, as_array(values[-1:]).copy()
     if key.kind in (COUNTER, IGNORED):

@@ -11,6 +11,12 @@ class LazyLength:
         self._paths, self._count, self._stride = paths, count, stride
         self._counted = (0, 0)  # files and their records, replaced together since threads share the pair
 
+    @classmethod
+    def known(cls, records: int, stride: tuple[int, int]) -> "LazyLength":
+        length = cls((), len, stride)
+        length._counted = 0, records
+        return length
+
     @property
     def is_known(self) -> bool:
         return self._counted[0] == len(self._paths)

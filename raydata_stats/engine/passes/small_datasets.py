@@ -16,10 +16,12 @@ from raydata_stats.engine.data.chunk import CHUNK_BYTES, END, End, Part, Positio
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.measuring.meter import BLOCKED, STARVED, Stopwatch
 from raydata_stats.engine.node import Contents, Node, Step
+from raydata_stats.engine.passes.inner_entries import inner_entry, taken_key
 from raydata_stats.engine.passes.stage_state import StageState
 from raydata_stats.stats.ledger import COUNTER, Key, Ledger, Series
 from raydata_stats.stats.origins import RECORD_BITS, Origins, Reading, joined_names
 from raydata_stats.stats.run_length import RunLength, as_array, constant, running_total
+from raydata_stats.stats.undelivered import ENDED
 
 
 class _Group:
@@ -152,6 +154,11 @@ class SmallDatasets:
         codes = as_array(RunLength([index << RECORD_BITS for index in range(len(ends))], ends, 1))
         names = [constant(0, len(each.block)) if each.names is None else each.names for each in contents]
         ledger.origins = Origins(readings, codes, as_array(joined_names(names)), offsets)
+        if not self._state.step.parent:
+            taken = np.arange(1, len(ledger) + 1) - bounds[:-1].repeat(np.diff(bounds))
+            taken[~is_element] = ENDED
+            numbers = np.arange(first, first + len(contents)).repeat(np.diff(bounds))
+            ledger.add(taken_key(self._state.step, path), Series(inner_entry(numbers, taken)))
         group = _Group(ledger, step.qualified_name, self._state.meter.stats.used)
         group.used.setdefault(group.name, 0)
         return [

@@ -91,9 +91,11 @@ class StageState:
         position: Position,
         record_fact: Callable[[str, str], None],
     ) -> Input:
-        used = self.meter.stats.used
+        used, holds = self.meter.stats.used, self.step.tells_held
 
         def on_use(ledger: Ledger, count: int) -> None:
+            if holds:
+                ledger.add_held(ledger.origins, 1)
             for step_id, fact in ledger.facts():
                 record_fact(step_id, fact)
             used[name] = used.get(name, 0) + count

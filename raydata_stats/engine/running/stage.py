@@ -135,6 +135,8 @@ class Stage:
     def _record(self, chunk: Chunk) -> None:
         """Adds the entries that the engine makes for every stage: parallel calls and probes."""
         state, step = self._state, self._state.step
+        if step.tells_held:
+            chunk.ledger.add_held(chunk.ledger.origins, -1)
         if step.node.reports_parallel_calls:
             for name, value in ("num", state.meter.stats.parallelism), ("active", state.active_calls):
                 key = Key(SCALAR, f"{step.name}::{name}_parallel_calls", "", step.scope)

@@ -1,0 +1,267 @@
+"""Going on from the states of all ranks, on other ranks or with another pipeline.
+
+The new pipeline starts from nothing. What was left of each source is dealt out, and a rank reads its share of
+that as the pass that the ranks had got to. Later passes are ordinary ones.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from raydata_stats.driver.leftovers import Begun, Left, Leftovers
+from raydata_stats.driver.saved_state import Checkpoint, SavedSource, SavedState, SavedTake
+from raydata_stats.engine.checksums.pipelines import data_checksums, differing
+from raydata_stats.engine.data.chunk import START
+from raydata_stats.engine.epoch import CARRIED, EpochContext, carried_fact
+from raydata_stats.engine.history import OVERTAKEN
+from raydata_stats.engine.node import Node, Shard, Step
+from raydata_stats.formats.paths import checksum_of_names
+from raydata_stats.operators.repeat import Repeat
+from raydata_stats.operators.take import Take
+from raydata_stats.options import UNKNOWN_CARDINALITY
+from raydata_stats.plan.sources import CannotCarryError, Source, sources_of
+from raydata_stats.sources.backlog import Backlog
+from raydata_stats.sources.indexed import Indices
+from raydata_stats.sources.memory import Range
+from raydata_stats.sources.parts import Part, interleaved, share_by_count, share_by_size
+from raydata_stats.stats.undelivered import Record
+
+LENGTH = "length"
+"""The fact that says how many elements this rank has left, or `UNKNOWN_CARDINALITY`."""
+_MOST_SHARED = 32  # files of unknown length in a pass of which every rank reads a share, for even shards
+_WHOLE_AGAIN = "Pass allow_changes=True to have such records come again whole"
+
+
+def carried_over(step: Step, states: Sequence[SavedState], is_same: bool, allow_changes: bool) -> Checkpoint:
+    """`is_same` says whether the pipeline is the saved one, but for its shards."""
+    states, sources = _one_for_each_rank(states), sources_of(step)
+    first, shard = states[0], _shard_of([SavedSource.of(source) for source in sources])
+    lefts = _left_of(sources, states, is_same, allow_changes)
+    facts, epoch, lengths = step.facts(), first.checkpoint.epoch, dict[str, int]()
+    facts[CARRIED] = str(int(first.checkpoint.epoch_context.facts.get(CARRIED, 0)) + 1)
+    splits = dict[tuple[str, tuple[int, ...]], list[list[int]]]()
+    for source, left, repeated in lefts:
+        repeat = source.repeat and _first_pass(source.repeat, lefts)
+        path = (epoch,) if repeat is None else (epoch, cast(int, repeat))
+        begun, layers = _dealt(left, shard, getattr(source.step.node, "even", None))
+        backlog = Backlog(layers, 0 if shard[1] else repeated)
+        facts |= carried_fact(source.step.id, path, backlog.to_plain())
+        if source.sharder:
+            facts |= carried_fact(source.sharder.id, path, True)
+        if source.repeat:
+            facts |= carried_fact(source.repeat.id, (epoch,), repeat)
+        owner = int((source.reader or source.step).id)
+        for place, each in enumerate(begun):
+            is_repeated = source.repeat is not None and each.splitter < int(source.repeat.id)
+            records = splits.setdefault((str(each.splitter), path if is_repeated else (epoch,)), [])
+            records.append([owner, cast(int, repeat or 0), place, *each.part.listed, each.done])
+        is_known = not any(part.is_open for part in backlog.parts)
+        size = sum(part.size for part in backlog.parts) if is_known else UNKNOWN_CARDINALITY
+        lengths[(source.sharder or source.reader or source.step).id] = size
+    for (splitter, path), records in splits.items():
+        facts |= carried_fact(splitter, path, records)
+    if take := SavedTake.of(sources[0]):
+        facts |= carried_fact(str(take.step), (epoch,), _left_to_take(take, states))
+    epoch_context = EpochContext(first.checkpoint.epoch_context.seed, (epoch,), facts)
+    facts[LENGTH] = str(_shortened(step, epoch_context, lengths).cardinality())
+    return Checkpoint(epoch_context, START)
+
+
+def _shard_of(sources: Sequence[SavedSource]) -> Shard:
+    """The one that all these sources take."""
+    most = max(sources, key=lambda source: source.shard[0])
+    for source in sources:
+        if source.shard != most.shard:
+            raise CannotCarryError(
+                f"{source.label} has the shard {source.shard} and {most.label} has {most.shard}. Give every "
+                "source the same shard="
+            )
+    return most.shard
+
+
+def _one_for_each_rank(states: Sequence[SavedState]) -> list[SavedState]:
+    """Ranks that share a shard, as with tensor parallelism, count once."""
+    by_shard = dict[Shard, SavedState]()
+    for state in states:
+        if state.layout.refusal:
+            raise CannotCarryError(state.layout.refusal)
+        shard = _shard_of(state.layout.sources)
+        if shard[0] == 1 and len(states) > 1:
+            raise CannotCarryError(
+                "its sources have no shard, so which records were each rank's is not known. Give them shard="
+            )
+        twin, position = by_shard.setdefault(shard, state), state.checkpoint.position
+        if twin.checkpoint.position.used != position.used:
+            raise CannotCarryError(f"the list has two different states of rank {shard[1]}")
+        if any(name.endswith(OVERTAKEN) and value for name, value in position.marks.items()):
+            raise CannotCarryError(f"rank {shard[1]} saved right after an error, in the middle of a batch")
+    if len(counts := {count for count, _ in by_shard}) > 1:
+        raise CannotCarryError(f"the list has states of runs on different numbers of ranks: {sorted(counts)}")
+    (count,) = counts
+    if missing := [index for index in range(count) if (count, index) not in by_shard]:
+        raise CannotCarryError(
+            f"that takes a list of the states of all {count} ranks, and rank {missing[0]}'s is missing"
+        )
+    if (
+        len({(len(state.pipeline), state.checkpoint.epoch_context.facts.get(CARRIED)) for state in states})
+        > 1
+    ):
+        raise CannotCarryError("the states in the list are not of one run")
+    return [by_shard[count, index] for index in range(count)]
+
+
+def _left_of(
+    sources: list[Source], states: list[SavedState], is_same: bool, allow_changes: bool
+) -> list[tuple[Source, Left, int]]:
+    """For each source that the states know: what is left, and how many of those records come again."""
+    saved, matches = states[0].layout.sources, _matched(sources, states, allow_changes)
+    leftovers = {
+        index: Leftovers(source, [(state, state.layout.sources[index]) for state in states])
+        for index, source in matches.items()
+    }
+    owners = {each.step if each.reader is None else each.reader for each in saved}
+    for state in states:
+        opened = [
+            reading for (step, *_), (reading, *_) in state.undelivered.inner.items() if step not in owners
+        ]
+        steps = {record.step for record in state.held} | {Record.decoded(each, 0).step for each in opened}
+        if steps - owners:
+            raise CannotCarryError(
+                "a stage holds elements of the datasets that an interleave or flat_map has made, and which "
+                "they are is not known. To read files, give their paths to a reader, with shard=, shuffle= "
+                "and num_parallel_reads="
+            )
+    lefts = []
+    for index, source in matches.items():
+        together = [each for at, each in leftovers.items() if saved[at].repeat == saved[index].repeat]
+        left = leftovers[index].left(max(each.last_pass for each in together))
+        reason = saved[index].scatters
+        if left.begun and leftovers[index].draws_inside():
+            reason = reason or "the inner datasets draw random numbers, and would not give the same elements"
+        repeated = len(left.begun) if reason or not is_same else 0
+        if saved[index].scatters and "holds" in reason:
+            repeated += sum(part.size for part in left.layers[0])
+        if repeated and not allow_changes:
+            raise CannotCarryError(f"{reason}. {_WHOLE_AGAIN}")
+        if repeated:
+            left.layers[0], left.begun = [each.part for each in left.begun] + left.layers[0], []
+            warnings.warn(
+                f"Up to {repeated:,} records of {source.label} had been delivered in part, and come again "
+                "whole.",
+                stacklevel=6,
+            )
+        lefts.append((source, left, repeated))
+    return lefts
+
+
+def _matched(sources: list[Source], states: list[SavedState], allow_changes: bool) -> dict[int, Source]:
+    """By its place among the saved sources, the source that reads the same data."""
+    saved, matches, added = states[0].layout.sources, dict[int, Source](), list[Source]()
+    for source in sources:
+        free = (index for index in range(len(saved)) if index not in matches)
+        if (index := next((at for at in free if _reads_the_same(source, states, at)), None)) is None:
+            added.append(source)
+        else:
+            matches[index] = source
+    removed = [each.label for index, each in enumerate(saved) if index not in matches]
+    for source in added:
+        if not allow_changes or (source.files and source.label in removed):
+            raise CannotCarryError(f"{source.label} has other data than it was saved on")
+    if added and removed:
+        warnings.warn(
+            f"The state knows nothing of the data of {', '.join(each.label for each in added)}, which starts "
+            f"from its beginning, and nothing reads that of {', '.join(removed)}.",
+            stacklevel=7,
+        )
+    return matches
+
+
+def _reads_the_same(source: Source, states: list[SavedState], index: int) -> bool:
+    """Compares the names of all ranks' files, and the content of rank 0's."""
+    ours, theirs = SavedSource.of(source), states[0].layout.sources[index]
+    if ours.kind != theirs.kind:
+        return False
+    if (files := source.files) is None:
+        holder = int(isinstance(source.step.node, Indices))  # its next step has the data
+        own = data_checksums((source.step, *source.later)[holder].node)
+        return ours.contents == theirs.contents and not differing(states[0].data[theirs.step + holder], own)
+    count, paths = len(states), files.all_paths
+    is_all = theirs.shuffle or theirs.sharder or len(paths) < count
+    shares = [paths] if is_all else [paths[rank::count] for rank in range(count)]
+    for share, state in zip(shares, states, strict=False):
+        if checksum_of_names(share) != state.layout.sources[index].contents:
+            return False
+    return not differing(states[0].data[theirs.step], data_checksums(replace(files, paths=shares[0])))
+
+
+def _first_pass(repeat: Step, lefts: list[tuple[Source, Left, int]]) -> int:
+    latest = max(left.last_pass for source, left, _ in lefts if source.repeat is repeat)
+    count = cast(Repeat, repeat.node).count
+    return latest if count < 0 else max(min(latest, count - 1), 0)
+
+
+def _dealt(left: Left, shard: Shard, even: str | None) -> tuple[list[Begun], list[list[Part]]]:
+    """A shard's share. Its first parts are the records that were begun."""
+    count, index = shard
+    begun, turn = left.begun[index::count], len(left.begun)
+    layers = [[each.part for each in begun]]
+    for layer in left.layers:
+        known, unknown = ([part for part in layer if part.is_open == wanted] for wanted in (False, True))
+        own, turn = share_by_size(known, shard, turn % count), turn + sum(part.size for part in known)
+        if len(unknown) > _MOST_SHARED:
+            own += share_by_count(unknown, shard)
+        else:
+            own += [interleaved(part, count, [(index - at) % count]) for at, part in enumerate(unknown, turn)]
+        layers.append(own)
+    if even and turn % count:
+        parts = [part for layer in layers[1:] for part in layer]
+        size, every = sum(part.size for part in parts), [part for layer in left.layers for part in layer]
+        if even == "drop" and index < turn % count and size:
+            layers[1:] = [_first(parts, size - 1)]
+        elif even == "pad" and index >= turn % count:
+            layers[-1] += _first(every, 1)
+    return begun, layers
+
+
+def _first(parts: list[Part], count: int) -> list[Part]:
+    kept = []
+    for part in parts:
+        (numbers,) = part.ranges or [part.listed]
+        if some := numbers[: max(count, 0)]:
+            kept.append(Part(part.unit, (some,)) if isinstance(some, range) else Part(part.unit, (), some))
+        count -= len(numbers)
+    return kept
+
+
+def _left_to_take(take: SavedTake, states: list[SavedState]) -> int:
+    """The same share of its count as was left, rounded up to whole batches. It is equal on all ranks."""
+    if (theirs := states[0].layout.take) is None or not theirs.length:
+        return take.length
+    lefts = []
+    for epoch_context, position, errors, _ in (state.checkpoint for state in states):
+        before = epoch_context.carried(str(theirs.step))
+        before = theirs.length if before is None else before
+        lefts.append(0 if position.ended else max(before - (position.used - errors) * theirs.per_output, 0))
+    outputs = -(-min(lefts) * take.length // (theirs.length * take.per_output))
+    return min(outputs * take.per_output, take.length)
+
+
+def _shortened(step: Any, epoch_context: EpochContext, lengths: dict[str, int]) -> Node:
+    """A node with as many elements as the step has left. `lengths` are those of the sources' backlogs."""
+    if step.id in lengths:
+        return _of_length(lengths[step.id])
+    inputs = tuple(_shortened(each, epoch_context, lengths) for each in step.inputs)
+    node: Node = replace(step.node, inputs=inputs)
+    if isinstance(node, Take) and (left := epoch_context.carried(step.id)) is not None:
+        return replace(node, count=left)
+    if isinstance(node, Repeat) and node.count > 0 and (first := epoch_context.carried(step.id)) is not None:
+        rest, each = inputs[0].cardinality(), step.inputs[0].cardinality
+        return _of_length(
+            rest + each * (node.count - first - 1) if min(rest, each) >= 0 else UNKNOWN_CARDINALITY
+        )
+    return node
+
+
+def _of_length(length: int) -> Node:
+    return Node() if length < 0 else Range(numbers=range(length))

@@ -1,0 +1,155 @@
+"""What lies between each source of a plan and the loop, which decides if its place can be carried over."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+from raydata_stats.engine.node import Shard as Share
+from raydata_stats.engine.node import Step
+from raydata_stats.operators.batch import Batch
+from raydata_stats.operators.bucket import BucketBySequenceLength
+from raydata_stats.operators.concatenate import Concatenate
+from raydata_stats.operators.filter import Filter
+from raydata_stats.operators.ignore_errors import IgnoreErrors
+from raydata_stats.operators.interleave import Interleave
+from raydata_stats.operators.map import Map, RandomMap
+from raydata_stats.operators.map_and_batch import MapAndBatch
+from raydata_stats.operators.pack import Pack
+from raydata_stats.operators.prefetch import Prefetch
+from raydata_stats.operators.repeat import Repeat
+from raydata_stats.operators.sample import SampleFromDatasets
+from raydata_stats.operators.shard import Shard
+from raydata_stats.operators.shuffle import Shuffle
+from raydata_stats.operators.take import Take
+from raydata_stats.options import INFINITE_CARDINALITY
+from raydata_stats.sources.files import Files
+from raydata_stats.sources.indexed import Indices
+from raydata_stats.sources.memory import Range, TensorSlice
+from raydata_stats.sources.parallel_reads import FilesToRead
+from raydata_stats.sources.parts import OPEN
+
+_FORGETFUL = (
+    *(Map, Filter, IgnoreErrors, Prefetch, Batch, MapAndBatch, Shuffle, BucketBySequenceLength, Pack),
+    *(Interleave, Repeat, Concatenate, SampleFromDatasets),
+)
+"""Operators that lose nothing by starting anew, once they get the records that they held again."""
+
+
+class CannotCarryError(Exception):
+    """Its text is the reason."""
+
+
+class Source(NamedTuple):
+    step: Step
+    later: tuple[Step, ...]
+    """The steps from the next to the last."""
+
+    @property
+    def files(self) -> Files | None:
+        node = self.step.node
+        return node.files if isinstance(node, FilesToRead) else node if isinstance(node, Files) else None
+
+    @property
+    def reader(self) -> Step | None:
+        """The step that reads several of its files at once."""
+        return self.later[0] if isinstance(self.step.node, FilesToRead) else None
+
+    @property
+    def sharder(self) -> Step | None:
+        """The `shard` that comes right after it."""
+        is_sharded = self.later and isinstance(self.later[0].node, Shard) and self.step.node.shard[0] == 1
+        return self.later[0] if is_sharded else None
+
+    @property
+    def shard(self) -> Share:
+        return (self.sharder or self.step).node.shard
+
+    @property
+    def repeat(self) -> Step | None:
+        return next((each for each in self.later if isinstance(each.node, Repeat)), None)
+
+    @property
+    def label(self) -> str:
+        if files := self.files:
+            return f"{files.kind}({files.detail})"
+        return (self.later[0] if isinstance(self.step.node, Indices) else self.step).label
+
+    @property
+    def splitters(self) -> list[Step]:
+        """The steps that may deliver a record in several elements."""
+        return [
+            each
+            for each in self.later[bool(self.reader) :]
+            if isinstance(each.node, Interleave) or (isinstance(each.node, Pack) and each.node.split)
+        ]
+
+    @property
+    def scatters(self) -> str:
+        """Why what is left of a record that was delivered in part cannot be made again, or ""."""
+        if not (splitters := self.splitters):
+            return ""
+        place = [each.id for each in self.later].index(splitters[0].id)
+        for each in self.later[place + 1 :]:
+            if each.node.holds_elements or isinstance(each.node, Interleave):
+                return f"{each.label} holds pieces of the records that {splitters[0].label} has split"
+        for each in self.later[:place]:
+            if isinstance(each.node, RandomMap):
+                return (
+                    f"{each.label} would draw other numbers for a record that {splitters[0].label} has split"
+                )
+            if isinstance(each.node, Batch | MapAndBatch | BucketBySequenceLength | Pack):
+                return f"{splitters[0].label} splits what {each.label} has joined"
+        return ""
+
+
+def sources_of(step: Step) -> list[Source]:
+    """Raises `CannotCarryError` unless the plan's whole state follows from what is left of each."""
+    sources = list(_sources(step, ()))
+    for source in sources:
+        _check(source)
+    return sources
+
+
+def _sources(step: Step, later: tuple[Step, ...]) -> Iterator[Source]:
+    if not step.inputs:
+        yield Source(step, later)
+    for each in step.inputs:
+        yield from _sources(cast(Step, each), (step, *later))
+
+
+def _check(source: Source) -> None:
+    step, node = source.step, source.step.node
+    if not isinstance(node, Files | Indices | Range | TensorSlice) or step.cardinality >= OPEN:
+        raise CannotCarryError(f"{_named(step)} cannot go to a record by its number")
+    repeat = source.repeat
+    for place, each in enumerate(source.later):
+        node, rest = each.node, source.later[place + 1 :]
+        is_repeated = any(isinstance(other.node, Repeat) for other in rest)
+        if isinstance(node, Shard) and not node.does_nothing:
+            if each is not source.sharder or step.node.reshuffles:
+                raise CannotCarryError(
+                    f"{_named(each)} does not come right after its source; give that shard="
+                )
+        elif isinstance(node, Take) and not node.does_nothing:
+            if not ends_epoch(each, rest):
+                raise CannotCarryError(
+                    f"{_named(each)} chooses elements by their place. It may only end an endless pipeline, "
+                    "before maps, batches and prefetches"
+                )
+        elif isinstance(node, Repeat) and each is not repeat:
+            raise CannotCarryError(f"{_named(each)} repeats what is repeated already")
+        elif isinstance(node, SampleFromDatasets) and node.stop_on_empty_dataset and is_repeated:
+            raise CannotCarryError(f"{_named(each)} ends each pass early, by stop_on_empty_dataset")
+        elif not isinstance(node, _FORGETFUL) and not node.does_nothing:
+            raise CannotCarryError(f"{_named(each)} depends on the elements that came before")
+
+
+def ends_epoch(take: Step, later: tuple[Step, ...]) -> bool:
+    """Whether a `take` only says how long an epoch is, so that its count follows from the loop's."""
+    is_endless = cast(Step, take.inputs[0]).cardinality == INFINITE_CARDINALITY or any(
+        isinstance(each.node, Repeat) and each.node.count < 0 for each in take.walk()
+    )
+    return is_endless and all(each.node.items_per_output for each in later)
+
+
+def _named(step: Step) -> str:
+    return f"{step.label} at {step.node.location}"

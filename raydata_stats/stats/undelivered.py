@@ -1,0 +1,110 @@
+"""Ledger entries from which the loop knows the records that have been read, but not yet delivered.
+
+A record is known by two numbers: its *reading*, which holds the source and the pass, and its *code*, which
+holds the part of that pass and the record's number there. An entry of held records is those two numbers for
+each, with the first negative where a stage lets go of the record.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from raydata_stats.stats.origins import RECORD_BITS, Origin, Origins, Reading
+from raydata_stats.stats.run_length import Numbers, as_array
+
+_STEP_BITS = 12
+_RECORD_MASK = (1 << RECORD_BITS) - 1
+_PART_MASK = (1 << 62 - RECORD_BITS) - 1
+COUNT_BITS = 35
+"""An entry of an inner dataset is its number, above so many bits that count its items used."""
+ENDED = (1 << COUNT_BITS) - 1
+NUMBER_MASK = (1 << 62 - COUNT_BITS) - 1
+
+
+class Record(NamedTuple):
+    step: int
+    """The id of its source, or of the `interleave` or `flat_map` whose inner dataset read it."""
+    repeat: int
+    """The pass of the `repeat` after that step."""
+    part: int
+    number: int
+
+    @classmethod
+    def of(cls, origin: Origin) -> "Record":
+        reading, code = _numbers(origin.reading)
+        return cls.decoded(reading, code | origin.record)
+
+    @classmethod
+    def decoded(cls, reading: int, code: int) -> "Record":
+        repeat, step = divmod(reading - 1, 1 << _STEP_BITS)
+        return cls(step, repeat, code >> RECORD_BITS, code & _RECORD_MASK)
+
+
+def repeat_in(path: tuple[int, ...]) -> int:
+    return path[1] if len(path) > 1 else 0
+
+
+def _numbers(reading: Reading) -> tuple[int, int]:
+    step, inner, _ = reading.source.partition("/")
+    path, part = (reading.path[:-1], reading.path[-1]) if inner else (reading.path, reading.file)
+    return (repeat_in(path) << _STEP_BITS | int(step)) + 1, (part & _PART_MASK) << RECORD_BITS
+
+
+def entries_of(origins: Origins, sign: int = 1) -> np.ndarray:
+    """A row of two numbers for each member."""
+    codes, table = as_array(origins.codes), np.array(list(map(_numbers, origins.readings)))
+    table[:, 0] *= sign
+    rows = np.empty((len(codes), 2), np.int64)
+    if len(table) == 1:
+        rows[:, 0] = table[0, 0]
+        np.add(codes, table[0, 1], out=rows[:, 1])
+    else:
+        table.take(codes >> RECORD_BITS, 0, out=rows)
+        rows[:, 1] += codes & _RECORD_MASK
+    return rows
+
+
+def cancelled(entries: Numbers) -> np.ndarray:
+    """The entries of held records, sorted, without the pairs that take and let go of one record."""
+    signed, codes = as_array(entries).reshape(-1, 2).T
+    if not len(codes):
+        return np.zeros(0, np.int64)
+    columns = [np.abs(signed), codes >> RECORD_BITS, codes & _RECORD_MASK]
+    lows = [int(column.min()) for column in columns]
+    widths = [(int(column.max()) - low).bit_length() for column, low in zip(columns, lows, strict=True)]
+    if sum(widths) < 63:  # sorting numbers is many times quicker than finding their order
+        keys = np.zeros(len(codes), np.int64)
+        for column, low, width in zip(columns, lows, widths, strict=True):
+            if width:
+                keys <<= width
+                keys += column
+                keys -= low
+        keys <<= 1
+        keys += signed > 0
+        keys.sort()
+        signs, keys = (keys & 1) * 2 - 1, keys >> 1
+        kept, nets = _nets(keys[1:] != keys[:-1], signs)
+        keys = keys[kept]
+        for index in 2, 1, 0:
+            columns[index], keys = (keys & (1 << widths[index]) - 1) + lows[index], keys >> widths[index]
+        readings, codes = columns[0], columns[1] << RECORD_BITS | columns[2]
+    else:
+        order = np.lexsort([codes, columns[0]])
+        readings, codes = columns[0][order], codes[order]
+        kept, nets = _nets((np.diff(readings) != 0) | (np.diff(codes) != 0), np.sign(signed[order]))
+        readings, codes = readings[kept], codes[kept]
+    return np.stack([readings * np.sign(nets), codes], 1).repeat(np.abs(nets), 0).ravel()
+
+
+def _nets(differs: np.ndarray, signs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run of equal records ends whose signs do not add up to 0, and what they add up to."""
+    (ends,) = np.append(differs, True).nonzero()
+    nets = np.diff(signs.cumsum()[ends], prepend=0)
+    (kept,) = nets.nonzero()
+    return ends[kept], nets[kept]
+
+
+def furthest(entries: Numbers) -> np.ndarray:
+    """Of the entries of inner datasets, each dataset's last."""
+    values = np.sort(as_array(entries))
+    return values[np.append(np.diff(values >> COUNT_BITS) != 0, True)]

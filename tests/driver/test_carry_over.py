@@ -1,0 +1,273 @@
+"""Going on from the states of all ranks, on other ranks and with other pipelines."""
+
+import json
+import random
+import warnings
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import items, placed
+
+import raydata_stats as rs
+
+Refused = rs.errors.InvalidArgumentError
+SIZES = [17, 4, 26, 9, 24]
+TOTAL = sum(SIZES)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Three corpora of the same file names, as text and as Parquet. Record n of corpus c is 1000c + n."""
+    root = tmp_path_factory.mktemp("corpora")
+    for corpus in range(3):
+        (root / str(corpus)).mkdir()
+        numbers = iter(range(1000 * corpus, 1000 * corpus + TOTAL))
+        for index, size in enumerate(SIZES):
+            own = [next(numbers) for _ in range(size)]
+            (root / f"{corpus}/{index}.txt").write_text("".join(f"{n}\n" for n in own))
+            table = pa.table({"n": pa.array(own, pa.int64())})
+            pq.write_table(table, root / f"{corpus}/{index}.parquet", row_group_size=7)
+    return root
+
+
+def source(folder, corpus, kind, shard, shuffle=False, reads=None):
+    numbers = range(1000 * corpus, 1000 * corpus + TOTAL)
+    options = {"shard": shard, "shuffle": shuffle, "seed": 3}
+    if kind == "text":
+        return rs.TextLineDataset(f"{folder}/{corpus}/*.txt", num_parallel_reads=reads, **options).map(int)
+    if kind == "parquet":
+        rows = rs.ParquetDataset(f"{folder}/{corpus}/*.parquet", num_parallel_reads=reads, **options)
+        return rows.map(lambda row: row["n"])
+    if kind == "source":
+        return rs.Dataset.from_source(list(numbers), **options)
+    if kind == "lines":
+        return rs.TextLineDataset(f"{folder}/{corpus}/*.txt").shard(*shard).map(int)
+    whole = rs.Dataset.range(numbers.start, numbers.stop)
+    return (
+        (whole if kind == "range" else rs.Dataset.from_tensor_slices(np.array(numbers)))
+        .shard(*shard)
+        .map(int)
+    )
+
+
+def tokens(n):
+    """Each names its record and its place there. 0 is padding."""
+    return np.arange(n * 7 % 10) + 10 * n + 1
+
+
+def flat(elements):
+    found = [np.ravel(each["tokens"] if isinstance(each, dict) else each) for each in elements]
+    return [int(n) for some in found for n in some]
+
+
+def run(build, stops, chunk=0, placement="local", **loading):
+    """For each (ranks, steps), goes on from the states before. Returns what each rank of each run got."""
+    runs, states = [], None
+    for number, (ranks, steps) in enumerate(stops):
+        got, saved = [], []
+        for rank in range(ranks):
+            iterator = placed(build((ranks, rank), number), placement, chunk).make_initializable_iterator()
+            iterator.load_state_dict(states, **loading) if states else iterator.initialize()
+            with iterator:
+                got.append(items(iterator, steps(rank) if callable(steps) else steps))
+                saved.append(json.loads(json.dumps(iterator.state_dict())))
+        runs.append(got)
+        states = saved[::-1]
+    return runs
+
+
+def delivered(runs):
+    return Counter(n for ranks in runs for got in ranks for n in flat(got))
+
+
+def random_case(folder, seed, changes):
+    draw = random.Random(seed)
+    kinds = ["text", "text", "parquet", "source", "range", "slices", "lines"]
+    corpora = [
+        (draw.choice(kinds), draw.random() < 0.5, draw.choice([None, None, 2]))
+        for _ in range(draw.randint(1, 3))
+    ]
+    passes, repeats_last, filters = draw.randint(1, 3), draw.random() < 0.4, draw.random() < 0.4
+    end = draw.choice(
+        ["", "batch", "buckets", "best fit", *([] if changes else ["pack", "pack", "flat_map"])]
+    )
+
+    def build(shard, number):
+        recipe = random.Random(f"{seed} {number * changes}")
+        inputs = []
+        for corpus, (kind, shuffle, reads) in enumerate(corpora):
+            dataset = source(folder, corpus, kind, shard, shuffle, reads)
+            dataset = dataset.filter(lambda n: n % 4) if filters else dataset
+            dataset = dataset.shuffle(recipe.randint(2, 25)) if recipe.random() < 0.5 else dataset
+            inputs.append(dataset if repeats_last else dataset.repeat(passes))
+        weights = [recipe.randint(1, 5) for _ in inputs]
+        size_func = recipe.choice([None, lambda n: n % 5])
+        dataset = rs.Dataset.sample_from_datasets(inputs, weights, size_func=size_func)
+        dataset = dataset.repeat(passes) if repeats_last else dataset
+        dataset = dataset.shuffle(recipe.randint(2, 60)) if recipe.random() < 0.5 else dataset
+        size = recipe.randint(2, 4)
+        if end == "batch":
+            dataset = dataset.batch(size)
+        elif end == "buckets":
+            dataset = dataset.bucket_by_sequence_length(
+                lambda n: n % 9, [1, 5], [size, 2, 3], no_padding=True
+            )
+        elif end == "flat_map":
+            dataset = dataset.interleave(lambda n: rs.Dataset.from_tensor_slices(tokens(n)), size - 1).batch(
+                5
+            )
+        elif end:
+            dataset = dataset.map(tokens).pack(
+                9 + size, split=end == "pack", open_rows=1 if end == "pack" else 3
+            )
+        return dataset.prefetch(2)
+
+    kept = [n for c in range(len(corpora)) for n in range(1000 * c, 1000 * c + TOTAL) if n % 4 or not filters]
+    is_tokens = end in ("pack", "best fit", "flat_map")
+    expected = Counter(flat(map(tokens, kept)) * passes if is_tokens else kept * passes)
+    stops = []
+    for _ in range(draw.randint(1, 4)):
+        steps = [draw.randint(0, 14) for _ in range(7)]
+        stops.append((draw.randint(1, 7), steps.__getitem__ if draw.random() < 0.5 else steps[0]))
+    return build, [*stops, (draw.randint(1, 6), None)], draw.choice([0, 1, 3]), expected, is_tokens
+
+
+@pytest.mark.parametrize("changes", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_each_record_comes_once_whatever_the_ranks_and_recipes(folder, seed, changes):
+    build, stops, chunk, expected, is_tokens = random_case(folder, seed, changes)
+    found = delivered(run(build, stops, chunk, allow_changes=changes))
+    if is_tokens:
+        del found[0]
+    assert found == expected
+
+
+def test_it_works_on_actors(folder):
+    def build(shard, _):
+        return source(folder, 0, "text", shard).shuffle(10).map(tokens).pack(8)
+
+    found = delivered(run(build, [(2, 5), (1, 4), (2, None)], placement="actors"))
+    del found[0]
+    assert found == Counter(flat(map(tokens, range(TOTAL))))
+
+
+@pytest.mark.parametrize("kind", ["text", "parquet", "source"])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_what_is_left_is_shared_evenly(folder, kind, shuffle):
+    _, last = run(lambda shard, _: source(folder, 0, kind, shard, shuffle).shuffle(6), [(2, 11), (3, None)])
+    sizes = list(map(len, last))
+    assert sum(sizes) == TOTAL - 22 and max(sizes) - min(sizes) <= (4 if kind == "text" else 1)
+
+
+@pytest.mark.parametrize(("even", "each"), [("drop", 19), ("pad", 20)])
+def test_even_shards_stay_even(even, each):
+    def build(shard, _):
+        return rs.Dataset.from_source(range(80), True, 0, shard=shard, even=even).shuffle(5)
+
+    assert list(map(len, run(build, [(2, 11), (3, None)])[1])) == [each] * 3
+
+
+def test_on_the_same_ranks_each_goes_on_exactly(folder):
+    def build(shard, _):
+        return source(folder, 0, "text", shard).scan(0, lambda total, n: (total + n, total))
+
+    (whole,), (first, rest) = run(build, [(3, None)]), run(build, [(3, 4), (3, None)])
+    assert [a + b for a, b in zip(first, rest, strict=True)] == whole
+
+
+def test_a_take_that_ends_the_epoch_keeps_its_share(folder):
+    def build(shard, _):
+        return source(folder, 0, "parquet", shard, True).repeat().batch(2).take(TOTAL // (2 * shard[0]))
+
+    runs = run(build, [(2, 10), (4, None)])
+    assert list(map(len, runs[1])) == [5] * 4 and delivered(runs) == Counter(range(TOTAL))
+
+
+def test_corpora_can_be_added_and_removed(folder):
+    def build(shard, number):
+        corpora = [source(folder, c, "text", shard).shuffle(8) for c in ([0, 1], [2, 1])[number]]
+        return rs.Dataset.sample_from_datasets(corpora, [1, 1 + number])
+
+    with pytest.raises(Refused, match="allow_changes=True"):
+        run(build, [(2, 20), (2, None)])
+    with pytest.warns(UserWarning, match=r"data of TextLine\(2/\*.txt\), which starts from its beginning"):
+        found = delivered(run(build, [(2, 20), (2, None)], allow_changes=True))
+    assert {n: count for n, count in found.items() if n >= 1000} == dict.fromkeys(
+        [*range(1000, 1000 + TOTAL), *range(2000, 2000 + TOTAL)], 1
+    )
+
+
+def test_a_record_that_was_begun_comes_again_whole_in_another_pipeline():
+    def packed(length):
+        return placed(rs.Dataset.range(1, 4).map(lambda n: np.arange(5) + 10 * n).pack(length))
+
+    next(iterator := iter(packed(7)))
+    resumed, stats = packed(5).make_initializable_iterator(), rs.StatsAggregator(in_process=True)
+    stats.subscribe(resumed)
+    with pytest.warns(UserWarning, match="1 records of Range had been delivered in part"):
+        resumed.load_state_dict(iterator.state_dict(), allow_changes=True)
+    assert flat(resumed) == [*range(20, 25), *range(30, 35)]
+    assert [each["records_repeated"] for each in stats.snapshot().counters.values() if "records_repeated" in each] == [1]
+
+
+def test_pieces_in_a_buffer_come_again_only_if_allowed(folder):
+    def build(shard, _):
+        return source(folder, 0, "text", shard).map(tokens).pack(8).shuffle(4)
+
+    with pytest.raises(Refused, match=r"Shuffle\(4\) holds pieces.*allow_changes=True"):
+        run(build, [(2, 5), (3, None)])
+    with warnings.catch_warnings(action="ignore"):
+        found = delivered(run(build, [(2, 5), (3, None)], allow_changes=True))
+    assert found.keys() == {0, *flat(map(tokens, range(TOTAL)))}
+
+
+def test_the_files_of_an_interleave_go_on_where_they_were(folder):
+    def build(shard, _):
+        names = rs.Dataset.list_files(f"{folder}/0/*.txt", shuffle=False).shard(*shard)
+        return names.interleave(rs.TextLineDataset, 2).map(int)
+
+    assert delivered(run(build, [(2, 7), (3, 5), (1, 3), (2, None)])) == Counter(range(TOTAL))
+    with pytest.raises(Refused, match="give their paths to a reader"):
+        run(lambda *given: build(*given).shuffle(5), [(2, 7), (3, None)], allow_changes=True)
+
+
+@pytest.mark.parametrize(
+    ("then", "reason"),
+    [
+        (lambda d: d.scan(0, lambda s, n: (s, n)), "Scan.* depends on the elements that came before"),
+        (lambda d: d.enumerate(), "Enumerate.* depends on"),
+        (lambda d: d.take(30), "chooses elements by their place"),
+        (lambda d: d.repeat(2).repeat(2), "repeated already"),
+        (lambda d: d.concatenate(rs.Dataset.from_generator(lambda: [1])), "cannot go to a record"),
+        (lambda d: d.concatenate(rs.Dataset.range(3)), "every source the same shard="),
+    ],
+)
+def test_what_cannot_be_carried_over_is_refused(then, reason):
+    with pytest.raises(Refused, match=f"saved on 2 ranks, and cannot be carried over to 3: .*{reason}"):
+        run(lambda shard, _: then(rs.Dataset.range(99).shard(*shard)), [(2, 3), (3, 1)], allow_changes=True)
+
+
+def test_the_list_must_have_every_rank():
+    states = []
+    for rank in (0, 2):
+        next(iterator := iter(placed(rs.Dataset.range(9).shard(3, rank))))
+        states.append(iterator.state_dict())
+    with pytest.raises(Refused, match="rank 1's is missing"):
+        placed(rs.Dataset.range(9).shard(2, 0)).make_initializable_iterator().load_state_dict(states)
+
+
+def test_errors_cost_only_their_own_records(folder):
+    def build(shard, _):
+        failing = source(folder, 0, "text", shard).map(lambda n: n + 0 // (n % 7))
+        return failing.shuffle(5).batch(3).ignore_errors()
+
+    assert delivered(run(build, [(2, 3), (3, 2), (2, None)])) == Counter(n for n in range(TOTAL) if n % 7)
+
+
+def test_a_state_takes_few_bytes_for_each_element_held():
+    with iter(placed(rs.Dataset.range(10**6).shuffle(50_000).batch(1000))) as iterator:
+        items(iterator, 400)
+        assert len(json.dumps(iterator.state_dict())) < 8 * 50_000
