@@ -15,7 +15,7 @@ def pieces(format, path, cursor=None):
     try:
         for piece in format.read(File(path), cursor):
             assert piece.sizes.dtype == np.int64
-            yield piece
+            yield piece[:3]
     except Error as error:
         yield error, [0], None
 
