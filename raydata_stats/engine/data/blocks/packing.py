@@ -16,6 +16,7 @@ from raydata_stats.limits import MAX_NESTING
 
 _CODES = {bool: "?", int: "q", float: "d"}
 _MOST_COLUMNS = 512  # a dict with more keys is a table to look things up in, not a row
+_SENT_APART = 1 << 20  # bytes of an array, such as a batch of images, that stacking would copy for no gain
 
 
 def packed(block: Block) -> Block:
@@ -62,6 +63,8 @@ def _column(elements: Sequence[Any], depth: int) -> Block | None:
 
 def _stacked(arrays: Sequence[np.ndarray], row_type: str) -> Array | None:
     dtype = arrays[0].dtype
+    if len(arrays) > 1 and arrays[0].nbytes >= _SENT_APART:
+        return None
     if dtype.kind not in "biufc" or len({(array.shape, array.dtype) for array in arrays}) > 1:
         return None
     return Array(arrays[0][np.newaxis] if len(arrays) == 1 else np.array(arrays, dtype), row_type)
