@@ -27,7 +27,7 @@ class CsvTypes:
     _typed: dict[tuple[str, str], CsvFormat] = field(default_factory=dict)
 
     def give_to(self, inner: Node) -> None:
-        """Has the CSV readers of an inner dataset use the types of `paths`, if those are files like theirs."""
+        """Has the CSV readers of an inner dataset use the types of those `paths` with their extension."""
         for node in inner.walk() if inner.inputs else (inner,):
             if isinstance(node, Files) and isinstance(format := node.format, CsvFormat) and node.paths:
                 extension = _extension(node.paths[0])
