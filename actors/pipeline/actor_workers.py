@@ -1,6 +1,7 @@
 """The worker actors of a parallel map, as the map's stage sees them."""
 
 import functools
+import pickle
 import threading
 import time
 import weakref
@@ -20,7 +21,7 @@ from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.data.serialization import deserialize, serialize
 from raydata_stats.engine.streams.stream import StreamAborted
 
-_ANSWER_SECONDS = 0.2
+_ANSWER_SECONDS = 0.3
 
 
 class ActorWorker:
@@ -72,7 +73,7 @@ class ActorWorker:
 
     def calls_in_hand(self) -> range | None:
         with suppress(Exception):  # the worker is frozen, dead, or has another job by now
-            return cast(range | None, self._handle.call("read").result(_ANSWER_SECONDS).calls)
+            return cast(range | None, pickle.loads(self._handle.call("read").result(_ANSWER_SECONDS)).calls)
         return None
 
     @property

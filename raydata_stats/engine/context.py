@@ -18,6 +18,7 @@ from raydata_stats.engine.emitter import Emitter, Results
 from raydata_stats.engine.entropy import CallEntropy
 from raydata_stats.engine.epoch import CARRIED, EpochContext
 from raydata_stats.engine.function import CallSpec, Mapped
+from raydata_stats.engine.guess import Guess
 from raydata_stats.engine.history import DRAWS, PastFailure, Progress, ReplayPlan, failures_in
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import Remote, Step
@@ -26,11 +27,13 @@ from raydata_stats.engine.passes.mapper import Mapper
 from raydata_stats.engine.passes.samples import OriginsAt, count_slow_calls, named
 from raydata_stats.engine.passes.small_datasets import SmallDatasets
 from raydata_stats.engine.passes.stage_state import StageState
+from raydata_stats.engine.sparing import Sparing
 from raydata_stats.engine.streams.inner_readers import InnerReader, InnerReaders
 from raydata_stats.engine.streams.read_ahead import PrefetchBuffer, ReadAhead
 from raydata_stats.engine.streams.reorder_budget import ReorderBudget
 from raydata_stats.engine.streams.replay import Replay
 from raydata_stats.engine.streams.stream import CancelToken, Stream
+from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.stats.ledger import HISTOGRAM, IGNORED, Key, Ledger
 from raydata_stats.stats.origins import Origins, Reading
 from raydata_stats.stats.run_length import Numbers, total
@@ -46,7 +49,8 @@ class Context(Emitter):
     def __init__(self, state: StageState, epoch_context: EpochContext) -> None:
         super().__init__(state)
         self.step = state.step
-        self.epoch_context = epoch_context
+        self.epoch_context = epoch_context._replace(unwanted=None)
+        self.sparing = Sparing(state, epoch_context)
         self.failure = state.failure
         self._readers: InnerReaders | None = None
 
@@ -62,18 +66,31 @@ class Context(Emitter):
     # Opening inputs
 
     def open(
-        self, position: Position | None, index: int = 0, epoch_context: EpochContext | None = None
+        self,
+        position: Position | None,
+        index: int = 0,
+        epoch_context: EpochContext | None = None,
+        unwanted: Unwanted | Guess | None = None,
     ) -> Input:
         """Opens an input at a position (None is its start), in this stage's epoch or in `epoch_context`'s."""
+        guess = None
+        if isinstance(unwanted, Guess):
+            guess, unwanted = unwanted, unwanted.unwanted
+            self._state.guesses |= unwanted is not None
+        elif self.step.node.one_for_one:
+            unwanted = self.sparing.one_for_one(position)
         epoch_context, facts = epoch_context or self.epoch_context, self._state.facts
-        epoch_context = epoch_context._replace(facts={**epoch_context.facts, **facts})
-        return self._open(self.step.inputs[index], epoch_context, position, None, facts.__setitem__)
+        epoch_context = epoch_context._replace(facts={**epoch_context.facts, **facts}, unwanted=unwanted)
+        source = self._open(self.step.inputs[index], epoch_context, position, None, facts.__setitem__)
+        source.guess = guess
+        return source
 
     def open_buffered(self, position: Position | None) -> Input:
         """Opens the input behind a prefetch's buffer."""
         state = self._state
         buffer = functools.partial(PrefetchBuffer, token=state.token, step=self.step, stats=state.meter.stats)
-        return self._open(self.step.inputs[0], self.epoch_context, position, buffer, state.facts.__setitem__)
+        epoch_context = self.epoch_context._replace(unwanted=self.sparing.one_for_one(position))
+        return self._open(self.step.inputs[0], epoch_context, position, buffer, state.facts.__setitem__)
 
     def open_inner(
         self, dataset: Any, number: int, position: Position | None, facts: Mapping[str, str] | None
@@ -229,16 +246,21 @@ class Context(Emitter):
         entropy: CallEntropy | None = None,
         most: int | None = None,
         timing: str = "",
+        spares: bool = False,
     ) -> Generator[Mapped, None, None]:
         """Calls a function on each element of `source`, on the stage's workers if it has any.
 
         With `entropy`, each call also gets a random generator. `most` is how many elements to call on at
         once, for operators whose outputs are not the results. `timing` names a histogram of the calls' times.
+        With `spares`, the input's unwanted items get None without a call.
         """
         key = Key(HISTOGRAM, f"{self.step.name}::{timing}", "", self.step.scope) if timing else None
         global_key = self.epoch_context.global_key(self.step) if call.users_code else None
         blank = Task(EMPTY, entropy=entropy, global_key=global_key)
-        return Mapper(self._state, source, call, blank, most, key, self.progress()).results()
+        progress = self.progress()
+        if spares:
+            progress.replay_plan = progress.replay_plan._replace(unwanted=source.epoch_context.unwanted)
+        return Mapper(self._state, source, call, blank, most, key, progress).results()
 
     def caller(
         self, function: Callable[..., Any], origins_at: OriginsAt = lambda *_: None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from raydata_stats.engine.history import History
 from raydata_stats.engine.node import Step
+from raydata_stats.engine.unwanted import Unwanted
 
 # The quirks: how operators behaved in earlier releases.
 ERRORS_LOSE_BATCH = "errors lose their batch"
@@ -39,6 +40,15 @@ class EpochContext(NamedTuple):
     """The seed for the global generators of actors. With None the generators are left as they are."""
     quirks: tuple[str, ...] = ()
     """Set where the run began under an earlier release, whose elements the run must give to its end."""
+    unwanted: Unwanted | None = None
+    """The items of this one stream that its reader will drop unseen."""
+    errors_ignored: bool = False
+    """Whether a later stage drops failures. A call that is spared would then hide that it fails."""
+
+    @property
+    def may_spare_calls(self) -> bool:
+        """The history of an old checkpoint, or of another rank's, does not tell all failures."""
+        return not self.quirks and (bool(self.history.marks) or not self.errors_ignored)
 
     def carried(self, step: str) -> Any:
         """What `carried_fact` was given for this pass of the step with this id, or None."""

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_stats.engine.data.failure import Failure
+from raydata_stats.engine.data.failure import FAILED_BEFORE, Failure
 from raydata_stats.engine.node import Shard, Step
+from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.errors import StageDiedError
 from raydata_stats.stats.ledger import FAILED, MARK, Key, Ledger, Series
 from raydata_stats.stats.run_length import Numbers, counting
@@ -55,16 +56,23 @@ class ReplayPlan(NamedTuple):
     """Every position below `until` that is not in `failures` worked."""
     delays: tuple[float, ...] = ()
     """Seconds before each further try, if a position that worked before fails now."""
+    unwanted: Unwanted | None = None
+    """The positions that get None without a call, unless they failed."""
+
+    def spares(self, position: int) -> bool:
+        return self.unwanted is not None and not self.unwanted.is_wanted(position)
 
     def between(self, start: int, stop: int) -> "ReplayPlan | None":
-        if start >= self.until and not self.failures:
+        unwanted = self.unwanted and self.unwanted.between(start, stop)
+        if start >= self.until and not self.failures and not unwanted:
             return None
         failures = {at: self.failures[at] for at in range(start, stop) if at in self.failures}
-        return self._replace(failures=failures) if failures or start < self.until else None
+        is_replay = failures or unwanted or start < self.until
+        return self._replace(failures=failures, unwanted=unwanted) if is_replay else None
 
     def error(self, position: int) -> Exception:
         """The loop has had the real error, so this stand-in is dropped with the rest of the replay."""
-        return (StageDiedError if self.failures[position] else RuntimeError)("it failed here before")
+        return (StageDiedError if self.failures[position] else RuntimeError)(FAILED_BEFORE)
 
 
 class History(NamedTuple):

@@ -10,6 +10,7 @@ from raydata_stats.engine.data.blocks import EMPTY, Block
 from raydata_stats.engine.data.chunk import END, Chunk, End, Part, Position
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.epoch import EpochContext
+from raydata_stats.engine.guess import Guess
 from raydata_stats.engine.streams.stream import Stream
 from raydata_stats.stats.ledger import MARK, Ledger
 from raydata_stats.stats.origins import Origin, Origins, concatenated
@@ -76,6 +77,7 @@ class Input:
         self.made_of: Origins | None = None
         """For an inner dataset, its outer element's origins. Items that have no origin get these."""
         self._replayed: Origins | None = None  # the origins of the items that were discarded last
+        self.guess: Guess | None = None
         self._watchers: list[tuple[tuple[str, ...], MarkWatcher]] = []
         self._stream = stream
         self._pull = pull
@@ -109,6 +111,8 @@ class Input:
             assert self._stream is not None
             if not (chunk := self._pull(self._stream, wait)):
                 return 0
+            if self.guess is not None:
+                self.guess.check(chunk, self.read_count)
             for kinds, seen in self._watchers:
                 for item, name, value in _marks_in(chunk.ledger, kinds):
                     seen(self.read_count + item, name, value)

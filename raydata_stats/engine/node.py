@@ -67,6 +67,10 @@ class Node:
     """Whether the data decides how the node's outputs line up with its input, which a replay must check."""
     holds_elements: ClassVar[bool] = False
     """Whether the node keeps used elements to output later. It tells `Emitter.dropped` of any other."""
+    passes_unwanted: ClassVar[bool] = False
+    """Whether the node can do without the elements that go only into unwanted outputs: see `unwanted`."""
+    one_for_one: ClassVar[bool] = False
+    """Whether, beyond that, each input item gives the next output. The engine then passes them on itself."""
     internal: ClassVar[bool] = False
     """Whether this node only implements a part of the next node, and so gets no probe or number."""
 
@@ -253,6 +257,8 @@ class Step:
     taken_names: Collection[str] = ()
     """The names in this step's plan, which an inner dataset's steps must avoid."""
     feeds_loop: bool = False
+    spares_calls: bool = False
+    """Whether its unwanted outputs spare a map its calls: itself, or an earlier step."""
     shards: tuple[int, ...] = ()
     """The count and the index of each shard that the step's elements come from, to tell ranks apart."""
     rank: Shard | None = (1, 0)

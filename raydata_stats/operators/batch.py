@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.data.blocks import EMPTY, Array, Block, Columns, Objects, concatenate
-from raydata_stats.engine.data.chunk import End
+from raydata_stats.engine.data.chunk import End, Position
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.emitter import Results
 from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH
+from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
 from raydata_stats.options import UNKNOWN_CARDINALITY
@@ -27,11 +29,24 @@ def elements_batched(elements: int, size: int, drop_remainder: bool) -> int:
     return elements - elements % size if drop_remainder and elements > 0 else elements
 
 
+def open_for_batches(context: Context, position: Position | None, size: int) -> Input:
+    guess = context.sparing.guess(position, lambda batches, _: batches.in_groups(size), lambda n: n // size)
+    return context.open(position, unwanted=guess)
+
+
+def wanted_runs(context: Context, source: Input, count: int) -> list[tuple[bool, int]]:
+    """The next so many batches, in runs: whether they are wanted, and how many they are."""
+    unwanted, first = source.epoch_context.unwanted and context.sparing.unwanted, context.sparing.number
+    if not unwanted or first >= unwanted.until:
+        return [(True, count)]
+    return [(key, len(list(run))) for key, run in groupby(unwanted.are_wanted(first, first + count).tolist())]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Batch(Operator):
     traits = frozenset({Trait.BATCHES})
 
-    checks_replay = True
+    checks_replay = passes_unwanted = True
 
     batch_size: int
     drop_remainder: bool
@@ -80,7 +95,7 @@ class Batch(Operator):
         An error goes out ahead of the batch begun, whose elements are then used early. No savepoint is taken
         until that batch is made.
         """
-        source, size = context.open(saved), self.batch_size
+        source, size = open_for_batches(context, saved, self.batch_size), self.batch_size
         held, count, used = list[Block](), 0, 0  # the batch begun, its elements, and how many are used
         context.saves(source.position, when=lambda: not used)
 
@@ -91,13 +106,25 @@ class Batch(Operator):
         collate = context.caller(self.collate, origins_at)
 
         def batches(block: Block, size: int) -> Iterator[Block | Results]:
+            start = 0
+            for is_wanted, number in wanted_runs(context, source, len(block) // size):
+                if is_wanted:
+                    yield from wanted_batches(block.slice(start, start + number * size), size)
+                else:
+                    yield Objects([None] * number)
+                start += number * size
+
+        def wanted_batches(block: Block, size: int) -> Iterator[Block | Results]:
             if self.stacks and (stacked := stack_block(block, size)) is not None:
                 yield stacked
                 return
             rows = block.rows()
             groups = [rows[start : start + size] for start in range(0, len(rows), size)]
             while groups:
-                yield (results := collate(Objects(groups)))
+                results = collate(Objects(groups))
+                if any([isinstance(part, Failure) for part in results.parts]):
+                    context.sparing.failing(source.read_count - 1)
+                yield results
                 groups = groups[len(results) :]
 
         # Joining arrays copies them, so of those only enough is read to complete a batch that is begun.

@@ -45,6 +45,8 @@ def _total(counts: list[int]) -> int:
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Concatenate(Operator):
+    one_for_one = True
+
     @property
     def identity(self) -> str:
         return "Concatenate()"

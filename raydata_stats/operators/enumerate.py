@@ -15,6 +15,8 @@ from raydata_stats.tensors import TensorSpec
 class Enumerate(Operator):
     """A failure takes up a number, so an element's number does not depend on errors before it."""
 
+    one_for_one = True
+
     start: int
 
     @property

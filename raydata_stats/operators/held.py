@@ -3,10 +3,13 @@
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.data.blocks import Block
 from raydata_stats.engine.data.chunk import Position
 from raydata_stats.engine.input import Input
+from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.stats.origins import Origin
 
 
@@ -22,7 +25,7 @@ def reread(
     wanted, found = set(numbers), dict[int, Held]()
     if position is None or not wanted:
         return context.open(position), found
-    source = context.open(anchor)
+    source = context.open(anchor, unwanted=Unwanted(Position(*position).used, np.array(sorted(wanted))))
     for got in context.replay(source, Position(*position)):
         if isinstance(got, Block) and got:
             first = source.count - len(got)

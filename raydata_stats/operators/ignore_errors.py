@@ -15,7 +15,7 @@ from raydata_stats.errors import StageDiedError
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class IgnoreErrors(Operator):
-    checks_replay = True
+    checks_replay = passes_unwanted = True
 
     log_warning: bool
     raise_after: int | None
@@ -27,11 +27,15 @@ class IgnoreErrors(Operator):
     def run(self, context: Context, saved: Any) -> StageLoop:
         """The state is the input's position, paired with the number of errors just before that, if any."""
         position, in_a_row = saved if saved and len(saved) == 2 else (saved, 0)
-        source, is_first = context.open(position), True
+        guess = context.sparing.guess(position, lambda outputs, _: None if outputs.by_skip else outputs, None)
+        epoch_context = context.epoch_context._replace(errors_ignored=True)
+        source, is_first = context.open(position, 0, epoch_context, guess), True
         context.saves(lambda: (source.position(), in_a_row) if in_a_row else source.position())
         limit = None if ERRORS_LOSE_BATCH in context.epoch_context.quirks else self.raise_after
         while not isinstance(got := source.read(CHUNK_ELEMENTS), End):
             if not isinstance(got, Failure) or isinstance(got.error, StageDiedError):
+                if isinstance(got, Failure):
+                    context.sparing.failing(source.count)
                 context.one_each(source, got)
                 in_a_row = 0 if got else in_a_row
             elif limit is not None and in_a_row + 1 >= limit:
@@ -39,6 +43,7 @@ class IgnoreErrors(Operator):
                     f"{context.step.label} raises this error because it is the last of {limit:,} in a row. "
                     "Its argument raise_after sets that number."
                 )
+                context.sparing.failing(source.count)
                 context.one_each(source, got)
                 in_a_row = 0
             else:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from raydata_stats.engine.checksums.pipelines import inner_checksum, inner_files_checksum
 from raydata_stats.engine.checksums.values import of_scalars
 from raydata_stats.engine.context import Context
@@ -16,6 +18,7 @@ from raydata_stats.engine.function import CallSpec
 from raydata_stats.engine.history import CONTENT, INNER_SHARD, GeneratorChangedError, shard_as_mark
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import MOST_AT_ONCE, Node
+from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.operators.map import Calling
 from raydata_stats.stats.undelivered import Record
 
@@ -173,7 +176,8 @@ def reopened(
     order = sorted(filled, key=lambda index: origins[index].used)
     if position is None or not order:
         return context.open(position), slots
-    outer = context.open(origins[order[0]])
+    unwanted = Unwanted(Position(*position).used, np.array([origins[index].used for index in order]))
+    outer = context.open(origins[order[0]], unwanted=unwanted)
     for index in order:
         origin, inner = origins[index], filled[index]
         made: Any = None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.entropy import CallEntropy
@@ -37,6 +37,8 @@ class Calling(Operator):
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Map(Calling):
     traits = frozenset({Trait.PARALLEL_CALLS})
+
+    one_for_one: ClassVar[bool] = True
 
     output_signature: Any = None
 
@@ -73,7 +75,8 @@ class Map(Calling):
         self, context: Context, source: Input, most: int | None = None
     ) -> Generator[Mapped, None, None]:
         timing = f"{self.detail}::execution_time" if self.reports_execution_time else ""
-        return context.mapped(source, self.call(context.step), self.entropy(context, source), most, timing)
+        call, entropy = self.call(context.step), self.entropy(context, source)
+        return context.mapped(source, call, entropy, most, timing, spares=True)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         source = context.open(saved)

@@ -11,6 +11,7 @@ from raydata_stats.stats.traits import Trait
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Prefetch(Operator):
     traits = frozenset({Trait.PREFETCHES, Trait.RUNS_DOWNSTREAM})
+    one_for_one = True
 
     capacity: int
 

@@ -16,6 +16,7 @@ _MOST_EMPTY_PASSES = 1000
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Repeat(Operator):
     traits = frozenset({Trait.UNCACHEABLE})
+    one_for_one = True
 
     count: int
     """Negative for ever."""

@@ -5,18 +5,20 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.data.blocks import EMPTY, Block
-from raydata_stats.engine.data.chunk import End
+from raydata_stats.engine.data.chunk import START, End, Position
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.function import function_name
+from raydata_stats.engine.guess import Guess
 from raydata_stats.engine.history import RAN_OUT
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.engine.unwanted import NO_NUMBERS
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.concatenate import common_spec, total_cardinality
 from raydata_stats.operators.seekable_rng import SeekableRng
@@ -25,10 +27,13 @@ from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
 _WORTH_GATHERING = 16  # fewer ready elements than this are quicker taken one by one
 _MEASURED_AT_ONCE = 256
+_DRAWN_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class SampleFromDatasets(Operator):
+    passes_unwanted: ClassVar[bool] = True
+
     weights: tuple[float, ...]
     seed: int | None
     stop_on_empty_dataset: bool
@@ -65,13 +70,13 @@ class SampleFromDatasets(Operator):
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         drawn, positions = saved or (0, [None] * len(self.weights))
-        sources = [context.open(position, index) for index, position in enumerate(positions)]
-        context.saves(lambda: (drawn, [source.position() for source in sources]))
         rng = SeekableRng(context.entropy(self.seed))
+        guesses = self._guesses(context, rng, drawn, [Position(*each or START) for each in positions])
+        sources = [context.open(at, index, unwanted=guesses[index]) for index, at in enumerate(positions)]
+        context.saves(lambda: (drawn, [source.position() for source in sources]))
         while not all(source.ended for source in sources):
-            bounds = np.cumsum([0.0 if s.ended else w for s, w in zip(sources, self.weights, strict=True)])
             ready = min(sum(source.available for source in sources), context.room)
-            picks = np.searchsorted(bounds / bounds[-1], rng.fractions(drawn, ready + 1), side="right")
+            picks = self._picks([source.ended for source in sources], rng.fractions(drawn, ready + 1))
             count = _gather(context, sources, picks[:-1]) if ready >= _WORTH_GATHERING else 0
             drawn += count
             source = sources[picks[count]]
@@ -84,6 +89,44 @@ class SampleFromDatasets(Operator):
                 context.one_each(source, got)
             drawn += bool(got)
             yield
+
+    def _picks(self, ended: list[bool], fractions: np.ndarray) -> np.ndarray:
+        bounds = np.cumsum(
+            [0.0 if gone else weight for gone, weight in zip(ended, self.weights, strict=True)]
+        )
+        return np.searchsorted(bounds / bounds[-1], fractions, side="right")
+
+    def _guesses(
+        self, context: Context, rng: SeekableRng, drawn: int, positions: list[Position]
+    ) -> list[Guess]:
+        """Draws ahead, to see which items of each input go to unwanted outputs."""
+        guesses = [context.sparing.for_input(index) for index in range(len(positions))]
+        unwanted, number = context.sparing.unwanted, context.sparing.number
+        if unwanted is None or number >= unwanted.until:
+            return guesses
+        used, ended = [each.used for each in positions], [each.ended for each in positions]
+        wanted = [[NO_NUMBERS] for _ in positions]
+        while number < unwanted.until and not all(ended):
+            picks = self._picks(ended, rng.fractions(drawn, min(unwanted.until - number, _DRAWN_AT_ONCE)))
+            places = [(picks == index).nonzero()[0] for index in range(len(positions))]
+            ends = [
+                (int(places[index][guess.length - used[index]]), index)
+                for index, guess in enumerate(guesses)
+                if guess.length is not None and 0 <= guess.length - used[index] < len(places[index])
+            ]
+            count, ending = min(ends, default=(len(picks), None))
+            mask = unwanted.are_wanted(number, number + count)
+            for index, own in enumerate(places):
+                wanted[index].append(mask[own[own < count]].nonzero()[0] + used[index])
+                used[index] += int((own < count).sum())
+            number, drawn = number + count, drawn + count
+            if ending is not None:
+                ended[ending], drawn = True, drawn + 1
+                if self.stop_on_empty_dataset:
+                    break
+        for guess, until, numbers in zip(guesses, used, wanted, strict=True):
+            guess.unwanted = unwanted._replace(until=until, wanted=np.concatenate(numbers))
+        return guesses
 
     def _finish(self, context: Context, source: Input, index: int) -> None:
         if not source.count and not context.is_carried_over and (shard := self.corpus_shards[index]):
@@ -99,6 +142,7 @@ class SampleBySize(SampleFromDatasets):
     """Takes each element from the input that is furthest behind its weight, so nothing is left to chance."""
 
     checks_replay = True
+    passes_unwanted = False
 
     function: Callable[..., Any]
 
@@ -158,7 +202,10 @@ class _Measured:
         self.source = source
         self.sizes: deque[Any] = deque()
         """Each is a number, or the failure to get one."""
-        self._context, self._call = context, context.caller(function)
+        self._context, self._call = (
+            context,
+            context.caller(function, lambda first, count: source.origins(source.count + first, count)),
+        )
         self._block: Block = EMPTY
 
     @property

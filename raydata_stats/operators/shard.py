@@ -7,6 +7,7 @@ import numpy as np
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.errors import InvalidArgumentError
 
 UNSEEDED_SHARD = (
@@ -21,6 +22,8 @@ EMPTY_SHARD_REMEDY = (
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Shard(Operator):
+    passes_unwanted = True
+
     refused_marks: tuple[str, ...] = ()
     """The marks by which an earlier stage says that its inner datasets differ from rank to rank."""
 
@@ -51,7 +54,14 @@ class Shard(Operator):
     def run(self, context: Context, saved: Any) -> StageLoop:
         count, index = (1, 0) if context.carried() else self.shard  # a backlog is this rank's already
         position, ahead = saved or (None, index)  # elements before the next that is ours
-        source = context.open(position)
+        first, count = ahead, self.num_shards
+
+        def needed(outputs: Unwanted, _: int | None) -> Unwanted:
+            until = outputs.until and outputs.until * count + first
+            return outputs._replace(until=until, wanted=outputs.wanted * count + first)
+
+        guess = context.sparing.guess(position, needed, lambda elements: -((first - elements) // count))
+        source = context.open(position, unwanted=guess)
         source.watch_marks(self.refused_marks, self._refuse)
         context.saves(lambda: (source.position(), ahead))
         for block in context.blocks(source):

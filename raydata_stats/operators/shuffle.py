@@ -1,5 +1,6 @@
 """`shuffle`."""
 
+import sys
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,19 +9,27 @@ import numpy as np
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.data.blocks import EMPTY, Block, Slots, concatenate
-from raydata_stats.engine.data.chunk import Position
+from raydata_stats.engine.data.chunk import START, Position
+from raydata_stats.engine.guess import Guess
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.operators.origin_slots import OriginSlots
 from raydata_stats.operators.seekable_rng import SeekableRng
+from raydata_stats.options import UNKNOWN_CARDINALITY
 from raydata_stats.stats.origins import Origins, concatenated
 from raydata_stats.stats.traits import Trait
+
+_PLAYED_AT_ONCE = 1 << 20
+_MOST_GUESSED = 1 << 24  # a larger buffer is probably meant to take all of an input of unknown length
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Shuffle(Operator):
     traits = frozenset({Trait.SHUFFLES, Trait.UNCACHEABLE})
     holds_elements = True
+
+    passes_unwanted = True
 
     buffer_size: int
     seed: int | None
@@ -58,7 +67,7 @@ class Shuffle(Operator):
         rng = SeekableRng(context.entropy(int(fact) if fact else self.seed, self.reshuffle))
         buffer = _Buffer(self.buffer_size, max(context.step.cardinality, 0), rng)
         anchor, buffer.taken, position, drained = saved or (None, 0, None, 0)
-        source = context.open(anchor)
+        source = context.open(anchor, unwanted=buffer.guess(context, anchor, position))
         buffer.add_anchor(source)
         if position is not None:
             for got in context.replay(source, Position(*position)):
@@ -67,14 +76,18 @@ class Shuffle(Operator):
                     buffer.add_anchor(source)
                 yield
         context.saves(lambda: (*buffer.anchor(source), source.position(), drained))
+        spared = source.epoch_context.unwanted
         for block in context.blocks(source, lambda: max(buffer.missing, 0) + context.room):
             if block:
+                if spared and source.count > spared.until + 1:
+                    spared = None
+                    buffer.slots.repack(block)
                 released, origins = buffer.exchange(block, source.origins(source.count, len(block)))
                 if len(released) < len(block):
                     context.replaced(source, len(block) - len(released))
                 context.exchanged(source, released, origins)
             yield
-        rest = buffer.rest()
+        rest = buffer.rest(buffer.taken)
         while len(places := rest[drained : drained + context.room]):
             context.emit(buffer.slots.take(places), buffer.origins.take(places))
             drained += len(places)
@@ -141,11 +154,48 @@ class _Buffer:
             self.origins.put(holes[:-1], origins)
         return released, their_origins
 
-    def rest(self) -> np.ndarray:
+    def rest(self, taken: int) -> np.ndarray:
         """The slots that are filled at the input's end, shuffled."""
-        released = max(self.taken - self._size + 1, 0)
-        order = self._rng.permutation(released, min(self.taken, self._size - 1))
+        released = self._released(taken)
+        order = self._rng.permutation(released, min(taken, self._size - 1))
         return order + (order >= self._rng.below(self._size, released - 1, 1)) if released else order
+
+    def _released(self, taken: int) -> int:
+        return max(taken - self._size + 1, 0)
+
+    def guess(self, context: Context, anchor: Position | None, position: Position | None) -> Guess:
+        """For the input from `anchor` on, which the savepoint had read up to `position`."""
+        first, last = Position(*anchor or START).used, Position(*position or START)
+        before = self._released(self.taken)
+        cardinality = UNKNOWN_CARDINALITY if context.is_carried_over else context.step.cardinality
+        return context.sparing.guess(
+            anchor,
+            self._needed,
+            lambda elements: np.maximum(elements + (self.taken - self._size + 1), 0) - before,
+            before + first - self.taken,  # every failure before the anchor has been passed on
+            last.used - 1 if last.ended else cardinality if cardinality >= 0 else None,
+            length_matters=True,
+        )
+
+    def _needed(self, outputs: Unwanted, left: int | None) -> Unwanted | None:
+        """Runs the buffer on the elements' numbers alone, for the outputs below `outputs.until`."""
+        size, outputs = self._size, outputs.moved(0, self._released(self.taken))
+        taken = min(outputs.until + size - 1, sys.maxsize if left is None else self.taken + left)
+        if not outputs.until or taken < self.taken or (left is None and size > _MOST_GUESSED):
+            return None
+        born, wanted, released = np.arange(min(size, taken)), [], self._released(taken)
+        for first in range(max(self.taken - size, 0), released, _PLAYED_AT_ONCE):
+            holes = self._rng.below(size, first, min(released - first, _PLAYED_AT_ONCE))
+            if (mask := outputs.are_wanted(first, first + len(holes))).any():
+                numbers, (earlier, later) = born[holes], _repeats(holes)
+                numbers[later] = size + first + earlier
+                wanted.append(numbers[mask])
+            born[holes] = np.arange(size + first, size + first + len(holes))
+        if outputs.until > released:
+            born = born[self.rest(taken)]
+            born = born[outputs.are_wanted(released, released + len(born))]
+        numbers = np.sort(np.concatenate([*wanted, born[born < taken]]))
+        return outputs._replace(until=taken, wanted=numbers).moved(self.taken, 0)
 
     def add_anchor(self, source: Input) -> None:
         if not self._anchors or self._anchors[-1].number < self.taken:

@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, Position
+from raydata_stats.engine.guess import Guess
 from raydata_stats.engine.history import RESHUFFLED, UNSEEDED
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
+from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 
@@ -28,8 +32,8 @@ class Cut(Operator):
     def detail(self) -> str:
         return str(self.count)
 
-    def _open(self, context: Context, position: Position | None) -> Input:
-        source = context.open(position)
+    def _open(self, context: Context, position: Position | None, guess: Guess | None = None) -> Input:
+        source = context.open(position, unwanted=guess)
         source.watch_marks((RESHUFFLED, UNSEEDED) if self.splits else (), self._refuse)
         return source
 
@@ -43,6 +47,8 @@ class Cut(Operator):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Take(Cut):
+    one_for_one = True
+
     @property
     def identity(self) -> str:
         return f"Take({self.count})"
@@ -78,6 +84,13 @@ class Take(Cut):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Skip(Cut):
+    passes_unwanted = True
+
+    spares_calls: bool = True
+    """Whether the maps before it may leave out the elements that it skips."""
+    input_repeats: bool = True
+    """Whether its input is sure to give the same items if it is read again."""
+
     @property
     def identity(self) -> str:
         return f"Skip({self.count})"
@@ -98,7 +111,7 @@ class Skip(Cut):
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         position, left = saved or (None, self.count)
-        source = self._open(context, position)
+        source = self._open(context, position, self._guess(context, position, left))
         context.saves(lambda: (source.position(), left))
         for block in context.blocks(source):
             skipped = len(block) if left < 0 else min(left, len(block))
@@ -106,3 +119,23 @@ class Skip(Cut):
             context.replaced(source, skipped)
             context.one_each(source, block.slice(skipped, len(block)))
             yield
+
+    def _guess(self, context: Context, position: Position | None, left: int) -> Guess | None:
+        """Before `ignore_errors` the skipped calls are made, since those that fail do not count."""
+        if left < 0:
+            return None
+        spares = self.spares_calls and not context.epoch_context.errors_ignored
+        only_skipped = False
+
+        def needed(outputs: Unwanted, _: int | None) -> Unwanted | None:
+            nonlocal only_skipped
+            if outputs.until or not left:
+                elements = outputs.moved(0, left)
+                return elements._replace(may_guess=self.input_repeats) if outputs.by_skip else elements
+            only_skipped = True
+            return Unwanted(left, by_skip=True, may_guess=self.input_repeats) if spares else None
+
+        guess = context.sparing.guess(position, needed, lambda elements: np.maximum(elements - left, 0))
+        if only_skipped:  # an unknown failure only makes it drop more items
+            guess.is_safe = True
+        return guess

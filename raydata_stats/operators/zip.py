@@ -15,6 +15,8 @@ from raydata_stats.options import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 class Zip(Operator):
     """Takes an item from each input in turn, up to the first end. A failure stands for its whole row."""
 
+    one_for_one = True
+
     structure: Any
     """An `optree.PyTreeSpec` with a leaf for each input."""
 

@@ -13,6 +13,7 @@ from raydata_stats.operators import shard
 from raydata_stats.operators.cache import Cache
 from raydata_stats.operators.interleave import Interleave
 from raydata_stats.operators.sample import SampleFromDatasets
+from raydata_stats.operators.take import Skip
 from raydata_stats.plan.randomness import unshardable_marks
 from raydata_stats.sources.csv_types import CsvTypes, listed_paths
 
@@ -27,9 +28,17 @@ def prepared(node: Node, shards: tuple[int, ...], rank: Shard | None) -> Node:
     if isinstance(node, Interleave) and len(paths := listed_paths(node.inputs[0])) > 1:
         is_reader = hasattr(node.function, STANDS_FOR)  # a reader has found its own types
         return node if is_reader else replace(node, adapt_inner=CsvTypes(paths).give_to)
+    if isinstance(node, Skip):
+        return replace(node, input_repeats=not any(map(_may_differ, node.inputs[0].walk())))
     if isinstance(node, SampleFromDatasets):
         return replace(node, corpus_shards=tuple(map(_corpus_shard, node.inputs)))
     return node
+
+
+def _may_differ(node: Node) -> bool:
+    """Whether a user's code decides which elements it has, so that a second reading may give others."""
+    is_generator = node.calls_function and not node.inputs
+    return is_generator or (node.checks_replay and not node.items_per_output)
 
 
 def _corpus_shard(node: Node) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from raydata_stats.engine.history import BY_RANK
 from raydata_stats.engine.node import Node, Probe, Shard, Step
+from raydata_stats.operators.map import Map
 from raydata_stats.operators.watchers import BytesProducedStats, LatencyStats, SetStatsAggregator, Watcher
 from raydata_stats.options import Options
 from raydata_stats.plan.preparing import prepared
@@ -71,6 +72,7 @@ class _Compiler:
         earlier = inputs or ([self._parent] if self._parent else [])
         shards = tuple(part for step in earlier for part in step.shards)
         own = prepared(node, shards, self._rank) if inputs else node
+        passes = node.passes_unwanted or node.one_for_one
         return Step(
             node=replace(own, inputs=(), sharding=None) if inputs or node.sharding else node,
             inputs=inputs,
@@ -83,6 +85,7 @@ class _Compiler:
             taken_names=self._names,
             shards=shards + node.shard if node.shard[0] > 1 else shards,
             rank=self._rank,
+            spares_calls=isinstance(node, Map) or (passes and any(step.spares_calls for step in inputs)),
         )
 
     def _unique(self, wanted: str) -> str:

@@ -213,6 +213,7 @@ class Files(Operator):
             if error is not None:
                 context.mark(DAMAGED)
                 entries = context.emit(failure := context.failure(error))
+                failure.sample = shown(paths[part.unit if part else at.file])
                 entries.read_up_to(progress, counting(at.file + 1 << RECORD_BITS, 1))
                 entries.count("bytes_read", np.zeros(1, np.int64))
                 entries.reached(progress, at.position, failure)
@@ -229,7 +230,7 @@ class Files(Operator):
         reading = Reading(step.id, step.label, context.epoch_context.path, at.file, shown(path), unit)
         spread = self.stride[0] if part is None else part.spread
         with closing(self._pieces(path, part, at.cursor, context)) as pieces:
-            for records, sizes, cursor, names, numbers in pieces:
+            for records, sizes, cursor, names, numbers in context.timed_file(reading.file_name, pieces):
                 while (start := at.done) < len(sizes):
                     first = numbers.start + start if numbers else at.record or 0
                     if isinstance(records, Exception):

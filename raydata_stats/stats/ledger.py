@@ -74,6 +74,11 @@ class Series(NamedTuple):
         """Item i has the next `counts[i]` values."""
         return cls(values, running_total(counts))
 
+    def where(self, mask: np.ndarray) -> "Series":
+        """With the values of only those items for which `mask` is true."""
+        counts = np.diff(self.bounds(len(mask)))
+        return Series.counted(as_array(self.values)[mask.repeat(counts)], counts * mask)
+
     def bounds(self, items: int) -> np.ndarray:
         return np.minimum(np.arange(items + 1), len(self.values)) if self.offsets is None else self.offsets
 

@@ -88,3 +88,15 @@ def test_the_diagnosis_keeps_slow_and_dropped_samples_over_epochs(lines):
     text = str(stats.diagnose())
     assert lines[1].replace("line 38", "line 21") in text.split("The slowest samples:")[1].splitlines()[1]
     assert f"{lines[1]}: ValueError: no good" in text.split("ignore_errors dropped:")[1]
+
+
+def test_the_diagnosis_names_a_slow_file(write):
+    paths, stats = [write("text", f"{n}.txt") for n in range(6)], rs.StatsAggregator(in_process=True)
+
+    def read(file):
+        time.sleep(0.2 * (file.read() == b"slow"))
+        yield 1
+
+    paths[3] = write("slow", "3.txt")
+    list(placed(rs.FileDataset(paths, read)).with_options(stats_options(stats)))
+    assert str(stats.diagnose()).split("The slowest files:")[1].splitlines()[1].endswith(paths[3])

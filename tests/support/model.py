@@ -5,6 +5,7 @@ yields an item is what the central promise says of that moment.
 """
 
 import asyncio
+import dataclasses
 import itertools
 import random
 import time
@@ -293,7 +294,7 @@ def _build(recipe, form, leg):
         "repeat": lambda: a.repeat(n % 4),
         "shuffle": lambda: a.shuffle(n * n, seed=n),
         "take": lambda: a.take(n * 3),
-        "skip": lambda: a.skip(n * 2),
+        "skip": lambda: _making_all(a.skip(n * 2)),
         "shard": lambda: a.shard(n, n // 2),
         "enumerate": lambda: a.enumerate(n).map(lambda i, x: write(i + read(x))),
         "cache": lambda: a.cache(),
@@ -323,7 +324,8 @@ def exact(snapshot):
             found[name, "scalar"] = value
     for name, labels in snapshot.counters.items():
         for label, value in labels.items():
-            found[name.removeprefix("/tensorflow/"), label.rpartition(": ")[2]] += value
+            if not label.endswith("_delivered"):
+                found[name.removeprefix("/tensorflow/"), label.rpartition(": ")[2]] += value
     return found
 
 
@@ -620,6 +622,11 @@ class Model:
                 return
             else:
                 weights[pick] = 0
+
+
+def _making_all(skip):
+    """The model calls its maps on skipped elements. `test_spared_calls.py` checks a skip that does not."""
+    return rs.Dataset(dataclasses.replace(skip._node, spares_calls=False))
 
 
 def _shards(recipe):

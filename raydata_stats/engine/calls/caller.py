@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_stats.engine.calls.bulk import BulkCalls
-from raydata_stats.engine.data.blocks import Array, Block
+from raydata_stats.engine.data.blocks import Array, Block, Objects
 from raydata_stats.engine.data.chunk import CHUNK_BYTES, CHUNK_SECONDS, Chunk, as_parts
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.data.ownership import SCALARS, detached, taken
@@ -133,7 +133,11 @@ class Caller:
         return results
 
     def _results(self, task: Task, deadline: float, room: float) -> Chunk:
-        if self._bulk is not None and task.replay_plan is None:
+        plan, size = task.replay_plan, len(task.block)
+        wanted = plan.unwanted.are_wanted(task.first, task.first + size) if plan and plan.unwanted else None
+        if plan and wanted is not None and not plan.failures and not wanted.any():
+            return Chunk([Objects([None] * size)], Ledger.blank(size))
+        if self._bulk is not None and plan is None:
             if made := self._bulk.results(task.block, task.first, deadline, room, self._token.check):
                 return made
             task = task._replace(block=task.block.slice(0, self._bulk.singly(len(task.block))))
@@ -174,6 +178,8 @@ class Caller:
                     break
         self.run_length, self._in_call = length, None
         ledger = Ledger(_cost(seconds, ends))
+        if wanted is not None:
+            ledger.cost = as_array(ledger.cost) * wanted[: len(ledger)]
         recorder.write(ledger, self._call.scope)
         return Chunk(as_parts(results, breaks), ledger)
 
@@ -228,6 +234,8 @@ def _as_before(function: Any, task: Task, replay_plan: ReplayPlan) -> Callable[.
     def call(*parts: Any) -> Any:
         if (position := next(positions)) in replay_plan.failures:
             raise replay_plan.error(position)
+        if replay_plan.spares(position):
+            return None
         for delay in replay_plan.delays if position < replay_plan.until else ():
             try:
                 return once(position, tuple(map(detached, parts)))  # a failed try may have changed `parts`

@@ -249,6 +249,8 @@ class CoroutinePool:
         if (plan := task.replay_plan) is not None:
             if position in plan.failures:
                 raise plan.error(position)
+            if plan.spares(position):
+                return None
             for delay in plan.delays if position < plan.until else ():
                 try:
                     return await self._called(task, position, tuple(map(detached, parts)))

@@ -156,7 +156,8 @@ class Meter:
     def _add_times(self) -> None:
         times, self._times = self._times, []
         for seconds, counts in run_length.weighted(times):
-            self.stats.own_time.add(seconds, counts)
+            made = seconds > 0  # a call that a replay was spared takes no time
+            self.stats.own_time.add(seconds[made], counts if isinstance(counts, int) else counts[made])
 
     def count_outcome(self, usage: Usage, calls: Numbers, warming: bool) -> None:
         """Counts a worker's task."""

@@ -67,7 +67,10 @@ class Mapper:
     def _paired(self, given: Block | None, results: Chunk) -> Iterator[Mapped]:
         """`given` is None if the result is a failure of the input, for which there was no call."""
         if self._timing is not None and given is not None:
-            results.ledger.add(self._timing, Series(results.ledger.cost * 1e9))
+            times, first = Series(results.ledger.cost * 1e9), self._answered
+            if (unwanted := self._progress.replay_plan.unwanted) and first < unwanted.until:
+                times = times.where(unwanted.are_wanted(first, first + len(results)))
+            results.ledger.add(self._timing, times)
         if given is not None and self._state.meter.profile.is_on:
             cost, in_bulk = results.ledger.cost, self._call.in_bulk
             count_slow_calls(self._state.meter, cost, self._answered, self._source.origins, in_bulk)

@@ -110,15 +110,18 @@ class SmallDatasets:
             self._stopwatch = Stopwatch(state.executor.meter(self._step))
         assert self._stopwatch is not None
         state.stopwatch.hand_over(STARVED, self._stopwatch)
+        began = self._stopwatch.since
         try:
             contents = node.read_if_small()
         finally:
             self._stopwatch.hand_over(BLOCKED, state.stopwatch)
         if contents is None:
             return False
+        if (meter := state.executor.meter(self._step)).profile.is_on:
+            meter.count_file(contents.file_name, state.stopwatch.since - began)
         self._contents.append(contents)
         self._bytes += contents.nbytes
-        warming = not state.executor.meter(self._step).stats.chunks  # only the first dataset is warm-up
+        warming = not meter.stats.chunks  # only the first dataset is warm-up
         return self._bytes < CHUNK_BYTES and not warming
 
     def take(self, path: tuple[int, ...], first: int) -> list[Input]:

@@ -10,6 +10,7 @@ from raydata_stats.engine.data.chunk import CHUNK_BYTES, Chunk, Position
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.function import CallSpec
+from raydata_stats.engine.guess import Learned
 from raydata_stats.engine.history import PastFailure
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.interrupts import Wakeup
@@ -19,6 +20,7 @@ from raydata_stats.engine.streams.chunk_size import ChunkSize
 from raydata_stats.engine.streams.output import Output
 from raydata_stats.engine.streams.replay import Checksum
 from raydata_stats.engine.streams.stream import CancelToken, Stream
+from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.stats.ledger import Ledger
 from raydata_stats.stats.run_length import Numbers
 
@@ -60,6 +62,13 @@ class StageState:
         self.can_save: Callable[[], bool] = lambda: True
         self.unsaved = 0
         """The items in the chunks that have gone out since the last savepoint."""
+        self.sent = 0
+        """The number of the chunk's first item."""
+        self.unwanted: Unwanted | None = None
+        """Of the stage's outputs, if it can spare calls for them."""
+        self.learned = Learned()
+        self.guesses = False
+        """Whether it may have to begin again after a wrong guess."""
         self.deadline = 0.0
         self.may_wait = True
         self.chunk_is_cut = False

@@ -48,6 +48,11 @@ def stopped(dataset, count):
         return items(iterator, count), json.loads(json.dumps(iterator.state_dict()))
 
 
+def held(delivered):
+    """Numbers that can be made to fail, and that a shuffle of 500 has in its buffer."""
+    return sorted(set(range(7, len(delivered) + 499, 100)) - set(delivered))
+
+
 def resumed(dataset, state):
     iterator = dataset.make_initializable_iterator()
     iterator.load_state_dict(state)
@@ -58,17 +63,17 @@ def resumed(dataset, state):
 def test_a_call_that_fails_only_on_replay_is_tried_again(download, placement, calls):
     dataset = placed(rs.Dataset.range(4000).map(download, calls).shuffle(500, seed=1), placement)
     unbroken, (first, state) = list(dataset.make_one_shot_iterator(0)), stopped(dataset, 2000)
-    download.fail(2107), download.fail(2307, 2)
+    download.fail(held(first)[0]), download.fail(held(first)[1], 2)
     assert first + list(resumed(dataset, state)) == unbroken
 
 
 def test_one_that_keeps_failing_ends_the_run_with_its_error(download):
     dataset = placed(rs.Dataset.range(4000).map(download).ignore_errors().shuffle(500, seed=1))
-    _, state = stopped(dataset, 2000)
-    download.fail(2107, 9)
+    first, state = stopped(dataset, 2000)
+    download.fail(number := held(first)[0], 9)
     iterator = resumed(dataset, state)
     for _ in range(2):
-        with pytest.raises(ConnectionError, match="2107"):
+        with pytest.raises(ConnectionError, match=str(number)):
             next(iterator)
 
 

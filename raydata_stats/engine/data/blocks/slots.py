@@ -8,6 +8,7 @@ from raydata_stats.engine.data.blocks.array import Array
 from raydata_stats.engine.data.blocks.block import EMPTY, Block, Listed, Objects
 from raydata_stats.engine.data.blocks.columns import Columns
 from raydata_stats.engine.data.blocks.combining import alike
+from raydata_stats.engine.data.blocks.packing import packed
 
 _FIRST_BYTES = 64 << 20  # the most that is allocated ahead, going by the size of the first elements
 
@@ -44,6 +45,16 @@ class Slots:
 
     def take(self, places: np.ndarray) -> Block:
         return self._store.take(places)
+
+    def repack(self, like: Block) -> None:
+        """Goes back to arrays if `like` has them, after elements of another kind have come and gone."""
+        if (
+            isinstance(self._store, Listed)
+            and isinstance(_storable(like), Array | Columns)
+            and not like.boxed
+        ):
+            held = packed(Objects(self._store.slice(0, self._filled).rows()))
+            self._store = _with_room(_storable(held), self._filled)
 
     def _fitted(self, block: Block) -> Block:
         """The block in the store's layout. The store changes its layout if it has to."""
