@@ -1,7 +1,7 @@
 """Going on from the states of all ranks, on other ranks or with another pipeline.
 
-The new pipeline starts from nothing. What was left of each source is dealt out, and a rank reads its share of
-that as the pass that the ranks had got to. Later passes are ordinary ones.
+The new pipeline starts from nothing. What was left of each source is dealt out, and a rank reads its share
+in place of the pass that the ranks had got to. Later passes are ordinary passes.
 """
 
 import warnings
@@ -34,7 +34,7 @@ _WHOLE_AGAIN = "Pass allow_changes=True to have such records come again whole"
 
 
 def carried_over(step: Step, states: Sequence[SavedState], is_same: bool, allow_changes: bool) -> Checkpoint:
-    """`is_same` says whether the pipeline is the saved one, but for its shards."""
+    """`is_same` says whether the pipeline equals the saved pipeline, but for its shards."""
     states, sources = _one_for_each_rank(states), sources_of(step)
     first, shard = states[0], _shard_of([SavedSource.of(source) for source in sources])
     lefts = _left_of(sources, states, is_same, allow_changes)
@@ -69,7 +69,7 @@ def carried_over(step: Step, states: Sequence[SavedState], is_same: bool, allow_
 
 
 def _shard_of(sources: Sequence[SavedSource]) -> Shard:
-    """The one that all these sources take."""
+    """The shard that all these sources take."""
     most = max(sources, key=lambda source: source.shard[0])
     for source in sources:
         if source.shard != most.shard:
@@ -156,7 +156,7 @@ def _left_of(
 
 
 def _matched(sources: list[Source], states: list[SavedState], allow_changes: bool) -> dict[int, Source]:
-    """By its place among the saved sources, the source that reads the same data."""
+    """By the index of each saved source, the present source that reads the same data."""
     saved, matches, added = states[0].layout.sources, dict[int, Source](), list[Source]()
     for source in sources:
         free = (index for index in range(len(saved)) if index not in matches)
@@ -183,7 +183,7 @@ def _reads_the_same(source: Source, states: list[SavedState], index: int) -> boo
     if ours.kind != theirs.kind:
         return False
     if (files := source.files) is None:
-        holder = int(isinstance(source.step.node, Indices))  # its next step has the data
+        holder = int(isinstance(source.step.node, Indices))  # the step after `Indices` has the data
         own = data_checksums((source.step, *source.later)[holder].node)
         return ours.contents == theirs.contents and not differing(states[0].data[theirs.step + holder], own)
     count, paths = len(states), files.all_paths
@@ -235,7 +235,7 @@ def _first(parts: list[Part], count: int) -> list[Part]:
 
 
 def _left_to_take(take: SavedTake, states: list[SavedState]) -> int:
-    """The same share of its count as was left, rounded up to whole batches. It is equal on all ranks."""
+    """The same share of the `take` as was left, rounded up to whole batches, and equal on all ranks."""
     if (theirs := states[0].layout.take) is None or not theirs.length:
         return take.length
     lefts = []
@@ -248,7 +248,7 @@ def _left_to_take(take: SavedTake, states: list[SavedState]) -> int:
 
 
 def _shortened(step: Any, epoch_context: EpochContext, lengths: dict[str, int]) -> Node:
-    """A node with as many elements as the step has left. `lengths` are those of the sources' backlogs."""
+    """A node with as many elements as the step has left. `lengths` has each source's backlog length."""
     if step.id in lengths:
         return _of_length(lengths[step.id])
     inputs = tuple(_shortened(each, epoch_context, lengths) for each in step.inputs)

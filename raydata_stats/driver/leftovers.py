@@ -26,16 +26,16 @@ class Begun(NamedTuple):
     part: Part
     splitter: int
     done: int
-    """The tokens or elements of it that have been delivered."""
+    """How many of the record's tokens or elements have been delivered."""
 
 
 @dataclass
 class Left:
     last_pass: int
-    """The latest that any rank had begun. The other ranks' shares of it are left too."""
+    """The latest pass that any rank had begun. The other ranks' shares of that pass are left too."""
     begun: list[Begun] = field(default_factory=list)
     layers: list[list[Part]] = field(default_factory=list)
-    """First the records that stages held, then the unread ones of each pass."""
+    """First the records that stages held, then the unread records of each pass."""
 
 
 class _Rank:
@@ -65,7 +65,7 @@ class _Rank:
         return record.step == (self.saved.step if self.saved.reader is None else self.saved.reader)
 
     def splits(self) -> dict[Record, tuple[int, int]]:
-        """The records that it has delivered in part, by which step, and how much of each."""
+        """The records that this rank has delivered in part, each with the splitting step and how much."""
         found = dict[Record, tuple[int, int]]()
         for (step, _, _), (reading, code, count) in self.state.undelivered.inner.items():
             if step in self.saved.splitters:
@@ -77,7 +77,7 @@ class _Rank:
         return {record: split for record, split in found.items() if self.owns(record)}
 
     def inherited_splits(self) -> Iterator[tuple[Record, tuple[int, int]]]:
-        """Those that it got from other ranks. It may have finished them since."""
+        """The split records that this rank got from other ranks, and may have finished since."""
         for step in self.saved.splitters:
             for path in {self.path(self.first_pass), self.path(0)[:1]}:
                 for *numbers, done in self.carried(step, path) or ():
@@ -139,7 +139,7 @@ class Leftovers:
         return Part(self._parts(rank, repeat)[part][1].unit if self._files else (), (), tuple(numbers))
 
     def _unread(self, rank: _Rank, last_pass: int) -> Iterator[tuple[tuple[int, int], tuple[int, Part]]]:
-        """By pass and place in it, each part with its layer."""
+        """Each unread part: its pass and its place in the pass, then its layer and the part."""
         reader, inner = rank.saved.reader, rank.state.undelivered.inner
         for repeat in range(rank.repeat, last_pass + 1):
             for index, (layer, part) in enumerate(self._parts(rank, repeat)):
@@ -147,7 +147,7 @@ class Leftovers:
                     pass
                 elif reader is None:
                     part = part.starting_at(OPEN if index < rank.part else rank.record * (index == rank.part))
-                elif index < rank.record:  # it has been opened
+                elif index < rank.record:  # the file has been opened
                     is_open = (reader, repeat, index) in inner
                     part = part.after(inner[reader, repeat, index][2]) if is_open else part.starting_at(OPEN)
                 if part:
@@ -213,14 +213,14 @@ class Leftovers:
         }
 
     def _start(self, file: int) -> int:
-        """Only files that lie between two ranks' places have to be read for it."""
+        """The number of records before a file. Only files between two ranks' places have to be read."""
         starts = self._starts
         for each in range(max(known for known in starts if known <= file), file):
             starts[each + 1] = starts[each] + cast(Any, self._files).count_records(self._paths[each])
         return starts[file]
 
     def _bounded(self, parts: list[Part]) -> list[Part]:
-        """With their files' lengths filled in, where the footers tell."""
+        """The parts, with their files' lengths filled in, where the footers tell."""
         if not any(part.is_open for part in parts) or self._row_groups is None:
             return parts
         lengths = {group.unit: group.ranges[0].stop for group in self._row_groups}

@@ -1,4 +1,4 @@
-"""The records that stages have read and the loop has not got, kept from the entries of what it has taken."""
+"""The records that stages have read and not delivered, known from the entries that the loop took."""
 
 import base64
 import zlib
@@ -64,7 +64,7 @@ class Undelivered(NamedTuple):
 
 
 class UndeliveredLog:
-    """A signal handler may raise at any call here, so its state changes in single statements."""
+    """A signal handler may raise at any call here, so the log's state changes in single statements."""
 
     def __init__(self, start: Undelivered) -> None:
         self._state: tuple[Undelivered, tuple[_Entries, ...], int] = start, (), 0
@@ -72,7 +72,7 @@ class UndeliveredLog:
         self._latest: tuple[int, Ledger] = -1, Ledger.blank(0)
 
     def add(self, ledger: Ledger, first: int) -> None:
-        """The entries of the items from number `first` on. They replace any given with that number before."""
+        """Adds the entries of the items from `first` on. A second call with that number replaces them."""
         number, earlier = self._latest
         known, pending, size = self._state
         if number != first and (entries := _entries_in(earlier)):
@@ -82,7 +82,7 @@ class UndeliveredLog:
         self._state, self._latest = (known, pending, size), (first, ledger)
 
     def now(self, unused: int) -> Undelivered | None:
-        """As it was before the last `unused` items. None if their entries have been added up since."""
+        """The state before the last `unused` items. None if their entries have been added up since."""
         known, pending, _ = self._state
         if unused > len(latest := self._latest[1]):
             return None

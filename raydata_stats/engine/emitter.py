@@ -215,7 +215,7 @@ class Emitter:
             self._state.checksum.add(self._output.count, ends, items)
 
     def dropped(self, origins: Origins | None) -> None:
-        """For a node that `holds_elements`: these will never go out."""
+        """For a node that `holds_elements`: the elements of these origins will never go out."""
         if origins is not None and self._state.step.tells_held:
             (ledger := Ledger.blank(origins.items)).add_held(origins, -1)
             self._output.add_together([], ledger)

@@ -24,7 +24,7 @@ class Worker(Protocol):
     def submit(self, task: Task) -> Future[Any]: ...
 
     def calls_in_hand(self) -> range | None:
-        """Asks the worker's process. None if that does not answer at once."""
+        """Asks the worker's process. None if the process does not answer at once."""
 
     def collect(self, finished: Future[Any]) -> Outcome:
         """Raises `WorkerLost`, after which the roster no longer offers this worker."""

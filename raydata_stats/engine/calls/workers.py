@@ -39,7 +39,7 @@ class WorkerPool(Protocol):
         """When the oldest unfinished call or task began. Telemetry calls this from another thread."""
 
     def oldest_calls(self) -> range | None:
-        """The position of that call, or those that it is among. Telemetry calls this from another thread."""
+        """The position of the oldest call, or of its task's calls. Telemetry asks from another thread."""
 
     def end_pass(self) -> None:
         """The stage has no more tasks. Threads and coroutines end here, and actors stay for its next pass."""

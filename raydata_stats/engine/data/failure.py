@@ -32,7 +32,7 @@ class Failure:
 
     @property
     def is_repeated(self) -> bool:
-        """Whether a replay has put it in the place of an earlier failure, without making the call."""
+        """Whether a replay has repeated an earlier failure here, without making the call."""
         return any(type(each) is str and each == FAILED_BEFORE for each in self.error.args)
 
     def exception(self) -> Exception:

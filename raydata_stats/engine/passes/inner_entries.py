@@ -22,7 +22,7 @@ def inner_entry(number: Any, used: Any) -> Any:
 def note_opened(
     step: Step, path: tuple[int, ...], outer: Callable[[], Any], ledger: Ledger, count: int
 ) -> None:
-    """For the outer input's items that have just been used. An item of several records gets the first."""
+    """Notes the record behind each outer item just used. An item of several records gets its first."""
     if not count:
         return
     rows, source = np.zeros((count, 3), np.int64), outer()
@@ -36,7 +36,7 @@ def note_opened(
 
 
 def note_taken(key: Key, number: int, inner: Callable[[], Any], ledger: Ledger, count: int) -> None:
-    """For the items of an inner dataset that have just been used."""
+    """Notes how far an inner dataset has been used, after `count` more of its items."""
     source = inner()
     first = inner_entry(number, source.count - source.ended - count + 1)
     if not source.ended:

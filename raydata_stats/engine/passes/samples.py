@@ -12,7 +12,7 @@ from raydata_stats.stats.run_length import Numbers, RunLength
 from raydata_stats.stats.telemetry import MOST_SLOW_CALLS, SlowCall
 
 OriginsAt = Callable[[int, int], Origins | None]
-"""Gives the origins of what so many calls from a given one on are made for."""
+"""Takes the position of a first call and a number of calls. Gives the origins of those calls' elements."""
 
 
 def named(origins_at: OriginsAt, calls: range | None) -> str:
@@ -22,7 +22,7 @@ def named(origins_at: OriginsAt, calls: range | None) -> str:
 
 
 def count_slow_calls(meter: Meter, cost: Numbers, first: int, origins_at: OriginsAt, in_bulk: bool) -> None:
-    """Of calls that have just been made. Quick ones are timed in runs, in which a slow one may be any."""
+    """Notes the slowest of the latest calls. Quick calls are timed in runs, so any in a run may be slow."""
     if isinstance(cost, RunLength):
         each, ends = np.array(cost.firsts), np.array(cost.ends)
     else:

@@ -29,7 +29,7 @@ class InnerReaders:
         self.lock = threading.RLock()
         self.unfinished: set[InnerReader] = set()
         self.elements = 0
-        """In the chunks that wait."""
+        """The number of elements in the chunks that wait."""
         self.awaited: InnerReader | None = None
         """The reader that the stage has been waiting for since `awaited_since`."""
         self.awaited_since = 0.0
@@ -43,7 +43,7 @@ class InnerReaders:
         return self.budget.allows_more(is_late and time.perf_counter() - self.awaited_since > _LATE_SECONDS)
 
     def wants_dataset(self) -> bool:
-        """Whether one more is worth opening early, since the open ones cannot keep all threads busy."""
+        """Whether to open another dataset early, since the open datasets cannot keep all threads busy."""
         return len(self.unfinished) < self._stats.parallelism and self.may_go_further()
 
     def _admit(self) -> None:
@@ -52,9 +52,9 @@ class InnerReaders:
             heapq.heappop(self._waiting)[-1].set()
 
     @contextmanager
-    def turn(self, token: CancelToken, rank: tuple[int, int]) -> Iterator[None]:
-        """The lowest rank goes first, and of equal ones the first to come."""
-        entry = rank, next(self._arrivals), (admitted := threading.Event())
+    def turn(self, token: CancelToken, priority: tuple[int, int]) -> Iterator[None]:
+        """The lowest `priority` goes first. Readers of equal priority go in the order of arrival."""
+        entry = priority, next(self._arrivals), (admitted := threading.Event())
         try:
             with self.lock:
                 heapq.heappush(self._waiting, entry)
@@ -118,7 +118,7 @@ class InnerReader(ReadAhead):
             self._readers.elements += len(chunk)
 
     def _wait(self) -> bool:
-        """Also returns False for the stage to open another dataset."""
+        """Also returns False when the stage should open another dataset."""
         readers, began = self._readers, time.perf_counter()
         if readers.awaited is not self:
             readers.awaited, readers.awaited_since = self, began

@@ -47,7 +47,7 @@ class ReorderBudget:
         self._room = 0.0
 
     def count_idle(self, seconds: float, active_calls: int) -> None:
-        """For so long the budget was spent, and only so many calls were going on."""
+        """For `seconds` the budget was spent, and only `active_calls` were going on."""
         self._stats.held_up += seconds * max(1 - active_calls / max(self._stats.parallelism, 1), 0.0)
 
     def count_waiting(self, elements: int) -> None:
