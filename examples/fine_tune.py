@@ -1,23 +1,27 @@
-"""Fine-tunes a small language model on JSON Lines: packed, stopped halfway, resumed and diagnosed.
+"""Fine-tunes a small language model on a packed mixture of two corpora: on two ranks, and then on three.
 
-It needs `pip install torch transformers`. By default it downloads distilgpt2, and learns from Python's own
-help texts. Give it files of your own, with a "text" in each line, as `--data`.
+It needs `pip install torch transformers lightning`. By default it downloads distilgpt2, and learns from
+Python's own help texts and code. Give it JSON Lines of your own, with a "text" in each line, as `--data`.
 """
 
 import argparse
 import functools
+import inspect
 import json
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import lightning
 import torch
 import transformers
 
 import raydata_stats as rs
 
 LENGTH, BATCH = 128, 4
+WEIGHTS = 0.7, 0.3  # shares of the tokens
 
 
 class Tokenize:
@@ -40,82 +44,90 @@ def as_inputs(batch: dict[str, Any]) -> dict[str, Any]:
     return {"input_ids": batch["tokens"], "position_ids": batch["positions"], "labels": labels}
 
 
-def make_loader(data: str, model: str | None, stats: rs.StatsAggregator) -> Any:
+def make_loader(corpora: list[str], model: str | None, stats: rs.StatsAggregator) -> Any:
     options = rs.Options()
-    options.placement, options.experimental_stats.aggregator = "fused", stats
-    return (
-        rs.JsonLinesDataset(data, columns=["text"], shard="auto")
-        .shuffle(1000, seed=0)
+    options.placement, options.experimental_stats.aggregator = "local", stats
+    documents = [
+        rs.JsonLinesDataset(files, columns=["text"], shard="auto", shuffle=True, seed=0)
+        .shuffle(1000)
         .repeat()
         .map(functools.partial(Tokenize, model))
-        .pack(LENGTH)
-        .batch(BATCH)
-        .map(as_inputs)
-        .prefetch(2)
-        .with_options(options)
-        .to_torch("cuda" if torch.cuda.is_available() else "cpu")
-    )
+        for files in corpora
+    ]
+    mixture = rs.Dataset.sample_from_datasets(documents, WEIGHTS, size_func=len)
+    return mixture.pack(LENGTH).batch(BATCH).map(as_inputs).prefetch(2).with_options(options).to_torch()
 
 
-def train(
-    data: str, name: str | None, stats: rs.StatsAggregator, until: int, checkpoint: Path
-) -> list[float]:
-    """Builds everything anew, as a restarted job would, and goes on from the checkpoint if there is one."""
-    if name:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name)
-    else:
-        config = transformers.GPT2Config(
-            vocab_size=384, n_embd=32, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1
-        )
-        model = transformers.GPT2LMHeadModel(config)
-    model.train().to("cuda" if torch.cuda.is_available() else "cpu")
-    optimizer = torch.optim.AdamW(model.parameters(), 5e-5 if name else 5e-3)
-    parts, losses = {"model": model, "optimizer": optimizer, "loader": make_loader(data, name, stats)}, []
-    if checkpoint.exists():
-        saved = torch.load(checkpoint)
-        for key, part in parts.items():
-            part.load_state_dict(saved[key])
-        losses = saved["losses"]
-        print(f"Resumed at step {len(losses)}")
-    for batch in parts["loader"]:
-        loss = model(**batch, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-        if len(losses) == until:
-            break
-    torch.save({key: part.state_dict() for key, part in parts.items()} | {"losses": losses}, checkpoint)
-    return losses
+class FineTuning(lightning.LightningModule):
+    """Nothing here saves or loads the data's place: Lightning's checkpoint has that of every rank."""
+
+    def __init__(self, corpora: list[str], name: str | None, checkpoint: Path) -> None:
+        super().__init__()
+        self.corpora, self.name, self.checkpoint = corpora, name, checkpoint
+        if name:
+            self.model = transformers.AutoModelForCausalLM.from_pretrained(name).train()
+        else:
+            config = transformers.GPT2Config(
+                vocab_size=384, n_embd=32, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1
+            )
+            self.model = transformers.GPT2LMHeadModel(config)
+
+    def train_dataloader(self) -> Any:
+        self.stats = rs.StatsAggregator(in_process=True)
+        return make_loader(self.corpora, self.name, self.stats)
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.AdamW(self.parameters(), 5e-5 if self.name else 5e-3)
+
+    def on_train_start(self) -> None:
+        self.losses: list[float] = []
+        self.print(f"From step {self.global_step}, on {self.trainer.world_size} ranks")
+
+    def training_step(self, batch: dict[str, Any]) -> Any:
+        loss = self.model(**batch, use_cache=False).loss
+        self.losses.append(loss.item())
+        return loss
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        if self.global_step == self.trainer.max_steps:
+            self.trainer.save_checkpoint(self.checkpoint)
+            self.print(f"Mean loss: {sum(self.losses) / len(self.losses):.2f}\n\n{self.stats.diagnose()}\n")
 
 
-def write_help_texts(path: Path) -> str:
-    paragraphs = (each for topic in topics.values() for each in topic.split("\n\n") if len(each) > 80)
+def write_corpus(path: Path, texts: Iterable[str]) -> str:
+    paragraphs = (each for text in texts for each in text.split("\n\n") if len(each) > 80)
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs), encoding="utf-8")
     return str(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="a JSON Lines file, folder or glob")
+    parser.add_argument("--data", nargs=2, help="two corpora, each a JSON Lines file, folder or glob")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--tiny", action="store_true", help="an untrained model of bytes, with no download")
     parser.add_argument("--steps", type=int, default=40)
     arguments = parser.parse_args()
     if arguments.steps < 2:
         parser.error("--steps must be at least 2, to stop halfway")
-    stats = rs.StatsAggregator(in_process=True)
     with tempfile.TemporaryDirectory() as folder:
-        data = arguments.data or write_help_texts(Path(folder, "help.jsonl"))
-        for until in (arguments.steps // 2, arguments.steps):
-            losses = train(
-                data, None if arguments.tiny else arguments.model, stats, until, Path(folder, "checkpoint.pt")
+        corpora = arguments.data or [
+            write_corpus(Path(folder, "help.jsonl"), topics.values()),
+            write_corpus(Path(folder, "code.jsonl"), map(inspect.getsource, (argparse, inspect, tempfile))),
+        ]
+        checkpoint = Path(folder, "last.ckpt")
+        for ranks, steps in (2, arguments.steps // 2), (3, arguments.steps):
+            trainer = lightning.Trainer(
+                accelerator="gpu" if torch.cuda.device_count() >= 3 else "cpu",
+                devices=ranks,
+                strategy="ddp_spawn",
+                max_steps=steps,
+                default_root_dir=folder,
+                logger=False,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
             )
-    quarter = max(len(losses) // 4, 1)
-    first, last = sum(losses[:quarter]) / quarter, sum(losses[-quarter:]) / quarter
-    print(f"Loss: {first:.2f} at first, {last:.2f} at the end")
-    print(f"Padding: {stats.snapshot().histograms['Pack::padding_share'].mean:.0%} of each row\n")
-    print(stats.diagnose())
+            model = FineTuning(corpora, None if arguments.tiny else arguments.model, checkpoint)
+            trainer.fit(model, ckpt_path=checkpoint if checkpoint.exists() else None)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Trains on two Ray Train workers, stops inside an epoch, and resumes the model and the iterators.
+"""Trains on two Ray Train workers, stops inside an epoch, and resumes the model and the data on three.
 
 It needs PyTorch and the `examples` extra. On several machines, give a --storage that all of them can reach.
 """
@@ -17,9 +17,9 @@ from sklearn.datasets import load_digits
 
 import raydata_stats as rs
 
-WORKERS = 2
+WORKERS = 2, 3  # before and after the stop
 BATCH_SIZE = 32
-STEPS = 100  # on each rank, where an epoch is about 28
+STEPS = 100  # on each rank, where a pass on two is about 28
 FIRST_STOP = 40
 
 
@@ -58,10 +58,11 @@ def train(config: dict[str, Any]) -> None:
         config["stats"].subscribe(batches, tag="train")  # the rank is Ray Train's
         if checkpoint := ray.train.get_checkpoint():
             with checkpoint.as_directory() as folder:
-                saved = torch.load(Path(folder, f"rank_{rank}.pt"))
+                every_rank = [torch.load(path) for path in sorted(Path(folder).glob("rank_*.pt"))]
+            saved = every_rank[0]
             model.load_state_dict(saved["model"])
             optimizer.load_state_dict(saved["optimizer"])
-            batches.load_state_dict(saved["batches"])
+            batches.load_state_dict([each["batches"] for each in every_rank])
             first_step = saved["step"]
 
         for step, (pixels, labels) in enumerate(batches, first_step + 1):
@@ -93,16 +94,17 @@ def main(storage: str) -> None:
     config = {"stats": stats, "digits": list(zip(pixels, labels.tolist(), strict=True))}
     run = ray.train.RunConfig(name=f"digits-{uuid.uuid4().hex[:8]}", storage_path=storage)
 
-    for stop in (FIRST_STOP, None):  # a second run of the same name starts from the first's checkpoint
+    # A second run of the same name starts from the first's checkpoint.
+    for workers, stop in zip(WORKERS, (FIRST_STOP, None), strict=True):
         result = ray.train.torch.TorchTrainer(
             train,
             train_loop_config={**config, "stop": stop},
-            scaling_config=ray.train.ScalingConfig(num_workers=WORKERS),
+            scaling_config=ray.train.ScalingConfig(num_workers=workers),
             run_config=run,
         ).fit()
         print("From step {first_step} to {step}: loss {loss:.3f}".format_map(result.metrics or {}))
 
-    for rank in range(WORKERS):
+    for rank in range(max(WORKERS)):
         print(f"Rank {rank}: {describe(stats.snapshot(rank=rank))}")
     print(f"Merged: {describe(stats.snapshot())}")
     print(stats.diagnose())

@@ -525,11 +525,14 @@ class Dataset(Immutable):
         iterator.initialize()
         return iterator
 
-    def to_torch(self, device: Any = None, pin_memory: bool = False) -> Any:
-        """A stand-in for a PyTorch DataLoader, with `state_dict`, `load_state_dict` and `set_epoch`."""
+    def to_torch(self, device: Any = None, pin_memory: bool = False, *, allow_changes: bool = False) -> Any:
+        """A stand-in for a PyTorch DataLoader, with `state_dict`, `load_state_dict` and `set_epoch`.
+
+        `allow_changes` is for a trainer's calls of `load_state_dict`, to which no argument can be added.
+        """
         from raydata_stats.trainers.torch_loader import TorchLoader
 
-        return TorchLoader(self, LoaderIterator, device, pin_memory)
+        return TorchLoader(self, LoaderIterator, device, pin_memory, bool(allow_changes))
 
     # Describing. None of these runs a user's function.
 

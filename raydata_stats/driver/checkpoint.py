@@ -105,11 +105,13 @@ def saved(
 
 def loaded(plan: Plan, state: Any, trusted: bool = False, allow_changes: bool = False) -> Checkpoint:
     """From any one rank's state, or from a list of all ranks'. Unless `trusted`, a state runs no code."""
-    states = [_parsed(each) for each in _listed(state)]
+    states = parsed(state)
     own, rank = shards_of(plan.node), plan.step.rank or (1, 0)
     same_shards = [each for each in states if each.shards == own]
     if len(states) > 1 and (ranks_of(plan.node) == 1 or any(map(_shards_inside, states))):
         same_shards = [each for each in same_shards if each.rank == rank and (rank[0] > 1 or not each.shards)]
+    if not same_shards and not any(count > 1 for each in states for count, _ in [*each.shards, *own]):
+        states = states[:1]  # no rank had a share of the data, as far as the plan shows
     chosen = same_shards[0] if same_shards else states[0]
     as_saved, ours = plan, _identities(plan.step)
     if len(chosen.shards) == len(own) and chosen.shards != own:
@@ -136,6 +138,10 @@ def loaded(plan: Plan, state: Any, trusted: bool = False, allow_changes: bool = 
             "from where it was all the same, pass allow_changes=True"
         )
     return _carried_over(plan, states, not lines, allow_changes)
+
+
+def parsed(state: Any) -> list[SavedState]:
+    return [_parsed(each) for each in _listed(state)]
 
 
 def _listed(state: Any) -> list[Any]:

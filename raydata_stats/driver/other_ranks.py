@@ -79,12 +79,6 @@ def rest_of_epoch(plan: Plan, epoch_context: EpochContext) -> int | None:
     return shortened(plan.node).cardinality()
 
 
-def unseeded_step(step: Step) -> Step | None:
-    """A step that keeps another rank from resuming inside an epoch, as far as the plan shows."""
-    *_, rest = _regular_stages(step)
-    return None if isinstance(rest.node, Indices) else next(filter(_is_unseeded, rest.walk()), None)
-
-
 def _is_unseeded(step: Step) -> bool:
     return draws_without_seed(step.node)
 

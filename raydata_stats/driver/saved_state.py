@@ -135,6 +135,12 @@ class SavedState:
     checkpoint: Checkpoint
 
     @property
+    def moment(self) -> tuple[int, int, str | None]:
+        """The same for ranks that saved at the same step."""
+        checkpoint = self.checkpoint
+        return checkpoint.epoch, checkpoint.position.used, checkpoint.epoch_context.facts.get(CARRIED)
+
+    @property
     def undelivered(self) -> Undelivered:
         if self.checkpoint.undelivered is None:
             raise CannotCarryError(

@@ -2,21 +2,22 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from raydata_stats.driver import checkpoint
 from raydata_stats.driver.checkpoint import Bookmark
-from raydata_stats.driver.other_ranks import rest_of_epoch, unseeded_step
+from raydata_stats.driver.other_ranks import rest_of_epoch
 from raydata_stats.dynamo import never_compiled
 from raydata_stats.engine.node import Shard
 from raydata_stats.errors import FailedPreconditionError, whole_number
 from raydata_stats.options import UNKNOWN_CARDINALITY
 from raydata_stats.plan.cardinality import cardinality, length
-from raydata_stats.plan.shards import check_shardable, for_rank, shards_of
+from raydata_stats.plan.shards import check_shardable, for_rank, ranks_of, shards_of
 from raydata_stats.plan.steps import Plan, compile_plan
 from raydata_stats.ranks import own_shard
+from raydata_stats.trainers import all_ranks
 from raydata_stats.trainers import callers as trainers
 from raydata_stats.trainers.callers import Callers
 from raydata_stats.trainers.torch_tensors import Converter, torch
@@ -45,10 +46,16 @@ class TorchLoader(torch.utils.data.IterableDataset):
     drop_last = False
 
     def __init__(
-        self, dataset: Any, make_iterator: Callable[..., Any], device: Any, pin_memory: bool
+        self,
+        dataset: Any,
+        make_iterator: Callable[..., Any],
+        device: Any,
+        pin_memory: bool,
+        allow_changes: bool,
     ) -> None:
         """`make_iterator` is the class of the dataset's iterators."""
         self.dataset = dataset
+        self._allow_changes = allow_changes
         self._make_iterator = make_iterator
         self._convert = Converter(device, pin_memory)
         self._epoch: int | None = None  # from `set_epoch`, for the next iterator
@@ -93,10 +100,20 @@ class TorchLoader(torch.utils.data.IterableDataset):
         else:
             iterator._start(plan, start)
             if callers.trainer and (rest := rest_of_epoch(plan, start.epoch_context)) is not None:
-                trainers.set_batches_done(callers.trainer, len(self) - rest + start.position.used)
+                self._tell_lightning(callers.trainer, cardinality(plan.node), rest, start.position.used)
         if not is_aside:
             self._latest, self._loaded, self._epoch = latest, None, None
         return iterator
+
+    def _tell_lightning(self, trainer: Any, whole: int, rest: int, used: int) -> None:
+        """It ends an epoch at its `whole` length. The `rest` that other ranks left may be of unknown length."""
+        if 0 <= whole < rest:
+            raise FailedPreconditionError(
+                f"{rest} batches of this epoch are left for this rank, but Lightning would end it after {whole}. "
+                "Make the shards equal, as with a reader's shuffle=True"
+            )
+        if whole >= 0:
+            trainers.set_batches_done(trainer, used + (whole - rest if rest >= 0 else 0))
 
     def _epoch_for_lightning(self, trainer: Any, epochs_done: int) -> int:
         """Lightning may start iterating twice for one epoch, and its count may be ahead after a resume."""
@@ -130,9 +147,12 @@ class TorchLoader(torch.utils.data.IterableDataset):
 
     def state_dict(self) -> dict[str, str]:
         """Where the latest iterator is, or else where the next will begin. Its one key never changes."""
-        callers, latest = trainers.known_callers(), self._latest
-        if callers.in_lightning:
-            self._warn_of_other_ranks(self._plan(callers))
+        rank = _rank(callers := trainers.known_callers())
+        shards = ranks_of(for_rank(self.dataset._node, rank))
+        return all_ranks.for_saving(self._own_state(callers), rank, shards)
+
+    def _own_state(self, callers: Callers) -> dict[str, str]:
+        latest = self._latest
         if self._loaded is not None:
             return checkpoint.as_text(self._loaded)
         if latest is None or latest.bookmark is None or self._epoch not in (None, latest.bookmark.epoch):
@@ -146,25 +166,22 @@ class TorchLoader(torch.utils.data.IterableDataset):
             )
         return checkpoint.as_text(latest.bookmark.state(latest.held))
 
-    def load_state_dict(self, state: Mapping[str, Any], *, trusted: bool = False) -> None:
+    def load_state_dict(
+        self,
+        state: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        *,
+        trusted: bool = False,
+        allow_changes: bool = False,
+    ) -> None:
         """The next iterator goes on from there. After the end of an epoch, that is the next epoch."""
         plan = self._plan(trainers.known_callers())
-        start = checkpoint.loaded(plan, state, trusted)
+        start = checkpoint.loaded(
+            plan, all_ranks.for_loading(state, plan.step.rank), trusted, allow_changes or self._allow_changes
+        )
         self._loaded, self._epoch = (
             checkpoint.saved(plan, start),
             self._epoch if self._epoch == start.epoch else None,
         )
-
-    def _warn_of_other_ranks(self, plan: Plan) -> None:
-        """Better now than when the run has to be resumed."""
-        if plan.step.shards and (own_shard() or (1, 0))[0] > 1 and (step := unseeded_step(plan.step)):
-            message = (
-                f"Lightning saves rank 0's state alone, and {step.label} at {step.node.location} draws "
-                "without a seed, so the other ranks could not resume inside an epoch. Give it a seed."
-            )
-            if message not in self.dataset._warned:
-                self.dataset._warned.add(message)
-                warnings.warn(message, stacklevel=3)
 
     def _beginning(self, callers: Callers, epoch: int) -> dict[str, str]:
         plan = self._plan(callers)

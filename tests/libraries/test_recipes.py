@@ -43,8 +43,8 @@ def test_each_recipe_runs_by_itself(environment, tmp_path):
 
 def test_the_example_fine_tunes_and_resumes(environment, tmp_path):
     printed = run(environment, tmp_path, ROOT / "examples/fine_tune.py", "--tiny", "--steps", "24")
-    first, last = map(float, re.search(r"Loss: (\S+) at first, (\S+) at the end", printed).groups())
-    assert last < first and "Resumed at step 12" in printed and "Pack(" in printed
+    first, last = map(float, re.findall(r"Mean loss: (\S+)", printed))
+    assert last < first and "From step 12, on 3 ranks" in printed and "Pack(" in printed
 
 
 @pytest.mark.parametrize("suffix", ["tar", "tar.gz"])

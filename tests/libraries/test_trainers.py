@@ -66,10 +66,24 @@ def test_further_iterators_under_lightning_change_no_epoch(lightning):
         assert rank["reloaded"] == rank["sized"]["unbroken"]
 
 
-def test_lightnings_validation_is_a_loop_of_its_own_and_an_unseeded_shuffle_is_named(lightning):
+def test_lightnings_validation_is_a_loop_of_its_own(lightning):
     for rank in lightning:
         assert rank["stepping"]["validated"] < rank["stepping"]["validation"] >= 0.2
-        assert rank["warned"] == (len(lightning) > 1)
+
+
+def test_lightning_keeps_the_state_of_every_rank(lightning_runs, on_ranks):
+    saved, folder = lightning_runs[2]
+    assert all(rank["unseeded"][1] == rank["unseeded"][0][2:] for rank in saved)
+    resumed = on_ranks(1, "under_lightning.py", folder / "unseeded/step=2.ckpt", "unseeded")
+    got = [*(rank["unseeded"][0][:2] for rank in saved), *resumed]
+    assert sorted(x for rank in got for batch in rank for x in batch) == list(range(ROWS))
+
+
+def test_accelerate_and_distributed_checkpoints_keep_the_state_of_every_rank(on_ranks, tmp_path):
+    before, after = (on_ranks(ranks, "saving_all_ranks.py", folder=tmp_path) for ranks in (2, 3))
+    for way in "accelerate", "distributed":
+        assert sorted(x for rank in before + after for x in rank[way]) == list(range(ROWS))
+    assert all(rank["on rank 0 alone"] == rank["unbroken"] for rank in before)
 
 
 def test_lightning_with_actors_a_limit_and_a_cache(lightning):

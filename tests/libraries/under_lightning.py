@@ -1,6 +1,5 @@
 import sys
 import time
-import warnings
 
 import lightning
 import torch
@@ -79,6 +78,10 @@ def fit(make_loader, name=None, checkpoint=None, in_hook=True, kind=Model, **arg
     return model.seen
 
 
+def unseeded():
+    return elements().shuffle(9).batch(BATCH).to_torch()
+
+
 def everything():
     results = {}
     for name, make in {
@@ -106,10 +109,8 @@ def everything():
     results["stepping"] = {
         tag: stats.snapshot(tag).runs[0].consumer.stepping for tag in ("validated", "validation")
     }
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fit(lambda: elements().shuffle(4).batch(BATCH).to_torch(), "unseeded", max_epochs=1)
-    results["warned"] = sum("could not resume" in str(warning.message) for warning in caught)
+    results["unseeded"] = [fit(unseeded, "unseeded", max_epochs=1)]
+    results["unseeded"].append(fit(unseeded, checkpoint="unseeded/step=2.ckpt", max_epochs=1))
     results["on actors"] = fit(lambda: batches("fused"), checkpoint=f"sized/step={SAVED_AT}.ckpt")
     results["limited"] = [fit(batches, "limited", limit_train_batches=2)]
     results["limited"].append(fit(batches, checkpoint="limited/epoch=0.ckpt", limit_train_batches=2))
@@ -127,4 +128,7 @@ def everything():
     return results
 
 
-save(fit(batches, checkpoint=sys.argv[1]) if sys.argv[1:] else everything())
+if sys.argv[2:]:
+    save(fit(unseeded, checkpoint=sys.argv[1], max_epochs=1))
+else:
+    save(fit(batches, checkpoint=sys.argv[1]) if sys.argv[1:] else everything())
