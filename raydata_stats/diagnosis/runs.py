@@ -31,7 +31,8 @@ _MOST_LINES = 48
 _CUMULATIVE = {
     StageStats: "passes elements_in elements_out errors bytes_out bytes_read chunks work cpu runnable "
     "starved blocked handoff process_cpu startup warmup fill restarts sampled held_up loop_busy "
-    "files_read file_seconds",
+    "files_read file_seconds "
+    "delivered tokens_delivered",
     ConsumerStats: "startup warmup waiting stepping paused restarting delivered untimed cpu passes",
 }
 
@@ -190,6 +191,8 @@ def _sum(first: _Stats, second: _Stats, sign: int) -> _Stats:
             changes["slowest"] = slowest_of(first.slowest + second.slowest)
             changes["slowest_files"] = slowest_of(first.slowest_files + second.slowest_files)
             changes["dropped"] = latest_of(first.dropped + second.dropped)
+            for name in "pass_length", "pass_delivered", "ran_out":
+                changes[name] = max(getattr(first, name), getattr(second, name))
             changes["tasks"] = first.tasks + second.tasks
             changes["draws"], changes["memory"] = (
                 first.draws or second.draws,

@@ -102,8 +102,8 @@ def _check_repeatable(step: Step, position: Position, ranks: tuple[int, int]) ->
     if ranks[0] != ranks[1]:
         raise InvalidArgumentError(
             f"this state was saved on {ranks[0]} ranks, and now there are {ranks[1]}. Inside an epoch, one "
-            f"rank's state is enough only for from_source with maps and a batch, and here is a "
-            f"{step.label}. Load a list of the states of all ranks, or resume on as many ranks"
+            "rank's state is enough only for from_source with maps and a batch, and here is a "
+            f"{step.label}. Load a list of the states of all ranks"
         )
     for each in step.walk():
         has_inner = any(

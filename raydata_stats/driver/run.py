@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from raydata_stats.driver.collector import StatsCollector
+from raydata_stats.driver.delivered import Deliveries
 from raydata_stats.driver.failure_log import FailureLog
 from raydata_stats.driver.loop.lane import FAILED
 from raydata_stats.driver.monitor import Monitor
@@ -83,10 +84,11 @@ class Run:
         supervisor.description.epoch, supervisor.description.rank = epoch_context.path[0], default_rank()
         supervisor.description.length = plan.step.cardinality
         delimiter = plan.options.experimental_stats.delimiter
+        self._deliveries = Deliveries(plan.step, position.marks)
         self.collector = StatsCollector(
             supervisor.description,
             self._settle,
-            supervisor.stages,
+            self._deliveries.telling(supervisor.stages, self._settle),
             supervisor.buffers,
             plan.scopes,
             delimiter,
@@ -204,8 +206,10 @@ class Run:
                 self._failures.add((past for past, _ in failures_in(ledger)), self._before)
                 if self._undelivered is not None:
                     self._undelivered.add(ledger, settled)
-                others = bisect_left(self._breaks, stop) - bisect_left(self._breaks, start)
-                self.collector.add(ledger, stop - start - others, settled)
+                others = self._breaks[bisect_left(self._breaks, start) : bisect_left(self._breaks, stop)]
+                if self.collector.watched:
+                    ledger = self._deliveries.with_entries(ledger, settled, [at - start for at in others])
+                self.collector.add(ledger, stop - start - len(others), settled)
 
     @property
     def used(self) -> int:

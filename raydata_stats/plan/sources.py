@@ -68,10 +68,15 @@ class Source(NamedTuple):
         return next((each for each in self.later if isinstance(each.node, Repeat)), None)
 
     @property
+    def named(self) -> Step:
+        """The step that stands for it in statistics."""
+        return self.later[0] if self.step.node.internal or self.reader else self.step
+
+    @property
     def label(self) -> str:
         if files := self.files:
             return f"{files.kind}({files.detail})"
-        return (self.later[0] if isinstance(self.step.node, Indices) else self.step).label
+        return self.named.label
 
     @property
     def splitters(self) -> list[Step]:
@@ -103,10 +108,14 @@ class Source(NamedTuple):
 
 def sources_of(step: Step) -> list[Source]:
     """Raises `CannotCarryError` unless the plan's whole state follows from what is left of each."""
-    sources = list(_sources(step, ()))
+    sources = all_sources(step)
     for source in sources:
         _check(source)
     return sources
+
+
+def all_sources(step: Step) -> list[Source]:
+    return list(_sources(step, ()))
 
 
 def _sources(step: Step, later: tuple[Step, ...]) -> Iterator[Source]:

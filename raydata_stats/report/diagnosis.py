@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from raydata_stats.diagnosis.hotspots import Hotspot, hotspots
 from raydata_stats.diagnosis.job import Job, Loop
 from raydata_stats.diagnosis.runs import label, observed_rate
+from raydata_stats.diagnosis.sources import Delivered, delivered
 from raydata_stats.diagnosis.verdict import Verdict, time_shares
 from raydata_stats.report import markup, overview
 from raydata_stats.report.advice import Advice, advice_of
 from raydata_stats.report.formatting import printable
 from raydata_stats.report.markup import el
 from raydata_stats.report.sentences import sentences
-from raydata_stats.report.tables import Table, rank_table, stage_table
+from raydata_stats.report.tables import Table, rank_table, source_table, stage_table
 from raydata_stats.stats.snapshot import Snapshot
 
 MOST_LOOPS = 12  # that are described in full
@@ -33,8 +34,8 @@ class LoopTimes:
 
 def _loop_times(loop: Loop) -> LoopTimes:
     tags, parts = [verdict.tag for verdict in loop.verdicts], loop.parts
-    delivered = loop.verdicts[0].total.consumer.delivered
-    return LoopTimes(tags, parts.waiting, parts.stepping, parts.waiting_share, delivered, loop.step_hotspots)
+    count = loop.verdicts[0].total.consumer.delivered
+    return LoopTimes(tags, parts.waiting, parts.stepping, parts.waiting_share, count, loop.step_hotspots)
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ class Diagnosis:
         self.throughput: float = observed_rate(lead.runs) if lead else 0.0
         """Elements a second, over all ranks."""
         self.stages: list[StageTimes] = list(_stage_times(lead)) if lead else []
+        self.sources: list[Delivered] = delivered(lead.runs) if lead else []
+        """What the loop has got of each, if the pipeline mixes or packs."""
         self.origin: dict[str, str] = lead.total.origin if lead else {}
 
     def _sections(self) -> Iterator[list[str] | Table]:
@@ -126,6 +129,8 @@ class Diagnosis:
                     continue
                 if verdict.total.stages:
                     yield stage_table(verdict)
+                if (sources := source_table(verdict)).rows:
+                    yield sources
                 yield rank_table(verdict)
         if self._caveats:
             yield self._caveats

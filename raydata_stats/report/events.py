@@ -29,6 +29,7 @@ class _Progress(NamedTuple):
     waiting_seconds: float = 0.0
     active_seconds: float = 0.0
     """Waiting and stepping."""
+    tokens: int = 0
 
 
 class EventWriter:
@@ -50,7 +51,14 @@ class EventWriter:
 
     def write(self, snapshot: Snapshot, delivered: int, step: int | None = None) -> None:
         """Writes at the user's `step`. Without one it writes only if there are new elements or totals."""
-        totals = encode_summary(snapshot)
+        counters = Summary(
+            value=[
+                Summary.Value(tag=f"counters/{name.lstrip('/')}/{label}".rstrip("/"), simple_value=value)
+                for name, labels in sorted(snapshot.counters.items())
+                for label, value in sorted(labels.items())
+            ]
+        )
+        totals = encode_summary(snapshot) + counters.SerializeToString()  # which parses as one message
         if step is not None:
             self.user_steps = True
         elif (delivered, totals) == self._written:
@@ -92,6 +100,8 @@ class EventWriter:
                 each.active_seconds for each in moved
             )
             yield Summary.Value(tag=f"{group}/elements_per_second", simple_value=throughput)
+            if tokens := sum(each.tokens / each.active_seconds for each in moved):
+                yield Summary.Value(tag=f"{group}/tokens_per_second", simple_value=tokens)
             yield Summary.Value(tag=f"{group}/waiting_share", simple_value=share)
             yield from _percentiles(f"{group}/wait_seconds", verdict.total.consumer.waits)
             for stage in verdict.total.stages:
@@ -104,7 +114,8 @@ class EventWriter:
 
 
 def _progress(run: RunStats) -> _Progress:
-    return _Progress(timed_elements(run) if run.consumer.delivered else 0, run.consumer.waiting, active(run))
+    elements, tokens = timed_elements(run), sum(stage.tokens_delivered for stage in run.stages)
+    return _Progress(elements if run.consumer.delivered else 0, run.consumer.waiting, active(run), tokens)
 
 
 def _trim(histo: HistogramProto) -> None:

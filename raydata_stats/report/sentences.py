@@ -9,6 +9,7 @@ from raydata_stats.diagnosis.job import Job
 from raydata_stats.diagnosis.model import contention
 from raydata_stats.diagnosis.runs import active, label, unit
 from raydata_stats.diagnosis.savings import savings
+from raydata_stats.diagnosis.sources import ran_out_early, unequal_shards
 from raydata_stats.diagnosis.verdict import Obstacle, SlowestStage, Verdict
 from raydata_stats.report.advice import advice_of
 from raydata_stats.report.formatting import counted, duration, one, size, times
@@ -78,6 +79,14 @@ def findings(verdict: Verdict) -> Iterator[str]:
             f"Uneven ranks: {'; '.join([*parts[:4], *others])}. Ranks that synchronise hang when one ends "
             'early: use from_source(..., even="drop"), or repeat() and take().'
         )
+    for name, (small, fewest), (large, most) in unequal_shards(verdict.runs)[:_MOST_HOTSPOTS]:
+        yield (
+            f"Unequal shards: {name} has {counted(fewest, 'record')} on rank {small}, and at least {most:,} "
+            f"on rank {large}. Ranks in step repeat the small shards and cut the large ones: give the reader "
+            "shuffle=True and a seed, which deals the files out afresh in each pass."
+        )
+    for name in ran_out_early(verdict.runs):
+        yield f"Ran out: {name} has ended, and the mixture went on. To keep its weight, repeat() it."
     if epochs := verdict.unequal_epochs:
         parts = [f"epoch {epoch} on {_numbered(ranks)}" for epoch, ranks in epochs.items()]
         yield (

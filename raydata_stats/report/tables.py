@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from raydata_stats.diagnosis.runs import label, throughput, timed_elements, unit, waiting_share
+from raydata_stats.diagnosis.sources import delivered
 from raydata_stats.diagnosis.verdict import Verdict, time_shares
 from raydata_stats.report.formatting import counted, duration, figure, plural, printable, size
 from raydata_stats.stats.snapshot import Snapshot
@@ -111,6 +112,22 @@ def rank_table(verdict: Verdict) -> Table:
     waits = (f"Wait {name}" for name in QUANTILES)
     return Table(
         ["", plural(unit(verdict.total)).capitalize(), "Per second", "Waiting", *waits, "Step"], rows
+    )
+
+
+def source_table(verdict: Verdict) -> Table:
+    """Without rows, unless the pipeline mixes or packs."""
+    sources = delivered(verdict.runs)
+    elements, tokens = (sum(getattr(each, name) for each in sources) for name in ("elements", "tokens"))
+    rows = []
+    for each in sources:
+        row = [each.source + " (ran out)" * each.ran_out, f"{each.elements:,}"]
+        row += [f"{each.elements / max(elements, 1):.1%}", f"{each.passes:,}"]
+        if tokens:
+            row += [f"{each.tokens:,}", f"{each.tokens / tokens:.1%}", figure(each.tokens_per_second)]
+        rows.append(row)
+    return Table(
+        ["Source", "Delivered", "Share", "Pass", *["Tokens", "Of tokens", "Tokens/s"] * bool(tokens)], rows
     )
 
 

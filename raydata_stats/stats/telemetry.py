@@ -206,6 +206,19 @@ class StageStats(_Plain):
     """The time for which its coroutines kept their event loop from waiting."""
     has_float_images: bool = False
     """Whether a DataLoader's batches hold colour images as float32."""
+    pass_length: int = 0
+    """The items of its longest whole pass, or 0 before one has ended."""
+    fixed_shard: bool = False
+    """Whether it gives a rank's shard of some files, which is the same in every pass."""
+    source: str = ""
+    """What to call it, if it is a source of a pipeline that mixes or packs. The next four are then set."""
+    delivered: int = 0
+    """Its elements that the loop has got."""
+    tokens_delivered: int = 0
+    pass_delivered: int = 0
+    """The latest of its passes in this epoch that the loop has got an element of, from 1."""
+    ran_out: int = 0
+    """If it has ended in its mixture, how many items the loop had got of that epoch by then."""
     slowest: list[SlowCall] = field(default_factory=list)
     """The slowest first."""
     slowest_files: list[SlowCall] = field(default_factory=list)

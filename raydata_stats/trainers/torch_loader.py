@@ -106,11 +106,11 @@ class TorchLoader(torch.utils.data.IterableDataset):
         return iterator
 
     def _tell_lightning(self, trainer: Any, whole: int, rest: int, used: int) -> None:
-        """It ends an epoch at its `whole` length. The `rest` that other ranks left may be of unknown length."""
+        """Lightning ends an epoch at its `whole` length. Either length may be unknown."""
         if 0 <= whole < rest:
             raise FailedPreconditionError(
-                f"{rest} batches of this epoch are left for this rank, but Lightning would end it after {whole}. "
-                "Make the shards equal, as with a reader's shuffle=True"
+                f"{rest} batches of this epoch are left for this rank, but Lightning would end it after "
+                f"{whole}. Make the shards equal, as with a reader's shuffle=True"
             )
         if whole >= 0:
             trainers.set_batches_done(trainer, used + (whole - rest if rest >= 0 else 0))

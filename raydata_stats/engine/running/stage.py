@@ -44,6 +44,7 @@ class Stage:
         self._operator = step.node.run(Context(state, epoch_context), saved)
         self._aborted: StreamAborted | None = None
         self._ended = False
+        self._items = position.used
         self._unspent = 0.0  # own time that has not led to an output yet
 
     def pull(self, wait: bool) -> Chunk:
@@ -68,6 +69,9 @@ class Stage:
             self.close()
         if self._replay is not None:
             self._drop_replayed(chunk, self._replay)
+        self._items += len(chunk)
+        if chunk.ends:
+            state.meter.stats.pass_length = max(state.meter.stats.pass_length, self._items - 1)
         if chunk and state.unknown_failures:
             entries = np.fromiter(((past, None) for past in state.unknown_failures), object)
             bounds = np.minimum(np.arange(len(chunk) + 1), 1) * len(entries)

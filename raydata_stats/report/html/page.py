@@ -63,6 +63,8 @@ def _sections(job: Job, loop: Loop, verdict: Verdict) -> Iterator[Element]:
         yield section(
             "Stages", "Counts include read-ahead.", scrollable(markup.table(tables.stage_table(verdict)))
         )
+    if (sources := tables.source_table(verdict)).rows:
+        yield section("Sources", "What the loop has got of each.", scrollable(markup.table(sources)))
     title = "Ranks" if len(verdict.runs) > 1 else "Loop"
     yield section(
         title, "All passes, without start-up.", scrollable(markup.table(tables.rank_table(verdict)))

@@ -1,0 +1,137 @@
+"""What the loop has got from each source, which is the true mixture."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from raydata_stats.engine.history import RAN_OUT
+from raydata_stats.engine.node import Step
+from raydata_stats.operators.pack import Pack
+from raydata_stats.operators.sample import SampleFromDatasets
+from raydata_stats.plan.sources import Source, all_sources
+from raydata_stats.stats.ledger import COUNTER, MARK, SCALAR, TOKENS, Key, Ledger, Series
+from raydata_stats.stats.origins import RECORD_BITS, Origins
+from raydata_stats.stats.run_length import as_array, constant
+from raydata_stats.stats.telemetry import StageStats
+from raydata_stats.stats.undelivered import repeat_in
+
+
+class _Sums(NamedTuple):
+    """Each is by the source's place among the plan's."""
+
+    elements: Counter[int]
+    tokens: Counter[int]
+    passes: Counter[int]
+    ran_out: Counter[int]
+    """The number of the loop's item with which that came to be known, from 1."""
+
+    def plus(self, later: "_Sums") -> "_Sums":
+        added = self.elements + later.elements, self.tokens + later.tokens
+        return _Sums(*added, self.passes | later.passes, Counter({**later.ran_out, **self.ran_out}))
+
+
+class Deliveries:
+    """It counts for pipelines that mix or pack."""
+
+    def __init__(self, step: Step, marks: Mapping[str, Any]) -> None:
+        self._sources = sources = all_sources(step)
+        self._counts = any(isinstance(each.node, SampleFromDatasets | Pack) for each in step.walk())
+        below = dict[str, list[int]]()
+        for index, source in enumerate(sources):
+            for each in source.step, *source.later:
+                below.setdefault(each.id, []).append(index)
+        self._source_of = {step_id: found[0] for step_id, found in below.items() if len(found) == 1}
+        self._ended_by = {
+            f"{each.id} {place} {RAN_OUT}": below[cast(Step, given).id]
+            for each in step.walk()
+            for place, given in enumerate(each.inputs)
+        }
+        ended = Counter({index: 1 for name in marks for index in self._ended_by.get(name, ())})
+        start = _Sums(Counter(), Counter(), Counter(), ended)
+        self._state = -1, start, start
+        """The number of the first item that was added last, and the sums without and with those items."""
+
+    def with_entries(self, ledger: Ledger, first: int, failures: Sequence[int]) -> Ledger:
+        """Counts the items from number `first` on, in place of any given with that number before."""
+        if not self._counts:
+            return ledger
+        sums, (number, before, latest) = self._sums(ledger, first, failures), self._state
+        before = before if number == first else latest
+        self._state = first, before, (total := before.plus(sums))
+        ledger = Ledger(ledger.cost, dict(ledger.series))
+        for index in sums.elements.keys() | sums.tokens.keys() | sums.ran_out.keys():
+            step = self._sources[index].named
+            for kind, name, label, value in (
+                (COUNTER, step.name, "elements_delivered", sums.elements[index]),
+                (COUNTER, step.name, "tokens_delivered", sums.tokens[index]),
+                (SCALAR, f"{step.name}::passes", "", total.passes[index]),
+                (SCALAR, f"{step.name}::ran_out", "", min(total.ran_out[index], 1)),
+            ):
+                if value:
+                    ledger.series[Key(kind, name, label, step.scope)] = Series(constant(value, 1))
+        return ledger
+
+    def _sums(self, ledger: Ledger, first: int, failures: Sequence[int]) -> _Sums:
+        sums = _Sums(Counter(), Counter(), Counter(), Counter())
+        if (origins := ledger.origins) is not None:
+            if failures:
+                origins = origins.take(np.delete(np.arange(len(ledger)), failures))
+            for index, count, passes in self._by_reading(origins):
+                sums.elements[index] += count
+                sums.passes[index] = max(sums.passes[index], passes)
+        for key, series in ledger.series.items():
+            if key.kind == TOKENS:
+                steps, lengths, counted = as_array(series.values).reshape(-1, 3).T
+                for step in np.unique(steps).tolist():
+                    if (source := self._source_of.get(str(step))) is not None:
+                        sums.tokens[source] += int(lengths[steps == step].sum())
+                        sums.elements[source] -= int(counted[steps == step].sum())
+            elif key.kind == MARK and key.name in self._ended_by:
+                item = first + int(series.bounds(len(ledger)).searchsorted(1))
+                sums.ran_out.update(dict.fromkeys(self._ended_by[key.name], item))
+        return sums
+
+    def _by_reading(self, origins: Origins | None) -> Iterable[tuple[int, int, int]]:
+        """A source, some of its elements, and the pass that those are of, from 1."""
+        if origins is None:
+            return
+        counts = np.bincount(as_array(origins.codes) >> RECORD_BITS, minlength=len(origins.readings))
+        for reading, count in zip(origins.readings, counts.tolist(), strict=True):
+            if count and (index := self._source_of.get(reading.source.partition("/")[0])) is not None:
+                yield index, count, 1 + (repeat_in(reading.path) if self._sources[index].repeat else 0)
+
+    def telling(
+        self, stages: Callable[[bool], list[StageStats]], settle: Callable[[], None]
+    ) -> Callable[[bool], list[StageStats]]:
+        """Adds to the stages' telemetry what only the loop knows. `settle` counts all that it has taken."""
+
+        def told(fresh: bool) -> list[StageStats]:
+            settle()
+            sums, changes = self._state[2], dict[str, dict[str, Any]]()
+            for index, source in enumerate(self._sources):
+                if self._counts:
+                    values = (each[index] for each in sums)
+                    names = "delivered", "tokens_delivered", "pass_delivered", "ran_out"
+                    changes[source.named.name] = dict(zip(names, values, strict=True), source=_name(source))
+                if _has_fixed_shard(source):
+                    changes.setdefault((source.sharder or source.reader or source.step).name, {})[
+                        "fixed_shard"
+                    ] = True
+            return [
+                replace(each, **changes[each.name]) if each.name in changes else each
+                for each in stages(fresh)
+            ]
+
+        return told if self._counts or any(map(_has_fixed_shard, self._sources)) else stages
+
+
+def _has_fixed_shard(source: Source) -> bool:
+    return source.shard[0] > 1 and source.files is not None and not source.step.node.reshuffles
+
+
+def _name(source: Source) -> str:
+    """With the name that its statistics have."""
+    return f"{source.named.name}({source.files.detail})" if source.files else source.named.label
