@@ -58,7 +58,7 @@ def on_this_rank(step: Step, start: Checkpoint, ranks: tuple[int, int]) -> Check
 
 
 def is_regular(step: Step) -> bool:
-    """Whether it is a `from_source` with maps and a batch, where one rank's count tells every rank's place."""
+    """Whether it is `from_source` with maps and a batch, where one rank's count tells all ranks' places."""
     *_, rest = _regular_stages(step)
     return isinstance(rest.node, Indices)
 

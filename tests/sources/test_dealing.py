@@ -34,7 +34,7 @@ def test_a_rank_reads_only_its_row_groups_and_damage_costs_only_its_own(tmp_path
     path = tmp_path / "table.parquet"
     pq.write_table(pa.table({"n": range(800)}), path, row_group_size=100, write_page_checksum=True)
     content = bytearray(path.read_bytes())
-    content[pq.read_metadata(path).row_group(2).column(0).data_page_offset + 60] ^= 0xFF
+    content[pq.read_metadata(path).row_group(2).column(0).data_page_offset - 10] ^= 0xFF
     path.write_bytes(content)
     found, stats = [], rs.StatsAggregator(in_process=True)
     for rank in range(8):
