@@ -305,6 +305,7 @@ def lose_a_node():
     )
     expected = list(patient(rs.Dataset.range(0, 1800, 3).shuffle(50, seed=1), placement="local"))
     iterator = subscribed(dataset, stats)
+    eventually(lambda: any(len(stage.worker_nodes) == 2 for stage in stats.snapshot().stages))
     before = [next(iterator) for _ in range(100)]
     assert {worker for _, _, worker, _ in before} == {node("a"), node("b")}
     assert {stage for *_, stage in before} == {node("b")}
