@@ -154,8 +154,10 @@ def _turn(case: Case) -> Turn:
     return Turn(case.size / seconds, 1e6 * cpu / case.size, 1e6 * stage_cpu / case.size)
 
 
-def _measure(name: str, process_of: Callable[[bool], Isolated], rounds: int) -> None:
-    cases = {str(case): case for case in WORKLOADS[name]}
+def _measure(name: str, process_of: Callable[[bool], Isolated], rounds: int, brief: bool) -> None:
+    comparisons = [each for each in TARGETS.get(name, ()) if each[2] or not brief]
+    compared = {key for each in comparisons for key in each[:2]}
+    cases = {str(case): case for case in WORKLOADS[name] if not (brief and compared) or str(case) in compared}
     for case in cases.values():  # so that actors have started, and modules are imported
         process_of(case.system in _OURS).call(_turn, case._replace(size=2 * case.calls))
     turns = in_turns(
@@ -165,7 +167,7 @@ def _measure(name: str, process_of: Callable[[bool], Isolated], rounds: int) -> 
     rates, cpu, stage_cpu = ({key: [turn[at] for turn in turns[key]] for key in turns} for at in range(3))
     rows = [[key, f"{cases[key].size:,}", spread(rates[key]), spread(cpu[key])] for key in cases]
     print(f"\n{table([name, 'Input', 'Elements a second', 'CPU µs an element'], *rows)}", flush=True)
-    for case, rival, least in TARGETS.get(name, ()):
+    for case, rival, least in comparisons:
         found = ratios(rates[case], rates[rival])
         if least is None:
             print(f"{'':8}{case} against {rival}: {spread(found)}", flush=True)
@@ -204,14 +206,15 @@ def _memory(seconds: float) -> None:
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice([*WORKLOADS, "hang"]))
+@click.option("-b", "--brief", is_flag=True, help="Run only what the targets compare.")
 @click.option("-r", "--rounds", type=click.IntRange(1), default=ROUNDS, show_default=True)
 @click.option("--hang", type=click.FloatRange(0), default=60.0, show_default=True, help="In seconds.")
-def main(parts: tuple[str, ...], rounds: int, hang: float) -> None:
+def main(parts: tuple[str, ...], brief: bool, rounds: int, hang: float) -> None:
     print(f"{machine()}\n{heading(rounds)}")
     with ExitStack() as stack:
         process_of = cache(lambda _: stack.enter_context(Isolated()))
         for name in parts or (*WORKLOADS, "hang"):
-            _memory(hang) if name == "hang" else _measure(name, process_of, rounds)
+            _memory(hang) if name == "hang" else _measure(name, process_of, rounds, brief)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import gc
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,6 +24,10 @@ from raydata_stats.engine.measuring.meter import Meter, Usage
 from raydata_stats.engine.recording import Recorder, current_sink
 from raydata_stats.stats.ledger import Ledger
 from raydata_stats.stats.run_length import total
+
+_USUAL_THRESHOLDS = gc.get_threshold()
+_OBJECTS_FOR_EACH_CALL = 8
+"""About what a waiting call holds. Collecting more often finds only those, and took a third of the time."""
 
 
 class _Calls:
@@ -68,7 +73,9 @@ class _Worker:
 class CoroutinePool:
     """Each worker is a coroutine that makes one call after another, for as long as any call is waiting."""
 
-    def __init__(self, call: CallSpec, meter: Meter, wakeup: Wakeup) -> None:
+    def __init__(self, call: CallSpec, meter: Meter, wakeup: Wakeup, is_in_actor: bool) -> None:
+        """The garbage collector is tuned only in an actor, since the loop's process is the user's."""
+        self._is_in_actor = is_in_actor
         self._call, self._meter, self._wakeup = call, meter, wakeup
         self._events = event_loop()
         self._waiting: deque[_Calls] = deque()  # the tasks with calls that have not begun
@@ -152,6 +159,10 @@ class CoroutinePool:
         """Runs until the pass ends and cancels this coroutine."""
         exits = AsyncExitStack()
         try:
+            objects = _OBJECTS_FOR_EACH_CALL * self._meter.stats.parallelism
+            if self._is_in_actor and 0 < gc.get_threshold()[0] < objects:
+                gc.set_threshold(objects)
+                exits.callback(gc.set_threshold, *_USUAL_THRESHOLDS)
             began = time.perf_counter()
             self._function = await self._prepared(exits)
             self._meter.stats.startup += time.perf_counter() - began

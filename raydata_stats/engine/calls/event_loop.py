@@ -19,10 +19,11 @@ from contextlib import suppress
 from typing import Any
 
 from raydata_stats.engine.calls.daemon_threads import Ending
-from raydata_stats.engine.measuring.meter import Meter, Usage
+from raydata_stats.engine.measuring.meter import Meter
 from raydata_stats.engine.sampling import attribution
 from raydata_stats.engine.sampling.awaits import awaiting_stack
 from raydata_stats.engine.sampling.sampler import Profile, working
+from raydata_stats.errors import FailedPreconditionError
 
 _CLEAN_UP_SECONDS = 5.0
 _SAMPLE_SECONDS, _MOST_SAMPLED = 0.05, 4
@@ -35,15 +36,20 @@ class _TimedSelector(selectors.DefaultSelector):
     def __init__(self) -> None:
         super().__init__()
         self.idle = self.busy = self.cpu = 0.0
-        self.woke = Usage()
+        self.woke = 0.0, 0.0
+        """When the event loop last left `select`: by the clock, and by its thread's CPU time."""
 
     def select(self, timeout: float | None = None) -> Any:
-        began, woke, profile = Usage.now(), self.woke, working.pop(threading.get_ident(), None)
-        self.busy += max(began.wall - woke.wall - (began.runnable - woke.runnable), 0.0)
-        self.cpu += began.cpu - woke.cpu
+        began, cpu, profile = (
+            time.perf_counter(),
+            time.thread_time(),
+            working.pop(threading.get_ident(), None),
+        )
+        self.busy += began - self.woke[0]
+        self.cpu += cpu - self.woke[1]
         events = super().select(timeout)
-        self.woke = Usage.now()
-        self.idle += 0.0 if timeout == 0 else self.woke.wall - began.wall
+        self.woke = began if timeout == 0 else time.perf_counter(), cpu
+        self.idle += self.woke[0] - began
         if profile is not None:
             working[threading.get_ident()] = profile
         return events
@@ -65,6 +71,11 @@ class EventLoop:
 
     def start(self, function: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], None]:
         """Runs a coroutine. Returns a function that cancels it, and waits a while for it to clean up."""
+        if threading.current_thread() is self._thread:
+            raise FailedPreconditionError(
+                "An async function is iterating over a dataset that needs the same event loop, and would "
+                "wait for ever. Iterate over it in asyncio.to_thread"
+            )
         tasks, ending = list[asyncio.Task[None]](), Ending()
 
         def begin() -> None:
@@ -92,7 +103,7 @@ class EventLoop:
         return stop
 
     def _run(self) -> None:
-        self.times.woke = Usage.now()
+        self.times.woke = time.perf_counter(), time.thread_time()
         while True:
             with suppress(SystemExit, KeyboardInterrupt):  # raised by a task, whose awaiter gets it too
                 self.loop.run_forever()

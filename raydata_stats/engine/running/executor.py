@@ -113,7 +113,7 @@ class Executor:
         if roster := self.worker_pools.get(step.qualified_name):
             return ProcessWorkerPool(roster, self.meter(step), wakeup)
         if is_async(call.function):
-            return CoroutinePool(call, self.meter(step), wakeup)
+            return CoroutinePool(call, self.meter(step), wakeup, bool(self._sender))
         return ThreadWorkerPool(call, token, self.meter(step), wakeup, self.start)
 
     def meter(self, step: Step) -> Meter:
