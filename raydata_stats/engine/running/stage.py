@@ -13,12 +13,14 @@ from raydata_stats.engine.data.chunk import (
     sliced,
 )
 from raydata_stats.engine.epoch import EpochContext
+from raydata_stats.engine.guess import WrongGuess
 from raydata_stats.engine.measuring.meter import BLOCKED, WORKING
 from raydata_stats.engine.node import Probe, Step
 from raydata_stats.engine.operator import Operator
 from raydata_stats.engine.passes.stage_state import Runtime, StageState
 from raydata_stats.engine.streams.replay import Checksum, Replay
 from raydata_stats.engine.streams.stream import Cancelled, CancelToken, StreamAborted
+from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.stats.ledger import FAILED, SCALAR, Key, Ledger, Series
 from raydata_stats.stats.run_length import added, concatenated, constant, total
 
@@ -32,8 +34,20 @@ class Stage:
         position: Position,
         token: CancelToken,
     ) -> None:
+        self._epoch_context = epoch_context
+        self._begin(StageState(executor, step, token), position)
+
+    def _begin(self, state: StageState, position: Position) -> None:
+        self._state, step, executor, epoch_context = state, state.step, state.executor, self._epoch_context
         assert isinstance(step.node, Operator)
-        self._state = state = StageState(executor, step, token)
+        self._position, state.sent = position, position.used - position.skip
+        given = epoch_context.unwanted
+        self._wanted_from = max(position.used, given.until if given else 0)
+        if step.spares_calls and not step.parent and epoch_context.may_spare_calls:
+            is_of_use = given and given.until > position.used and (given.may_guess or step.node.one_for_one)
+            state.unwanted = (
+                given.moved(*[position.used] * 2) if given and is_of_use else Unwanted(position.used)
+            )
         self._savepoint, self._skip, self._marks = position.savepoint, position.skip, position.marks
         saved, facts, checksum, *_ = Savepoint(*self._savepoint or (None, {}, (0, 0, 0)))
         state.facts.update(facts)
@@ -56,15 +70,26 @@ class Stage:
         state.token.check()
         state.may_wait, state.chunk_is_cut = wait, False
         state.deadline = state.stopwatch.switch(WORKING) + CHUNK_SECONDS
+        if (ahead := self._wanted_from - state.sent) > 0:
+            state.chunk_size.elements = min(state.chunk_size.elements, ahead)
         try:
             self._run()
         except Cancelled:
             raise
+        except WrongGuess as wrong:
+            self.close()
+            again = StageState(state.executor, state.step, state.token)
+            again.learned = wrong.learned
+            self._begin(again, self._position)
+            return Chunk()
         except Exception as error:  # what was made before the error is still delivered
             self._aborted = (
                 error if isinstance(error, StreamAborted) else StreamAborted(failure=state.failure(error))
             )
         chunk = self._finish_chunk()
+        if 0 < ahead <= len(chunk):  # the first wanted element is to come as quickly as a run's first
+            state.chunk_size.elements = 1
+        state.sent += len(chunk)
         if chunk.ends or self._aborted is not None:
             self.close()
         if self._replay is not None:
@@ -77,6 +102,8 @@ class Stage:
             bounds = np.minimum(np.arange(len(chunk) + 1), 1) * len(entries)
             chunk.ledger.add(Key(FAILED, ""), Series(entries, bounds))
             state.unknown_failures.clear()
+        if chunk and state.guesses:
+            self._position = chunk.position(self._position, len(chunk))
         return chunk
 
     def close(self) -> None:
@@ -147,7 +174,10 @@ class Stage:
                 chunk.ledger.add(key, Series(constant(value, len(chunk) - chunk.ends)))
         for probe in step.probes:
             try:
-                chunk.ledger.add(probe.key, _probed(probe, chunk))
+                probed = _probed(probe, chunk)
+                if state.unwanted and state.sent < state.unwanted.until:
+                    probed = probed.where(state.unwanted.are_wanted(state.sent, state.sent + len(chunk)))
+                chunk.ledger.add(probe.key, probed)
             except Exception as error:
                 raise StreamAborted(failure=state.failure(error)) from None
 
