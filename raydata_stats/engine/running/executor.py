@@ -26,6 +26,7 @@ from raydata_stats.stats.telemetry import StageStats
 
 FIRST_CAPACITY = 2
 """Where a prefetch under AUTOTUNE starts."""
+_FIRST_COROUTINES = 16
 _THROTTLED_SECONDS = 30.0
 _FEW_THREADS = 16
 
@@ -64,6 +65,7 @@ class Settings:
     def parallelism(self, step: Step) -> int:
         workers = step.node.workers
         first = 1 if workers.resources else min(max(int(self.cores), 2), 4)
+        first = _FIRST_COROUTINES if workers.kind == "coroutines" else first
         return self.tuned.get(step.qualified_name, first) if workers.count == AUTOTUNE else workers.count
 
     def capacity(self, step: Step) -> int:
