@@ -19,6 +19,7 @@ def test_each_source_counts_what_the_loop_has_got(chunk, tmp_path):
     corpora = [corpus(1, 20, 3).repeat().shuffle(4), corpus(2, 500, 11), corpus(3, 4, 5)]
     rows = rs.Dataset.sample_from_datasets(corpora, [6, 3, 1], seed=0).pack(8).batch(2).prefetch(4)
     stats = rs.StatsAggregator(in_process=True)
+    stats.set_summary_writer(tmp_path)
     with iter(placed(rows, chunk=chunk)) as iterator:
         stats.subscribe(iterator)
         tokens = Counter(np.ravel([batch["tokens"] for batch in items(iterator, 100)]).tolist())
@@ -32,7 +33,7 @@ def test_each_source_counts_what_the_loop_has_got(chunk, tmp_path):
     assert [each.ran_out for each in diagnosis.sources] == [False, False, True]
     assert 0 <= diagnosis.sources[0].passes - -(-elements[1] // 20) <= 1
     assert "Ran out: corpus3(list)" in str(diagnosis) and "Tokens/s" in str(diagnosis)
-    stats.write_summary(tmp_path)
+    stats.flush()
     events = EventAccumulator(str(tmp_path)).Reload()
     assert events.Scalars("counters/tensorflow/corpus2/tokens_delivered")[-1].value == tokens[2]
     assert events.Scalars("input/tokens_per_second")[-1].value > 0
