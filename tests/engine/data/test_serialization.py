@@ -52,3 +52,10 @@ def test_a_ledger():
     assert ledger.cost.tolist() == [0.5, 1, 2] and list(ledger.series) == list(series)
     for (values, offsets), expected in zip(ledger.series.values(), series.values(), strict=True):
         assert repr((as_array(values), offsets)) == repr((as_array(expected.values), expected.offsets))
+
+
+def test_arrays_of_a_megabyte_are_sent_from_their_own_memory():
+    arrays = [np.full((512, 512), n, np.float32) for n in range(2)]
+    sent = serialize(Chunk([Objects(arrays)], Ledger.blank(2)), "stage")
+    assert all(map(np.shares_memory, map(np.asarray, sent.buffers[1:]), arrays))
+    assert np.array_equal(deserialize(sent).parts[0].rows(), arrays)
