@@ -104,7 +104,7 @@ def saved(
 
 
 def loaded(plan: Plan, state: Any, trusted: bool = False, allow_changes: bool = False) -> Checkpoint:
-    """From any one rank's state, or from a list of all ranks'. Unless `trusted`, a state runs no code."""
+    """Loads any one rank's state, or a list of all ranks' states. Unless `trusted`, no code runs."""
     states = parsed(state)
     own, rank = shards_of(plan.node), plan.step.rank or (1, 0)
     same_shards = [each for each in states if each.shards == own]
@@ -118,7 +118,7 @@ def loaded(plan: Plan, state: Any, trusted: bool = False, allow_changes: bool = 
         as_saved = compile_plan(with_shards(plan.node, chosen.shards))
         ours = _identities(as_saved.step)
     lines = stages_differ(chosen.pipeline, ours)
-    if not lines and (same_shards or len(states) == 1 or _are_in_step(states, plan.step)):
+    if not lines and (same_shards or len(states) == 1 or _are_aligned(states, plan.step)):
         try:
             return _resumed(plan, as_saved, chosen, trusted)
         except InvalidArgumentError:
@@ -190,8 +190,8 @@ def _shards_inside(state: SavedState) -> bool:
     return any(name.endswith(BY_RANK) for name in state.checkpoint.position.marks)
 
 
-def _are_in_step(states: list[SavedState], step: Step) -> bool:
-    """Whether any one of them says where all ranks are."""
+def _are_aligned(states: list[SavedState], step: Step) -> bool:
+    """Whether any one of the states says where all ranks are."""
     places = {
         (each.epoch, each.position.used, each.errors) for each in (state.checkpoint for state in states)
     }
@@ -203,7 +203,7 @@ def _are_in_step(states: list[SavedState], step: Step) -> bool:
 
 
 def _resumed(plan: Plan, as_saved: Plan, state: SavedState, trusted: bool) -> Checkpoint:
-    """From one state of the same pipeline. `as_saved` is the plan with that state's shards."""
+    """Resumes from one state of the same pipeline. `as_saved` is the plan with that state's shards."""
     own, own_rank, rank = shards_of(plan.node), plan.step.rank or (1, 0), state.rank
     shards, start = state.shards if len(state.shards) == len(own) else own, state.checkpoint
     # Where ranks have the same pipeline, the script may have given each its own data.

@@ -24,7 +24,7 @@ _OWN_STATE = "Or load a list of the states of all ranks"
 
 
 def on_this_rank(step: Step, start: Checkpoint, ranks: tuple[int, int]) -> Checkpoint:
-    """`ranks` is their number then, and now."""
+    """`ranks` is the number of ranks then, and now."""
     epoch_context, position, errors, _ = start
     if CARRIED in epoch_context.facts and not position.ended:
         raise InvalidArgumentError(

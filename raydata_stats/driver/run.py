@@ -242,7 +242,7 @@ class Run:
         return self._epoch_context._replace(history=history), position, errors
 
     def saved(self, unused: int) -> tuple[EpochContext, Position, int, Undelivered | None]:
-        """The same, with the records that have been read and not delivered."""
+        """Like `checkpoint`, with the records that have been read and not delivered."""
         with self._settling:
             saved = self.checkpoint(unused)
             return *saved, None if self._undelivered is None else self._undelivered.now(

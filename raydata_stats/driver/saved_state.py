@@ -24,7 +24,7 @@ class Checkpoint(NamedTuple):
     epoch_context: EpochContext
     position: Position
     errors: int = 0
-    """Those that the loop has got in this epoch."""
+    """How many errors the loop has got in this epoch."""
     undelivered: Undelivered | None = Undelivered()
     """None for the rest of an epoch that went on from a state which did not say."""
 
@@ -34,7 +34,7 @@ class Checkpoint(NamedTuple):
 
     @property
     def is_beginning(self) -> bool:
-        """Whether no rank had taken anything of the epoch, as far as this one knows."""
+        """Whether no rank had taken anything of the epoch, as far as this rank knows."""
         facts = self.epoch_context.facts
         return not (self.position.used or self.position.ended or CARRIED in facts or TAKEN_BEFORE in facts)
 
@@ -46,7 +46,7 @@ class SavedSource(NamedTuple):
     label: str
     kind: str
     contents: str
-    """The names of its files, or its length."""
+    """A checksum of the source's file names, or else the source's length or identity."""
     shard: Shard
     sharder: bool
     shuffle: bool
@@ -88,7 +88,7 @@ class SavedTake(NamedTuple):
     step: int
     length: int
     per_output: int
-    """How many of its elements go into each that the loop gets."""
+    """How many of the `take`'s elements go into each element that the loop gets."""
 
     @classmethod
     def of(cls, source: Source) -> "SavedTake | None":

@@ -319,7 +319,7 @@ class Context(Emitter):
         return Origins((reading,), records)
 
     def list_dropped(self, failure: Failure) -> None:
-        """Adds an error to the latest that the diagnosis shows."""
+        """Adds an error to the latest errors, which the diagnosis shows."""
         if self._state.meter.profile.is_on and not failure.is_repeated:
             error = traceback.format_exception_only(failure.error)[0].strip().partition("\n")[0]
             dropped = DroppedError(time.time(), failure.sample, failure.stage, error[:_LONGEST_ERROR])
@@ -328,7 +328,7 @@ class Context(Emitter):
     # Files
 
     def timed_file(self, name: str, pieces: Iterator[_Piece]) -> Iterator[_Piece]:
-        """The pieces of a file, which is named if the stage is slow or stuck on it."""
+        """Yields the pieces of a file. The diagnosis names the file if the stage is slow or stuck on it."""
         self._state.stopwatch.sample_in_hand = lambda: name
         seconds, began = 0.0, time.perf_counter()
         for piece in pieces:
@@ -365,7 +365,7 @@ class Context(Emitter):
         return self.epoch_context.carried(self.step.id)
 
     def begun_records(self) -> dict[Record, int]:
-        """For a step that splits records: how much of some has been delivered before this run."""
+        """For a step that splits records: how much of each begun record was delivered before this run."""
         return {Record(*numbers): done for *numbers, done in self.carried() or ()}
 
     def follow_outer(self, outer: Input) -> None:
@@ -376,6 +376,6 @@ class Context(Emitter):
             )
 
     def no_inner(self, number: int) -> None:
-        """Before the failure that takes the place of the dataset of this input item."""
+        """Call this before the failure that takes the place of the dataset of this input item."""
         if not self.step.parent:
             self._note(taken_key(self.step, self.epoch_context.path), inner_entry(number, ENDED))

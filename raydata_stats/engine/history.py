@@ -26,12 +26,12 @@ INNER_SHARD = "inner shard"
 """A mark whose value is the shard that a step's latest inner dataset takes, from `shard_as_mark`."""
 NEXT, SPLIT = "next", "split"
 """Marks for going on with other ranks: the part and record after a source's latest, and the record that
-`pack` is in the middle of, with the tokens of it that have gone out."""
+`pack` is in the middle of, with how many of its tokens have gone out."""
 DAMAGED, OVERTAKEN, DRAWS = "damaged", "overtaken", "draws"
-"""Marks of what may stand in the way of that: a file's read has failed, an error has gone out ahead of a
+"""Marks of what may prevent going on with other ranks: a file's read failed, an error went out ahead of a
 batch that is begun, or an inner dataset draws random numbers."""
 RAN_OUT = "ran out"
-"""With an input's index before it: the mark of a mixture whose input has ended."""
+"""The mark of a mixture whose input has ended. The mark's name begins with the input's index."""
 _MOST_SHARDS = 1 << 24
 _RETRY_SECONDS = (0.0, 0.25, 1.0)
 _QUICK_RETRIES = (0.0, 0.0)

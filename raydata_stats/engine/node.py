@@ -66,7 +66,7 @@ class Node:
     checks_replay: ClassVar[bool] = False
     """Whether the data decides how the node's outputs line up with its input, which a replay must check."""
     holds_elements: ClassVar[bool] = False
-    """Whether the node keeps used elements to output later. It tells `Emitter.dropped` of any other."""
+    """Whether the node keeps used elements to output later. It reports drops to `Emitter.dropped`."""
     passes_unwanted: ClassVar[bool] = False
     """Whether the node can do without the elements that go only into unwanted outputs: see `unwanted`."""
     one_for_one: ClassVar[bool] = False
@@ -273,7 +273,7 @@ class Step:
 
     @property
     def tells_held(self) -> bool:
-        """Whether the loop is to know which records it holds."""
+        """Whether the loop is to know which records this stage holds."""
         return self.node.holds_elements and not self.parent
 
     @cached_property

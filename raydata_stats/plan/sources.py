@@ -41,7 +41,7 @@ class CannotCarryError(Exception):
 class Source(NamedTuple):
     step: Step
     later: tuple[Step, ...]
-    """The steps from the next to the last."""
+    """The steps after the source's own step, in order."""
 
     @property
     def files(self) -> Files | None:
@@ -50,7 +50,7 @@ class Source(NamedTuple):
 
     @property
     def reader(self) -> Step | None:
-        """The step that reads several of its files at once."""
+        """The step that reads several of the source's files at once."""
         return self.later[0] if isinstance(self.step.node, FilesToRead) else None
 
     @property
@@ -69,7 +69,7 @@ class Source(NamedTuple):
 
     @property
     def named(self) -> Step:
-        """The step that stands for it in statistics."""
+        """The step that stands for the source in statistics."""
         return self.later[0] if self.step.node.internal or self.reader else self.step
 
     @property

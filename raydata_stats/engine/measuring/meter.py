@@ -134,7 +134,7 @@ class Meter:
             self.stats.slowest = slowest_of([*self.stats.slowest, call])
 
     def count_file(self, name: str, seconds: float) -> None:
-        """A file has been read, which took so long."""
+        """Notes that reading a file took `seconds`."""
         with self._lock:
             stats = self.stats
             stats.files_read += 1
