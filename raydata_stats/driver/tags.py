@@ -16,7 +16,7 @@ from raydata_stats.service.client import AggregatorClient, client_at
 from raydata_stats.stats.totals import Totals
 
 REPORT_SECONDS = 1.0
-_YOUNG_SECONDS = 3.0  # for which a loader's charts get a point at every tick
+_YOUNG_SECONDS = 3.0  # after start-up, for which a loader's charts get a point at every tick
 _SAVED_AT_ONCE_SECONDS = 60.0
 _MOST_TAGS, _MOST_REPLACED = 256, 16
 
@@ -148,7 +148,8 @@ class _Sender:
     def _tick(self) -> None:
         tag, now = self._tag, time.monotonic()
         latest = max((loader.pass_began for loader in tag.loaders), default=0.0)
-        age = time.perf_counter() - max((loader.began for loader in tag.loaders), default=0.0)
+        steady_since = (each.began + each.times.startup + each.times.warmup for each in tag.loaders)
+        age = time.perf_counter() - max(steady_since, default=0.0)
         buffers = [
             (loader, [stage for each in loader.sources for stage in each.tick()]) for loader in tag.loaders
         ]

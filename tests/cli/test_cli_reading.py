@@ -57,7 +57,7 @@ def test_summary_as_a_table_as_json_and_as_bytes(cli, finished, tmp_path):
 
 
 def test_diagnose_starts_with_the_answer(cli):
-    first, second, *_ = cli("diagnose", NAME, "--tag", "train").stdout.splitlines()
+    first, _, second, *_ = cli("diagnose", NAME, "--tag", "train").stdout.splitlines()
     assert first.startswith("Input bound: ") and second.startswith(
         "Slowest stage: Map(fetch) at conftest.py:"
     )

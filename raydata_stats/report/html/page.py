@@ -167,7 +167,7 @@ def _intervals(run: RunStats) -> Iterator[tuple[TimelinePoint, TimelinePoint]]:
     for now in run.points:
         if (
             now.delivered - before.delivered >= _FEW_ELEMENTS
-            or now.wall - before.wall >= run.points[-1].wall / 20
+            or now.wall - before.wall >= (run.points[-1].wall - run.consumer.startup) / 20
         ):
             yield before, now
             before = now
