@@ -20,13 +20,13 @@ from raydata_stats.stats.undelivered import repeat_in
 
 
 class _Sums(NamedTuple):
-    """Each is by the source's place among the plan's."""
+    """Each counter is keyed by the source's index among the plan's sources."""
 
     elements: Counter[int]
     tokens: Counter[int]
     passes: Counter[int]
     ran_out: Counter[int]
-    """The number of the loop's item with which that came to be known, from 1."""
+    """The number of the loop's item with which a source was known to have run out, from 1."""
 
     def plus(self, later: "_Sums") -> "_Sums":
         added = self.elements + later.elements, self.tokens + later.tokens
@@ -34,7 +34,7 @@ class _Sums(NamedTuple):
 
 
 class Deliveries:
-    """It counts for pipelines that mix or pack."""
+    """Counts what each source has delivered, in pipelines that mix or pack."""
 
     def __init__(self, step: Step, marks: Mapping[str, Any]) -> None:
         self._sources = sources = all_sources(step)
@@ -133,5 +133,5 @@ def _has_fixed_shard(source: Source) -> bool:
 
 
 def _name(source: Source) -> str:
-    """With the name that its statistics have."""
+    """The source's label, under the name that its statistics have."""
     return f"{source.named.name}({source.files.detail})" if source.files else source.named.label

@@ -58,7 +58,7 @@ def on_this_rank(step: Step, start: Checkpoint, ranks: tuple[int, int]) -> Check
 
 
 def is_regular(step: Step) -> bool:
-    """Whether it is `from_source` with maps and a batch, where one rank's count tells all ranks' places."""
+    """Whether the plan is `from_source`, maps and a batch, so that one rank's count places all ranks."""
     *_, rest = _regular_stages(step)
     return isinstance(rest.node, Indices)
 

@@ -136,7 +136,7 @@ class SavedState:
 
     @property
     def moment(self) -> tuple[int, int, str | None]:
-        """The same for ranks that saved at the same step."""
+        """A value that is equal for ranks that saved at the same training step."""
         checkpoint = self.checkpoint
         return checkpoint.epoch, checkpoint.position.used, checkpoint.epoch_context.facts.get(CARRIED)
 

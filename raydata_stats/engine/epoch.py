@@ -47,7 +47,7 @@ class EpochContext(NamedTuple):
 
     @property
     def may_spare_calls(self) -> bool:
-        """The history of an old checkpoint, or of another rank's, does not tell all failures."""
+        """False if the history may lack failures, as from an upgraded checkpoint or another rank's state."""
         return not self.quirks and (bool(self.history.marks) or not self.errors_ignored)
 
     def carried(self, step: str) -> Any:

@@ -1,7 +1,7 @@
 """What a stage takes its input to hold, when it works out which of that input's items are unwanted.
 
 Which items go into an output may depend on where the input fails and where it ends. The history tells both.
-Where it cannot, as on another rank, a stage that has guessed wrong begins again with what it has learned.
+Where the history cannot, as on another rank, a stage that guessed wrong begins again with what it learned.
 """
 
 from collections.abc import Mapping
@@ -49,7 +49,7 @@ class Guess:
         self.is_safe = False
         """Whether the unwanted items are dropped whatever the input holds."""
         self.failures: frozenset[int] | None = None
-        """The input's, unless they make no difference."""
+        """The positions of the input's failures, unless they make no difference."""
         self.failed_calls: frozenset[int] = frozenset()
         self.listed_as: tuple[str, Path] | None = None
         """Under which name and pass the history is to get the input's failures."""

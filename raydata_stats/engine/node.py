@@ -70,7 +70,7 @@ class Node:
     passes_unwanted: ClassVar[bool] = False
     """Whether the node can do without the elements that go only into unwanted outputs: see `unwanted`."""
     one_for_one: ClassVar[bool] = False
-    """Whether, beyond that, each input item gives the next output. The engine then passes them on itself."""
+    """Whether, beyond that, each input item gives the next output. The engine then tells the input itself."""
     internal: ClassVar[bool] = False
     """Whether this node only implements a part of the next node, and so gets no probe or number."""
 
@@ -258,7 +258,7 @@ class Step:
     """The names in this step's plan, which an inner dataset's steps must avoid."""
     feeds_loop: bool = False
     spares_calls: bool = False
-    """Whether its unwanted outputs spare a map its calls: itself, or an earlier step."""
+    """Whether unwanted outputs of this step spare calls of a map: this step's, or an earlier step's."""
     shards: tuple[int, ...] = ()
     """The count and the index of each shard that the step's elements come from, to tell ranks apart."""
     rank: Shard | None = (1, 0)

@@ -1,4 +1,4 @@
-"""How an operator works out which items of its input are unwanted, from which of its own are."""
+"""How an operator works out which items of its input are unwanted, from its own unwanted outputs."""
 
 from collections.abc import Callable
 
@@ -25,16 +25,16 @@ class Sparing:
 
     @property
     def number(self) -> int:
-        """Of the stage's next output."""
+        """The number of the stage's next output."""
         return self._state.sent + self._state.output.count
 
     @property
     def unwanted(self) -> Unwanted | None:
-        """Of the stage's outputs. None if it is to make them all, or must not guess."""
+        """The stage's unwanted outputs. None if the stage is to make them all, or must not guess."""
         return self._state.unwanted if self._state.learned.may_guess else None
 
     def one_for_one(self, position: Position | None) -> Unwanted | None:
-        """For an input whose items from `position` on each give the next output."""
+        """The unwanted items of an input whose items from `position` on each give the next output."""
         return self._state.unwanted and self._state.unwanted.moved(self.number, used_at(position))
 
     def for_input(self, index: int, length_matters: bool = True) -> Guess:
@@ -61,7 +61,7 @@ class Sparing:
         Both functions leave failures out, and count from `position` and from the output `number`, which is by
         default the next. `needed` turns the unwanted outputs into unwanted input elements, and is given how
         many of those are left if the `length` of the input is known. `made` says how many outputs so many
-        elements give before a failure is passed on. It is None if failures are dropped.
+        elements give before a failure is passed on. `made` is None if failures are dropped.
         """
         guess, first, step = self.for_input(0, length_matters), used_at(position), self._state.step
         if not step.spares_calls or step.parent:

@@ -1,7 +1,7 @@
 """The items of a stream that will be dropped unseen, by a replay or a `skip`.
 
-Each stage tells its inputs which of their items go only into those. A map then gives None for them without a
-call, and all else happens as ever: positions, failures and origins are those of the unbroken run.
+Each stage tells its inputs which of their items go only into unwanted items. A map then gives None for them
+without a call, and all else happens as ever: positions, failures and origins are those of the unbroken run.
 """
 
 from typing import NamedTuple
@@ -16,11 +16,11 @@ class Unwanted(NamedTuple):
 
     until: int
     wanted: np.ndarray = NO_NUMBERS
-    """Sorted."""
+    """The numbers of the exceptions, sorted."""
     by_skip: bool = False
-    """Whether some have never been made, so that no history tells of their failures."""
+    """Whether some unwanted items have never been made, so that no history tells of their failures."""
     may_guess: bool = True
-    """Whether a stage that has guessed wrong about its input can read that again."""
+    """Whether a stage that has guessed wrong about its input can read the input again."""
 
     def are_wanted(self, start: int, stop: int) -> np.ndarray:
         mask = np.arange(start, stop) >= self.until
@@ -33,7 +33,7 @@ class Unwanted(NamedTuple):
         return number >= self.until or bool(at < len(self.wanted) and self.wanted[at] == number)
 
     def between(self, start: int, stop: int) -> "Unwanted | None":
-        """The same for these items, or None if all of them are wanted."""
+        """A copy for the items from `start` up to `stop`, or None if all of those are wanted."""
         low, high = self.wanted.searchsorted([start, stop])
         return (
             self._replace(wanted=self.wanted[low:high])
@@ -42,12 +42,12 @@ class Unwanted(NamedTuple):
         )
 
     def moved(self, old: int, new: int) -> "Unwanted":
-        """From item `old` on, which gets the number `new`."""
+        """A copy for the items from `old` on, in which that item gets the number `new`."""
         wanted = self.wanted[self.wanted.searchsorted(old) :] + (new - old)
         return self._replace(until=max(self.until - old, 0) + new, wanted=wanted)
 
     def without(self, numbers: np.ndarray) -> "Unwanted":
-        """As numbered once the items with these sorted numbers are taken out."""
+        """A copy as numbered once the items with these sorted numbers are taken out."""
         wanted = self.wanted[~np.isin(self.wanted, numbers)] if len(numbers) else self.wanted
         until = self.until - int(numbers.searchsorted(self.until))
         return self._replace(until=until, wanted=wanted - numbers.searchsorted(wanted))
@@ -62,7 +62,7 @@ class Unwanted(NamedTuple):
         return self._replace(until=self.until + count, wanted=wanted)
 
     def in_groups(self, size: int) -> "Unwanted":
-        """For the input, if each item is made of so many of its items."""
+        """The input's unwanted items, if each output is made of `size` input items."""
         wanted = (
             (self.wanted[:, np.newaxis] * size + np.arange(size)).ravel() if len(self.wanted) else NO_NUMBERS
         )

@@ -27,7 +27,7 @@ from raydata_stats.stats.run_length import total
 
 _USUAL_THRESHOLDS = gc.get_threshold()
 _OBJECTS_FOR_EACH_CALL = 8
-"""About what a waiting call holds. Collecting more often finds only those, and took a third of the time."""
+"""The objects of a waiting call. Collecting more often finds only those, and takes a third of the time."""
 
 
 class _Calls:
