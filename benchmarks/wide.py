@@ -183,14 +183,15 @@ def _measure(name: str, process_of: Callable[[bool], Isolated], rounds: int, bri
 
 def _hangs(seconds: float, large: bool, number: int) -> Any:
     time.sleep(seconds if number == 100 else 0.001)
-    return np.full(100_000, number, np.int8) if large else {"id": number, "tokens": [*range(300, 400)]}
+    return np.ones(100_000, np.int8) if large else {"id": number, "tokens": [*range(300, 400)]}
 
 
 def _hang(seconds: float, large: bool) -> None:
+    """In this process and with no aggregator, so that no other process's memory comes and goes."""
     options = rs.Options()
     options.reorder_buffer_bytes = _HANG_BUDGET
     dataset = rs.Dataset.range(10**9).map(partial(_hangs, seconds, large), 32, workers="threads")
-    for _ in ours.finished(dataset.take(1000).with_options(options), "actors"):
+    for _ in ours.finished(dataset.take(1000).with_options(options), "local", statistics=False):
         pass
 
 
