@@ -58,18 +58,18 @@ def test_an_error_in_a_worker_names_its_index(ray_running):
 
 
 async def hangs(value):
-    await asyncio.sleep(3 * (int(value) == 137))
+    await asyncio.sleep(10 * (int(value) == 137))
 
 
 @pytest.mark.parametrize("workers", ["", "threads", "actors", "coroutines"])
 def test_a_stuck_stage_names_its_line(lines, workers, ray_running):
     parallel = {"num_parallel_calls": 2, "workers": workers} if workers else {}
-    dataset = lines[0].map(hangs, 4) if workers == "coroutines" else lines[0].map(sleepy(5), **parallel)
+    dataset = lines[0].map(hangs, 4) if workers == "coroutines" else lines[0].map(sleepy(10), **parallel)
     with iter(placed(dataset, "fused", timeout=1.0)) as iterator:
         for _ in range(60):  # a slow start may also take that long
             with pytest.raises(rs.errors.DeadlineExceededError) as caught:
                 list(iter(iterator.__next__, object()))
-            if "stuck" in str(caught.value):
+            if str(caught.value).endswith(f", on {lines[1]}."):  # a worker that is slow to answer gives less
                 break
     assert str(caught.value).endswith(f", on {lines[1]}.")
 
