@@ -59,8 +59,8 @@ def carried_over(step: Step, states: Sequence[SavedState], is_same: bool, allow_
         is_known = not any(part.is_open for part in backlog.parts)
         size = sum(part.size for part in backlog.parts) if is_known else UNKNOWN_CARDINALITY
         lengths[(source.sharder or source.reader or source.step).id] = size
-    for (splitter, path), records in splits.items():
-        facts |= carried_fact(splitter, path, records)
+    for (splitter, its_path), records in splits.items():
+        facts |= carried_fact(splitter, its_path, records)
     if take := SavedTake.of(sources[0]):
         facts |= carried_fact(str(take.step), (epoch,), _left_to_take(take, states))
     epoch_context = EpochContext(first.checkpoint.epoch_context.seed, (epoch,), facts)

@@ -9,10 +9,10 @@ import numpy as np
 
 from raydata_stats.stats.ledger import HELD, OPENED, TAKEN, Key, Ledger
 from raydata_stats.stats.run_length import Numbers, as_array
-from raydata_stats.stats.undelivered import COUNT_BITS, ENDED, Record, cancelled, furthest
+from raydata_stats.stats.undelivered import COUNT_BITS, ENDED, Record, furthest, still_held
 
-_WORTH_ADDING_UP = 1 << 17  # numbers, with `_SMALL` more for each piece
-_SMALL = 256
+_WORTH_ADDING_UP = 1 << 21  # numbers, with `_SMALL` more for each piece
+_SMALL = 1024
 
 _Entries = list[tuple[Key, Numbers]]
 
@@ -24,10 +24,11 @@ class Undelivered(NamedTuple):
     """The open inner datasets, by step, pass and number: what each is made of, and its items used."""
 
     def plus(self, entries: _Entries) -> "Undelivered":
-        held, inner, taken = [self.held], dict(self.inner), dict[Key, list[np.ndarray]]()
+        held: list[tuple[str, Numbers]] = [("1", self.held)]
+        inner, taken = dict(self.inner), dict[Key, list[np.ndarray]]()
         for key, values in entries:
             if key.kind == HELD:
-                held.append(as_array(values))
+                held.append((key.label, values))
             elif key.kind == TAKEN:
                 taken.setdefault(key, []).append(as_array(values))
             else:
@@ -39,7 +40,7 @@ class Undelivered(NamedTuple):
                 place, count = (step, repeat, value >> COUNT_BITS), value & ENDED
                 if (before := inner.pop(place, None)) and count != ENDED:
                     inner[place] = (*before[:2], count)
-        return Undelivered(cancelled(np.concatenate(held)) if len(held) > 1 else self.held, inner)
+        return Undelivered(still_held(held) if len(held) > 1 else self.held, inner)
 
     def held_records(self) -> list[Record]:
         return [Record.decoded(*row) for row in self.held.reshape(-1, 2).tolist() if row[0] > 0]

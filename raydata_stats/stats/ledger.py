@@ -10,7 +10,7 @@ from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.origins import Origins, concatenated, side_by_side
 from raydata_stats.stats.run_length import Numbers, as_array, constant, running_total
 from raydata_stats.stats.totals import Totals, counter_name, tagged
-from raydata_stats.stats.undelivered import cancelled, entries_of, furthest
+from raydata_stats.stats.undelivered import furthest, held_entry, still_held
 
 HISTOGRAM = "histogram"
 FOLDED = "folded"
@@ -40,6 +40,7 @@ TOKENS = "tokens"
 STATISTICS = (HISTOGRAM, FOLDED, SCALAR, COUNTER, TALLY)
 
 FOLD_ABOVE = 4096
+_MOST_HELD = 16  # keys
 
 
 class Scope(NamedTuple):
@@ -121,7 +122,8 @@ class Ledger:
     def add_held(self, origins: Origins | None, sign: int) -> None:
         """A stage takes (1) or lets go of (-1) each item's members."""
         if origins is not None:
-            self.add(Key(HELD, ""), Series(entries_of(origins, sign).ravel(), origins.bounds() * 2))
+            label, values, offsets = held_entry(origins, sign)
+            self.add(Key(HELD, "", label), Series(values, offsets))
 
     def joined(self, later: "Ledger") -> "Ledger":
         """Both ledgers' entries, for the same items."""
@@ -191,7 +193,14 @@ class Ledger:
     def folded(self) -> "Ledger":
         """All entries as one item's, long series cut down to what committing them needs."""
         one = Ledger(constant(run_length.total(self.cost), 1))
-        for key, (values, _) in self.series.items():
+        entries = {key: values for key, (values, _) in self.series.items()}
+        held = [key for key in entries if key.kind == HELD]
+        if (
+            any(key.label[0] == "-" and len(entries[key]) > FOLD_ABOVE for key in held)
+            or len(held) > _MOST_HELD
+        ):
+            entries[Key(HELD, "", "1")] = still_held([(key.label, entries.pop(key)) for key in held])
+        for key, values in entries.items():
             if len(values) > FOLD_ABOVE:
                 key, values = _folded(key, values)
             one.add(key, Series(values, None if len(values) == 1 else np.array([0, len(values)])))
@@ -219,10 +228,10 @@ class Ledger:
 
 
 def _folded(key: Key, values: Numbers) -> tuple[Key, Numbers]:
-    if key.kind in (FAILED, OPENED, TOKENS):
+    if key.kind in (FAILED, HELD, OPENED, TOKENS):
         return key, values
-    if key.kind in (HELD, TAKEN):
-        return key, (cancelled if key.kind == HELD else furthest)(values)
+    if key.kind == TAKEN:
+        return key, furthest(values)
     if key.kind in (MARK, IGNORED_ERROR):
         return key, as_array(values[-1:]).copy()
     if key.kind in (COUNTER, IGNORED):

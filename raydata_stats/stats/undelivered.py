@@ -2,9 +2,11 @@
 
 A record is known by two numbers: its *reading*, which holds the source and the pass, and its *code*, which
 holds the part of that pass and the record's number there. An entry of held records is those two numbers for
-each, with the first negative where a stage lets go of the record.
+each, with the first negative where a stage lets go of the record. Many records of one reading and
+part are just their numbers, as the origins have them, and the key's label says the rest.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from raydata_stats.stats.origins import RECORD_BITS, Origin, Origins, Reading
 from raydata_stats.stats.run_length import Numbers, as_array
 
 _STEP_BITS = 12
+_WORTH_A_KEY = 512  # records
 _RECORD_MASK = (1 << RECORD_BITS) - 1
 _PART_MASK = (1 << 62 - RECORD_BITS) - 1
 COUNT_BITS = 35
@@ -64,7 +67,35 @@ def entries_of(origins: Origins, sign: int = 1) -> np.ndarray:
     return rows
 
 
-def cancelled(entries: Numbers) -> np.ndarray:
+def held_entry(origins: Origins, sign: int) -> tuple[str, Numbers, np.ndarray | None]:
+    """A label, values and offsets which say that a stage takes (1) or lets go of (-1) each item's members."""
+    if len(origins.readings) > 1 or len(origins.codes) < _WORTH_A_KEY:
+        return f"{sign}", entries_of(origins, sign).ravel(), origins.bounds() * 2
+    reading, part = _numbers(origins.readings[0])
+    return f"{sign} {reading} {part}", origins.codes, origins.offsets
+
+
+def still_held(entries: Iterable[tuple[str, Numbers]]) -> np.ndarray:
+    """What labels and values add up to, as two numbers for each record, sorted."""
+    rows, by_part = list[np.ndarray](), dict[tuple[int, ...], tuple[list[np.ndarray], ...]]()
+    for label, values in entries:
+        sign, *place = map(int, label.split())
+        (by_part.setdefault(tuple(place), ([], []))[sign < 0] if place else rows).append(as_array(values))
+    for (reading, part), sides in by_part.items():
+        taken, released = (np.concatenate([np.zeros(0, np.int64), *side]) for side in sides)
+        if len(taken) and len(released):
+            low, high = min(taken.min(), released.min()), max(taken.max(), released.max()) + 1
+            if high - low < 4 * (len(taken) + len(released)):  # counting is quicker than sorting
+                nets = np.bincount(taken - low, minlength=high - low)
+                nets -= np.bincount(released - low, minlength=high - low)
+                more, fewer = (nets > 0).nonzero()[0], (nets < 0).nonzero()[0]
+                taken, released = more.repeat(nets[more]) + low, fewer.repeat(-nets[fewer]) + low
+        for signed, records in (reading, taken), (-reading, released):
+            rows.append(np.stack([np.full(len(records), signed), records + part], 1).ravel())
+    return _cancelled(np.concatenate(rows))
+
+
+def _cancelled(entries: Numbers) -> np.ndarray:
     """The entries of held records, sorted, without the pairs that take and let go of one record."""
     signed, codes = as_array(entries).reshape(-1, 2).T
     if not len(codes):

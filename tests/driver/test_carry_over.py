@@ -210,7 +210,9 @@ def test_a_record_that_was_begun_comes_again_whole_in_another_pipeline():
     with pytest.warns(UserWarning, match="1 records of Range had been delivered in part"):
         resumed.load_state_dict(iterator.state_dict(), allow_changes=True)
     assert flat(resumed) == [*range(20, 25), *range(30, 35)]
-    assert [each["records_repeated"] for each in stats.snapshot().counters.values() if "records_repeated" in each] == [1]
+    assert [
+        each["records_repeated"] for each in stats.snapshot().counters.values() if "records_repeated" in each
+    ] == [1]
 
 
 def test_pieces_in_a_buffer_come_again_only_if_allowed(folder):
@@ -265,6 +267,15 @@ def test_errors_cost_only_their_own_records(folder):
         return failing.shuffle(5).batch(3).ignore_errors()
 
     assert delivered(run(build, [(2, 3), (3, 2), (2, None)])) == Counter(n for n in range(TOTAL) if n % 7)
+
+
+def test_long_runs_of_records_are_counted_as_short_ones_are():
+    def build(shard, _):
+        shuffled = rs.Dataset.range(120_000).shard(*shard).shuffle(3000)
+        return shuffled.filter(lambda n: n % 60_000 > 30_000).shuffle(700).batch(900)
+
+    expected = Counter(n for n in range(120_000) if n % 60_000 > 30_000)
+    assert delivered(run(build, [(1, 12), (2, 9), (3, None)])) == expected
 
 
 def test_a_state_takes_few_bytes_for_each_element_held():
