@@ -54,7 +54,7 @@ class Shard(Operator):
     def run(self, context: Context, saved: Any) -> StageLoop:
         count, index = (1, 0) if context.carried() else self.shard  # a backlog is this rank's already
         position, ahead = saved or (None, index)  # elements before the next that is ours
-        first, count = ahead, self.num_shards
+        first = ahead
 
         def needed(outputs: Unwanted, _: int | None) -> Unwanted:
             until = outputs.until and outputs.until * count + first
