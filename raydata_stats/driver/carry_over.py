@@ -43,7 +43,7 @@ def carried_over(step: Step, states: Sequence[SavedState], is_same: bool, allow_
     splits = dict[tuple[str, tuple[int, ...]], list[list[int]]]()
     for source, left, repeated in lefts:
         repeat = source.repeat and _first_pass(source.repeat, lefts)
-        path = (epoch,) if repeat is None else (epoch, cast(int, repeat))
+        path: tuple[int, ...] = (epoch,) if repeat is None else (epoch, cast(int, repeat))
         begun, layers = _dealt(left, shard, getattr(source.step.node, "even", None))
         backlog = Backlog(layers, 0 if shard[1] else repeated)
         facts |= carried_fact(source.step.id, path, backlog.to_plain())

@@ -65,10 +65,10 @@ class StageState:
         self.sent = 0
         """The number of the chunk's first item."""
         self.unwanted: Unwanted | None = None
-        """Of the stage's outputs, if it can spare calls for them."""
+        """The stage's unwanted outputs, if the stage can spare calls for them."""
         self.learned = Learned()
         self.guesses = False
-        """Whether it may have to begin again after a wrong guess."""
+        """Whether the stage may have to begin again after a wrong guess."""
         self.deadline = 0.0
         self.may_wait = True
         self.chunk_is_cut = False
