@@ -1,4 +1,4 @@
-"""Trains on two Ray Train workers, stops inside an epoch, and resumes the model and the data on three.
+"""Trains on two Ray Train workers, stops inside an epoch, and resumes the model and the data on one.
 
 It needs PyTorch and the `examples` extra. On several machines, give a --storage that all of them can reach.
 """
@@ -17,7 +17,7 @@ from sklearn.datasets import load_digits
 
 import raydata_stats as rs
 
-WORKERS = 2, 3  # before and after the stop
+WORKERS = 2, 1  # before and after the stop
 BATCH_SIZE = 32
 STEPS = 100  # on each rank, where a pass on two is about 28
 FIRST_STOP = 40

@@ -40,9 +40,8 @@ def test_the_ray_train_example_resumes_and_counts_every_batch_once(cluster):
     assert "From step 0 to 40:" in output
     assert float(re.search(r"From step 40 to 100: loss (\S+)", output)[1]) < 0.7
     assert "Rank 0: 100 batches, 3200 digits" in output
-    assert "Rank 1: 100 batches, 3200 digits" in output
-    assert "Rank 2: 60 batches, 1920 digits" in output
-    assert "Merged: 260 batches, 8320 digits" in output
+    assert "Rank 1: 40 batches, 1280 digits" in output
+    assert "Merged: 140 batches, 4480 digits" in output
 
 
 def test_workers_use_a_node_that_joins_and_outlive_one_that_holds_results(cluster):
