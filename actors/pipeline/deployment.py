@@ -22,12 +22,12 @@ from raydata_stats.actors.shipping.plan_serialization import (
 )
 from raydata_stats.actors.transport.edge import Upstream
 from raydata_stats.actors.transport.leased_handle import SHUT_DOWN, LeasedHandle
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.running.executor import Settings
 from raydata_stats.engine.streams.stream import POLL_SECONDS, CancelToken, StreamAborted
 from raydata_stats.errors import FailedPreconditionError
 from raydata_stats.limits import ACTOR_BYTES
-from raydata_stats.plan.placement import ProcessLayout, ProcessSteps
+from raydata_stats.plan.placement import ProcessLayout, ProcessOps
 from raydata_stats.stats.telemetry import StageStats
 
 _READ_SECONDS = 1.0
@@ -44,13 +44,13 @@ class SerializedPlan:
         processes = layout.actors.values()
         self.serializer = serializer = PlanSerializer(POOL.wait_until_idle, generators)
         self.processes = {
-            name: serializer.serialize(without_workers_functions(process.steps[-1]), process.steps)
+            name: serializer.serialize(without_workers_functions(process.ops[-1]), process.ops)
             for name, process in layout.actors.items()
         }
-        self.delegating = {step.name: step for process in processes for step in process.delegating}
+        self.delegating = {op.name: op for process in processes for op in process.delegating}
         self.calls = {
-            name: serializer.serialize(step.node.call(step), [step])  # type: ignore[attr-defined]
-            for name, step in self.delegating.items()
+            name: serializer.serialize(op.node.call(op), [op])  # type: ignore[attr-defined]
+            for name, op in self.delegating.items()
         }
         serializer.finish([self.processes, self.calls])
 
@@ -74,8 +74,8 @@ class Deployment:
         self._stages: dict[str, Assignment] = {}
         self._relays: dict[str, Assignment] = {}
         self._workers = {
-            name: WorkerGroup(step, settings.parallelism(step), startup_timeout, warn)
-            for name, step in plan.delegating.items()
+            name: WorkerGroup(op, settings.parallelism(op), startup_timeout, warn)
+            for name, op in plan.delegating.items()
         }
         self._untold: dict[str, int] = {}
         self._count_room()
@@ -88,11 +88,11 @@ class Deployment:
     def check_memory(self, available_here: float) -> None:
         """Refuses workers whose processes would swamp their machines before any function had run."""
         counts = {
-            group.step.label: min(group.size, group.room) if group.step.node.workers.resources else group.size
+            group.op.label: min(group.size, group.room) if group.op.node.workers.resources else group.size
             for group in self._workers.values()
-            if not group.step.node.autotuned
+            if not group.op.node.autotuned
         }
-        asked = [group.step.node.workers.resources for group in self._workers.values()]
+        asked = [group.op.node.workers.resources for group in self._workers.values()]
         memory = self._cluster.memory_for(asked, available_here + POOL.idle * ACTOR_BYTES)
         most = max(int(_MEMORY_SHARE * memory / ACTOR_BYTES), _EARLY_WORKERS)
         if (total := sum(counts.values())) > most:
@@ -118,13 +118,13 @@ class Deployment:
         while self._needed(waiting):
             for loading in futures.wait(waiting, POLL_SECONDS, futures.FIRST_COMPLETED).done:
                 assignment, progressed = waiting.pop(loading), time.monotonic()
-                self.startup[assignment.step.name] = progressed - began
+                self.startup[assignment.op.name] = progressed - began
                 if loading.exception() is None:
                     _check_loaded(assignment)
                     continue
                 death = loading.exception()
                 if assignment.actor.handle.lease == 1:  # a warm actor may have died while idle
-                    self.died_loading.add(assignment.step.name)
+                    self.died_loading.add(assignment.op.name)
             token.check()
             if time.monotonic() - began > POLL_SECONDS:
                 with self._lock:
@@ -135,7 +135,7 @@ class Deployment:
             if time.monotonic() - progressed > self._startup_timeout and (needed := self._needed(waiting)):
                 assignment = max(needed, key=lambda assignment: assignment.actor.spec.resources)
                 raise FailedPreconditionError(
-                    f"{assignment.step.label} did not start in time: {shortage(assignment.actor.spec)}. "
+                    f"{assignment.op.label} did not start in time: {shortage(assignment.actor.spec)}. "
                     f"{_RESERVED * POOL.reserves_resources()}To wait longer, as for an autoscaler, raise "
                     "options.startup_timeout."
                 )
@@ -159,20 +159,20 @@ class Deployment:
         }
         return [assignment for assignment in loading.values() if assignment not in spare]
 
-    def _first_workers(self) -> list[Step]:
-        """A step for each worker that is asked for at once, the maps taking turns.
+    def _first_workers(self) -> list[PlannedOp]:
+        """An op for each worker that is asked for at once, the maps taking turns.
 
         Where stages ask for the same resource, each gets one actor before any gets a second.
         """
         asking = [process.resources for process in self._serialized.layout.actors.values()]
-        asking += [dict(group.step.node.workers.resources) for group in self._workers.values()]
+        asking += [dict(group.op.node.workers.resources) for group in self._workers.values()]
         stages = Counter(name for resources in asking for name in resources)
         sizes = {
-            group: 1 if any(stages[name] > 1 for name in group.step.node.workers.resources) else group.size
+            group: 1 if any(stages[name] > 1 for name in group.op.node.workers.resources) else group.size
             for group in self._workers.values()
         }
         turns = range(max(sizes.values(), default=0))
-        return [group.step for turn in turns for group, size in sizes.items() if turn < size]
+        return [group.op for turn in turns for group, size in sizes.items() if turn < size]
 
     def _load_all(self) -> None:
         """Workers come first, then each stage's actor after the actors that it pulls from.
@@ -186,23 +186,21 @@ class Deployment:
         requests = self._worker_requests(workers)
         for name, process in layout.actors.items():
             storages = [
-                step.node.storage
-                for step in process.steps
-                if step.node.storage and step.name not in self._workers
+                op.node.storage for op in process.ops if op.node.storage and op.name not in self._workers
             ]
             requests.append(
-                ActorRequest(self._cluster.near(process.resources), process.steps[-1].label, storages)
+                ActorRequest(self._cluster.near(process.resources), process.ops[-1].label, storages)
             )
             requests += [ActorRequest(self._cluster.near({}), "relay")] * (name in relays)
         # Ray starts processes in the order of asking, so most workers of a wide map come after the stages.
         early = min(len(workers), _EARLY_WORKERS * len(self._workers))
         leased = POOL.lease([*requests[:early], *requests[len(workers) :], *requests[early : len(workers)]])
         after_stages = len(requests) - len(workers) + early
-        for step, actor in zip(workers, leased[:early] + leased[after_stages:], strict=True):
-            self._load_worker(self._workers[step.name], actor, actor.handle.lease > 1)
+        for op, actor in zip(workers, leased[:early] + leased[after_stages:], strict=True):
+            self._load_worker(self._workers[op.name], actor, actor.handle.lease > 1)
         actors = iter(leased[early:after_stages])
         for name, process in layout.actors.items():
-            worker_pools = {step.name: self._workers[step.name].handles for step in process.delegating}
+            worker_pools = {op.name: self._workers[op.name].handles for op in process.delegating}
             job = (
                 StageJob,
                 self._serialized.processes[name],
@@ -211,7 +209,7 @@ class Deployment:
                 worker_pools,
                 by_reference,
             )
-            self._stages[name] = stage = self._assign(process.steps[-1], next(actors), *job)
+            self._stages[name] = stage = self._assign(process.ops[-1], next(actors), *job)
             if relay := relays.get(name):
                 actor, upstream = next(actors), Upstream(stage.actor.handle, name, opens=False)
                 loading = actor.handle.call(
@@ -219,22 +217,22 @@ class Deployment:
                 )
                 self._relays[name] = Assignment(relay, actor, loading)
 
-    def _assign(self, step: Step, actor: PooledActor, *job: Any) -> Assignment:
-        return Assignment(step, actor, self._delivery.load(actor.handle, self._environment, *job))
+    def _assign(self, op: PlannedOp, actor: PooledActor, *job: Any) -> Assignment:
+        return Assignment(op, actor, self._delivery.load(actor.handle, self._environment, *job))
 
-    def _worker_requests(self, steps: list[Step]) -> list[ActorRequest]:
-        """A request for one more worker of each step."""
+    def _worker_requests(self, ops: list[PlannedOp]) -> list[ActorRequest]:
+        """A request for one more worker of each op."""
         groups, requests = self._workers.values(), []
         placed = Counter(worker.actor.spec.node for group in groups for worker in group.assignments)
-        for step in steps:
-            spec = self._cluster.spread(step.node.workers.resources, placed)
+        for op in ops:
+            spec = self._cluster.spread(op.node.workers.resources, placed)
             placed[spec.node] += 1
-            storages = [step.node.storage] if step.node.storage else []
-            requests.append(ActorRequest(spec, f"worker of {step.label}", storages))
+            storages = [op.node.storage] if op.node.storage else []
+            requests.append(ActorRequest(spec, f"worker of {op.label}", storages))
         return requests
 
     def _load_worker(self, group: WorkerGroup, actor: PooledActor, serves_at_once: bool = False) -> None:
-        assignment = self._assign(group.step, actor, WorkerJob, self._serialized.calls[group.step.name])
+        assignment = self._assign(group.op, actor, WorkerJob, self._serialized.calls[group.op.name])
         (group.serving if serves_at_once else group.starting).append(assignment)
         actor.machine()
         wake = self._wake
@@ -242,12 +240,12 @@ class Deployment:
         if not serves_at_once:
             assignment.loading.add_done_callback(lambda _: wake())
 
-    def _upstreams(self, process: ProcessSteps, by_reference: Collection[str] = ()) -> dict[str, Upstream]:
+    def _upstreams(self, process: ProcessOps, by_reference: Collection[str] = ()) -> dict[str, Upstream]:
         assignments = [
             (edge, (self._relays if edge.relay else self._stages)[edge.name]) for edge in process.edges
         ]
         return {
-            edge.name: Upstream(assignment.actor.handle, assignment.step.name, edge.name not in by_reference)
+            edge.name: Upstream(assignment.actor.handle, assignment.op.name, edge.name not in by_reference)
             for edge, assignment in assignments
         }
 
@@ -289,7 +287,7 @@ class Deployment:
             values = {name: self._untold.pop(name) for name in self._untold.keys() - self._workers.keys()}
             for name, group in self._workers.items():
                 self._start_missing(group)
-                if group.step.node.autotuned and not group.changing and name in {*self._untold, *changed}:
+                if group.op.node.autotuned and not group.changing and name in {*self._untold, *changed}:
                     self._untold.pop(name, None)
                     values[name] = max(len(group.serving), 1)  # fewer than were asked for, if some failed
             self._tell(values, changed)
@@ -305,18 +303,18 @@ class Deployment:
         return [
             stage.actor.handle.call("tune", values, workers)
             for name, stage in self._stages.items()
-            if values or any(step.name in workers for step in self._serialized.layout.actors[name].delegating)
+            if values or any(op.name in workers for op in self._serialized.layout.actors[name].delegating)
         ]
 
     def _count_room(self) -> None:
         for group in self._workers.values():
-            if resources := group.step.node.workers.resources:
+            if resources := group.op.node.workers.resources:
                 group.room = self._cluster.room_for(resources)
 
     def _start_missing(self, group: WorkerGroup) -> None:
         if missing := group.missing:
             self._cluster.refresh()
-            for actor in POOL.lease(self._worker_requests([group.step] * missing)):
+            for actor in POOL.lease(self._worker_requests([group.op] * missing)):
                 self._load_worker(group, actor)
 
     def read(self, fresh: bool) -> list[ActorTelemetry]:
@@ -353,7 +351,7 @@ class Deployment:
         now = time.monotonic()
         assignments = [*self._stages.values(), *self._relays.values()] if self._started else []
         return {
-            each.step.name: now - each.asked_at
+            each.op.name: now - each.asked_at
             for each in assignments
             if each.telemetry and not (self._stopped or each.telemetry.done())
             if now - each.asked_at >= _READ_SECONDS
@@ -385,7 +383,7 @@ class Deployment:
         errors = [
             assignment.actor.hold.exception()
             for assignment in self._assignments()
-            if assignment.step.name == name and assignment.actor.dead
+            if assignment.op.name == name and assignment.actor.dead
         ]
         return str(errors[0]).splitlines()[-1].partition(" Some common causes")[0] if errors else ""
 
@@ -397,12 +395,12 @@ def _telemetry(call: futures.Future[bytes | None] | None) -> ActorTelemetry | No
 
 def _check_loaded(assignment: Assignment) -> None:
     if failure := assignment.loading.result():
-        failure.stage = assignment.step.label
+        failure.stage = assignment.op.label
         advice = (
             " Every node must be able to import what its function refers to: install it there, or ship it "
             "in a working_dir."
         )
         raise FailedPreconditionError(
-            f"{assignment.step.label} could not be loaded in its actor: {failure.error!r}."
+            f"{assignment.op.label} could not be loaded in its actor: {failure.error!r}."
             + advice * isinstance(failure.error, ImportError | AttributeError)
         ) from failure.exception()

@@ -1,4 +1,4 @@
-"""What an actor does during one lease: run steps, relay a prefetch's chunks, or be a map's worker."""
+"""What an actor does during one lease: run ops, relay a prefetch's chunks, or be a map's worker."""
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,7 +20,7 @@ from raydata_stats.engine.function import CallSpec
 from raydata_stats.engine.global_rng import CallSeeder, seed_process
 from raydata_stats.engine.measuring.meter import Usage
 from raydata_stats.engine.measuring.sizes import process_memory
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.running.executor import Executor, Settings
 from raydata_stats.engine.sampling.sampler import Profile
 from raydata_stats.engine.streams.stream import CancelToken
@@ -69,20 +69,20 @@ class _CpuClock:
         return time.process_time() - self._mark if self._mark else 0.0
 
 
-def _first_to_draw(last: Step) -> Step:
-    """The step that a process is seeded for. A function before a shard must do the same on every rank."""
-    calling = (step for step in last.walk() if step.node.calls_function)
-    return next((step for step in calling if step.node.workers.kind != "actors"), last)
+def _first_to_draw(last: PlannedOp) -> PlannedOp:
+    """The op that a process is seeded for. A function before a shard must do the same on every rank."""
+    calling = (op for op in last.walk() if op.node.calls_function)
+    return next((op for op in calling if op.node.workers.kind != "actors"), last)
 
 
-def _seeded_positions(last: Step, used: int) -> tuple[int, int]:
+def _seeded_positions(last: PlannedOp, used: int) -> tuple[int, int]:
     """The positions for which the global and the held random generators are seeded.
 
     A `from_generator` resumes by running again from its start, so it needs its first random numbers again.
     """
-    if not any(step.inputs for step in last.walk() if step.node.calls_function):
+    if not any(op.inputs for op in last.walk() if op.node.calls_function):
         return 0, 0
-    return used, 0 if any(isinstance(step.node, FromGenerator) for step in last.walk()) else used
+    return used, 0 if any(isinstance(op.node, FromGenerator) for op in last.walk()) else used
 
 
 class StageJob:
@@ -94,29 +94,29 @@ class StageJob:
         workers: Mapping[str, Sequence[LeasedHandle]],
         by_reference: Collection[str] = (),
     ) -> None:
-        """`by_reference` names the steps whose elements nothing in this process looks at."""
-        self._step: Step = serialized.open()
-        self.label = self._step.label
-        self.storages = [step.node.storage for step in self._step.walk()]
-        self._executor = executor = Executor(settings, machine_name(), self._step.name)
+        """`by_reference` names the ops whose elements nothing in this process looks at."""
+        self._op: PlannedOp = serialized.open()
+        self.label = self._op.label
+        self.storages = [op.node.storage for op in self._op.walk()]
+        self._executor = executor = Executor(settings, machine_name(), self._op.name)
         self.token = executor.token
         self._handoffs = connect(executor, upstreams)
         self._worker_pools = {
-            step.name: ActorWorkerPool(step.name, step.label, step.name in by_reference)
-            for step in self._step.walk()
-            if step.name in workers
+            op.name: ActorWorkerPool(op.name, op.label, op.name in by_reference)
+            for op in self._op.walk()
+            if op.name in workers
         }
         executor.worker_pools.update(self._worker_pools)
-        for step in self._step.walk():
-            executor.meter(step)
+        for op in self._op.walk():
+            executor.meter(op)
         self.tune({}, workers)
-        self._stats = executor.meter(self._step).stats
+        self._stats = executor.meter(self._op).stats
         self._cpu = _CpuClock()
 
     def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Replies:
-        if key := epoch_context.global_key(_first_to_draw(self._step)):
-            seed_process(key, *_seeded_positions(self._step, position.used))
-        stream = self._executor.open(self._step, epoch_context, position, token)
+        if key := epoch_context.global_key(_first_to_draw(self._op)):
+            seed_process(key, *_seeded_positions(self._op, position.used))
+        stream = self._executor.open(self._op, epoch_context, position, token)
         made_at: float | None = None
 
         def reply() -> PullReply:
@@ -140,9 +140,7 @@ class StageJob:
         self._executor.sample(True)
 
     def read(self) -> ActorTelemetry:
-        return ActorTelemetry(
-            self._executor.telemetry(), self._handoffs(), {self._step.name: self._cpu.read()}
-        )
+        return ActorTelemetry(self._executor.telemetry(), self._handoffs(), {self._op.name: self._cpu.read()})
 
     def close(self) -> bool:
         for worker_pool in self._worker_pools.values():

@@ -11,7 +11,7 @@ from raydata_stats.actors.cluster.machines import shortage
 from raydata_stats.actors.pipeline.jobs import ActorTelemetry
 from raydata_stats.actors.pipeline.pool import PooledActor
 from raydata_stats.actors.transport.leased_handle import LeasedHandle
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.limits import MAX_TRIES
 
 _LONGEST_PAUSE = 30.0
@@ -20,9 +20,9 @@ _PROCESS_SECONDS = 8.0  # Ray takes less time to start the process of an actor t
 
 @dataclass(eq=False)
 class Assignment:
-    """An actor, and the step that it has been given."""
+    """An actor, and the op that it has been given."""
 
-    step: Step
+    op: PlannedOp
     actor: PooledActor
     loading: Future[Any]
     began: float = field(default_factory=time.monotonic)
@@ -38,8 +38,8 @@ class WorkerGroup:
     done, and of a worker that it cannot reach. A worker whose lease has ended is treated as dead.
     """
 
-    def __init__(self, step: Step, size: int, startup_timeout: float, warn: Callable[[str], None]) -> None:
-        self.step = step
+    def __init__(self, op: PlannedOp, size: int, startup_timeout: float, warn: Callable[[str], None]) -> None:
+        self.op = op
         self.size = size
         self.starting: list[Assignment] = []
         self.serving: list[Assignment] = []
@@ -124,6 +124,6 @@ class WorkerGroup:
         if not self._warned:
             self._warned = True
             self._warn(
-                f"A new worker of {self.step.label} {problem}. The stage goes on with {len(self.serving)} of "
+                f"A new worker of {self.op.label} {problem}. The stage goes on with {len(self.serving)} of "
                 f"{self.size} workers, and keeps trying to get the rest."
             )

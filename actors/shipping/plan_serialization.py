@@ -28,7 +28,7 @@ from raydata_stats.actors.shipping.object_refs import reduce_in_plan
 from raydata_stats.engine.data.values import read_only
 from raydata_stats.engine.function import function_name
 from raydata_stats.engine.global_rng import begin_job, is_generator
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.errors import InvalidArgumentError
 
 _LARGE_PICKLE_BYTES = 1 << 16
@@ -107,7 +107,7 @@ class SerializedValue(NamedTuple):
 
 
 class PlanSerializer:
-    """Serializes one run's steps, and holds a copy of the steps' large arrays as they were then."""
+    """Serializes one run's ops, and holds a copy of the ops' large arrays as they were then."""
 
     def __init__(
         self, make_room: Callable[[], None] = lambda: None, generators: HeldGenerators | None = None
@@ -121,14 +121,14 @@ class PlanSerializer:
         # Each entry holds its array, so that no other array can come to have the same address.
         self._placed: dict[tuple[Any, ...], tuple[_Place, np.ndarray]] = {}
 
-    def serialize(self, value: Any, steps: list[Step]) -> SerializedValue:
-        """Pickles something made of `steps`, or says which step is to blame."""
+    def serialize(self, value: Any, ops: list[PlannedOp]) -> SerializedValue:
+        """Pickles something made of `ops`, or says which op is to blame."""
         arrays: list[np.ndarray] = []
         take = arrays.append if shares_memory() else None
         try:
             pickled = _Pickler(take, self._survey, self._generators).dumps(value)
         except Exception as error:
-            blamed = next((step for step in steps if not _can_pickle(step.node)), steps[-1])
+            blamed = next((op for op in ops if not _can_pickle(op.node)), ops[-1])
             raise InvalidArgumentError(
                 f"{blamed.label} cannot be pickled, so it cannot be sent to an actor: {error}. Create what "
                 "it refers to inside the function, or in a class given to map, or set options.placement = "
@@ -268,17 +268,17 @@ class _FunctionName:
         self.__name__ = name
 
 
-def without_workers_functions(step: Step) -> Step:
-    """The steps of one actor, less the functions that run on worker actors."""
-    node: Any = step.node
+def without_workers_functions(op: PlannedOp) -> PlannedOp:
+    """The ops of one actor, less the functions that run on worker actors."""
+    node: Any = op.node
     if node.workers.kind == "actors":
         node = replace(node, function=_FunctionName(function_name(node.function)))
-    inputs = [without_workers_functions(each) if isinstance(each, Step) else each for each in step.inputs]
-    return replace(step, node=node, inputs=tuple(inputs))
+    inputs = [without_workers_functions(each) if isinstance(each, PlannedOp) else each for each in op.inputs]
+    return replace(op, node=node, inputs=tuple(inputs))
 
 
-def compile_inner(*arguments: Any) -> Step:
+def compile_inner(*arguments: Any) -> PlannedOp:
     """Imports the planner late: every stage gets this function, but few stages run inner datasets."""
-    from raydata_stats.plan import steps
+    from raydata_stats.plan import ops
 
-    return steps.compile_inner(*arguments)
+    return ops.compile_inner(*arguments)

@@ -6,7 +6,7 @@ from typing import Any
 
 from raydata_stats.driver.run import Run
 from raydata_stats.engine.history import INNER_SHARD
-from raydata_stats.engine.node import Node, Step
+from raydata_stats.engine.node import Node, PlannedOp
 from raydata_stats.operators.interleave import Interleave
 from raydata_stats.operators.map import RandomMap
 from raydata_stats.operators.watchers import Watcher, WithOptions
@@ -20,10 +20,10 @@ _iterated: "weakref.WeakKeyDictionary[Node, dict[Hashable, Epochs]]" = weakref.W
 class Pass:
     """Tells whether an iterator only looked at its first element, which one rank may do alone."""
 
-    def __init__(self, run: Run, step: Step) -> None:
+    def __init__(self, run: Run, op: PlannedOp) -> None:
         self._run = weakref.ref(run)
-        self._length = step.cardinality
-        self._has_ranks = bool(step.shards) or step.rank != (1, 0)
+        self._length = op.cardinality
+        self._has_ranks = bool(op.shards) or op.rank != (1, 0)
         self._was_look: bool | None = None
 
     def end(self) -> None:

@@ -16,8 +16,8 @@ from raydata_stats.driver.script_seed import next_script_seed
 from raydata_stats.dynamo import never_compiled
 from raydata_stats.engine.node import Node, Shard
 from raydata_stats.errors import FailedPreconditionError, OutOfRangeError, whole_number
+from raydata_stats.plan.ops import Plan, compile_plan
 from raydata_stats.plan.shards import for_rank
-from raydata_stats.plan.steps import Plan, compile_plan
 from raydata_stats.ranks import default_rank, own_shard
 from raydata_stats.stats.ledger import Scope
 from raydata_stats.watching import pipelines
@@ -61,7 +61,7 @@ class Iterator:
         return own_shard()
 
     def _for_this_rank(self) -> Plan:
-        if (rank := self._rank()) == self._plan.step.rank and not self._dataset._node.shards_itself:
+        if (rank := self._rank()) == self._plan.op.rank and not self._dataset._node.shards_itself:
             return self._plan
         return compile_plan(for_rank(self._dataset._node, rank), rank)
 
@@ -81,7 +81,7 @@ class Iterator:
             self._convert,
             undelivered,
         )
-        self._bookmark, self._pass = Bookmark(plan, run, start), Pass(run, plan.step)
+        self._bookmark, self._pass = Bookmark(plan, run, start), Pass(run, plan.op)
         self._dataset._epochs.begin(self._dataset._node, start.epoch, None if position.used else self._pass)
         self._forget()
         closer = weakref.finalize(self, _close, (weakref.ref(run), self._pass))

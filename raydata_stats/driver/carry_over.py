@@ -15,7 +15,7 @@ from raydata_stats.engine.checksums.pipelines import data_checksums, differing
 from raydata_stats.engine.data.chunk import START
 from raydata_stats.engine.epoch import CARRIED, EpochContext, carried_fact
 from raydata_stats.engine.history import OVERTAKEN
-from raydata_stats.engine.node import Node, Shard, Step
+from raydata_stats.engine.node import Node, PlannedOp, Shard
 from raydata_stats.formats.paths import checksum_of_names
 from raydata_stats.operators.repeat import Repeat
 from raydata_stats.operators.take import Take
@@ -33,38 +33,40 @@ _MOST_SHARED = 32  # files of unknown length in a pass of which every rank reads
 _WHOLE_AGAIN = "Pass allow_changes=True to have such records come again whole"
 
 
-def carried_over(step: Step, states: Sequence[SavedState], is_same: bool, allow_changes: bool) -> Checkpoint:
+def carried_over(
+    op: PlannedOp, states: Sequence[SavedState], is_same: bool, allow_changes: bool
+) -> Checkpoint:
     """`is_same` says whether the pipeline equals the saved pipeline, but for its shards."""
-    states, sources = _one_for_each_rank(states), sources_of(step)
+    states, sources = _one_for_each_rank(states), sources_of(op)
     first, shard = states[0], _shard_of([SavedSource.of(source) for source in sources])
     lefts = _left_of(sources, states, is_same, allow_changes)
-    facts, epoch, lengths = step.facts(), first.checkpoint.epoch, dict[str, int]()
+    facts, epoch, lengths = op.facts(), first.checkpoint.epoch, dict[str, int]()
     facts[CARRIED] = str(int(first.checkpoint.epoch_context.facts.get(CARRIED, 0)) + 1)
     splits = dict[tuple[str, tuple[int, ...]], list[list[int]]]()
     for source, left, repeated in lefts:
         repeat = source.repeat and _first_pass(source.repeat, lefts)
         path: tuple[int, ...] = (epoch,) if repeat is None else (epoch, cast(int, repeat))
-        begun, layers = _dealt(left, shard, getattr(source.step.node, "even", None))
+        begun, layers = _dealt(left, shard, getattr(source.op.node, "even", None))
         backlog = Backlog(layers, 0 if shard[1] else repeated)
-        facts |= carried_fact(source.step.id, path, backlog.to_plain())
+        facts |= carried_fact(source.op.id, path, backlog.to_plain())
         if source.sharder:
             facts |= carried_fact(source.sharder.id, path, True)
         if source.repeat:
             facts |= carried_fact(source.repeat.id, (epoch,), repeat)
-        owner = int((source.reader or source.step).id)
+        owner = int((source.reader or source.op).id)
         for place, each in enumerate(begun):
             is_repeated = source.repeat is not None and each.splitter < int(source.repeat.id)
             records = splits.setdefault((str(each.splitter), path if is_repeated else (epoch,)), [])
             records.append([owner, cast(int, repeat or 0), place, *each.part.listed, each.done])
         is_known = not any(part.is_open for part in backlog.parts)
         size = sum(part.size for part in backlog.parts) if is_known else UNKNOWN_CARDINALITY
-        lengths[(source.sharder or source.reader or source.step).id] = size
+        lengths[(source.sharder or source.reader or source.op).id] = size
     for (splitter, its_path), records in splits.items():
         facts |= carried_fact(splitter, its_path, records)
     if take := SavedTake.of(sources[0]):
-        facts |= carried_fact(str(take.step), (epoch,), _left_to_take(take, states))
+        facts |= carried_fact(str(take.op), (epoch,), _left_to_take(take, states))
     epoch_context = EpochContext(first.checkpoint.epoch_context.seed, (epoch,), facts)
-    facts[LENGTH] = str(_shortened(step, epoch_context, lengths).cardinality())
+    facts[LENGTH] = str(_shortened(op, epoch_context, lengths).cardinality())
     return Checkpoint(epoch_context, START)
 
 
@@ -120,13 +122,11 @@ def _left_of(
         index: Leftovers(source, [(state, state.layout.sources[index]) for state in states])
         for index, source in matches.items()
     }
-    owners = {each.step if each.reader is None else each.reader for each in saved}
+    owners = {each.op if each.reader is None else each.reader for each in saved}
     for state in states:
-        opened = [
-            reading for (step, *_), (reading, *_) in state.undelivered.inner.items() if step not in owners
-        ]
-        steps = {record.step for record in state.held} | {Record.decoded(each, 0).step for each in opened}
-        if steps - owners:
+        opened = [reading for (op, *_), (reading, *_) in state.undelivered.inner.items() if op not in owners]
+        ops = {record.op for record in state.held} | {Record.decoded(each, 0).op for each in opened}
+        if ops - owners:
             raise CannotCarryError(
                 "a stage holds elements of the datasets that an interleave or flat_map has made, and which "
                 "they are is not known. To read files, give their paths to a reader, with shard=, shuffle= "
@@ -183,19 +183,19 @@ def _reads_the_same(source: Source, states: list[SavedState], index: int) -> boo
     if ours.kind != theirs.kind:
         return False
     if (files := source.files) is None:
-        holder = int(isinstance(source.step.node, Indices))  # the step after `Indices` has the data
-        own = data_checksums((source.step, *source.later)[holder].node)
-        return ours.contents == theirs.contents and not differing(states[0].data[theirs.step + holder], own)
+        holder = int(isinstance(source.op.node, Indices))  # the op after `Indices` has the data
+        own = data_checksums((source.op, *source.later)[holder].node)
+        return ours.contents == theirs.contents and not differing(states[0].data[theirs.op + holder], own)
     count, paths = len(states), files.all_paths
     is_all = theirs.shuffle or theirs.sharder or len(paths) < count
     shares = [paths] if is_all else [paths[rank::count] for rank in range(count)]
     for share, state in zip(shares, states, strict=False):
         if checksum_of_names(share) != state.layout.sources[index].contents:
             return False
-    return not differing(states[0].data[theirs.step], data_checksums(replace(files, paths=shares[0])))
+    return not differing(states[0].data[theirs.op], data_checksums(replace(files, paths=shares[0])))
 
 
-def _first_pass(repeat: Step, lefts: list[tuple[Source, Left, int]]) -> int:
+def _first_pass(repeat: PlannedOp, lefts: list[tuple[Source, Left, int]]) -> int:
     latest = max(left.last_pass for source, left, _ in lefts if source.repeat is repeat)
     count = cast(Repeat, repeat.node).count
     return latest if count < 0 else max(min(latest, count - 1), 0)
@@ -240,23 +240,23 @@ def _left_to_take(take: SavedTake, states: list[SavedState]) -> int:
         return take.length
     lefts = []
     for epoch_context, position, errors, _ in (state.checkpoint for state in states):
-        before = epoch_context.carried(str(theirs.step))
+        before = epoch_context.carried(str(theirs.op))
         before = theirs.length if before is None else before
         lefts.append(0 if position.ended else max(before - (position.used - errors) * theirs.per_output, 0))
     outputs = -(-min(lefts) * take.length // (theirs.length * take.per_output))
     return min(outputs * take.per_output, take.length)
 
 
-def _shortened(step: Any, epoch_context: EpochContext, lengths: dict[str, int]) -> Node:
-    """A node with as many elements as the step has left. `lengths` has each source's backlog length."""
-    if step.id in lengths:
-        return _of_length(lengths[step.id])
-    inputs = tuple(_shortened(each, epoch_context, lengths) for each in step.inputs)
-    node: Node = replace(step.node, inputs=inputs)
-    if isinstance(node, Take) and (left := epoch_context.carried(step.id)) is not None:
+def _shortened(op: Any, epoch_context: EpochContext, lengths: dict[str, int]) -> Node:
+    """A node with as many elements as the op has left. `lengths` has each source's backlog length."""
+    if op.id in lengths:
+        return _of_length(lengths[op.id])
+    inputs = tuple(_shortened(each, epoch_context, lengths) for each in op.inputs)
+    node: Node = replace(op.node, inputs=inputs)
+    if isinstance(node, Take) and (left := epoch_context.carried(op.id)) is not None:
         return replace(node, count=left)
-    if isinstance(node, Repeat) and node.count > 0 and (first := epoch_context.carried(step.id)) is not None:
-        rest, each = inputs[0].cardinality(), step.inputs[0].cardinality
+    if isinstance(node, Repeat) and node.count > 0 and (first := epoch_context.carried(op.id)) is not None:
+        rest, each = inputs[0].cardinality(), op.inputs[0].cardinality
         return _of_length(
             rest + each * (node.count - first - 1) if min(rest, each) >= 0 else UNKNOWN_CARDINALITY
         )

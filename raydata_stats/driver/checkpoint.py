@@ -19,11 +19,11 @@ from raydata_stats.engine.checksums.pipelines import Checksums, data_checksums, 
 from raydata_stats.engine.data.chunk import START, Position
 from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.history import BY_RANK, History
-from raydata_stats.engine.node import Shard, Step
+from raydata_stats.engine.node import PlannedOp, Shard
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.plan.ops import Plan, compile_plan
 from raydata_stats.plan.shards import ranks_of, shards_of, with_shards
 from raydata_stats.plan.sources import CannotCarryError
-from raydata_stats.plan.steps import Plan, compile_plan
 
 VERSION = 3
 _MARK = "raydata_stats_checkpoint"
@@ -43,11 +43,11 @@ class Bookmark:
 
     @cached_property
     def _data(self) -> list[Checksums]:
-        return _data_of(self.plan.step)
+        return _data_of(self.plan.op)
 
     @cached_property
     def _layout(self) -> Layout:
-        return Layout.of(self.plan.step)
+        return Layout.of(self.plan.op)
 
     def state(self, unused: int = 0) -> dict[str, Any]:
         """With `unused` 1, gives the state from before the last element was taken."""
@@ -56,7 +56,7 @@ class Bookmark:
 
 
 def beginning(plan: Plan, epoch: int) -> Checkpoint:
-    return Checkpoint(EpochContext(secrets.randbits(63), (epoch,), plan.step.facts()), START)
+    return Checkpoint(EpochContext(secrets.randbits(63), (epoch,), plan.op.facts()), START)
 
 
 def as_text(state: Mapping[str, Any] | list[Any]) -> dict[str, str]:
@@ -64,12 +64,12 @@ def as_text(state: Mapping[str, Any] | list[Any]) -> dict[str, str]:
     return {_MARK: json.dumps(state, default=lambda numpy_scalar: numpy_scalar.item())}
 
 
-def _identities(step: Step) -> list[str]:
-    return [each.node.identity for each in step.walk()]
+def _identities(op: PlannedOp) -> list[str]:
+    return [each.node.identity for each in op.walk()]
 
 
-def _data_of(step: Step) -> list[Checksums]:
-    return [data_checksums(each.node) for each in step.walk()]
+def _data_of(op: PlannedOp) -> list[Checksums]:
+    return [data_checksums(each.node) for each in op.walk()]
 
 
 def _plain(value: Any) -> Any:
@@ -87,8 +87,8 @@ def saved(
     epoch_context = checkpoint.epoch_context
     return {
         _MARK: VERSION,
-        "pipeline": _identities(plan.step),
-        "data": _plain(data or _data_of(plan.step)),
+        "pipeline": _identities(plan.op),
+        "data": _plain(data or _data_of(plan.op)),
         "seed": epoch_context.seed,
         "epoch": epoch_context.path[0],
         "facts": dict(epoch_context.facts),
@@ -97,8 +97,8 @@ def saved(
         "quirks": list(epoch_context.quirks),
         "errors": checkpoint.errors,
         "shards": shards_of(plan.node),
-        "rank": plan.step.rank,
-        "layout": _plain(layout or Layout.of(plan.step)),
+        "rank": plan.op.rank,
+        "layout": _plain(layout or Layout.of(plan.op)),
         "undelivered": checkpoint.undelivered and checkpoint.undelivered.to_plain(),
     }
 
@@ -106,19 +106,19 @@ def saved(
 def loaded(plan: Plan, state: Any, trusted: bool = False, allow_changes: bool = False) -> Checkpoint:
     """Loads any one rank's state, or a list of all ranks' states. Unless `trusted`, no code runs."""
     states = parsed(state)
-    own, rank = shards_of(plan.node), plan.step.rank or (1, 0)
+    own, rank = shards_of(plan.node), plan.op.rank or (1, 0)
     same_shards = [each for each in states if each.shards == own]
     if len(states) > 1 and (ranks_of(plan.node) == 1 or any(map(_shards_inside, states))):
         same_shards = [each for each in same_shards if each.rank == rank and (rank[0] > 1 or not each.shards)]
     if not same_shards and not any(count > 1 for each in states for count, _ in [*each.shards, *own]):
         states = states[:1]  # no rank had a share of the data, as far as the plan shows
     chosen = same_shards[0] if same_shards else states[0]
-    as_saved, ours = plan, _identities(plan.step)
+    as_saved, ours = plan, _identities(plan.op)
     if len(chosen.shards) == len(own) and chosen.shards != own:
         as_saved = compile_plan(with_shards(plan.node, chosen.shards))
-        ours = _identities(as_saved.step)
+        ours = _identities(as_saved.op)
     lines = stages_differ(chosen.pipeline, ours)
-    if not lines and (same_shards or len(states) == 1 or _are_aligned(states, plan.step)):
+    if not lines and (same_shards or len(states) == 1 or _are_aligned(states, plan.op)):
         try:
             return _resumed(plan, as_saved, chosen, trusted)
         except InvalidArgumentError:
@@ -129,7 +129,7 @@ def loaded(plan: Plan, state: Any, trusted: bool = False, allow_changes: bool = 
     if (
         ranks_of(as_saved.node) != ranks_of(plan.node) and chosen.layout.take
     ):  # its count may follow the ranks
-        if (place := chosen.layout.take.step) < len(ours) and ours[place].startswith("Take("):
+        if (place := chosen.layout.take.op) < len(ours) and ours[place].startswith("Take("):
             ours[place] = chosen.pipeline[place]
         lines = stages_differ(chosen.pipeline, ours)
     if lines and not allow_changes:
@@ -190,7 +190,7 @@ def _shards_inside(state: SavedState) -> bool:
     return any(name.endswith(BY_RANK) for name in state.checkpoint.position.marks)
 
 
-def _are_aligned(states: list[SavedState], step: Step) -> bool:
+def _are_aligned(states: list[SavedState], op: PlannedOp) -> bool:
     """Whether any one of the states says where all ranks are."""
     places = {
         (each.epoch, each.position.used, each.errors) for each in (state.checkpoint for state in states)
@@ -198,30 +198,30 @@ def _are_aligned(states: list[SavedState], step: Step) -> bool:
     return (
         len(places) == 1
         and len(states) == max(count for count, _ in [*states[0].shards, (1, 0)])
-        and is_regular(step)
+        and is_regular(op)
     )
 
 
 def _resumed(plan: Plan, as_saved: Plan, state: SavedState, trusted: bool) -> Checkpoint:
     """Resumes from one state of the same pipeline. `as_saved` is the plan with that state's shards."""
-    own, own_rank, rank = shards_of(plan.node), plan.step.rank or (1, 0), state.rank
+    own, own_rank, rank = shards_of(plan.node), plan.op.rank or (1, 0), state.rank
     shards, start = state.shards if len(state.shards) == len(own) else own, state.checkpoint
     # Where ranks have the same pipeline, the script may have given each its own data.
     if shards != own or rank == own_rank or rank[0] != own_rank[0]:
-        _check_data(state.data, as_saved.step)
+        _check_data(state.data, as_saved.op)
     if not trusted and not plan.options.trust_checkpoints:
         start = start._replace(position=start.position._replace(savepoint=vetted(start.position.savepoint)))
-    plan.step.facts()  # raises if another pipeline has written a cache's file
+    plan.op.facts()  # raises if another pipeline has written a cache's file
     ranks = ranks_of(as_saved.node), ranks_of(plan.node)
     if _shards_inside(state):
         shards, own = [*shards, rank], [*own, own_rank]
         ranks = max(ranks[0], rank[0]), max(ranks[1], own_rank[0])
-    return start if shards == own else on_this_rank(plan.step, start, ranks)
+    return start if shards == own else on_this_rank(plan.op, start, ranks)
 
 
 def _carried_over(plan: Plan, states: list[SavedState], is_same: bool, allow_changes: bool) -> Checkpoint:
     starts = [state.checkpoint for state in states]
-    epoch_context = starts[0].epoch_context._replace(facts=plan.step.facts(), history=History(), quirks=())
+    epoch_context = starts[0].epoch_context._replace(facts=plan.op.facts(), history=History(), quirks=())
     if len(epochs := {each.epoch for each in starts}) == 1:
         if all(each.is_beginning for each in starts):
             return Checkpoint(epoch_context, START)
@@ -232,7 +232,7 @@ def _carried_over(plan: Plan, states: list[SavedState], is_same: bool, allow_cha
     try:
         if len(epochs) > 1:
             raise CannotCarryError("some ranks had gone on to the next epoch, and others had not")
-        return carried_over(plan.step, states, is_same, allow_changes)
+        return carried_over(plan.op, states, is_same, allow_changes)
     except CannotCarryError as error:
         then = max((source.shard[0] for source in states[0].layout.sources), default=len(states))
         raise InvalidArgumentError(
@@ -241,8 +241,8 @@ def _carried_over(plan: Plan, states: list[SavedState], is_same: bool, allow_cha
         ) from None
 
 
-def _check_data(theirs: list[Checksums], step: Step) -> None:
-    for checksums, each in zip(theirs, step.walk(), strict=False):
+def _check_data(theirs: list[Checksums], op: PlannedOp) -> None:
+    for checksums, each in zip(theirs, op.walk(), strict=False):
         if checksums and (what := differing(checksums, data_checksums(each.node))):
             raise InvalidArgumentError(
                 f"this state was saved on other data: in {each.label}, {what} is not the same. Resume on the "

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from raydata_stats.engine.history import RAN_OUT
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.operators.pack import Pack
 from raydata_stats.operators.sample import SampleFromDatasets
 from raydata_stats.plan.sources import Source, all_sources
@@ -36,17 +36,17 @@ class _Sums(NamedTuple):
 class Deliveries:
     """Counts what each source has delivered, in pipelines that mix or pack."""
 
-    def __init__(self, step: Step, marks: Mapping[str, Any]) -> None:
-        self._sources = sources = all_sources(step)
-        self._counts = any(isinstance(each.node, SampleFromDatasets | Pack) for each in step.walk())
+    def __init__(self, op: PlannedOp, marks: Mapping[str, Any]) -> None:
+        self._sources = sources = all_sources(op)
+        self._counts = any(isinstance(each.node, SampleFromDatasets | Pack) for each in op.walk())
         below = dict[str, list[int]]()
         for index, source in enumerate(sources):
-            for each in source.step, *source.later:
+            for each in source.op, *source.later:
                 below.setdefault(each.id, []).append(index)
-        self._source_of = {step_id: found[0] for step_id, found in below.items() if len(found) == 1}
+        self._source_of = {op_id: found[0] for op_id, found in below.items() if len(found) == 1}
         self._ended_by = {
-            f"{each.id} {place} {RAN_OUT}": below[cast(Step, given).id]
-            for each in step.walk()
+            f"{each.id} {place} {RAN_OUT}": below[cast(PlannedOp, given).id]
+            for each in op.walk()
             for place, given in enumerate(each.inputs)
         }
         ended = Counter({index: 1 for name in marks for index in self._ended_by.get(name, ())})
@@ -63,15 +63,15 @@ class Deliveries:
         self._state = first, before, (total := before.plus(sums))
         ledger = Ledger(ledger.cost, dict(ledger.series))
         for index in sums.elements.keys() | sums.tokens.keys() | sums.ran_out.keys():
-            step = self._sources[index].named
+            op = self._sources[index].named
             for kind, name, label, value in (
-                (COUNTER, step.name, "elements_delivered", sums.elements[index]),
-                (COUNTER, step.name, "tokens_delivered", sums.tokens[index]),
-                (SCALAR, f"{step.name}::passes", "", total.passes[index]),
-                (SCALAR, f"{step.name}::ran_out", "", min(total.ran_out[index], 1)),
+                (COUNTER, op.name, "elements_delivered", sums.elements[index]),
+                (COUNTER, op.name, "tokens_delivered", sums.tokens[index]),
+                (SCALAR, f"{op.name}::passes", "", total.passes[index]),
+                (SCALAR, f"{op.name}::ran_out", "", min(total.ran_out[index], 1)),
             ):
                 if value:
-                    ledger.series[Key(kind, name, label, step.scope)] = Series(constant(value, 1))
+                    ledger.series[Key(kind, name, label, op.scope)] = Series(constant(value, 1))
         return ledger
 
     def _sums(self, ledger: Ledger, first: int, failures: Sequence[int]) -> _Sums:
@@ -84,11 +84,11 @@ class Deliveries:
                 sums.passes[index] = max(sums.passes[index], passes)
         for key, series in ledger.series.items():
             if key.kind == TOKENS:
-                steps, lengths, counted = as_array(series.values).reshape(-1, 3).T
-                for step in np.unique(steps).tolist():
-                    if (source := self._source_of.get(str(step))) is not None:
-                        sums.tokens[source] += int(lengths[steps == step].sum())
-                        sums.elements[source] -= int(counted[steps == step].sum())
+                ops, lengths, counted = as_array(series.values).reshape(-1, 3).T
+                for op in np.unique(ops).tolist():
+                    if (source := self._source_of.get(str(op))) is not None:
+                        sums.tokens[source] += int(lengths[ops == op].sum())
+                        sums.elements[source] -= int(counted[ops == op].sum())
             elif key.kind == MARK and key.name in self._ended_by:
                 item = first + int(series.bounds(len(ledger)).searchsorted(1))
                 sums.ran_out.update(dict.fromkeys(self._ended_by[key.name], item))
@@ -117,7 +117,7 @@ class Deliveries:
                     names = "delivered", "tokens_delivered", "pass_delivered", "ran_out"
                     changes[source.named.name] = dict(zip(names, values, strict=True), source=_name(source))
                 if _has_fixed_shard(source):
-                    changes.setdefault((source.sharder or source.reader or source.step).name, {})[
+                    changes.setdefault((source.sharder or source.reader or source.op).name, {})[
                         "fixed_shard"
                     ] = True
             return [
@@ -129,7 +129,7 @@ class Deliveries:
 
 
 def _has_fixed_shard(source: Source) -> bool:
-    return source.shard[0] > 1 and source.files is not None and not source.step.node.reshuffles
+    return source.shard[0] > 1 and source.files is not None and not source.op.node.reshuffles
 
 
 def _name(source: Source) -> str:

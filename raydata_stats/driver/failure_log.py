@@ -5,14 +5,14 @@ from typing import Any
 
 from raydata_stats.engine.data.chunk import Position, Savepoint
 from raydata_stats.engine.history import PastFailure, Path
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 
 _FEW = 256
 
 
 class FailureLog:
-    def __init__(self, step: Step, failures: Iterable[PastFailure] = ()) -> None:
-        self._step = step
+    def __init__(self, op: PlannedOp, failures: Iterable[PastFailure] = ()) -> None:
+        self._op = op
         self._failures = set(failures)
         self._prune_at = _FEW
 
@@ -27,32 +27,32 @@ class FailureLog:
         if not self._failures:
             return []
         starts: dict[str, Path] = {}
-        for step_id, start in _starts(self._step, position, ()):
-            starts[step_id] = min(start, starts.get(step_id, start))
+        for op_id, start in _starts(self._op, position, ()):
+            starts[op_id] = min(start, starts.get(op_id, start))
         needed = []
         for failure in self._failures:
             # An inner dataset's path is its parent's, then the position of the item that it was made from.
-            first = starts.get(failure.step.partition("/")[0])
+            first = starts.get(failure.op.partition("/")[0])
             if first is not None and (*failure.path, failure.position) >= first:
                 needed.append(failure)
         return sorted(needed)
 
 
-def _starts(step: Step, position: Position, path: Path) -> Iterator[tuple[str, Path]]:
-    """Where steps would run again from, to get to `position`: a pass's path, then a position in the pass."""
+def _starts(op: PlannedOp, position: Position, path: Path) -> Iterator[tuple[str, Path]]:
+    """Where ops would run again from, to get to `position`: a pass's path, then a position in the pass."""
     savepoint = position.savepoint
     if position.ended:
         return
     if not isinstance(savepoint, Savepoint):  # the start, or plain data from a checkpoint
-        yield from ((each.id, path) for each in step.walk())
+        yield from ((each.id, path) for each in op.walk())
         return
-    step = next(each for each in step.walk() if each.id == savepoint.step)
+    op = next(each for each in op.walk() if each.id == savepoint.op)
     inputs = list(_positions_in(savepoint.state))
-    if len(inputs) < len(step.inputs):  # an input that is not open will be read from its start
-        yield from ((each.id, savepoint.path) for each in step.walk())
-    yield step.id, (*savepoint.path, min((each.used for each in inputs), default=0))
+    if len(inputs) < len(op.inputs):  # an input that is not open will be read from its start
+        yield from ((each.id, savepoint.path) for each in op.walk())
+    yield op.id, (*savepoint.path, min((each.used for each in inputs), default=0))
     for each in inputs:
-        yield from _starts(step, each, savepoint.path)
+        yield from _starts(op, each, savepoint.path)
 
 
 def _positions_in(state: Any) -> Iterator[Position]:

@@ -45,14 +45,14 @@ class _Rank:
         self.state, self.saved = state, saved
         self.marks = marks = state.checkpoint.position.marks
         self.first_pass = self.carried(saved.repeat, (state.checkpoint.epoch,)) or 0
-        has_read = f"{saved.step} {NEXT}" in marks
-        self.repeat = repeat_in(marks[f"{saved.step} {PASS}"]) if has_read else self.first_pass
-        self.part, self.record = divmod(int(marks.get(f"{saved.step} {NEXT}", 0)), 1 << RECORD_BITS)
-        plain = self.carried(saved.step, self.path(self.first_pass))
+        has_read = f"{saved.op} {NEXT}" in marks
+        self.repeat = repeat_in(marks[f"{saved.op} {PASS}"]) if has_read else self.first_pass
+        self.part, self.record = divmod(int(marks.get(f"{saved.op} {NEXT}", 0)), 1 << RECORD_BITS)
+        plain = self.carried(saved.op, self.path(self.first_pass))
         self.backlog = None if plain is None else Backlog.from_plain(plain)
 
-    def carried(self, step: int | None, path: tuple[int, ...]) -> Any:
-        return self.state.checkpoint.epoch_context._replace(path=path).carried(str(step))
+    def carried(self, op: int | None, path: tuple[int, ...]) -> Any:
+        return self.state.checkpoint.epoch_context._replace(path=path).carried(str(op))
 
     def path(self, repeat: int) -> tuple[int, ...]:
         epoch = self.state.checkpoint.epoch
@@ -62,27 +62,27 @@ class _Rank:
         return self.backlog is not None and repeat == self.first_pass
 
     def owns(self, record: Record) -> bool:
-        return record.step == (self.saved.step if self.saved.reader is None else self.saved.reader)
+        return record.op == (self.saved.op if self.saved.reader is None else self.saved.reader)
 
     def splits(self) -> dict[Record, tuple[int, int]]:
-        """The records that this rank has delivered in part, each with the splitting step and how much."""
+        """The records that this rank has delivered in part, each with the splitting op and how much."""
         found = dict[Record, tuple[int, int]]()
-        for (step, _, _), (reading, code, count) in self.state.undelivered.inner.items():
-            if step in self.saved.splitters:
-                found[Record.decoded(reading, code)] = step, count
-        for step in self.saved.splitters:
-            if mark := self.marks.get(f"{step} {SPLIT}"):
+        for (op, _, _), (reading, code, count) in self.state.undelivered.inner.items():
+            if op in self.saved.splitters:
+                found[Record.decoded(reading, code)] = op, count
+        for op in self.saved.splitters:
+            if mark := self.marks.get(f"{op} {SPLIT}"):
                 *record, done = map(int, mark.split())
-                found[Record(*record)] = step, done
+                found[Record(*record)] = op, done
         return {record: split for record, split in found.items() if self.owns(record)}
 
     def inherited_splits(self) -> Iterator[tuple[Record, tuple[int, int]]]:
         """The split records that this rank got from other ranks, and may have finished since."""
-        for step in self.saved.splitters:
+        for op in self.saved.splitters:
             for path in {self.path(self.first_pass), self.path(0)[:1]}:
-                for *numbers, done in self.carried(step, path) or ():
+                for *numbers, done in self.carried(op, path) or ():
                     if self.owns(record := Record(*numbers)):
-                        yield record, (step, done)
+                        yield record, (op, done)
 
 
 class Leftovers:
@@ -107,11 +107,11 @@ class Leftovers:
             for record, split in rank.inherited_splits():
                 if rest.pop((record.repeat, record.part), (0, None))[1] or record in records:
                     splits[record] = max(splits.get(record, split), split)
-            for record, (step, done) in splits.items():
+            for record, (op, done) in splits.items():
                 records.add(record)
                 if done:
                     records.remove(record)
-                    left.begun.append(Begun(self._listed(rank, *record[1:3], [record.number]), step, done))
+                    left.begun.append(Begun(self._listed(rank, *record[1:3], [record.number]), op, done))
             by_part = defaultdict[tuple[int, int], list[int]](list)
             for record in sorted(records):
                 by_part[record.repeat, record.part].append(record.number)
@@ -123,7 +123,7 @@ class Leftovers:
 
     def _check(self, rank: _Rank) -> None:
         saved = rank.saved
-        reader = saved.step if saved.reader is None else f"{saved.reader}/0"
+        reader = saved.op if saved.reader is None else f"{saved.reader}/0"
         counts_items = self._is_strided or (saved.reader is not None and saved.kind == "Parquet")
         if (counts_items or saved.sharder) and f"{reader} {DAMAGED}" in rank.marks:
             raise CannotCarryError(
@@ -133,7 +133,7 @@ class Leftovers:
 
     def draws_inside(self) -> bool:
         """Whether the records are split into inner datasets that draw random numbers."""
-        return any(f"{step} {DRAWS}" in rank.marks for rank in self._ranks for step in rank.saved.splitters)
+        return any(f"{op} {DRAWS}" in rank.marks for rank in self._ranks for op in rank.saved.splitters)
 
     def _listed(self, rank: _Rank, repeat: int, part: int, numbers: list[int]) -> Part:
         return Part(self._parts(rank, repeat)[part][1].unit if self._files else (), (), tuple(numbers))
@@ -162,15 +162,15 @@ class Leftovers:
         return self._passes[key]
 
     def _share(self, rank: _Rank, repeat: int) -> list[Part]:
-        saved, node = rank.saved, self._source.step.node
+        saved, node = rank.saved, self._source.op.node
         epoch_context = rank.state.checkpoint.epoch_context._replace(path=rank.path(repeat))
-        entropy = epoch_context.entropy(str(saved.step), saved.seed) if saved.shuffle else ()
+        entropy = epoch_context.entropy(str(saved.op), saved.seed) if saved.shuffle else ()
         count, index = saved.shard
         if isinstance(node, Indices):
-            first = int(epoch_context.facts.get(str(saved.step), 0))
+            first = int(epoch_context.facts.get(str(saved.op), 0))
             return [Part(entropy, (replace(node, shard=saved.shard, even=saved.even).places(first),))]
         if self._files is None:
-            return [Part((), (range(index, self._source.step.cardinality, count),))]
+            return [Part((), (range(index, self._source.op.cardinality, count),))]
         if saved.shuffle:
             return Dealing(saved.seed, self._row_groups).share(len(self._paths), saved.shard, entropy)
         if not self._is_strided:
@@ -205,9 +205,9 @@ class Leftovers:
     @cached_property
     def _starts(self) -> dict[int, int]:
         """For some files, the number of records before them."""
-        step = self._saved.step
+        op = self._saved.op
         return {0: 0} | {
-            rank.part: int(rank.marks[f"{step} {POSITION}"]) - rank.part - rank.record
+            rank.part: int(rank.marks[f"{op} {POSITION}"]) - rank.part - rank.record
             for rank in self._ranks
             if rank.record and not rank.reads_backlog(rank.repeat)
         }

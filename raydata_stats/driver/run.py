@@ -27,7 +27,7 @@ from raydata_stats.engine.interrupts import LoopWait
 from raydata_stats.engine.streams.stream import Cancelled
 from raydata_stats.errors import DeadlineExceededError, FailedPreconditionError
 from raydata_stats.operators.ignore_errors import error_of_empty_epoch, raised_for_empty_epoch
-from raydata_stats.plan.steps import Plan
+from raydata_stats.plan.ops import Plan
 from raydata_stats.ranks import default_rank
 from raydata_stats.stats.ledger import Scope
 from raydata_stats.stats.telemetry import RunStats
@@ -63,7 +63,7 @@ class Run:
         entered = time.perf_counter()
         self._epoch_context = epoch_context
         self._plan = plan
-        self._failures = FailureLog(plan.step, epoch_context.history.listed())
+        self._failures = FailureLog(plan.op, epoch_context.history.listed())
         self._undelivered = None if undelivered is None else UndeliveredLog(undelivered)
         self._warn = functools.partial(_warn_once, warned)  # a method would keep the run in a cycle
         self._convert = convert
@@ -82,9 +82,9 @@ class Run:
         self._supervisor = supervisor = Supervisor(plan, epoch_context, tuned, self._monitor.wake, self._warn)
         self._stall = StallWatch(supervisor.stages, lambda: supervisor.rebuilding, plan.options.timeout)
         supervisor.description.epoch, supervisor.description.rank = epoch_context.path[0], default_rank()
-        supervisor.description.length = plan.step.cardinality
+        supervisor.description.length = plan.op.cardinality
         delimiter = plan.options.experimental_stats.delimiter
-        self._deliveries = Deliveries(plan.step, position.marks)
+        self._deliveries = Deliveries(plan.op, position.marks)
         self.collector = StatsCollector(
             supervisor.description,
             self._settle,
@@ -96,7 +96,7 @@ class Run:
         self._marks = self.collector.marks
         self._marks.begin(entered)
         self._here = self._marks.here
-        self._tunes = any(step.node.autotuned for step in plan.step.walk())
+        self._tunes = any(op.node.autotuned for op in plan.op.walk())
         self._tuned_from: RunStats | None = None
         self._tuned_at = 0.0
         _runs.add(self)
@@ -201,8 +201,8 @@ class Run:
             start = self._first + settled - self._before.used
             if stop > start:
                 ledger = chunk.ledger.slice(start, stop)
-                for step_id, fact in ledger.facts():
-                    self._plan.step.record_fact(step_id, fact)
+                for op_id, fact in ledger.facts():
+                    self._plan.op.record_fact(op_id, fact)
                 self._failures.add((past for past, _ in failures_in(ledger)), self._before)
                 if self._undelivered is not None:
                     self._undelivered.add(ledger, settled)

@@ -9,7 +9,7 @@ from raydata_stats.driver.undelivered import Undelivered
 from raydata_stats.engine.checksums.pipelines import Checksums
 from raydata_stats.engine.data.chunk import Position
 from raydata_stats.engine.epoch import CARRIED, EpochContext
-from raydata_stats.engine.node import Shard, Step
+from raydata_stats.engine.node import PlannedOp, Shard
 from raydata_stats.formats.paths import checksum_of_names
 from raydata_stats.operators.take import Take
 from raydata_stats.plan.sources import CannotCarryError, Source, sources_of
@@ -40,9 +40,9 @@ class Checkpoint(NamedTuple):
 
 
 class SavedSource(NamedTuple):
-    """Enough to tell which records a rank was to read, when its pipeline is gone. Steps are given by id."""
+    """Enough to tell which records a rank was to read, when its pipeline is gone. Ops are given by id."""
 
-    step: int
+    op: int
     label: str
     kind: str
     contents: str
@@ -59,10 +59,10 @@ class SavedSource(NamedTuple):
 
     @classmethod
     def of(cls, source: Source) -> "SavedSource":
-        node, files = source.step.node, source.files
+        node, files = source.op.node, source.files
         shuffling = node if isinstance(node, Indices) and node.shuffle else files and files.dealing
         return cls(
-            int(source.step.id),
+            int(source.op.id),
             source.label,
             (files or node).kind,
             checksum_of_names(files.paths)
@@ -85,7 +85,7 @@ class SavedSource(NamedTuple):
 class SavedTake(NamedTuple):
     """The `take` that ends an endless pipeline."""
 
-    step: int
+    op: int
     length: int
     per_output: int
     """How many of the `take`'s elements go into each element that the loop gets."""
@@ -95,7 +95,7 @@ class SavedTake(NamedTuple):
         for place, each in enumerate(source.later):
             if isinstance(each.node, Take) and not each.node.does_nothing:
                 later = source.later[place + 1 :]
-                return cls(int(each.id), each.node.count, prod(step.node.items_per_output for step in later))
+                return cls(int(each.id), each.node.count, prod(op.node.items_per_output for op in later))
         return None
 
 
@@ -106,9 +106,9 @@ class Layout(NamedTuple):
     """Why the state only fits the very same pipeline and ranks."""
 
     @classmethod
-    def of(cls, step: Step) -> "Layout":
+    def of(cls, op: PlannedOp) -> "Layout":
         try:
-            sources = sources_of(step)
+            sources = sources_of(op)
         except CannotCarryError as error:
             return cls([], None, str(error))
         return cls(list(map(SavedSource.of, sources)), SavedTake.of(sources[0]))

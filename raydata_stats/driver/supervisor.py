@@ -20,15 +20,15 @@ from raydata_stats.engine.data.chunk import Chunk, Position
 from raydata_stats.engine.epoch import HELD_GENERATORS_REPEAT, EpochContext
 from raydata_stats.engine.history import GeneratorChangedError
 from raydata_stats.engine.interrupts import LoopWait, Wakeup, raised_by_handler
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.running.executor import Executor, Settings
 from raydata_stats.engine.streams.read_ahead import ReadAhead
 from raydata_stats.engine.streams.reorder_budget import reorder_bytes
 from raydata_stats.engine.streams.stream import POLL_SECONDS, CancelToken, Stream, StreamAborted
 from raydata_stats.errors import FailedPreconditionError, StageDiedError
 from raydata_stats.limits import MAX_TRIES
+from raydata_stats.plan.ops import Plan
 from raydata_stats.plan.placement import place
-from raydata_stats.plan.steps import Plan
 from raydata_stats.service.client import client_at
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
@@ -106,7 +106,7 @@ class Supervisor:
         """`wake` asks for a call of `reconcile`, on another thread."""
         self.token = CancelToken()
         self._plan, self._tuned, self._wake, self._warn = plan, tuned, wake, warn
-        self._layout = place(plan.step, plan.options.placement)
+        self._layout = place(plan.op, plan.options.placement)
         seeds_held = HELD_GENERATORS_REPEAT not in epoch_context.quirks
         generators = HeldGenerators(plan.node, epoch_context.path[0]) if seeds_held else None
         self._serialized = SerializedPlan(self._layout, generators) if self._layout.actors else None
@@ -171,7 +171,7 @@ class Supervisor:
                 raise FailedPreconditionError(SHUT_DOWN)
             nodes = cluster.Cluster(self._plan.options.hide_gpus)
             self.description.cores = nodes.cores or self.description.machine_cores
-            asking = {step.name: step.node.workers.resources for step in self._plan.step.walk()}
+            asking = {op.name: op.node.workers.resources for op in self._plan.op.walk()}
             room = {name: nodes.room_for(resources) for name, resources in asking.items() if resources}
             settings = replace(settings, cores=self.description.cores, most_workers=room)
             timeout = self._plan.options.startup_timeout
@@ -180,8 +180,8 @@ class Supervisor:
             if self._attempt is None:
                 deployment.check_memory(self.description.memory)
         self._attempt = attempt = _Attempt(settings, deployment, self.token)
-        for step in self._layout.consumer.steps:
-            attempt.executor.meter(step)
+        for op in self._layout.consumer.ops:
+            attempt.executor.meter(op)
         if deployment is not None:
             attempt.handoffs = connect(attempt.executor, deployment.start(attempt.token))
 
@@ -228,9 +228,9 @@ class Supervisor:
 
     def _open(self, epoch_context: Callable[[], EpochContext], position: Position) -> Stream:
         assert self._attempt is not None
-        executor, step = self._attempt.executor, self._layout.consumer.step
-        opener = functools.partial(executor.open, step, epoch_context(), position)
-        if self._plan.options.timeout and isinstance(step, Step) and not step.node.read_ahead:
+        executor, op = self._attempt.executor, self._layout.consumer.op
+        opener = functools.partial(executor.open, op, epoch_context(), position)
+        if self._plan.options.timeout and isinstance(op, PlannedOp) and not op.node.read_ahead:
             ahead = ReadAhead(opener, self._attempt.token)  # the loop could not leave a call that it made
             executor.start(ahead.fill)
             return ahead
@@ -293,9 +293,9 @@ class Supervisor:
         earlier = copy.deepcopy(attempt.stages(False))
         for stage in earlier.values():
             stage.stuck, stage.replaying, stage.stack = 0.0, False, []
-        for step in self._plan.step.walk():
-            if step.name == lost:
-                earlier.setdefault(lost, attempt.executor.described(step)).restarts += 1
+        for op in self._plan.op.walk():
+            if op.name == lost:
+                earlier.setdefault(lost, attempt.executor.described(op)).restarts += 1
         self._deploy(earlier, any(stage == lost for stage, _, _ in recent), rebuild.strict_replay)
 
     @property
@@ -304,28 +304,25 @@ class Supervisor:
 
     def _label(self, name: str) -> str:
         if process := self._layout.actors.get(name):
-            labels = [step.label for step in process.steps]
+            labels = [op.label for op in process.ops]
             return labels[0] if len(labels) == 1 else f"The actor of {', '.join(labels)}"
-        return next((step.label for step in self._plan.step.walk() if step.name == name), "An actor")
+        return next((op.label for op in self._plan.op.walk() if op.name == name), "An actor")
 
     def stages(self, fresh: bool) -> list[StageStats]:
         """Each stage's telemetry, after that of its inputs and after the stages of its inner datasets."""
         attempt = self._attempt
         known = attempt.stages(fresh) if attempt else {}
         if attempt and attempt.deployment and (silences := attempt.deployment.silences()):
-            for step in (step for step in self._plan.step.walk() if step.name in silences):
-                stage = known.get(step.name) or attempt.executor.described(step)
-                known[step.name] = replace(stage, stuck=stage.stuck + silences[step.name])
+            for op in (op for op in self._plan.op.walk() if op.name in silences):
+                stage = known.get(op.name) or attempt.executor.described(op)
+                known[op.name] = replace(stage, stuck=stage.stuck + silences[op.name])
 
         def with_inner(stage: StageStats) -> list[StageStats]:
             inner = [other for other in reversed(known.values()) if other.parent == stage.name]
             return [*(each for other in inner for each in with_inner(other)), stage]
 
         return [
-            each
-            for step in self._plan.step.walk()
-            if step.name in known
-            for each in with_inner(known[step.name])
+            each for op in self._plan.op.walk() if op.name in known for each in with_inner(known[op.name])
         ]
 
     def buffers(self) -> list[StageStats]:

@@ -21,7 +21,7 @@ class Undelivered(NamedTuple):
     held: np.ndarray = np.zeros(0, np.int64)
     """The entries of the records in shuffle buffers, buckets and unfinished rows."""
     inner: Mapping[tuple[int, int, int], tuple[int, int, int]] = {}
-    """The open inner datasets, by step, pass and number: what each is made of, and its items used."""
+    """The open inner datasets, by op, pass and number: what each is made of, and its items used."""
 
     def plus(self, entries: _Entries) -> "Undelivered":
         held: list[tuple[str, Numbers]] = [("1", self.held)]
@@ -32,12 +32,12 @@ class Undelivered(NamedTuple):
             elif key.kind == TAKEN:
                 taken.setdefault(key, []).append(as_array(values))
             else:
-                step, repeat, rows = int(key.name), int(key.label), as_array(values).reshape(-1, 3).tolist()
-                inner |= {(step, repeat, number): (reading, code, 0) for number, reading, code in rows}
+                op, repeat, rows = int(key.name), int(key.label), as_array(values).reshape(-1, 3).tolist()
+                inner |= {(op, repeat, number): (reading, code, 0) for number, reading, code in rows}
         for key, parts in taken.items():
-            step, repeat = int(key.name), int(key.label)
+            op, repeat = int(key.name), int(key.label)
             for value in furthest(np.concatenate(parts)).tolist():
-                place, count = (step, repeat, value >> COUNT_BITS), value & ENDED
+                place, count = (op, repeat, value >> COUNT_BITS), value & ENDED
                 if (before := inner.pop(place, None)) and count != ENDED:
                     inner[place] = (*before[:2], count)
         return Undelivered(still_held(held) if len(held) > 1 else self.held, inner)

@@ -21,7 +21,7 @@ from raydata_stats.engine.function import CallSpec, Mapped
 from raydata_stats.engine.guess import Guess
 from raydata_stats.engine.history import DRAWS, PastFailure, Progress, ReplayPlan, failures_in
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.node import Remote, Step
+from raydata_stats.engine.node import PlannedOp, Remote
 from raydata_stats.engine.passes.inner_entries import inner_entry, note_opened, note_taken, taken_key
 from raydata_stats.engine.passes.mapper import Mapper
 from raydata_stats.engine.passes.samples import OriginsAt, count_slow_calls, named
@@ -48,7 +48,7 @@ _Opener = Callable[[CancelToken], Stream]
 class Context(Emitter):
     def __init__(self, state: StageState, epoch_context: EpochContext) -> None:
         super().__init__(state)
-        self.step = state.step
+        self.op = state.op
         self.epoch_context = epoch_context._replace(unwanted=None)
         self.sparing = Sparing(state, epoch_context)
         self.failure = state.failure
@@ -77,54 +77,52 @@ class Context(Emitter):
         if isinstance(unwanted, Guess):
             guess, unwanted = unwanted, unwanted.unwanted
             self._state.guesses |= unwanted is not None
-        elif self.step.node.one_for_one:
+        elif self.op.node.one_for_one:
             unwanted = self.sparing.one_for_one(position)
         epoch_context, facts = epoch_context or self.epoch_context, self._state.facts
         epoch_context = epoch_context._replace(facts={**epoch_context.facts, **facts}, unwanted=unwanted)
-        source = self._open(self.step.inputs[index], epoch_context, position, None, facts.__setitem__)
+        source = self._open(self.op.inputs[index], epoch_context, position, None, facts.__setitem__)
         source.guess = guess
         return source
 
     def open_buffered(self, position: Position | None) -> Input:
         """Opens the input behind a prefetch's buffer."""
         state = self._state
-        buffer = functools.partial(PrefetchBuffer, token=state.token, step=self.step, stats=state.meter.stats)
+        buffer = functools.partial(PrefetchBuffer, token=state.token, op=self.op, stats=state.meter.stats)
         epoch_context = self.epoch_context._replace(unwanted=self.sparing.one_for_one(position))
-        return self._open(self.step.inputs[0], epoch_context, position, buffer, state.facts.__setitem__)
+        return self._open(self.op.inputs[0], epoch_context, position, buffer, state.facts.__setitem__)
 
     def open_inner(
         self, dataset: Any, number: int, position: Position | None, facts: Mapping[str, str] | None
     ) -> Input:
         """Opens the dataset made from input item `number`; in a parallel stage, on its own thread."""
-        step = self._state.executor.compile_inner(dataset, self.step)
-        for kind in step.marks:
+        op = self._state.executor.compile_inner(dataset, self.op)
+        for kind in op.marks:
             self.mark(kind)
-        inner = self._open_inner(step, number, position, facts)
-        if not self.step.parent:
-            if step.node.reshuffles or (
-                step.inputs and any(hasattr(each.node, "seed") for each in step.walk())
-            ):
+        inner = self._open_inner(op, number, position, facts)
+        if not self.op.parent:
+            if op.node.reshuffles or (op.inputs and any(hasattr(each.node, "seed") for each in op.walk())):
                 self.mark(DRAWS)
-            key = taken_key(self.step, self.epoch_context.path)
+            key = taken_key(self.op, self.epoch_context.path)
             inner.on_use.append(functools.partial(note_taken, key, number, weakref.ref(inner)))
         return inner
 
     def _open_inner(
-        self, step: Step, number: int, position: Position | None, facts: Mapping[str, str] | None
+        self, op: PlannedOp, number: int, position: Position | None, facts: Mapping[str, str] | None
     ) -> Input:
         state = self._state
         path = (*self.epoch_context.path, number)
-        history = self.epoch_context.history.inside(self.step, self.epoch_context.path, number)
+        history = self.epoch_context.history.inside(self.op, self.epoch_context.path, number)
         epoch_context = self.epoch_context._replace(
-            path=path, facts=step.facts() if facts is None else facts, history=history
+            path=path, facts=op.facts() if facts is None else facts, history=history
         )
         if not self.is_parallel:
-            return self._open(step, epoch_context, position, None, step.record_fact)
+            return self._open(op, epoch_context, position, None, op.record_fact)
         stats, passes = state.meter.stats, state.meter.stopwatches
         self._readers = self._readers or InnerReaders(stats, ReorderBudget(stats, passes))
         state.active_calls = max(self._readers.active, 1)
         ahead = functools.partial(InnerReader, token=state.token, readers=self._readers)
-        return self._open(step, epoch_context, position, ahead, step.record_fact)
+        return self._open(op, epoch_context, position, ahead, op.record_fact)
 
     @property
     def wants_inner(self) -> bool:
@@ -142,7 +140,7 @@ class Context(Emitter):
 
     def _open(
         self,
-        step: Step | Remote,
+        op: PlannedOp | Remote,
         epoch_context: EpochContext,
         saved: Position | None,
         read_ahead: Callable[[_Opener], ReadAhead] | None,
@@ -151,13 +149,13 @@ class Context(Emitter):
         state, position = self._state, Position(*saved) if saved else START  # a checkpoint holds a plain list
         stream: Stream | None = None
         if not position.ended:
-            opener = functools.partial(state.executor.open, step, epoch_context, position)
+            opener = functools.partial(state.executor.open, op, epoch_context, position)
             if read_ahead is None:
                 stream = opener(state.token)
             else:
                 stream = ahead = read_ahead(opener)
                 state.executor.start(ahead.fill)
-        name = step.qualified_name if isinstance(step, Step) else step.name
+        name = op.qualified_name if isinstance(op, PlannedOp) else op.name
         return state.add_input(name, stream, epoch_context, position, record_fact)
 
     # Reading
@@ -176,7 +174,7 @@ class Context(Emitter):
 
         The run ends with an error if the items differ from the items that were read before.
         """
-        replay = Replay(self.step, self._state.unknown_failures, self.strict_replay)
+        replay = Replay(self.op, self._state.unknown_failures, self.strict_replay)
         stats = self._state.meter.stats
         left = math.inf if until is None else until.used - source.count
         while left and not source.ended:
@@ -193,11 +191,11 @@ class Context(Emitter):
 
     def changed_input(self) -> Exception:
         """The error to raise if a replay did not give elements that the stage had held."""
-        return Replay(self.step, [], True).ended_early({})
+        return Replay(self.op, [], True).ended_early({})
 
     def progress(self) -> Progress:
         """For a source whose reads can fail: what failed before in this pass, and what worked."""
-        return Progress(self.step, self.epoch_context.path, self.epoch_context.history)
+        return Progress(self.op, self.epoch_context.path, self.epoch_context.history)
 
     def watch_errors(self, source: Input, seen: Callable[[list[PastFailure], int], None]) -> None:
         """Calls `seen` with the failures behind the items used, and with how many errors were dropped."""
@@ -254,8 +252,8 @@ class Context(Emitter):
         once, for operators whose outputs are not the results. `timing` names a histogram of the calls' times.
         With `spares`, the input's unwanted items get None without a call.
         """
-        key = Key(HISTOGRAM, f"{self.step.name}::{timing}", "", self.step.scope) if timing else None
-        global_key = self.epoch_context.global_key(self.step) if call.users_code else None
+        key = Key(HISTOGRAM, f"{self.op.name}::{timing}", "", self.op.scope) if timing else None
+        global_key = self.epoch_context.global_key(self.op) if call.users_code else None
         blank = Task(EMPTY, entropy=entropy, global_key=global_key)
         progress = self.progress()
         if spares:
@@ -269,15 +267,15 @@ class Context(Emitter):
 
         `origins_at` counts the calls from the start of the block in hand.
         """
-        step, state = self.step, self._state
+        op, state = self.op, self._state
         caller = self._state.caller(
-            CallSpec(function, step.label, step.scope, users_code=step.node.runs_users_code)
+            CallSpec(function, op.label, op.scope, users_code=op.node.runs_users_code)
         )
 
         def call(block: Block) -> Results:
             state.stopwatch.sample_in_hand = lambda: named(origins_at, caller.calls_in_hand())
             results = state.call(caller, Task(block, sampled=state.meter.profile.is_on))
-            if state.meter.profile.is_on and step.node.runs_users_code:
+            if state.meter.profile.is_on and op.node.runs_users_code:
                 count_slow_calls(state.meter, results.ledger.cost, 0, origins_at, False)
             return results
 
@@ -312,10 +310,10 @@ class Context(Emitter):
         self, records: Numbers, unit: str = "element", label: str = "", part: int = 0
     ) -> Origins | None:
         """The origins of a source that has no files. An inner dataset's elements get the outer origins."""
-        step = self.step
-        if step.parent or not len(records):
+        op = self.op
+        if op.parent or not len(records):
             return None
-        reading = Reading(step.id, label or step.label, self.epoch_context.path, part, unit=unit)
+        reading = Reading(op.id, label or op.label, self.epoch_context.path, part, unit=unit)
         return Origins((reading,), records)
 
     def list_dropped(self, failure: Failure) -> None:
@@ -349,9 +347,9 @@ class Context(Emitter):
 
     def entropy(self, seed: int | None, per_epoch: bool = True) -> tuple[int, ...]:
         """Numbers to seed a generator with: fixed by `seed`, or else by the run, and by the epoch path."""
-        entropy = self.epoch_context.entropy(self.step.id, seed, per_epoch)
+        entropy = self.epoch_context.entropy(self.op.id, seed, per_epoch)
         # Stages that have started anew in the middle of an epoch must not draw the same numbers again.
-        is_anew = self.is_carried_over and self.step.inputs and per_epoch
+        is_anew = self.is_carried_over and self.op.inputs and per_epoch
         return (*entropy, int(self.epoch_context.facts[CARRIED])) if is_anew else entropy
 
     # Going on from other ranks, or from another pipeline
@@ -361,21 +359,21 @@ class Context(Emitter):
         return CARRIED in self.epoch_context.facts
 
     def carried(self) -> Any:
-        """What `driver/carry_over.py` has left for this pass of this step, or None."""
-        return self.epoch_context.carried(self.step.id)
+        """What `driver/carry_over.py` has left for this pass of this op, or None."""
+        return self.epoch_context.carried(self.op.id)
 
     def begun_records(self) -> dict[Record, int]:
-        """For a step that splits records: how much of each begun record was delivered before this run."""
+        """For an op that splits records: how much of each begun record was delivered before this run."""
         return {Record(*numbers): done for *numbers, done in self.carried() or ()}
 
     def follow_outer(self, outer: Input) -> None:
         """Tells the loop which record each inner dataset is made of."""
-        if not self.step.parent:
+        if not self.op.parent:
             outer.on_use.append(
-                functools.partial(note_opened, self.step, self.epoch_context.path, weakref.ref(outer))
+                functools.partial(note_opened, self.op, self.epoch_context.path, weakref.ref(outer))
             )
 
     def no_inner(self, number: int) -> None:
         """Call this before the failure that takes the place of the dataset of this input item."""
-        if not self.step.parent:
-            self._note(taken_key(self.step, self.epoch_context.path), inner_entry(number, ENDED))
+        if not self.op.parent:
+            self._note(taken_key(self.op, self.epoch_context.path), inner_entry(number, ENDED))

@@ -13,7 +13,7 @@ from raydata_stats.engine.data.chunk import Chunk, Part, sliced
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.history import CONTENT, NEXT, OVERTAKEN, SPLIT, Progress, mark_key
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.passes.small_datasets import use_each
 from raydata_stats.engine.passes.stage_state import StageState
 from raydata_stats.stats.ledger import (
@@ -42,11 +42,11 @@ Results = Chunk
 class Entries:
     """Records statistics for the items of one call to the `Emitter`. Each entry counts when its item does."""
 
-    __slots__ = ("_ledger", "_step")
+    __slots__ = ("_ledger", "_op")
 
-    def __init__(self, ledger: Ledger, step: Step) -> None:
+    def __init__(self, ledger: Ledger, op: PlannedOp) -> None:
         self._ledger = ledger
-        self._step = step
+        self._op = op
 
     def count(self, label: str, amounts: Numbers | None = None) -> None:
         """Increments the stage's counter for each item: by 1, or by that item's amount."""
@@ -54,7 +54,7 @@ class Entries:
 
     def histogram(self, name: str, values: np.ndarray) -> None:
         """Adds one value for each item to the stage's histogram of this name."""
-        self._ledger.add(Key(HISTOGRAM, f"{self._step.name}::{name}", "", self._step.scope), Series(values))
+        self._ledger.add(Key(HISTOGRAM, f"{self._op.name}::{name}", "", self._op.scope), Series(values))
 
     def tally(self, label: str, mask: np.ndarray, before: int) -> int:
         """Continues a running count of the items in `mask` from `before`. Returns the new count."""
@@ -78,9 +78,9 @@ class Entries:
 
     def splits(self, members: Sequence[Origin], done: int) -> None:
         """The output ends after `done` tokens of the element with these members, if there are any."""
-        if self._step.tells_held:
+        if self._op.tells_held:
             mark = " ".join(map(str, (*Record.of(members[0]), done))) if members else ""
-            self._ledger.add(mark_key(self._step, SPLIT), Series(np.array([mark], object)))
+            self._ledger.add(mark_key(self._op, SPLIT), Series(np.array([mark], object)))
             self._ledger.add_held(Origins.of([members]), 1)
 
     def tokens(self, segments: Sequence[tuple[Sequence[Origin], int, bool]]) -> None:
@@ -94,7 +94,7 @@ class Entries:
         self._ledger.add(Key(TOKENS, ""), Series(np.array(values, np.int64), np.array([0, len(values)])))
 
     def _add(self, kind: str, label: str, series: Series) -> None:
-        self._ledger.add(Key(kind, self._step.name, label, self._step.scope), series)
+        self._ledger.add(Key(kind, self._op.name, label, self._op.scope), series)
 
 
 class Emitter:
@@ -106,7 +106,7 @@ class Emitter:
     def emit(self, made: Part, origins: Origins | None = None) -> Entries:
         """Outputs what was made of no input item, or of items that have been used before."""
         self._output.add([made], ledger := Ledger.blank(len(made)), origins)
-        return Entries(ledger, self._state.step)
+        return Entries(ledger, self._state.op)
 
     def emit_results(self, results: Results, checksums: list[int], origins: Origins | None) -> None:
         """Outputs one result for each checksum. The other calls gave nothing.
@@ -115,7 +115,7 @@ class Emitter:
         any result, and compares that result's checksum.
         """
         count = len(checksums)
-        results.ledger.add(mark_key(self._state.step, CONTENT), Series(np.array(checksums)))
+        results.ledger.add(mark_key(self._state.op, CONTENT), Series(np.array(checksums)))
         self._output.add(sliced(results.parts, 0, count), results.ledger.slice(0, count), origins)
         if count < len(results):
             self._output.add_together([], results.ledger.slice(count, len(results)))
@@ -144,7 +144,7 @@ class Emitter:
         (kept,) = mask.nonzero()
         self._line_up(ends := kept + 1, len(block))
         self._output.add([block.select(mask)], ledger, ledger.origins and ledger.origins.take(kept), ends)
-        return Entries(ledger, self._state.step)
+        return Entries(ledger, self._state.op)
 
     def grouped(self, source: Input, size: int, made: Part | Results) -> None:
         """Each output was made of `size` items, the end counting as one."""
@@ -154,7 +154,7 @@ class Emitter:
         self._line_up(bounds[1:], count * size)
         origins, member_bounds = ledger.origins, bounds
         if self._overtaken:
-            ledger.add(mark_key(self._state.step, OVERTAKEN), Series(constant(0, 1)))
+            ledger.add(mark_key(self._state.op, OVERTAKEN), Series(constant(0, 1)))
             origins, self._overtaken = concatenated([*self._overtaken, (origins, len(ledger))]), []
             member_bounds = np.append(0, bounds[1:] + (origins.items - len(ledger) if origins else 0))
         origins = origins and origins.regrouped(member_bounds)
@@ -176,7 +176,7 @@ class Emitter:
         self._line_up(np.full(len(made), count), count)
         last = ledger.origins.slice(count - 1, count) if len(made) and ledger.origins else None
         self._output.add_together([made], ledger, last and _shared_out(last, len(made)))
-        return Entries(ledger, self._state.step)
+        return Entries(ledger, self._state.op)
 
     def finish(self, source: Input, made: Part | Results = EMPTY) -> None:
         """Uses the end of `source`, and any items before it, of which one last output may have been made."""
@@ -216,35 +216,35 @@ class Emitter:
 
     def dropped(self, origins: Origins | None) -> None:
         """For a node that `holds_elements`: the elements of these origins will never go out."""
-        if origins is not None and self._state.step.tells_held:
+        if origins is not None and self._state.op.tells_held:
             (ledger := Ledger.blank(origins.items)).add_held(origins, -1)
             self._output.add_together([], ledger)
 
     def none_is_split(self) -> None:
         """The rest of an element that the last output split has been dropped."""
-        Entries(ledger := Ledger.blank(1), self._state.step).splits((), 0)
+        Entries(ledger := Ledger.blank(1), self._state.op).splits((), 0)
         self._output.add_together([], ledger)
 
     def announce(self, fact: str) -> None:
-        """`fact` becomes true of this step when its next output, which may be its end, is used."""
-        self._note(Key(FACT, self._state.step.id, fact))
+        """`fact` becomes true of this op when its next output, which may be its end, is used."""
+        self._note(Key(FACT, self._state.op.id, fact))
 
     def warn(self, message: str) -> None:
         """Shows a warning in the loop's process when the next output gets there, once for each `Dataset`."""
-        self._note(Key(WARNING, self._state.step.id, message))
+        self._note(Key(WARNING, self._state.op.id, message))
 
     def count(self, label: str, amount: int) -> None:
         """Adds to the stage's counter for something that belongs to no item, when the next output is used."""
-        Entries(ledger := Ledger.blank(1), self._state.step).count(label, constant(amount, 1))
+        Entries(ledger := Ledger.blank(1), self._state.op).count(label, constant(amount, 1))
         self._output.add_together([], ledger)
 
     def mark(self, kind: str, value: int = 1) -> None:
-        """Puts a mark of this step on its next output, for later stages to see."""
-        self._note(mark_key(self._state.step, kind), value)
+        """Puts a mark of this op on its next output, for later stages to see."""
+        self._note(mark_key(self._state.op, kind), value)
 
     def mark_items(self, source: Input, kind: str, values: Callable[[int], list[int | None]]) -> None:
         """Marks the items of `source` as they are used. `values(n)` gives a value or None for the next n."""
-        key = mark_key(self._state.step, kind)
+        key = mark_key(self._state.op, kind)
 
         def on_use(ledger: Ledger, count: int) -> None:
             if (given := values(count)).count(None) < count:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from raydata_stats.engine.history import History
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.unwanted import Unwanted
 
 # The quirks: how operators behaved in earlier releases.
@@ -20,10 +20,10 @@ CARRIED = "carried"
 """The fact that counts how often this epoch has gone on from other ranks, or from another pipeline."""
 
 
-def carried_fact(step: str, path: tuple[int, ...], plain: Any) -> dict[str, str]:
-    """What one pass of one step is to know in such an epoch."""
+def carried_fact(op: str, path: tuple[int, ...], plain: Any) -> dict[str, str]:
+    """What one pass of one op is to know in such an epoch."""
     packed = zlib.compress(json.dumps(plain, separators=(",", ":")).encode())
-    return {f"{step} {CARRIED} {path}": base64.b64encode(packed).decode()}
+    return {f"{op} {CARRIED} {path}": base64.b64encode(packed).decode()}
 
 
 class EpochContext(NamedTuple):
@@ -34,7 +34,7 @@ class EpochContext(NamedTuple):
     path: tuple[int, ...]
     """The epoch, then the pass of each `repeat` and the element of each `flat_map` on the way."""
     facts: Mapping[str, str]
-    """What is known of steps, by their id: which caches are complete, for one."""
+    """What is known of ops, by their id: which caches are complete, for one."""
     history: History = History()
     script_seed: int | None = None
     """The seed for the global generators of actors. With None the generators are left as they are."""
@@ -50,16 +50,16 @@ class EpochContext(NamedTuple):
         """False if the history may lack failures, as from an upgraded checkpoint or another rank's state."""
         return not self.quirks and (bool(self.history.marks) or not self.errors_ignored)
 
-    def carried(self, step: str) -> Any:
-        """What `carried_fact` was given for this pass of the step with this id, or None."""
-        fact = self.facts.get(f"{step} {CARRIED} {self.path}") if CARRIED in self.facts else None
+    def carried(self, op: str) -> Any:
+        """What `carried_fact` was given for this pass of the op with this id, or None."""
+        fact = self.facts.get(f"{op} {CARRIED} {self.path}") if CARRIED in self.facts else None
         return fact and json.loads(zlib.decompress(base64.b64decode(fact)))
 
-    def entropy(self, step: str, seed: int | None, per_epoch: bool = True) -> tuple[int, ...]:
-        base = (self.seed, zlib.crc32(step.encode())) if seed is None else (seed % 2**64,)
+    def entropy(self, op: str, seed: int | None, per_epoch: bool = True) -> tuple[int, ...]:
+        base = (self.seed, zlib.crc32(op.encode())) if seed is None else (seed % 2**64,)
         path = self.path if per_epoch else ()
         return (*base, len(path), *path)
 
-    def global_key(self, step: Step) -> tuple[Any, ...] | None:
-        """What the global generators are seeded with, where an actor does this pass of `step`."""
-        return None if self.script_seed is None else (self.script_seed, step.id, step.shards, self.path)
+    def global_key(self, op: PlannedOp) -> tuple[Any, ...] | None:
+        """What the global generators are seeded with, where an actor does this pass of `op`."""
+        return None if self.script_seed is None else (self.script_seed, op.id, op.shards, self.path)

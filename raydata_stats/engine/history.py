@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_stats.engine.data.failure import FAILED_BEFORE, Failure
-from raydata_stats.engine.node import Shard, Step
+from raydata_stats.engine.node import PlannedOp, Shard
 from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.errors import StageDiedError
 from raydata_stats.stats.ledger import FAILED, MARK, Key, Ledger, Series
 from raydata_stats.stats.run_length import Numbers, counting
 
 PASS, POSITION, CHECKSUM, CONTENT = "pass", "position", "checksum", "content"
-"""The kinds of mark. `CONTENT` is a checksum of a generator's elements, or of a step's inner datasets."""
+"""The kinds of mark. `CONTENT` is a checksum of a generator's elements, or of an op's inner datasets."""
 BY_RANK, UNSEEDED, UNSEEDED_VALUES, RESHUFFLED = "by rank", "unseeded", "unseeded values", "reshuffled"
-"""Marks that a step has opened an inner dataset: with `shard="auto"`, whose order has no seed, that draws
+"""Marks that an op has opened an inner dataset: with `shard="auto"`, whose order has no seed, that draws
 anything without a seed, or whose order changes with each epoch."""
 INNER_SHARD = "inner shard"
-"""A mark whose value is the shard that a step's latest inner dataset takes, from `shard_as_mark`."""
+"""A mark whose value is the shard that an op's latest inner dataset takes, from `shard_as_mark`."""
 NEXT, SPLIT = "next", "split"
 """Marks for going on with other ranks: the part and record after a source's latest, and the record that
 `pack` is in the middle of, with how many of its tokens have gone out."""
@@ -40,7 +40,7 @@ Path = tuple[int, ...]
 
 
 class PastFailure(NamedTuple):
-    step: str
+    op: str
     path: Path
     position: int
     died: bool
@@ -48,7 +48,7 @@ class PastFailure(NamedTuple):
 
 
 class ReplayPlan(NamedTuple):
-    """What one pass of one step is to do again."""
+    """What one pass of one op is to do again."""
 
     failures: Mapping[int, bool] = {}
     """The positions that failed, and whether by a death."""
@@ -77,17 +77,17 @@ class ReplayPlan(NamedTuple):
 
 class History(NamedTuple):
     failures: Mapping[tuple[str, Path], Mapping[int, bool]] = {}
-    """`ReplayPlan.failures`, by step id and by the pass's path."""
+    """`ReplayPlan.failures`, by op id and by the pass's path."""
     marks: Mapping[str, Any] = {}
     """The last value of each mark that the loop has seen."""
     seen_before: bool = False
-    """For an inner dataset, whose steps do not mark their position: whether it was opened before."""
+    """For an inner dataset, whose ops do not mark their position: whether it was opened before."""
 
     @classmethod
     def of(cls, failures: list[PastFailure], marks: Mapping[str, Any]) -> "History":
         by_pass: dict[tuple[str, Path], dict[int, bool]] = {}
-        for step, path, position, died in failures:
-            by_pass.setdefault((step, tuple(path)), {})[position] = died
+        for op, path, position, died in failures:
+            by_pass.setdefault((op, tuple(path)), {})[position] = died
         return cls(by_pass, marks)
 
     def listed(self) -> list[PastFailure]:
@@ -97,27 +97,27 @@ class History(NamedTuple):
             for failure in failures.items()
         ]
 
-    def replay_plan(self, step: Step, path: Path) -> ReplayPlan:
-        failures = self.failures.get((step.id, path), {})
-        if step.parent:  # an inner dataset may run past where it had got, so real errors must not cost a wait
+    def replay_plan(self, op: PlannedOp, path: Path) -> ReplayPlan:
+        failures = self.failures.get((op.id, path), {})
+        if op.parent:  # an inner dataset may run past where it had got, so real errors must not cost a wait
             return ReplayPlan(failures, np.inf if self.seen_before else 0, _QUICK_RETRIES)
-        last = tuple(self.marks.get(mark_name(step, PASS), ()))
-        until = self.marks.get(mark_name(step, POSITION), 0) if path == last else np.inf if path < last else 0
+        last = tuple(self.marks.get(mark_name(op, PASS), ()))
+        until = self.marks.get(mark_name(op, POSITION), 0) if path == last else np.inf if path < last else 0
         return ReplayPlan(failures, until, _RETRY_SECONDS)
 
-    def inside(self, step: Step, path: Path, number: int) -> "History":
-        """The history for the dataset that `step` makes from its input item `number`."""
+    def inside(self, op: PlannedOp, path: Path, number: int) -> "History":
+        """The history for the dataset that `op` makes from its input item `number`."""
         if not self.marks:
             return self
-        return self._replace(seen_before=number < self.replay_plan(step, path).until)
+        return self._replace(seen_before=number < self.replay_plan(op, path).until)
 
 
-def mark_name(step: Step, kind: str) -> str:
-    return f"{step.id} {kind}"
+def mark_name(op: PlannedOp, kind: str) -> str:
+    return f"{op.id} {kind}"
 
 
-def mark_key(step: Step, kind: str) -> Key:
-    return Key(MARK, mark_name(step, kind), step.label)
+def mark_key(op: PlannedOp, kind: str) -> Key:
+    return Key(MARK, mark_name(op, kind), op.label)
 
 
 def shard_as_mark(shards: Iterable[Shard]) -> int:
@@ -133,11 +133,11 @@ def shard_in_mark(value: float) -> Shard:
 
 
 class Progress:
-    """Records how far one pass of a step has got, and where it failed."""
+    """Records how far one pass of an op has got, and where it failed."""
 
-    def __init__(self, step: Step, path: Path, history: History) -> None:
-        self.replay_plan = history.replay_plan(step, path)
-        self._step = step
+    def __init__(self, op: PlannedOp, path: Path, history: History) -> None:
+        self.replay_plan = history.replay_plan(op, path)
+        self._op = op
         self._path = path
         self._begun = False
 
@@ -151,15 +151,15 @@ class Progress:
 
     def mark(self, ledger: Ledger, kind: str, values: Numbers) -> None:
         """Gives each item a mark of how far this pass has got."""
-        if not self._step.parent:
+        if not self._op.parent:
             if not self._begun:
-                ledger.add(mark_key(self._step, PASS), Series(np.fromiter([self._path], object, 1)))
+                ledger.add(mark_key(self._op, PASS), Series(np.fromiter([self._path], object, 1)))
             self._begun = True
-            ledger.add(mark_key(self._step, kind), Series(values))
+            ledger.add(mark_key(self._op, kind), Series(values))
 
     def _entry(self, position: int, failure: Failure) -> tuple[PastFailure, Failure | None]:
         """Includes the failure itself if this call may have worked before, for the replay to raise."""
-        past = PastFailure(self._step.id, self._path, position, isinstance(failure.error, StageDiedError))
+        past = PastFailure(self._op.id, self._path, position, isinstance(failure.error, StageDiedError))
         return past, failure if position < self.replay_plan.until else None
 
 

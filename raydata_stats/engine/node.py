@@ -1,4 +1,4 @@
-"""A `Node` describes one source or transformation of a plan, and a `Step` is a node as it will run."""
+"""A `Node` describes one source or transformation of a plan, and a `PlannedOp` is a node as it will run."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -226,7 +226,7 @@ class Node:
 
 
 class Probe(NamedTuple):
-    """Records the "latency" or the "bytes" of a step's output."""
+    """Records the "latency" or the "bytes" of an op's output."""
 
     measure: str
     key: Key
@@ -234,20 +234,20 @@ class Probe(NamedTuple):
 
 @dataclass(frozen=True)
 class Remote:
-    """Stands for a step that runs in another process."""
+    """Stands for an op that runs in another process."""
 
     name: str
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedOp:
     """A source or transformation as it will run: named, and with its watchers turned into probes."""
 
     node: Node
     """The operator, without its inputs."""
-    inputs: tuple["Step | Remote", ...]
+    inputs: tuple["PlannedOp | Remote", ...]
     id: str
-    """The step's place in the plan. Watchers, names and parallelism do not change the id."""
+    """The op's place in the plan. Watchers, names and parallelism do not change the id."""
     name: str
     """The name in statistics."""
     scope: Scope | None
@@ -255,16 +255,16 @@ class Step:
     cardinality: int
     parent: str = ""
     taken_names: Collection[str] = ()
-    """The names in this step's plan, which an inner dataset's steps must avoid."""
+    """The names in this op's plan, which an inner dataset's ops must avoid."""
     feeds_loop: bool = False
     spares_calls: bool = False
-    """Whether unwanted outputs of this step spare calls of a map: this step's, or an earlier step's."""
+    """Whether unwanted outputs of this op spare calls of a map: this op's, or an earlier op's."""
     shards: tuple[int, ...] = ()
-    """The count and the index of each shard that the step's elements come from, to tell ranks apart."""
+    """The count and the index of each shard that the op's elements come from, to tell ranks apart."""
     rank: Shard | None = (1, 0)
     """The loop's rank, for `shard="auto"` in an inner dataset. None if there are ranks and it is unknown."""
     marks: tuple[str, ...] = ()
-    """For the last step of an inner dataset: the kinds of mark that tell later stages of that dataset."""
+    """For the last op of an inner dataset: the kinds of mark that tell later stages of that dataset."""
 
     @property
     def qualified_name(self) -> str:
@@ -280,20 +280,20 @@ class Step:
     def label(self) -> str:
         return f"{self.name}({self.node.detail})" if self.node.detail else self.name
 
-    def walk(self) -> Iterator["Step"]:
-        """The steps in this process, each after its inputs."""
-        for step in self.inputs:
-            if isinstance(step, Step):
-                yield from step.walk()
+    def walk(self) -> Iterator["PlannedOp"]:
+        """The ops in this process, each after its inputs."""
+        for op in self.inputs:
+            if isinstance(op, PlannedOp):
+                yield from op.walk()
         yield self
 
     def facts(self) -> dict[str, str]:
-        return {step.id: fact for step in self.walk() if (fact := step.node.initial_fact()) is not None}
+        return {op.id: fact for op in self.walk() if (fact := op.node.initial_fact()) is not None}
 
-    def record_fact(self, step_id: str, fact: str) -> None:
-        for step in self.walk():
-            if step.id == step_id:
-                step.node.record_fact(fact)
+    def record_fact(self, op_id: str, fact: str) -> None:
+        for op in self.walk():
+            if op.id == op_id:
+                op.node.record_fact(fact)
 
 
 MOST_AT_ONCE = 256

@@ -21,7 +21,7 @@ class Sparing:
     def __init__(self, state: StageState, epoch_context: EpochContext) -> None:
         self._state, self._history, self._path = state, epoch_context.history, epoch_context.path
         # The history has the failures that a stage's input gave it, and those that it made itself.
-        self._given, self._made = f"{state.step.id}/given", f"{state.step.id}/made"
+        self._given, self._made = f"{state.op.id}/given", f"{state.op.id}/made"
 
     @property
     def number(self) -> int:
@@ -38,9 +38,9 @@ class Sparing:
         return self._state.unwanted and self._state.unwanted.moved(self.number, used_at(position))
 
     def for_input(self, index: int, length_matters: bool = True) -> Guess:
-        guess, step = Guess(index, self._state.learned), self._state.step
-        if length_matters and step.spares_calls and not step.parent:
-            key = mark_key(step, f"end of input {index} in {PASS}")
+        guess, op = Guess(index, self._state.learned), self._state.op
+        if length_matters and op.spares_calls and not op.parent:
+            key = mark_key(op, f"end of input {index} in {PASS}")
             guess.end_marked_as = key, self._path
             *path, end = self._history.marks.get(key.name, (None,))
             if guess.length is None and tuple(path) == self._path:
@@ -63,12 +63,12 @@ class Sparing:
         many of those are left if the `length` of the input is known. `made` says how many outputs so many
         elements give before a failure is passed on. `made` is None if failures are dropped.
         """
-        guess, first, step = self.for_input(0, length_matters), used_at(position), self._state.step
-        if not step.spares_calls or step.parent:
+        guess, first, op = self.for_input(0, length_matters), used_at(position), self._state.op
+        if not op.spares_calls or op.parent:
             return guess
         given, calls, own = (
             known_failures(self._history, name, self._path, first)
-            for name in (self._given, step.id, self._made)
+            for name in (self._given, op.id, self._made)
         )
         guess.listed_as = self._given, self._path
         guess.failures, guess.failed_calls = frozenset(given.tolist()), frozenset(calls.tolist())
@@ -87,7 +87,7 @@ class Sparing:
 
     def failing(self, position: int) -> None:
         """Before the operator outputs a failure that it would not make of unwanted items."""
-        step = self._state.step
-        if step.spares_calls and not step.parent:
+        op = self._state.op
+        if op.spares_calls and not op.parent:
             add_failures(ledger := Ledger.blank(1), self._made, self._path, [0], position)
             self._state.output.add_together([], ledger)

@@ -71,7 +71,7 @@ class BucketBySequenceLength(Calling):
         context.saves(
             lambda: (source.position(), [(i, each.anchor, [*each.elements]) for i, each in buckets.items()])
         )
-        with closing(context.mapped(source, self.call(context.step))) as results:
+        with closing(context.mapped(source, self.call(context.op))) as results:
             for given, lengths in results:
                 if isinstance(lengths, Failure):
                     context.one_each(source, lengths)

@@ -71,7 +71,7 @@ class Cache(Operator):
         return replace(self, inputs=inputs, auto_suffix=suffix, storage=self.storage.part(suffix))
 
     def prepared(self, shards: tuple[int, ...], rank: str) -> Self:
-        """For a step with these shards. `rank` tells ranks apart where inner datasets may be sharded."""
+        """For an op with these shards. `rank` tells ranks apart where inner datasets may be sharded."""
         return replace(
             self,
             storage=self.storage.part(rank) if rank else self.storage,
@@ -111,7 +111,7 @@ class Cache(Operator):
             self.storage.fact, self.storage.contents = fact, [self.fingerprint.stages]
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        fact, position, *errors = saved or (context.epoch_context.facts.get(context.step.id), None)
+        fact, position, *errors = saved or (context.epoch_context.facts.get(context.op.id), None)
         if fact is None:
             source = context.open(position)
             shard = _FirstInnerShard(source)
@@ -140,7 +140,7 @@ class Cache(Operator):
 
         def on_error(error: OSError) -> None:
             context.warn(
-                f"{context.step.label} could not write its file, and so keeps nothing of this pass: {error}. "
+                f"{context.op.label} could not write its file, and so keeps nothing of this pass: {error}. "
                 "The next pass tries again."
             )
 
@@ -183,7 +183,7 @@ class Cache(Operator):
                 return
             if passed_on:
                 context.warn(
-                    f"{context.step.label} did not keep this pass, since {_errors(passed_on)} came in "
+                    f"{context.op.label} did not keep this pass, since {_errors(passed_on)} came in "
                     "place of elements. The next pass reads its input again. To keep a pass without "
                     "them, put ignore_errors() before the cache."
                 )
@@ -192,7 +192,7 @@ class Cache(Operator):
                 return
         if ignored:
             context.warn(
-                f"{context.step.label} kept a pass in which ignore_errors() dropped {_errors(ignored)}. "
+                f"{context.op.label} kept a pass in which ignore_errors() dropped {_errors(ignored)}. "
                 "Every later pass lacks the same elements."
             )
         marks = source.position().marks
@@ -243,7 +243,7 @@ def _written(context: Context, writer: Writer, block: Block) -> list[Part]:
     try:
         writer.write(block)
     except Exception:
-        parts = sendable(block, context.step.label)
+        parts = sendable(block, context.op.label)
         if not any(isinstance(part, Failure) for part in parts):
             raise
         return parts

@@ -63,7 +63,7 @@ class Concatenate(Operator):
     def run(self, context: Context, saved: Any) -> StageLoop:
         index, position = saved or (0, None)
         context.saves(lambda: (index, source.position()))
-        while index < len(context.step.inputs):
+        while index < len(context.op.inputs):
             source = context.open(position, index)
             for block in context.blocks(source):
                 context.one_each(source, block)

@@ -29,7 +29,7 @@ class Filter(Calling):
         position, kept, dropped = saved or (None, 0, 0)
         source = context.open(position)
         context.saves(lambda: (source.position(), kept, dropped))
-        with closing(context.mapped(source, self.call(context.step), most=CHUNK_ELEMENTS)) as results:
+        with closing(context.mapped(source, self.call(context.op), most=CHUNK_ELEMENTS)) as results:
             for given, answers in results:
                 for block, mask in masks(context, given, answers):
                     if isinstance(mask, Failure):

@@ -40,7 +40,7 @@ class IgnoreErrors(Operator):
                 in_a_row = 0 if got else in_a_row
             elif limit is not None and in_a_row + 1 >= limit:
                 got.error.add_note(
-                    f"{context.step.label} raises this error because it is the last of {limit:,} in a row. "
+                    f"{context.op.label} raises this error because it is the last of {limit:,} in a row. "
                     "Its argument raise_after sets that number."
                 )
                 context.sparing.failing(source.count)

@@ -90,7 +90,7 @@ class InnerDatasets:
         if not node.inputs and node.sharding is None:
             return None
         given = [each.sharding for each in node.walk() if each.sharding and each.sharding.given]
-        rank = self._context.step.rank or (1, 0)
+        rank = self._context.op.rank or (1, 0)
         return shard_as_mark(rank if each.auto else each.shard for each in given) if given else None
 
     def next(self, wait: bool) -> Inner | Failure | End | None:
@@ -146,7 +146,7 @@ class InnerDatasets:
 
 
 def _adapted(context: Context, made: Any) -> Any:
-    adapt = getattr(context.step.node, "adapt_inner", None)
+    adapt = getattr(context.op.node, "adapt_inner", None)
     if adapt and isinstance(node := getattr(made, "_node", None), Node):
         adapt(node)
     return made
@@ -157,9 +157,7 @@ def _opened(context: Context, made: Any, origin: Position, position: Any, facts:
         return made
     node: Any = getattr(_adapted(context, made), "_node", None)
     # Before it is opened, since a thread may then run its functions.
-    checksum = (
-        inner_checksum(node, cast(Calling, context.step.node).function) if isinstance(node, Node) else 0
-    )
+    checksum = inner_checksum(node, cast(Calling, context.op.node).function) if isinstance(node, Node) else 0
     try:
         return Inner(origin, context.open_inner(made, origin.used, position, facts), checksum, node)
     except (TypeError, ValueError) as error:
@@ -195,7 +193,7 @@ def reopened(
             raise opened.error
         checksums = zip(inner.checksums, (opened.checksum, opened.files_checksum), strict=True)
         if context.strict_replay and any(before not in (None, now) for before, now in checksums):
-            raise GeneratorChangedError.of(context.step.label)
+            raise GeneratorChangedError.of(context.op.label)
         slots[index], opened.source.made_of = opened, made_of
     if (until := Position(*position)).ended:
         outer.close()

@@ -52,7 +52,7 @@ class Interleave(Calling):
 
     def run(self, context: Context, saved: Any) -> StageLoop:
         position, slots, turn, taken, checksum = saved or (None, [None] * self.cycle_length, 0, 0, 0)
-        call = self.call(context.step)
+        call = self.call(context.op)
         outer, inners = yield from reopened(context, call, position, slots)
         with closing(InnerDatasets(context, call, outer, self.cycle_length, checksum)) as upcoming:
             cycle = _Cycle(context, upcoming, inners, turn, taken, self.block_length)

@@ -11,7 +11,7 @@ from raydata_stats.engine.epoch import SEEDS_IGNORE_INNER_SHARDS, SEEDS_IGNORE_S
 from raydata_stats.engine.function import CallSpec, Mapped, function_name
 from raydata_stats.engine.history import INNER_SHARD, shard_in_mark
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.stats.traits import Trait
 
@@ -28,9 +28,9 @@ class Calling(Operator):
     def calls_function(self) -> bool:
         return True
 
-    def call(self, step: Step) -> CallSpec:
+    def call(self, op: PlannedOp) -> CallSpec:
         return CallSpec(
-            self.function, step.label, step.scope, storage=self.storage, users_code=self.runs_users_code
+            self.function, op.label, op.scope, storage=self.storage, users_code=self.runs_users_code
         )
 
 
@@ -75,7 +75,7 @@ class Map(Calling):
         self, context: Context, source: Input, most: int | None = None
     ) -> Generator[Mapped, None, None]:
         timing = f"{self.detail}::execution_time" if self.reports_execution_time else ""
-        call, entropy = self.call(context.step), self.entropy(context, source)
+        call, entropy = self.call(context.op), self.entropy(context, source)
         return context.mapped(source, call, entropy, most, timing, spares=True)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
@@ -105,7 +105,7 @@ class RandomMap(Map):
     def entropy(self, context: Context, source: Input) -> CallEntropy:
         """Each rank counts its positions from 0, so its shards are needed to tell ranks apart."""
         quirks = context.epoch_context.quirks
-        shards = () if SEEDS_IGNORE_SHARDS in quirks else context.step.shards
+        shards = () if SEEDS_IGNORE_SHARDS in quirks else context.op.shards
         entropy = CallEntropy((*context.entropy(self.seed), *shards))
 
         def note_shard(position: int, name: str, value: float) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from raydata_stats.engine import recording
 from raydata_stats.engine.data.blocks import Records
 from raydata_stats.engine.function import CallSpec
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.formats.example.parsing import example_spec, parse_examples
 from raydata_stats.operators.map import Map
@@ -58,8 +58,8 @@ class ParseExample(Map):
     def runs_users_code(self) -> bool:
         return False
 
-    def call(self, step: Step) -> CallSpec:
-        return replace(super().call(step), reads_records=True)
+    def call(self, op: PlannedOp) -> CallSpec:
+        return replace(super().call(op), reads_records=True)
 
     def spec(self) -> Any:
         return example_spec(self.features, batched=True)

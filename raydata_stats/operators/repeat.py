@@ -48,7 +48,7 @@ class Repeat(Operator):
         first = context.carried()  # a rank's share of what other ranks have left may be empty
         number, position, patience = saved or (first or 0, None, 1 if first is None else _MOST_EMPTY_PASSES)
         source, dropped = None, set[int]()
-        must_give = self.count < 0 and context.step.shards and not context.step.parent and first is None
+        must_give = self.count < 0 and context.op.shards and not context.op.parent and first is None
         context.saves(lambda: (number, source and source.position(), patience))
         while number != self.count and (patience > 0 or self.count > 0):
             epoch_context = context.epoch_context._replace(path=(*context.epoch_context.path, number))
@@ -60,7 +60,7 @@ class Repeat(Operator):
                 patience = 1 + _MOST_EMPTY_PASSES if block else patience
                 yield
             if must_give and not number and source.count == 1 and not dropped:  # only the end came
-                count, index = context.step.shards[-2:]
+                count, index = context.op.shards[-2:]
                 raise InvalidArgumentError(
                     f"shard {index} of {count} at {self.location} is empty, so this rank has nothing to "
                     f"repeat. {EMPTY_SHARD_REMEDY}"

@@ -62,7 +62,7 @@ class Scan(Calling):
             state = result[0]
             return result[1]
 
-        call = CallSpec(advance, context.step.label, context.step.scope, spreads=False)
+        call = CallSpec(advance, context.op.label, context.op.scope, spreads=False)
         with closing(context.mapped(source, call)) as results:
             for _, made in results:
                 context.one_each(source, made)

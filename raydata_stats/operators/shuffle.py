@@ -63,9 +63,9 @@ class Shuffle(Operator):
         return str(self.drawn_seed) if self.seed is None and not self.reshuffle else None
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        fact = context.epoch_context.facts.get(context.step.id)
+        fact = context.epoch_context.facts.get(context.op.id)
         rng = SeekableRng(context.entropy(int(fact) if fact else self.seed, self.reshuffle))
-        buffer = _Buffer(self.buffer_size, max(context.step.cardinality, 0), rng)
+        buffer = _Buffer(self.buffer_size, max(context.op.cardinality, 0), rng)
         anchor, buffer.taken, position, drained = saved or (None, 0, None, 0)
         source = context.open(anchor, unwanted=buffer.guess(context, anchor, position))
         buffer.add_anchor(source)
@@ -167,7 +167,7 @@ class _Buffer:
         """For the input from `anchor` on, which the savepoint had read up to `position`."""
         first, last = Position(*anchor or START).used, Position(*position or START)
         before = self._released(self.taken)
-        cardinality = UNKNOWN_CARDINALITY if context.is_carried_over else context.step.cardinality
+        cardinality = UNKNOWN_CARDINALITY if context.is_carried_over else context.op.cardinality
         return context.sparing.guess(
             anchor,
             self._needed,

@@ -22,7 +22,7 @@ class TakeWhile(Calling):
     def run(self, context: Context, saved: Any) -> StageLoop:
         source = context.open(saved)
         context.saves(source.position)
-        with closing(context.mapped(source, self.call(context.step))) as results:
+        with closing(context.mapped(source, self.call(context.op))) as results:
             for given, answers in results:
                 for block, mask in masks(context, given, answers):
                     if isinstance(mask, Failure):

@@ -35,7 +35,7 @@ class Zip(Operator):
         return None if None in specs else self.structure.unflatten(specs)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        positions = saved or [None] * len(context.step.inputs)
+        positions = saved or [None] * len(context.op.inputs)
         sources = [context.open(position, index) for index, position in enumerate(positions)]
         context.saves(lambda: [source.position() for source in sources])
         while True:

@@ -1,4 +1,4 @@
-"""Telling a node what it needs to know of its inputs, which it will not have once it is a step."""
+"""Telling a node what it needs to know of its inputs, which it will not have once it is an op."""
 
 import os
 from dataclasses import replace
@@ -19,7 +19,7 @@ from raydata_stats.sources.csv_types import CsvTypes, listed_paths
 
 
 def prepared(node: Node, shards: tuple[int, ...], rank: Shard | None) -> Node:
-    """`shards` and `rank` are those of the node's step."""
+    """`shards` and `rank` are those of the node's op."""
     if isinstance(node, Cache):
         may_shard = rank != (1, 0) and any(isinstance(each, Interleave) for each in node.walk())
         return node.prepared(shards, f" on rank {rank}" if may_shard else "")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.node import Shard as Share
-from raydata_stats.engine.node import Step
 from raydata_stats.operators.batch import Batch
 from raydata_stats.operators.bucket import BucketBySequenceLength
 from raydata_stats.operators.concatenate import Concatenate
@@ -39,38 +39,38 @@ class CannotCarryError(Exception):
 
 
 class Source(NamedTuple):
-    step: Step
-    later: tuple[Step, ...]
-    """The steps after the source's own step, in order."""
+    op: PlannedOp
+    later: tuple[PlannedOp, ...]
+    """The ops after the source's own op, in order."""
 
     @property
     def files(self) -> Files | None:
-        node = self.step.node
+        node = self.op.node
         return node.files if isinstance(node, FilesToRead) else node if isinstance(node, Files) else None
 
     @property
-    def reader(self) -> Step | None:
-        """The step that reads several of the source's files at once."""
-        return self.later[0] if isinstance(self.step.node, FilesToRead) else None
+    def reader(self) -> PlannedOp | None:
+        """The op that reads several of the source's files at once."""
+        return self.later[0] if isinstance(self.op.node, FilesToRead) else None
 
     @property
-    def sharder(self) -> Step | None:
+    def sharder(self) -> PlannedOp | None:
         """The `shard` that comes right after it."""
-        is_sharded = self.later and isinstance(self.later[0].node, Shard) and self.step.node.shard[0] == 1
+        is_sharded = self.later and isinstance(self.later[0].node, Shard) and self.op.node.shard[0] == 1
         return self.later[0] if is_sharded else None
 
     @property
     def shard(self) -> Share:
-        return (self.sharder or self.step).node.shard
+        return (self.sharder or self.op).node.shard
 
     @property
-    def repeat(self) -> Step | None:
+    def repeat(self) -> PlannedOp | None:
         return next((each for each in self.later if isinstance(each.node, Repeat)), None)
 
     @property
-    def named(self) -> Step:
-        """The step that stands for the source in statistics."""
-        return self.later[0] if self.step.node.internal or self.reader else self.step
+    def named(self) -> PlannedOp:
+        """The op that stands for the source in statistics."""
+        return self.later[0] if self.op.node.internal or self.reader else self.op
 
     @property
     def label(self) -> str:
@@ -79,8 +79,8 @@ class Source(NamedTuple):
         return self.named.label
 
     @property
-    def splitters(self) -> list[Step]:
-        """The steps that may deliver a record in several elements."""
+    def splitters(self) -> list[PlannedOp]:
+        """The ops that may deliver a record in several elements."""
         return [
             each
             for each in self.later[bool(self.reader) :]
@@ -106,35 +106,35 @@ class Source(NamedTuple):
         return ""
 
 
-def sources_of(step: Step) -> list[Source]:
+def sources_of(op: PlannedOp) -> list[Source]:
     """Raises `CannotCarryError` unless the plan's whole state follows from what is left of each."""
-    sources = all_sources(step)
+    sources = all_sources(op)
     for source in sources:
         _check(source)
     return sources
 
 
-def all_sources(step: Step) -> list[Source]:
-    return list(_sources(step, ()))
+def all_sources(op: PlannedOp) -> list[Source]:
+    return list(_sources(op, ()))
 
 
-def _sources(step: Step, later: tuple[Step, ...]) -> Iterator[Source]:
-    if not step.inputs:
-        yield Source(step, later)
-    for each in step.inputs:
-        yield from _sources(cast(Step, each), (step, *later))
+def _sources(op: PlannedOp, later: tuple[PlannedOp, ...]) -> Iterator[Source]:
+    if not op.inputs:
+        yield Source(op, later)
+    for each in op.inputs:
+        yield from _sources(cast(PlannedOp, each), (op, *later))
 
 
 def _check(source: Source) -> None:
-    step, node = source.step, source.step.node
-    if not isinstance(node, Files | Indices | Range | TensorSlice) or step.cardinality >= OPEN:
-        raise CannotCarryError(f"{_named(step)} cannot go to a record by its number")
+    op, node = source.op, source.op.node
+    if not isinstance(node, Files | Indices | Range | TensorSlice) or op.cardinality >= OPEN:
+        raise CannotCarryError(f"{_named(op)} cannot go to a record by its number")
     repeat = source.repeat
     for place, each in enumerate(source.later):
         node, rest = each.node, source.later[place + 1 :]
         is_repeated = any(isinstance(other.node, Repeat) for other in rest)
         if isinstance(node, Shard) and not node.does_nothing:
-            if each is not source.sharder or step.node.reshuffles:
+            if each is not source.sharder or op.node.reshuffles:
                 raise CannotCarryError(
                     f"{_named(each)} does not come right after its source; give that shard="
                 )
@@ -152,13 +152,13 @@ def _check(source: Source) -> None:
             raise CannotCarryError(f"{_named(each)} depends on the elements that came before")
 
 
-def ends_epoch(take: Step, later: tuple[Step, ...]) -> bool:
+def ends_epoch(take: PlannedOp, later: tuple[PlannedOp, ...]) -> bool:
     """Whether a `take` only says how long an epoch is, so that its count follows from the loop's."""
-    is_endless = cast(Step, take.inputs[0]).cardinality == INFINITE_CARDINALITY or any(
+    is_endless = cast(PlannedOp, take.inputs[0]).cardinality == INFINITE_CARDINALITY or any(
         isinstance(each.node, Repeat) and each.node.count < 0 for each in take.walk()
     )
     return is_endless and all(each.node.items_per_output for each in later)
 
 
-def _named(step: Step) -> str:
-    return f"{step.label} at {step.node.location}"
+def _named(op: PlannedOp) -> str:
+    return f"{op.label} at {op.node.location}"

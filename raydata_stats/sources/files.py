@@ -226,8 +226,8 @@ class Files(Operator):
         """The rest of one file or part, but no further than the position `end`."""
         if at.position == end:
             return
-        step, unit = context.step, "" if at.record is None else "record"
-        reading = Reading(step.id, step.label, context.epoch_context.path, at.file, shown(path), unit)
+        op, unit = context.op, "" if at.record is None else "record"
+        reading = Reading(op.id, op.label, context.epoch_context.path, at.file, shown(path), unit)
         spread = self.stride[0] if part is None else part.spread
         with closing(self._pieces(path, part, at.cursor, context)) as pieces:
             for records, sizes, cursor, names, numbers in context.timed_file(reading.file_name, pieces):

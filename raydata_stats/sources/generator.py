@@ -90,7 +90,7 @@ class FromGenerator(Operator):
                 ended = count < len(items)
                 if ended and not made and self.has_yielded:
                     raise FailedPreconditionError(
-                        f"{context.step.label} at {self.location} is used up: it gave elements before, and "
+                        f"{context.op.label} at {self.location} is used up: it gave elements before, and "
                         "now none. The function is called for each pass, and must make a new generator or "
                         "iterator each time"
                     )
@@ -98,7 +98,7 @@ class FromGenerator(Operator):
                     self.has_yielded.add(True)
                 if ended and made < wanted:
                     raise StageDiedError(
-                        f"{context.step.label} cannot be replayed to position {wanted}: "
+                        f"{context.op.label} cannot be replayed to position {wanted}: "
                         f"run again, the generator gave only {made} elements"
                     )
                 if (
@@ -107,7 +107,7 @@ class FromGenerator(Operator):
                     and expected not in (None, checksum)
                     and context.strict_replay
                 ):
-                    raise GeneratorChangedError.of(context.step.label)
+                    raise GeneratorChangedError.of(context.op.label)
                 if not replaying:
                     context.emit_results(results, checksums, context.numbered(counting(made - count, count)))
                 if ended:

@@ -13,7 +13,7 @@ from raydata_stats.engine.context import Context
 from raydata_stats.engine.data.blocks import PYTHON, Array, Block, Columns, Objects
 from raydata_stats.engine.data.ownership import overlap, taken
 from raydata_stats.engine.function import CallSpec
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.seekable_rng import SeekableRng
@@ -75,7 +75,7 @@ class Indices(Operator):
         done, progress = saved or 0, context.progress()
         context.saves(lambda: done)
         whole = Part(context.entropy(self.seed) if self.shuffle else ())
-        own = self.places(int(context.epoch_context.facts.get(context.step.id, 0)))
+        own = self.places(int(context.epoch_context.facts.get(context.op.id, 0)))
         while some := own[done : done + context.room]:
             places = np.arange(some.start, some.stop, some.step)
             indices = ordered(whole, places)
@@ -156,9 +156,9 @@ class Lookup(Map):
         lookup = cast(Fetch, self.function).source.__getitem__
         return {"__getitem__": lookup} if inspect.ismethod(lookup) else {}
 
-    def call(self, step: Step) -> CallSpec:
+    def call(self, op: PlannedOp) -> CallSpec:
         """An inner dataset may be read on one thread of several."""
-        call, fetch = replace(super().call(step), in_bulk=self.in_bulk), cast(Fetch, self.function)
-        if step.parent and not self.workers.kind:
+        call, fetch = replace(super().call(op), in_bulk=self.in_bulk), cast(Fetch, self.function)
+        if op.parent and not self.workers.kind:
             return replace(call, function=fetch.for_thread())
         return replace(call, for_thread=Fetch.for_thread)

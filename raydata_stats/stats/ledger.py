@@ -13,18 +13,18 @@ from raydata_stats.stats.totals import Totals, counter_name, tagged
 from raydata_stats.stats.undelivered import furthest, held_entry, still_held
 
 HISTOGRAM = "histogram"
-FOLDED = "folded"
+BINNED = "binned"
 """Part of a histogram whose values were too many to carry: each entry is itself a `Histogram`."""
 SCALAR = "scalar"
 COUNTER = "counter"
 TALLY = "tally"
-"""A running count: its last value is the scalar `name::label`, and each entry steps the counter."""
+"""A running count: its last value is the scalar `name::label`, and each entry adds to the counter."""
 FACT = "fact"
-"""Not a statistic: something that becomes true of the step `name` once the item is used."""
+"""Not a statistic: something that becomes true of the op `name` once the item is used."""
 WARNING = "warning"
 """Not a statistic: `label` is a message for the loop's process to show."""
 MARK = "mark"
-"""Not a statistic: how far a step has got. Only the last value matters."""
+"""Not a statistic: how far an op has got. Only the last value matters."""
 FAILED = "failed"
 """Not a statistic: each value says where a call or a read failed."""
 IGNORED = "ignored"
@@ -37,9 +37,9 @@ how much of that dataset is used. See `undelivered`."""
 TOKENS = "tokens"
 """Not a statistic: each packed segment's source, length, and records that an earlier row began."""
 
-STATISTICS = (HISTOGRAM, FOLDED, SCALAR, COUNTER, TALLY)
+STATISTICS = (HISTOGRAM, BINNED, SCALAR, COUNTER, TALLY)
 
-FOLD_ABOVE = 4096
+CONDENSE_ABOVE = 4096
 _MOST_HELD = 16  # keys
 
 
@@ -190,19 +190,19 @@ class Ledger:
                 series[key] = Series(values, bounds if full else np.minimum(bounds, len(values)))
         return Ledger(run_length.sums_between(self.cost, bounds), series)
 
-    def folded(self) -> "Ledger":
+    def condensed(self) -> "Ledger":
         """All entries as one item's, long series cut down to what committing them needs."""
         one = Ledger(constant(run_length.total(self.cost), 1))
         entries = {key: values for key, (values, _) in self.series.items()}
         held = [key for key in entries if key.kind == HELD]
         if (
-            any(key.label[0] == "-" and len(entries[key]) > FOLD_ABOVE for key in held)
+            any(key.label[0] == "-" and len(entries[key]) > CONDENSE_ABOVE for key in held)
             or len(held) > _MOST_HELD
         ):
             entries[Key(HELD, "", "1")] = still_held([(key.label, entries.pop(key)) for key in held])
         for key, values in entries.items():
-            if len(values) > FOLD_ABOVE:
-                key, values = _folded(key, values)
+            if len(values) > CONDENSE_ABOVE:
+                key, values = _condensed(key, values)
             one.add(key, Series(values, None if len(values) == 1 else np.array([0, len(values)])))
         return one
 
@@ -227,7 +227,7 @@ class Ledger:
         return ((key.name, key.label) for key in self.series if key.kind == FACT)
 
 
-def _folded(key: Key, values: Numbers) -> tuple[Key, Numbers]:
+def _condensed(key: Key, values: Numbers) -> tuple[Key, Numbers]:
     if key.kind in (FAILED, HELD, OPENED, TOKENS):
         return key, values
     if key.kind == TAKEN:
@@ -238,11 +238,11 @@ def _folded(key: Key, values: Numbers) -> tuple[Key, Numbers]:
         return key, constant(run_length.total(values), 1)
     if key.kind == TALLY:
         return key, run_length.counting(run_length.last(values) - len(values) + 1, len(values))
-    if key.kind not in (HISTOGRAM, FOLDED):
+    if key.kind not in (HISTOGRAM, BINNED):
         return key, constant(run_length.last(values), 1)
     histogram = Histogram()
     _add_to(histogram, key.kind, [values])
-    return key._replace(kind=FOLDED), np.fromiter([histogram], object, 1)
+    return key._replace(kind=BINNED), np.fromiter([histogram], object, 1)
 
 
 def _add_to(histogram: Histogram, kind: str, parts: Sequence[Numbers]) -> None:
@@ -250,14 +250,14 @@ def _add_to(histogram: Histogram, kind: str, parts: Sequence[Numbers]) -> None:
         for values, times in run_length.weighted(parts):
             histogram.add(values, times)
     else:
-        for folded in (each for part in parts for each in as_array(part)):
-            histogram.merge(folded)
+        for binned in (each for part in parts for each in as_array(part)):
+            histogram.merge(binned)
 
 
 def commit(key: Key, parts: Sequence[Numbers], totals: Totals, scope: Scope, delimiter: str) -> None:
     """Adds the entries of one key's consecutive series to `totals`, under the names that `scope` gives."""
     name = tagged(scope.tag, key.name, delimiter)
-    if key.kind in (HISTOGRAM, FOLDED):
+    if key.kind in (HISTOGRAM, BINNED):
         _add_to(totals.histogram(name), key.kind, parts)
     elif key.kind == SCALAR:
         totals.scalars[name] = run_length.last(parts[-1])

@@ -23,7 +23,7 @@ class Reading(NamedTuple):
     """One pass over one file of a source, or over a source that has no files."""
 
     source: str
-    """The id of the source's step."""
+    """The id of the source's op."""
     label: str
     path: tuple[int, ...]
     """The pass, as in `EpochContext.path`."""

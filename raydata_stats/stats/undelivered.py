@@ -14,7 +14,7 @@ import numpy as np
 from raydata_stats.stats.origins import RECORD_BITS, Origin, Origins, Reading
 from raydata_stats.stats.run_length import Numbers, as_array
 
-_STEP_BITS = 12
+_OP_BITS = 12
 _WORTH_A_KEY = 512  # records
 _RECORD_MASK = (1 << RECORD_BITS) - 1
 _PART_MASK = (1 << 62 - RECORD_BITS) - 1
@@ -25,10 +25,10 @@ NUMBER_MASK = (1 << 62 - COUNT_BITS) - 1
 
 
 class Record(NamedTuple):
-    step: int
+    op: int
     """The id of its source, or of the `interleave` or `flat_map` whose inner dataset read it."""
     repeat: int
-    """The pass of the `repeat` after that step."""
+    """The pass of the `repeat` after that op."""
     part: int
     number: int
 
@@ -39,8 +39,8 @@ class Record(NamedTuple):
 
     @classmethod
     def decoded(cls, reading: int, code: int) -> "Record":
-        repeat, step = divmod(reading - 1, 1 << _STEP_BITS)
-        return cls(step, repeat, code >> RECORD_BITS, code & _RECORD_MASK)
+        repeat, op = divmod(reading - 1, 1 << _OP_BITS)
+        return cls(op, repeat, code >> RECORD_BITS, code & _RECORD_MASK)
 
 
 def repeat_in(path: tuple[int, ...]) -> int:
@@ -48,9 +48,9 @@ def repeat_in(path: tuple[int, ...]) -> int:
 
 
 def _numbers(reading: Reading) -> tuple[int, int]:
-    step, inner, _ = reading.source.partition("/")
+    op, inner, _ = reading.source.partition("/")
     path, part = (reading.path[:-1], reading.path[-1]) if inner else (reading.path, reading.file)
-    return (repeat_in(path) << _STEP_BITS | int(step)) + 1, (part & _PART_MASK) << RECORD_BITS
+    return (repeat_in(path) << _OP_BITS | int(op)) + 1, (part & _PART_MASK) << RECORD_BITS
 
 
 def entries_of(origins: Origins, sign: int = 1) -> np.ndarray:

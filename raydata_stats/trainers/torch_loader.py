@@ -14,8 +14,8 @@ from raydata_stats.engine.node import Shard
 from raydata_stats.errors import FailedPreconditionError, whole_number
 from raydata_stats.options import UNKNOWN_CARDINALITY
 from raydata_stats.plan.cardinality import cardinality, length
+from raydata_stats.plan.ops import Plan, compile_plan
 from raydata_stats.plan.shards import check_shardable, for_rank, ranks_of, shards_of
-from raydata_stats.plan.steps import Plan, compile_plan
 from raydata_stats.ranks import own_shard
 from raydata_stats.trainers import all_ranks
 from raydata_stats.trainers import callers as trainers
@@ -87,7 +87,7 @@ class TorchLoader(torch.utils.data.IterableDataset):
         iterator = self._make_iterator(
             self.dataset,
             self._convert,
-            rank=plan.step.rank,
+            rank=plan.op.rank,
             on_start=lambda bookmark: setattr(latest, "bookmark", bookmark),
             on_element=_following(latest, plan, callers) if callers.stops_at_length else None,
         )
@@ -176,7 +176,7 @@ class TorchLoader(torch.utils.data.IterableDataset):
         """The next iterator goes on from there. After the end of an epoch, that is the next epoch."""
         plan = self._plan(trainers.known_callers())
         start = checkpoint.loaded(
-            plan, all_ranks.for_loading(state, plan.step.rank), trusted, allow_changes or self._allow_changes
+            plan, all_ranks.for_loading(state, plan.op.rank), trusted, allow_changes or self._allow_changes
         )
         self._loaded, self._epoch = (
             checkpoint.saved(plan, start),

@@ -6,7 +6,7 @@ from raydata_stats.driver.collector import StatsCollector
 from raydata_stats.driver.loop.failure import give_up
 from raydata_stats.driver.loop.identity import Identity, locations
 from raydata_stats.engine.sampling.attribution import users_stack
-from raydata_stats.plan.steps import Plan
+from raydata_stats.plan.ops import Plan
 from raydata_stats.watching import whole_script
 
 
@@ -16,18 +16,18 @@ def report(dataset: Any, plan: Plan, collector: StatsCollector, to_script: bool)
         to_script, tag = to_script and whole_script.is_measured(), collector.outermost_tag()
         if not to_script and tag is None:
             return
-        steps, stack = [step for step in plan.step.walk() if not step.node.internal], users_stack()
-        built = tuple(dict.fromkeys(_place(step.node.location) for step in steps[::-1]))
+        ops, stack = [op for op in plan.op.walk() if not op.node.internal], users_stack()
+        built = tuple(dict.fromkeys(_place(op.node.location) for op in ops[::-1]))
         settings, source = _settings(plan), next(dataset._node.walk())
         collector.marks.loader.description.settings = settings
         for _, function, _ in stack[:1]:
             collector.marks.loader.description.iterated_at = [function, *locations(stack[:1])]
-        alike = settings, [step.label for step in steps[1:]], steps[0].name
+        alike = settings, [op.label for op in ops[1:]], ops[0].name
         if to_script:
             identity = Identity.of(dataset, source, built, alike)
-            loader = whole_script.find(steps[0].label, identity) or collector.marks.loader
+            loader = whole_script.find(ops[0].label, identity) or collector.marks.loader
             loader.identity = identity
-            collector.report_to(whole_script.tag_of(steps[0].label, loader), identity, loader)
+            collector.report_to(whole_script.tag_of(ops[0].label, loader), identity, loader)
         if tag is not None:
             identity = Identity.of(dataset, source, built + stack, alike)
             collector.report_to(tag, identity, tag.find(identity))
@@ -43,8 +43,8 @@ def _place(location: str) -> tuple[str, str, int]:
 
 def _settings(plan: Plan) -> dict[str, Any]:
     settings: dict[str, Any] = {"placement": plan.options.placement}
-    for step in plan.step.walk():
-        node, name = step.node, step.name.removeprefix("Parallel")
+    for op in plan.op.walk():
+        node, name = op.node, op.name.removeprefix("Parallel")
         if node.workers.kind:
             count = "AUTOTUNE" if node.autotuned else node.workers.count
             settings[f"{name}, parallel calls"] = f"{count} {node.workers.kind}"

@@ -29,7 +29,7 @@ from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.running.executor import Settings
 from raydata_stats.engine.streams.chunk_size import GROWTH
 from raydata_stats.engine.streams.stream import StreamAborted
-from raydata_stats.plan.steps import compile_inner, compile_plan
+from raydata_stats.plan.ops import compile_inner, compile_plan
 
 
 def living_actors():
@@ -229,14 +229,14 @@ def test_a_dataset_is_a_picklable_printable_value(stats):
 
 
 def test_a_repeated_pull_does_not_advance_and_a_stale_one_is_refused(ray_running):
-    step = compile_plan(rs.Dataset.range(100)._node).step
+    op = compile_plan(rs.Dataset.range(100)._node).op
     (actor,) = POOL.lease([ActorRequest(Cluster().near({}), "")])
     handle, start = actor.handle, (EpochContext(0, (0,), {}), START)
     handle.call(
         "load",
         DriverEnvironment.here(),
         StageJob,
-        PlanSerializer().serialize(step, [step]),
+        PlanSerializer().serialize(op, [op]),
         Settings(compile_inner),
         {},
         {},

@@ -38,7 +38,7 @@ class Savepoint(NamedTuple):
     """The operator's own state, with the positions of its inputs."""
     facts: Mapping[str, str]
     checksum: Any = None
-    step: str = ""
+    op: str = ""
     path: tuple[int, ...] = ()
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.stats.ledger import OPENED, TAKEN, Key, Ledger, Series
 from raydata_stats.stats.run_length import RunLength, counting
 from raydata_stats.stats.undelivered import COUNT_BITS, ENDED, NUMBER_MASK, entries_of, repeat_in
 
 
-def taken_key(step: Step, path: tuple[int, ...]) -> Key:
-    return Key(TAKEN, step.id, str(repeat_in(path)))
+def taken_key(op: PlannedOp, path: tuple[int, ...]) -> Key:
+    return Key(TAKEN, op.id, str(repeat_in(path)))
 
 
 def inner_entry(number: Any, used: Any) -> Any:
@@ -20,7 +20,7 @@ def inner_entry(number: Any, used: Any) -> Any:
 
 
 def note_opened(
-    step: Step, path: tuple[int, ...], outer: Callable[[], Any], ledger: Ledger, count: int
+    op: PlannedOp, path: tuple[int, ...], outer: Callable[[], Any], ledger: Ledger, count: int
 ) -> None:
     """Notes the record behind each outer item just used. An item of several records gets its first."""
     if not count:
@@ -32,7 +32,7 @@ def note_opened(
         members = entries_of(origins)
         rows[:, 1:] = members.take(origins.bounds()[:count], 0, mode="clip")
     bounds = np.minimum(np.arange(len(ledger) + 1), count) * 3
-    ledger.add(Key(OPENED, step.id, str(repeat_in(path))), Series(rows.ravel(), bounds))
+    ledger.add(Key(OPENED, op.id, str(repeat_in(path))), Series(rows.ravel(), bounds))
 
 
 def note_taken(key: Key, number: int, inner: Callable[[], Any], ledger: Ledger, count: int) -> None:

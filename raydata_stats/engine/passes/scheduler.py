@@ -64,7 +64,7 @@ class Scheduler:
         self._state, self._source, self._label = state, source, call.label
         self._task_for, self._most = task_for, most
         self._wakeup = Wakeup()
-        self._pool = state.executor.worker_pool(state.step, call, state.token, self._wakeup)
+        self._pool = state.executor.worker_pool(state.op, call, state.token, self._wakeup)
         self._budget = ReorderBudget(state.meter.stats, state.meter.stopwatches)
         self._next = source.read_count  # the position of the next result
         self._unfinished: dict[int, _Unfinished] = {}
@@ -95,7 +95,7 @@ class Scheduler:
                 if not self._unfinished and workers and isinstance(self._source.peek(), End):
                     return
                 if not workers and time.perf_counter() - self._last_result > _REPLACEMENT_SECONDS:
-                    raise StreamAborted(lost=state.step.qualified_name)
+                    raise StreamAborted(lost=state.op.qualified_name)
                 if self._unfinished or not workers:
                     self._wait(_INPUT_POLL_SECONDS if wants_input else POLL_SECONDS)
                 yield None

@@ -15,7 +15,7 @@ from raydata_stats.engine.data.blocks import Block
 from raydata_stats.engine.data.chunk import CHUNK_BYTES, END, End, Part, Position
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.measuring.meter import BLOCKED, STARVED, Stopwatch
-from raydata_stats.engine.node import Contents, Node, Step
+from raydata_stats.engine.node import Contents, Node, PlannedOp
 from raydata_stats.engine.passes.inner_entries import inner_entry, taken_key
 from raydata_stats.engine.passes.stage_state import StageState
 from raydata_stats.stats.ledger import COUNTER, Key, Ledger, Series
@@ -92,7 +92,7 @@ class SmallDatasets:
 
     def __init__(self, state: StageState) -> None:
         self._state = state
-        self._step: Step | None = None
+        self._op: PlannedOp | None = None
         self._stopwatch: Stopwatch | None = None
         self._contents: list[Contents] = []
         self._bytes = 0
@@ -102,12 +102,12 @@ class SmallDatasets:
         node, state = getattr(dataset, "_node", None), self._state
         if not isinstance(node, Node) or node.sharding or not node.may_be_small:
             return False
-        if self._step is None or (node.name, node.kind) != (self._step.node.name, self._step.node.kind):
+        if self._op is None or (node.name, node.kind) != (self._op.node.name, self._op.node.kind):
             if self._contents:
                 return False
             self.close()
-            self._step = state.executor.compile_inner(dataset, state.step)
-            self._stopwatch = Stopwatch(state.executor.meter(self._step))
+            self._op = state.executor.compile_inner(dataset, state.op)
+            self._stopwatch = Stopwatch(state.executor.meter(self._op))
         assert self._stopwatch is not None
         state.stopwatch.hand_over(STARVED, self._stopwatch)
         began = self._stopwatch.since
@@ -117,7 +117,7 @@ class SmallDatasets:
             self._stopwatch.hand_over(BLOCKED, state.stopwatch)
         if contents is None:
             return False
-        if (meter := state.executor.meter(self._step)).profile.is_on:
+        if (meter := state.executor.meter(self._op)).profile.is_on:
             meter.count_file(contents.file_name, state.stopwatch.since - began)
         self._contents.append(contents)
         self._bytes += contents.nbytes
@@ -129,15 +129,15 @@ class SmallDatasets:
         contents, size, self._contents, self._bytes = self._contents, self._bytes, [], 0
         if not contents:
             return []
-        step, stopwatch = self._step, self._stopwatch
-        assert step is not None and stopwatch is not None
+        op, stopwatch = self._op, self._stopwatch
+        assert op is not None and stopwatch is not None
         blocks = [each.block for each in contents]
         sizes = np.fromiter(chain.from_iterable([each.sizes for each in contents]), np.int64)
         bounds = running_total(np.array(list(map(len, blocks))) + 1)
         is_element = np.ones(bounds[-1], bool)
         is_element[bounds[1:] - 1] = False
 
-        meter, usage = self._state.executor.meter(step), stopwatch.take_work()
+        meter, usage = self._state.executor.meter(op), stopwatch.take_work()
         share, warming = usage.wall / len(is_element), not meter.stats.chunks
         meter.count_work(usage, warming)
         if not warming:
@@ -148,21 +148,21 @@ class SmallDatasets:
 
         ledger, offsets = Ledger(constant(share, len(is_element))), running_total(is_element)
         for label, amounts in ("records_read", constant(1, len(sizes))), ("bytes_read", sizes):
-            ledger.add(Key(COUNTER, step.name, label, step.scope), Series(amounts, offsets))
+            ledger.add(Key(COUNTER, op.name, label, op.scope), Series(amounts, offsets))
         readings = [
-            Reading(step.id, step.label, (*path, number), 0, each.file_name)
+            Reading(op.id, op.label, (*path, number), 0, each.file_name)
             for number, each in enumerate(contents, first)
         ]
         ends = (bounds[1:] - np.arange(1, len(bounds))).tolist()
         codes = as_array(RunLength([index << RECORD_BITS for index in range(len(ends))], ends, 1))
         names = [constant(0, len(each.block)) if each.names is None else each.names for each in contents]
         ledger.origins = Origins(readings, codes, as_array(joined_names(names)), offsets)
-        if not self._state.step.parent:
+        if not self._state.op.parent:
             taken = np.arange(1, len(ledger) + 1) - bounds[:-1].repeat(np.diff(bounds))
             taken[~is_element] = ENDED
             numbers = np.arange(first, first + len(contents)).repeat(np.diff(bounds))
-            ledger.add(taken_key(self._state.step, path), Series(inner_entry(numbers, taken)))
-        group = _Group(ledger, step.qualified_name, self._state.meter.stats.used)
+            ledger.add(taken_key(self._state.op, path), Series(inner_entry(numbers, taken)))
+        group = _Group(ledger, op.qualified_name, self._state.meter.stats.used)
         group.used.setdefault(group.name, 0)
         return [
             SmallInput(block, group, start) for block, start in zip(blocks, bounds.tolist(), strict=False)

@@ -15,7 +15,7 @@ from raydata_stats.engine.history import PastFailure
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.interrupts import Wakeup
 from raydata_stats.engine.measuring.meter import DELEGATING, STARVED, WORKING, Meter, Stopwatch
-from raydata_stats.engine.node import Remote, Step
+from raydata_stats.engine.node import PlannedOp, Remote
 from raydata_stats.engine.streams.chunk_size import ChunkSize
 from raydata_stats.engine.streams.output import Output
 from raydata_stats.engine.streams.replay import Checksum
@@ -30,29 +30,31 @@ _FEW_INPUTS = 16
 class Runtime(Protocol):
     """What a stage needs from the process that runs it."""
 
-    compile_inner: Callable[[Any, Step], Step]
+    compile_inner: Callable[[Any, PlannedOp], PlannedOp]
     strict_replay: bool
 
     def open(
-        self, step: Step | Remote, epoch_context: EpochContext, position: Position, token: CancelToken
+        self, op: PlannedOp | Remote, epoch_context: EpochContext, position: Position, token: CancelToken
     ) -> Stream: ...
 
-    def worker_pool(self, step: Step, call: CallSpec, token: CancelToken, wakeup: Wakeup) -> WorkerPool: ...
+    def worker_pool(
+        self, op: PlannedOp, call: CallSpec, token: CancelToken, wakeup: Wakeup
+    ) -> WorkerPool: ...
 
-    def meter(self, step: Step) -> Meter: ...
+    def meter(self, op: PlannedOp) -> Meter: ...
 
-    def chunk_size(self, step: Step) -> ChunkSize: ...
+    def chunk_size(self, op: PlannedOp) -> ChunkSize: ...
 
     def start(self, function: Callable[[], None]) -> object: ...
 
 
 class StageState:
-    def __init__(self, executor: Runtime, step: Step, token: CancelToken) -> None:
+    def __init__(self, executor: Runtime, op: PlannedOp, token: CancelToken) -> None:
         self.executor = executor
-        self.step = step
+        self.op = op
         self.token = token
-        self.meter = executor.meter(step)
-        self.chunk_size = executor.chunk_size(step)
+        self.meter = executor.meter(op)
+        self.chunk_size = executor.chunk_size(op)
         self.stopwatch = Stopwatch(self.meter)
         self.output = Output()
         self.checksum: Checksum | None = None
@@ -90,7 +92,7 @@ class StageState:
         return full or savepoint_is_due or self.chunk_is_cut or time.perf_counter() > self.deadline
 
     def failure(self, error: Exception) -> Failure:
-        return Failure(error, self.step.label)
+        return Failure(error, self.op.label)
 
     def add_input(
         self,
@@ -100,13 +102,13 @@ class StageState:
         position: Position,
         record_fact: Callable[[str, str], None],
     ) -> Input:
-        used, holds = self.meter.stats.used, self.step.tells_held
+        used, holds = self.meter.stats.used, self.op.tells_held
 
         def on_use(ledger: Ledger, count: int) -> None:
             if holds:
                 ledger.add_held(ledger.origins, 1)
-            for step_id, fact in ledger.facts():
-                record_fact(step_id, fact)
+            for op_id, fact in ledger.facts():
+                record_fact(op_id, fact)
             used[name] = used.get(name, 0) + count
 
         if len(self._inputs) > self._prune_at:

@@ -17,7 +17,7 @@ from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.function import CallSpec, is_async
 from raydata_stats.engine.interrupts import Wakeup
 from raydata_stats.engine.measuring.meter import Meter
-from raydata_stats.engine.node import Remote, Step
+from raydata_stats.engine.node import PlannedOp, Remote
 from raydata_stats.engine.running.stage import Stage
 from raydata_stats.engine.streams.chunk_size import ChunkSize
 from raydata_stats.engine.streams.stream import CancelToken, Stream
@@ -32,7 +32,7 @@ _FEW_THREADS = 16
 
 
 class Edge(Protocol):
-    """The way to a step in another process."""
+    """The way to an op in another process."""
 
     def open(self, epoch_context: EpochContext, position: Position, token: CancelToken) -> Stream: ...
 
@@ -43,8 +43,8 @@ class Edge(Protocol):
 class Settings:
     """What every process of a run is told."""
 
-    compile_inner: Callable[[Any, Step], Step]
-    """Turns a dataset made inside a step's function into steps."""
+    compile_inner: Callable[[Any, PlannedOp], PlannedOp]
+    """Turns a dataset made inside an op's function into ops."""
     cores: float = 1.0
     throttled: bool = False
     """Set after repeated deaths: little is read ahead, so that little is lost with the next death."""
@@ -62,26 +62,26 @@ class Settings:
     reorder_bytes: int = 1 << 28
     """What each parallel stage may hold of the results that wait for an earlier result."""
 
-    def parallelism(self, step: Step) -> int:
-        workers = step.node.workers
+    def parallelism(self, op: PlannedOp) -> int:
+        workers = op.node.workers
         first = 1 if workers.resources else min(max(int(self.cores), 2), 4)
         first = _FIRST_COROUTINES if workers.kind == "coroutines" else first
-        return self.tuned.get(step.qualified_name, first) if workers.count == AUTOTUNE else workers.count
+        return self.tuned.get(op.qualified_name, first) if workers.count == AUTOTUNE else workers.count
 
-    def capacity(self, step: Step) -> int:
-        capacity = step.node.read_ahead
-        return self.tuned.get(step.qualified_name, FIRST_CAPACITY) if capacity == AUTOTUNE else capacity
+    def capacity(self, op: PlannedOp) -> int:
+        capacity = op.node.read_ahead
+        return self.tuned.get(op.qualified_name, FIRST_CAPACITY) if capacity == AUTOTUNE else capacity
 
 
 class Executor:
     def __init__(self, settings: Settings, machine: str, sender: str = "") -> None:
-        """`sender` is the step whose chunks go to another process. The consumer's process has none."""
+        """`sender` is the op whose chunks go to another process. The consumer's process has none."""
         self.compile_inner = settings.compile_inner
         self.strict_replay = settings.strict_replay
         self.token = CancelToken()
         self.edges: dict[str, Edge] = {}
         self.worker_pools: dict[str, Roster] = {}
-        """Worker actors, by their step's name. Other parallel steps get threads."""
+        """Worker actors, by their op's name. Other parallel ops get threads."""
         self._settings = settings
         self._sender = sender
         self._sampled = settings.sampled
@@ -97,44 +97,44 @@ class Executor:
     def throttled(self) -> bool:
         return time.monotonic() < self._throttled_until
 
-    def _chunk_ceiling(self, step: str, chunks: int, boxed: bool) -> int:
+    def _chunk_ceiling(self, op: str, chunks: int, boxed: bool) -> int:
         """After repeated deaths chunks grow slowly, so that what precedes a fatal element is delivered."""
         most = self._settings.chunk_elements or (
-            INNER_CHUNK_ELEMENTS if boxed and step != self._sender else CHUNK_ELEMENTS
+            INNER_CHUNK_ELEMENTS if boxed and op != self._sender else CHUNK_ELEMENTS
         )
         return min(1 + chunks // 64, most) if self.throttled() else most
 
     def open(
-        self, step: Step | Remote, epoch_context: EpochContext, position: Position, token: CancelToken
+        self, op: PlannedOp | Remote, epoch_context: EpochContext, position: Position, token: CancelToken
     ) -> Stream:
-        if isinstance(step, Remote):
-            return self.edges[step.name].open(epoch_context, position, token)
-        return Stage(self, step, epoch_context, position, token)
+        if isinstance(op, Remote):
+            return self.edges[op.name].open(epoch_context, position, token)
+        return Stage(self, op, epoch_context, position, token)
 
-    def worker_pool(self, step: Step, call: CallSpec, token: CancelToken, wakeup: Wakeup) -> WorkerPool:
-        if roster := self.worker_pools.get(step.qualified_name):
-            return ProcessWorkerPool(roster, self.meter(step), wakeup)
+    def worker_pool(self, op: PlannedOp, call: CallSpec, token: CancelToken, wakeup: Wakeup) -> WorkerPool:
+        if roster := self.worker_pools.get(op.qualified_name):
+            return ProcessWorkerPool(roster, self.meter(op), wakeup)
         if is_async(call.function):
-            return CoroutinePool(call, self.meter(step), wakeup, bool(self._sender))
-        return ThreadWorkerPool(call, token, self.meter(step), wakeup, self.start)
+            return CoroutinePool(call, self.meter(op), wakeup, bool(self._sender))
+        return ThreadWorkerPool(call, token, self.meter(op), wakeup, self.start)
 
-    def meter(self, step: Step) -> Meter:
+    def meter(self, op: PlannedOp) -> Meter:
         with self._lock:
-            if step.qualified_name not in self._meters:
-                stats = self._settings.earlier_telemetry.get(step.qualified_name) or self.described(step)
+            if op.qualified_name not in self._meters:
+                stats = self._settings.earlier_telemetry.get(op.qualified_name) or self.described(op)
                 stats.process, stats.node = self._process, self._machine
-                stats.parallelism = self._settings.parallelism(step)
-                stats.capacity = self._settings.capacity(step)
+                stats.parallelism = self._settings.parallelism(op)
+                stats.capacity = self._settings.capacity(op)
                 stats.reorder_bytes = self._settings.reorder_bytes if stats.workers else 0
-                users_code = step.node.runs_users_code and stats.workers != "actors"
-                self._meters[step.qualified_name] = Meter(stats, users_code)
+                users_code = op.node.runs_users_code and stats.workers != "actors"
+                self._meters[op.qualified_name] = Meter(stats, users_code)
                 if self._sampled and not stats.prefetches:
-                    self._meters[step.qualified_name].profile.start()
-            return self._meters[step.qualified_name]
+                    self._meters[op.qualified_name].profile.start()
+            return self._meters[op.qualified_name]
 
-    def chunk_size(self, step: Step) -> ChunkSize:
-        """Like a meter, a `ChunkSize` lasts for all of the step's passes."""
-        if (name := step.qualified_name) not in self._chunk_sizes:
+    def chunk_size(self, op: PlannedOp) -> ChunkSize:
+        """Like a meter, a `ChunkSize` lasts for all of the op's passes."""
+        if (name := op.qualified_name) not in self._chunk_sizes:
             ceiling = functools.partial(self._chunk_ceiling, name)
             self._chunk_sizes.setdefault(name, ChunkSize(ceiling))
         return self._chunk_sizes[name]
@@ -146,30 +146,31 @@ class Executor:
                 if not meter.stats.prefetches:
                     meter.profile.start() if wanted else meter.profile.stop()
 
-    def described(self, step: Step) -> StageStats:
-        node = step.node
+    def described(self, op: PlannedOp) -> StageStats:
+        node = op.node
         return StageStats(
-            name=step.qualified_name,
+            name=op.qualified_name,
             kind=node.kind,
             traits=sorted(trait.value for trait in node.traits),
-            label=step.label,
+            label=op.label,
             location=node.location,
             inputs=[
-                source.qualified_name if isinstance(source, Step) else source.name for source in step.inputs
+                source.qualified_name if isinstance(source, PlannedOp) else source.name
+                for source in op.inputs
             ],
-            parent=step.parent,
-            workers=self._workers_of(step),
+            parent=op.parent,
+            workers=self._workers_of(op),
             autotuned=node.autotuned,
-            cardinality=step.cardinality,
-            most_workers=self._settings.most_workers.get(step.qualified_name, 0),
+            cardinality=op.cardinality,
+            most_workers=self._settings.most_workers.get(op.qualified_name, 0),
         )
 
-    def _workers_of(self, step: Step) -> str:
-        if step.qualified_name in self.worker_pools:
+    def _workers_of(self, op: PlannedOp) -> str:
+        if op.qualified_name in self.worker_pools:
             return "actors"
-        if is_async(getattr(step.node, "function", None)):
+        if is_async(getattr(op.node, "function", None)):
             return "coroutines"
-        return step.node.workers.kind and "threads"
+        return op.node.workers.kind and "threads"
 
     def telemetry(self) -> list[StageStats]:
         return [meter.read() for meter in list(self._meters.values())]

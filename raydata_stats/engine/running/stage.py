@@ -1,4 +1,4 @@
-"""One pass of one step: runs its operator a chunk at a time, and measures around it."""
+"""One pass of one op: runs its operator a chunk at a time, and measures around it."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from raydata_stats.engine.data.chunk import (
 from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.guess import WrongGuess
 from raydata_stats.engine.measuring.meter import BLOCKED, WORKING
-from raydata_stats.engine.node import Probe, Step
+from raydata_stats.engine.node import PlannedOp, Probe
 from raydata_stats.engine.operator import Operator
 from raydata_stats.engine.passes.stage_state import Runtime, StageState
 from raydata_stats.engine.streams.replay import Checksum, Replay
@@ -29,22 +29,22 @@ class Stage:
     def __init__(
         self,
         executor: Runtime,
-        step: Step,
+        op: PlannedOp,
         epoch_context: EpochContext,
         position: Position,
         token: CancelToken,
     ) -> None:
         self._epoch_context = epoch_context
-        self._begin(StageState(executor, step, token), position)
+        self._begin(StageState(executor, op, token), position)
 
     def _begin(self, state: StageState, position: Position) -> None:
-        self._state, step, executor, epoch_context = state, state.step, state.executor, self._epoch_context
-        assert isinstance(step.node, Operator)
+        self._state, op, executor, epoch_context = state, state.op, state.executor, self._epoch_context
+        assert isinstance(op.node, Operator)
         self._position, state.sent = position, position.used - position.skip
         given = epoch_context.unwanted
         self._wanted_from = max(position.used, given.until if given else 0)
-        if step.spares_calls and not step.parent and epoch_context.may_spare_calls:
-            is_of_use = given and given.until > position.used and (given.may_guess or step.node.one_for_one)
+        if op.spares_calls and not op.parent and epoch_context.may_spare_calls:
+            is_of_use = given and given.until > position.used and (given.may_guess or op.node.one_for_one)
             state.unwanted = (
                 given.moved(*[position.used] * 2) if given and is_of_use else Unwanted(position.used)
             )
@@ -52,10 +52,10 @@ class Stage:
         saved, facts, checksum, *_ = Savepoint(*self._savepoint or (None, {}, (0, 0, 0)))
         state.facts.update(facts)
         self._path = epoch_context.path
-        state.checksum = Checksum(step, checksum) if checksum and step.node.checks_replay else None
-        self._replay = Replay(step, state.unknown_failures, executor.strict_replay) if self._skip else None
+        state.checksum = Checksum(op, checksum) if checksum and op.node.checks_replay else None
+        self._replay = Replay(op, state.unknown_failures, executor.strict_replay) if self._skip else None
         state.meter.stats.passes += 1
-        self._operator = step.node.run(Context(state, epoch_context), saved)
+        self._operator = op.node.run(Context(state, epoch_context), saved)
         self._aborted: StreamAborted | None = None
         self._ended = False
         self._items = position.used
@@ -78,7 +78,7 @@ class Stage:
             raise
         except WrongGuess as wrong:
             self.close()
-            again = StageState(state.executor, state.step, state.token)
+            again = StageState(state.executor, state.op, state.token)
             again.learned = wrong.learned
             self._begin(again, self._position)
             return Chunk()
@@ -131,7 +131,7 @@ class Stage:
         elif state.save is not None and not chunk.ends and self._aborted is None:
             state.unsaved = 0
             checksum = state.checksum and state.checksum.saved()
-            self._savepoint = Savepoint(state.save(), dict(state.facts), checksum, state.step.id, self._path)
+            self._savepoint = Savepoint(state.save(), dict(state.facts), checksum, state.op.id, self._path)
             chunk.after = None if state.output.holds_entries else self._savepoint
         state.stopwatch.switch(BLOCKED)
         self._measure(chunk, size)
@@ -165,14 +165,14 @@ class Stage:
 
     def _record(self, chunk: Chunk) -> None:
         """Adds the entries that the engine makes for every stage: parallel calls and probes."""
-        state, step = self._state, self._state.step
-        if step.tells_held:
+        state, op = self._state, self._state.op
+        if op.tells_held:
             chunk.ledger.add_held(chunk.ledger.origins, -1)
-        if step.node.reports_parallel_calls:
+        if op.node.reports_parallel_calls:
             for name, value in ("num", state.meter.stats.parallelism), ("active", state.active_calls):
-                key = Key(SCALAR, f"{step.name}::{name}_parallel_calls", "", step.scope)
+                key = Key(SCALAR, f"{op.name}::{name}_parallel_calls", "", op.scope)
                 chunk.ledger.add(key, Series(constant(value, len(chunk) - chunk.ends)))
-        for probe in step.probes:
+        for probe in op.probes:
             try:
                 probed = _probed(probe, chunk)
                 if state.unwanted and state.sent < state.unwanted.until:

@@ -63,12 +63,12 @@ class Output:
         return any(ledger.series for ledger in self._ledgers)
 
     def take(self) -> Chunk:
-        """The outputs so far. Entries that belong to the next output stay, folded."""
+        """The outputs so far. Entries that belong to the next output stay, condensed."""
         whole, left = Ledger.concatenated(self._ledgers, with_origins=False), []
         if not self._one_each:
             bounds = np.concatenate([[0], *map(as_array, self._ends)], dtype=np.int64, casting="unsafe")
             if (settled := int(bounds[-1])) < whole.items:
-                left = [whole.slice(settled, whole.items).folded()]
+                left = [whole.slice(settled, whole.items).condensed()]
             whole = whole.slice(0, settled).regrouped(bounds)
         parts = merged(self._parts)
         origins = concatenated(self._origins)

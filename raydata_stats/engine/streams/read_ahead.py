@@ -10,7 +10,7 @@ import numpy as np
 from raydata_stats.engine.data.blocks import Objects
 from raydata_stats.engine.data.chunk import Chunk, as_items, as_parts
 from raydata_stats.engine.interrupts import Wakeup
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.streams.stream import POLL_SECONDS, Cancelled, CancelToken, Stream
 from raydata_stats.stats.ledger import HISTOGRAM, SCALAR, Key, Series
 from raydata_stats.stats.run_length import concatenated, constant, total
@@ -102,10 +102,14 @@ class PrefetchBuffer(ReadAhead):
     """A prefetch's buffer. An element taken from it costs only the wait, and records the buffer's fill."""
 
     def __init__(
-        self, open_stream: Callable[[CancelToken], Stream], token: CancelToken, step: Step, stats: StageStats
+        self,
+        open_stream: Callable[[CancelToken], Stream],
+        token: CancelToken,
+        op: PlannedOp,
+        stats: StageStats,
     ) -> None:
         super().__init__(open_stream, token)
-        self._step = step
+        self._op = op
         self._stats = stats
         self._is_awaited = False
 
@@ -119,7 +123,7 @@ class PrefetchBuffer(ReadAhead):
             self._make_rows(chunk)
 
     def _make_rows(self, chunk: Chunk) -> None:
-        if self._step.feeds_loop and not all([type(part) is Objects for part in chunk.parts]):
+        if self._op.feeds_loop and not all([type(part) is Objects for part in chunk.parts]):
             chunk.parts = as_parts(*as_items(chunk.parts))
 
     def pull(self, wait: bool) -> Chunk:
@@ -146,6 +150,6 @@ class PrefetchBuffer(ReadAhead):
             (SCALAR, "buffer_size", sizes),
             (SCALAR, "buffer_capacity", constant(capacity, taken)),
         ):
-            ledger.add(Key(kind, f"{self._step.name}::{name}", "", self._step.scope), Series(values))
+            ledger.add(Key(kind, f"{self._op.name}::{name}", "", self._op.scope), Series(values))
         self._stats.fill += total(fill)
         return chunk

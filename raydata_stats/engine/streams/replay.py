@@ -16,7 +16,7 @@ from raydata_stats.engine.history import (
     failures_in,
     mark_key,
 )
-from raydata_stats.engine.node import Step
+from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.streams.stream import StreamAborted
 from raydata_stats.errors import StageDiedError
 from raydata_stats.stats.ledger import MARK, Ledger, Series
@@ -38,8 +38,8 @@ class Checksum:
     and chunks.
     """
 
-    def __init__(self, step: Step, saved: Any) -> None:
-        self._key = mark_key(step, CHECKSUM)
+    def __init__(self, op: PlannedOp, saved: Any) -> None:
+        self._key = mark_key(op, CHECKSUM)
         self._outputs, self._value, self._held = saved
         self._weights: list[tuple[int, np.ndarray]] = []
 
@@ -79,10 +79,10 @@ class Checksum:
 class Replay:
     """Follows the items that a stage makes or reads again, and drops."""
 
-    def __init__(self, step: Step, unknown_failures: list[PastFailure], strict: bool) -> None:
+    def __init__(self, op: PlannedOp, unknown_failures: list[PastFailure], strict: bool) -> None:
         """`unknown_failures` gets failures that the history lacks, as after a checkpoint that lists none."""
         self._strict = strict
-        self._step = step
+        self._op = op
         self._unknown_failures = unknown_failures
         self._marks: dict[str, Any] = {}
         self._labels: dict[str, str] = {}
@@ -113,9 +113,9 @@ class Replay:
 
     def ended_early(self, expected: Mapping[str, Any]) -> StreamAborted:
         self.check(expected)
-        if self._step.parent:  # the parent's function has made another dataset than before
-            return self._error(self._step.parent, "gave other elements than before")
-        return self._error(self._step.label, "got fewer elements than before")
+        if self._op.parent:  # the parent's function has made another dataset than before
+            return self._error(self._op.parent, "gave other elements than before")
+        return self._error(self._op.label, "got fewer elements than before")
 
     def _error(self, label: str, what: str) -> StreamAborted:
         reason = f"{label} {what} when the run was replayed, so some would be lost or repeated. {_REMEDY}"
@@ -123,6 +123,6 @@ class Replay:
 
 
 def _most_telling_first(name: str) -> tuple[bool, list[float], bool]:
-    """Steps are numbered after their inputs, and an inner dataset's steps come before their parent."""
+    """Ops are numbered after their inputs, and an inner dataset's ops come before their parent."""
     place = [*map(float, name.split()[0].split("/")), np.inf]
     return not name.endswith((CHECKSUM, CONTENT)), place, not name.endswith(CONTENT)

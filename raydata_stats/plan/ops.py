@@ -1,10 +1,10 @@
-"""From a dataset's nodes to the steps that run: named, scoped, and with watchers turned into probes."""
+"""From a dataset's nodes to the ops that run: named, scoped, and with watchers turned into probes."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 from raydata_stats.engine.history import BY_RANK
-from raydata_stats.engine.node import Node, Probe, Shard, Step
+from raydata_stats.engine.node import Node, PlannedOp, Probe, Shard
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.watchers import BytesProducedStats, LatencyStats, SetStatsAggregator, Watcher
 from raydata_stats.options import Options
@@ -19,7 +19,7 @@ from raydata_stats.stats.ledger import HISTOGRAM, Key, Scope
 class Plan:
     node: Node
     """What the user built, for this rank."""
-    step: Step
+    op: PlannedOp
     options: Options
     scopes: list[Scope]
     """The scopes of `set_stats_aggregator`, the outermost last."""
@@ -29,12 +29,12 @@ def compile_plan(node: Node, rank: Shard | None = (1, 0)) -> Plan:
     """`node` is already the one `for_rank`."""
     options = options_of(node)
     compiler = _Compiler(None, rank)
-    step = compiler.step(rewritten(node, options), None)
-    return Plan(node, replace(step, feeds_loop=True), options, compiler.scopes)
+    op = compiler.op(rewritten(node, options), None)
+    return Plan(node, replace(op, feeds_loop=True), options, compiler.scopes)
 
 
-def compile_inner(dataset: Any, parent: Step) -> Step:
-    """The steps of a dataset that the function of `flat_map` or `interleave` returned."""
+def compile_inner(dataset: Any, parent: PlannedOp) -> PlannedOp:
+    """The ops of a dataset that the function of `flat_map` or `interleave` returned."""
     node = getattr(dataset, "_node", None)
     if not isinstance(node, Node):
         raise TypeError(f"the function must return a Dataset, not {type(dataset).__name__}")
@@ -44,36 +44,36 @@ def compile_inner(dataset: Any, parent: Step) -> Step:
     if node.inputs:
         node = rewritten(node, options_of(node))
     marks = inner_marks(node) + (BY_RANK,) * by_rank
-    step = _Compiler(parent, parent.rank).step(node, parent.scope)
-    return replace(step, marks=marks) if marks else step
+    op = _Compiler(parent, parent.rank).op(node, parent.scope)
+    return replace(op, marks=marks) if marks else op
 
 
 class _Compiler:
-    def __init__(self, parent: Step | None, rank: Shard | None) -> None:
+    def __init__(self, parent: PlannedOp | None, rank: Shard | None) -> None:
         self.scopes: list[Scope] = []
         self._parent = parent
         self._rank = rank
         self._names = set(parent.taken_names if parent else ())
-        self._steps = 0
+        self._ops = 0
 
-    def step(self, node: Node, scope: Scope | None) -> Step:
+    def op(self, node: Node, scope: Scope | None) -> PlannedOp:
         if isinstance(node, SetStatsAggregator):
-            step = self.step(node.inputs[0], node.scope)
+            op = self.op(node.inputs[0], node.scope)
             self.scopes.append(node.scope)
-            return step
+            return op
         if isinstance(node, Watcher):
-            step = self.step(node.inputs[0], scope)
+            op = self.op(node.inputs[0], scope)
             if not isinstance(node, LatencyStats | BytesProducedStats):
-                return step
+                return op
             measure = "latency" if isinstance(node, LatencyStats) else "bytes"
-            return replace(step, probes=(*step.probes, Probe(measure, Key(HISTOGRAM, node.tag, "", scope))))
-        inputs = tuple(self.step(source, scope) for source in node.inputs)
-        number, self._steps = self._steps, self._steps + 1
+            return replace(op, probes=(*op.probes, Probe(measure, Key(HISTOGRAM, node.tag, "", scope))))
+        inputs = tuple(self.op(source, scope) for source in node.inputs)
+        number, self._ops = self._ops, self._ops + 1
         earlier = inputs or ([self._parent] if self._parent else [])
-        shards = tuple(part for step in earlier for part in step.shards)
+        shards = tuple(part for op in earlier for part in op.shards)
         own = prepared(node, shards, self._rank) if inputs else node
         passes = node.passes_unwanted or node.one_for_one
-        return Step(
+        return PlannedOp(
             node=replace(own, inputs=(), sharding=None) if inputs or node.sharding else node,
             inputs=inputs,
             id=f"{self._parent.id}/{number}" if self._parent else str(number),
@@ -85,7 +85,7 @@ class _Compiler:
             taken_names=self._names,
             shards=shards + node.shard if node.shard[0] > 1 else shards,
             rank=self._rank,
-            spares_calls=isinstance(node, Map) or (passes and any(step.spares_calls for step in inputs)),
+            spares_calls=isinstance(node, Map) or (passes and any(op.spares_calls for op in inputs)),
         )
 
     def _unique(self, wanted: str) -> str:
