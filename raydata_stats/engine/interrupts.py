@@ -5,6 +5,7 @@ have returned, which leaves every stage as it was. Any other interrupt unwinds t
 be built again.
 """
 
+import _signal
 import functools
 import inspect
 import signal
@@ -14,6 +15,8 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
+
+_SIGNALS = tuple(map(int, signal.Signals))
 
 
 class Interrupted(BaseException):
@@ -67,7 +70,8 @@ _thread = _Thread()
 
 
 def _handlers() -> list[Any]:
-    return [handler for handler in map(signal.getsignal, signal.Signals) if callable(handler)]
+    """This runs for every chunk. `signal.getsignal` would make an enum of each answer, which is slow."""
+    return list(filter(callable, map(_signal.getsignal, _SIGNALS)))
 
 
 def _code_of(handler: Any) -> Any:

@@ -41,14 +41,13 @@ def test_a_wait_is_charged_to_the_users_line(stats, placement, calls, workers):
         time.sleep(0.04)
         return x
 
-    interval = sys.getswitchinterval()
     diagnosis = diagnosed(stats, placed(rs.Dataset.range(40).map(load, calls, workers=workers), placement))
     first = diagnosis.hotspots[0]
     assert (first.function, first.location, first.call) == ("load", line_of(load, "sleep"), "time.sleep")
     assert first.share > 0.7 and first.waiting_share > 0.5
     assert re.search(rf"load at {first.location}, .*waiting in time.sleep", str(diagnosis))
     assert next(stage for stage in diagnosis.stages if "load" in stage.stage).memory > 1e7
-    eventually(lambda: sys.getswitchinterval() == interval)
+    eventually(lambda: sys.getswitchinterval() == pytest.approx(0.005))  # Python's default
 
 
 def test_a_stage_without_users_code_is_sampled_once_it_has_worked_a_while():

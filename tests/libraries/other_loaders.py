@@ -22,10 +22,10 @@ def rows():
         yield load(number)
 
 
-def train(batches):
-    """After the first step, as the diagnosis counts."""
-    stepped = began = 0.0
-    for _ in batches:
+def train(make_batches):
+    """The job's start-up lasts until the end of its very first step, and is left out."""
+    stepped, began = 0.0, time.perf_counter() if shares else 0.0
+    for _ in make_batches():
         before = time.perf_counter()
         time.sleep(STEP)
         stepped += (time.perf_counter() - before) * bool(began)
@@ -37,8 +37,8 @@ def tf_data():
     import tensorflow as tf
 
     dataset = tf.data.Dataset.from_generator(rows, output_signature=tf.TensorSpec([1]))
-    train(dataset)
-    train(dataset.map(lambda x: x + 1).as_numpy_iterator())
+    train(lambda: dataset)
+    train(dataset.map(lambda x: x + 1).as_numpy_iterator)
     in_graph = tf.function(lambda iterator: next(iterator))
     assert int(in_graph(iter(tf.data.Dataset.range(7, 9)))) == 7
 
@@ -48,9 +48,9 @@ def grain_and_hugging_face():
     import grain
 
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
-    train(grain.MapDataset.range(COUNT).map(load).to_iter_dataset(options))
+    train(lambda: grain.MapDataset.range(COUNT).map(load).to_iter_dataset(options))
     streamed = datasets.Dataset.from_dict({"x": range(COUNT)}).to_iterable_dataset()
-    train(streamed.map(lambda row: {"x": load(row["x"])}))
+    train(lambda: streamed.map(lambda row: {"x": load(row["x"])}))
 
 
 def ray_data():
@@ -58,7 +58,7 @@ def ray_data():
 
     ray.init(num_cpus=1, include_dashboard=False, log_to_driver=False)
     dataset = ray.data.range(COUNT, override_num_blocks=COUNT).map(lambda row: {"x": load(row["id"])})
-    train(dataset.iter_batches(batch_size=1))
+    train(lambda: dataset.iter_batches(batch_size=1))
 
 
 def fit(watch=lambda dataset: dataset):

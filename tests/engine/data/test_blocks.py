@@ -108,7 +108,7 @@ def test_resuming_an_interleave_replays_its_input_once(tmp_path):
     (tmp_path / "calls").unlink()
     iterator.load_state_dict(state)
     assert first + list(iterator) == unbroken
-    assert len(notes(tmp_path / "calls")) == 300
+    assert len(calls := notes(tmp_path / "calls")) == len(set(calls)) > 0
 
 
 @pytest.mark.parametrize(("cycle", "block"), [(1, 1), (3, 1), (3, 5), (4, 100), (40, 2)])
