@@ -42,15 +42,12 @@ def _as_subclass(loader: Any, watch: Watch) -> Any:
     its own of the attributes, so `collate_fn` carries it too.
     """
     base: Any = type(loader)
+    is_tf_dataset = tf_data.is_tf_dataset(loader)
 
     @never_compiled
     def iterate(self: Any) -> Iterator[Any]:
         own = _sharing(self, base)
-        return (
-            tf_data.timed_in_place(watch, own, own.__iter__)
-            if tf_data.is_tf_dataset(own)
-            else watch.timed(own)
-        )
+        return tf_data.timed_in_place(watch, own, own.__iter__) if is_tf_dataset else watch.timed(own)
 
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
         return _as_subclass, (_sharing(self, base), watch)
