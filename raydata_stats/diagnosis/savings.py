@@ -10,7 +10,7 @@ from raydata_stats.diagnosis.runs import unit
 from raydata_stats.stats.telemetry import RunStats
 
 _OPENS = (
-    r"(?<!Image\.)\bopen$|File\.(__init__|__exit__|close)$|\.connect$"
+    r"(?<!Image\.)\bopen$|File(\.(__init__|__exit__|close))?$|\.connect$"
     r"|^(numpy|np)\.load$|^memmap\.|^pandas\.read_"
 )
 _DECODES = r"Image(File)?\.(open|load|convert|resize)$|imread|imdecode|decode_(jpeg|image)|read_image|resize"

@@ -378,6 +378,7 @@ def _slowest_and_changes(whole: RunStats, ranks: int) -> tuple[SlowestStage | No
     )
     if load.loop_busy > _BUSY_LOOP * model.period and load.workers == "coroutines":
         slowest = slowest._replace(obstacle=Obstacle.BUSY_EVENT_LOOP)
+        changes = [each for each in changes if each.setting != "num_parallel_calls"]
     return slowest, changes
 
 

@@ -29,8 +29,9 @@ def train(make_batches):
         before = time.perf_counter()
         time.sleep(STEP)
         stepped += (time.perf_counter() - before) * bool(began)
-        began = began or time.perf_counter()
-    shares.append(1 - stepped / (time.perf_counter() - began))
+        ended = time.perf_counter()
+        began = began or ended
+    shares.append(1 - stepped / (ended - began))
 
 
 def tf_data():
