@@ -79,7 +79,9 @@ def output_of(process):
         out, err = process.communicate(timeout=180)
     finally:
         process.kill()
-    assert (process.returncode, err) == (0, "")
+    # Old Ray reports, some time after its start, that it has no metrics exporter agent.
+    lines = [line for line in err.splitlines() if line.strip() and "exporter agent" not in line]
+    assert (process.returncode, lines) == (0, [])
     return out.strip()
 
 

@@ -216,8 +216,16 @@ class FunctionChecksummer(Checksummer):
 
 def _code(code: types.CodeType, docstring: str | None = None) -> int:
     """Comments, docstrings, line numbers and the names of local variables do not count."""
-    constants = [
-        _code(each) if isinstance(each, types.CodeType) else None if each is docstring else each
-        for each in code.co_consts
-    ]
-    return Checksummer().of(constants, of_scalars((code.co_code, *code.co_names)))
+    constants = [_code(each) if isinstance(each, types.CodeType) else each for each in code.co_consts]
+    instructions = code.co_code
+    if sys.version_info >= (3, 14):  # A docstring moves the constants, so they count where they are used.
+        listed = list(dis.get_instructions(code))
+        constants = [constants[each.arg or 0] for each in listed if each.opname == "LOAD_CONST"]
+        instructions = bytes(
+            byte
+            for each in listed
+            for byte in (each.opcode, 0 if each.opname == "LOAD_CONST" else (each.arg or 0) % 256)
+        )
+    else:
+        constants = [None if each is docstring else each for each in constants]
+    return Checksummer().of(constants, of_scalars((instructions, *code.co_names)))

@@ -67,6 +67,7 @@ def test_with_a_path_totals_stay_exact_through_kills_in_mid_run(create, warned, 
     finally:
         stop.set()
         thread.join()
+    stats.snapshot()  # waits for the restart, which a last report does only for a moment
     for loop in loops:
         loop.finish()
     stats.flush(3)
