@@ -30,8 +30,8 @@ class HeldGenerators:
         if id(generator) not in self._reduced:
             _counted.append(generator)
             digest = state_digest(generator)
-            origin = digest, _rebuilds.count((id(generator), digest, self._epoch), self._dataset)
-            arguments = len(self._reduced), origin, cloudpickle.dumps(generator)
+            base = digest, _rebuilds.count((id(generator), digest, self._epoch), self._dataset)
+            arguments = len(self._reduced), base, cloudpickle.dumps(generator)
             self._reduced[id(generator)] = generator, arguments
         return _held_generator, self._reduced[id(generator)][1]
 
@@ -42,6 +42,6 @@ def _global_generator(name: str) -> Any:
     return global_generators()[name]
 
 
-def _held_generator(number: int, origin: Key, pickled: bytes) -> Any:
+def _held_generator(number: int, base: Key, pickled: bytes) -> Any:
     """Wherever a job refers to one generator of the script, the job gets the same copy."""
-    return hold(("script", number), Held(cloudpickle.loads(pickled), origin))
+    return hold(("script", number), Held(cloudpickle.loads(pickled), base))

@@ -11,7 +11,6 @@ import socket
 import struct
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -20,6 +19,7 @@ from typing import Any
 
 from raydata_stats.actors.transport.framing import Connection, Message, close_after_fork
 from raydata_stats.engine.calls.daemon_threads import run_in_thread
+from raydata_stats.engine.data.failure import Failure
 
 HANDSHAKE_SECONDS = 10.0
 MAX_UNVERIFIED = 64
@@ -34,9 +34,9 @@ class CallError(RuntimeError):
 
     @classmethod
     def of(cls, error: BaseException) -> "CallError":
-        """Holds only text, which can always be pickled."""
-        described = cls("".join(traceback.format_exception_only(error)).strip())
-        described.add_note("".join(traceback.format_exception(error)).rstrip())
+        """The message is text, which can always be pickled."""
+        described = cls(f"{type(error).__name__}: {error}")
+        described.__cause__ = error
         return described
 
 
@@ -140,7 +140,7 @@ class Server:
         try:
             return Message.of((self._handler(*call.load()), None))
         except BaseException as error:
-            return Message.of((None, CallError.of(error)))
+            return Message.of((None, Failure(CallError.of(error), "")))
 
     def _drop(self, peer: Any, connection: Connection | None) -> None:
         self._selector.unregister(peer)
@@ -246,11 +246,11 @@ class Client:
         try:
             result, failure = reply.load()
         except BaseException as error:
-            result, failure = None, CallError.of(error)
+            result, failure = None, Failure(CallError.of(error), "")
         if failure is None:
             self._pending.pop(number).set_result(result)
         else:
-            self._pending.pop(number).set_exception(failure)
+            self._pending.pop(number).set_exception(failure.exception())
 
     def close(self) -> None:
         self._closed = True

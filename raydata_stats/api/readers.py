@@ -30,6 +30,7 @@ from raydata_stats.locations import absolute, is_url, shown
 from raydata_stats.options import AUTOTUNE
 from raydata_stats.plan.shards import check_shardable
 from raydata_stats.ranks import own_shard
+from raydata_stats.sources.csv_types import listed_paths
 from raydata_stats.sources.dealing import Dealing, row_groups_of
 from raydata_stats.sources.files import Files, reading_settings
 from raydata_stats.sources.parallel_reads import FilesToRead
@@ -43,6 +44,7 @@ Resources = Mapping[str, float] | None
 def _reading(
     filenames: Any,
     format: Format,
+    *,
     reads: int | None,
     shard: Shard,
     shuffle: bool,
@@ -111,7 +113,7 @@ def _share(filenames: Any, reads: int, fields: dict[str, Any], sharding: Shardin
         names = filenames.shard(count, index) if count > 1 else filenames
         names = filenames.shard("auto") if sharding.auto else names
         fields = {**fields, "pattern": ""}
-        if isinstance(format, CsvFormat) and (listed := _listed_paths(filenames._node)):
+        if isinstance(format, CsvFormat) and (listed := listed_paths(filenames._node)):
             fields["format"] = format.typed_by(listed, options)
         return _reading_each(names, reads, fields, format)
     is_parquet, length = isinstance(format, ParquetFormat), None
@@ -182,16 +184,6 @@ def _absolute(filenames: Any) -> Any:
     return list(map(absolute, filenames)) if many else absolute(filenames)
 
 
-def _listed_paths(node: Node) -> list[str]:
-    """The paths of a dataset such as `list_files` makes, if they can be known without running it."""
-    while len(node.inputs) == 1 and not node.runs_users_code:
-        (node,) = node.inputs
-    paths = getattr(node, "tensors", None)
-    if not isinstance(paths, np.ndarray) or paths.ndim != 1:
-        return []
-    return sorted(absolute(path) for path in paths.tolist() if path and isinstance(path, str | bytes))
-
-
 def _rows_in(format: Any, storage_options: StorageOptions, stride: tuple[int, int], path: str) -> int:
     return len(range(stride[1], format.count(File(path, storage_options)), stride[0]))
 
@@ -240,14 +232,14 @@ class TFRecordDataset(Dataset):
             _reading(
                 filenames,
                 TFRecordFormat(compression_type),
-                num_parallel_reads,
-                shard,
-                shuffle,
-                seed,
-                name,
-                storage_options,
-                num_cpus,
-                resources,
+                reads=num_parallel_reads,
+                shard=shard,
+                shuffle=shuffle,
+                seed=seed,
+                name=name,
+                storage_options=storage_options,
+                num_cpus=num_cpus,
+                resources=resources,
             )
         )
 
@@ -276,14 +268,14 @@ class TextLineDataset(Dataset):
             _reading(
                 filenames,
                 format,
-                num_parallel_reads,
-                shard,
-                shuffle,
-                seed,
-                name,
-                storage_options,
-                num_cpus,
-                resources,
+                reads=num_parallel_reads,
+                shard=shard,
+                shuffle=shuffle,
+                seed=seed,
+                name=name,
+                storage_options=storage_options,
+                num_cpus=num_cpus,
+                resources=resources,
             )
         )
 
@@ -313,14 +305,14 @@ class TarDataset(Dataset):
             _reading(
                 filenames,
                 format,
-                num_parallel_reads,
-                shard,
-                shuffle,
-                seed,
-                name,
-                storage_options,
-                num_cpus,
-                resources,
+                reads=num_parallel_reads,
+                shard=shard,
+                shuffle=shuffle,
+                seed=seed,
+                name=name,
+                storage_options=storage_options,
+                num_cpus=num_cpus,
+                resources=resources,
             )
         )
 
@@ -354,14 +346,14 @@ class FileDataset(Dataset):
             _reading(
                 filenames,
                 format,
-                num_parallel_reads,
-                shard,
-                shuffle,
-                seed,
-                name,
-                storage_options,
-                num_cpus,
-                resources,
+                reads=num_parallel_reads,
+                shard=shard,
+                shuffle=shuffle,
+                seed=seed,
+                name=name,
+                storage_options=storage_options,
+                num_cpus=num_cpus,
+                resources=resources,
             )
         )
 
@@ -387,14 +379,14 @@ class _TableDataset(Dataset):
             _reading(
                 filenames,
                 self._format(**reading),
-                num_parallel_reads,
-                shard,
-                shuffle,
-                seed,
-                name,
-                storage_options,
-                num_cpus,
-                resources,
+                reads=num_parallel_reads,
+                shard=shard,
+                shuffle=shuffle,
+                seed=seed,
+                name=name,
+                storage_options=storage_options,
+                num_cpus=num_cpus,
+                resources=resources,
             )
         )
 

@@ -38,7 +38,7 @@ class Held(NamedTuple):
     """A generator that a function or source holds."""
 
     generator: Any
-    origin: Key
+    base: Key
     """Takes the place of the script's seed, so a script that seeds only this generator repeats too."""
 
 
@@ -123,7 +123,7 @@ def hold(name: Hashable, held: Held) -> Any:
 def _seed_held(held: Held) -> None:
     if _process.seeded is not None:
         key, position = _process.seeded
-        _seed(held.generator, _words((held.origin, key[1:], position))[0])
+        _seed(held.generator, _words((held.base, key[1:], position))[0])
 
 
 def seed_process(key: Key, position: int, held_position: int) -> None:
@@ -146,7 +146,7 @@ def build(kind: Callable[[], Any], storage: DatasetStorage) -> Any:
     for generator in _generators_in(instance):
         own.append(held := Held(generator, (state_digest(generator), number)))
         if number:  # for another thread of this process
-            _seed(generator, _words(held.origin)[0])
+            _seed(generator, _words(held.base)[0])
         hold(id(generator), held)
     return instance
 
@@ -212,7 +212,7 @@ def _all_seeds(key: Key) -> dict[Hashable, _Seeds]:
         index = 2 * _GLOBAL_NAMES.index(name)
         found[name] = _Seeds(generator, *_kept_words(key)[index : index + 2])
     for held_as, held in islice((_process.held or {}).items(), _MOST_SEEDED_PER_CALL):
-        found[held_as] = _Seeds(held.generator, *_kept_words((held.origin, key[1:]))[:2])
+        found[held_as] = _Seeds(held.generator, *_kept_words((held.base, key[1:]))[:2])
     return found
 
 

@@ -24,7 +24,7 @@ from raydata_stats.stats.undelivered import Record
 
 
 class SavedInner(NamedTuple):
-    origin: Position
+    outer_at: Position
     position: tuple[Any, ...]
     """A plain tuple, so that the failure log does not take it for the position of the stage's own input."""
     facts: Mapping[str, str]
@@ -34,7 +34,7 @@ class SavedInner(NamedTuple):
 
 @dataclass
 class Inner:
-    origin: Position
+    outer_at: Position
     """The position of the input element that the dataset was made from."""
     source: Input
     checksum: int
@@ -47,7 +47,7 @@ class Inner:
 
     def saved(self) -> SavedInner:
         position, checksums = tuple(self.source.position()), (self.checksum, self.files_checksum)
-        return SavedInner(self.origin, position, self.source.facts, checksums)
+        return SavedInner(self.outer_at, position, self.source.facts, checksums)
 
 
 class InnerDatasets:
@@ -120,11 +120,11 @@ class InnerDatasets:
         else:
             small = self._small.take(self._context.epoch_context.path, self._number) if self._small else []
             for index, made in enumerate(as_items([result.made])[0]):
-                origin = self.outer.position(self._number - self.outer.count)
+                outer_at = self.outer.position(self._number - self.outer.count)
                 if index < len(small):
-                    opened: Inner | Failure = Inner(origin, small[index], 0)
+                    opened: Inner | Failure = Inner(outer_at, small[index], 0)
                 else:
-                    opened = _opened(self._context, made, origin, self._start(), None)
+                    opened = _opened(self._context, made, outer_at, self._start(), None)
                     if isinstance(opened, Inner):
                         opened.source.made_of = self.outer.origins(self._number, 1)
                 self._opened.append(opened)
@@ -152,14 +152,14 @@ def _adapted(context: Context, made: Any) -> Any:
     return made
 
 
-def _opened(context: Context, made: Any, origin: Position, position: Any, facts: Any) -> Inner | Failure:
+def _opened(context: Context, made: Any, outer_at: Position, position: Any, facts: Any) -> Inner | Failure:
     if isinstance(made, Failure):
         return made
     node: Any = getattr(_adapted(context, made), "_node", None)
     # Before it is opened, since a thread may then run its functions.
     checksum = inner_checksum(node, cast(Calling, context.op.node).function) if isinstance(node, Node) else 0
     try:
-        return Inner(origin, context.open_inner(made, origin.used, position, facts), checksum, node)
+        return Inner(outer_at, context.open_inner(made, outer_at.used, position, facts), checksum, node)
     except (TypeError, ValueError) as error:
         return context.failure(error)
 
@@ -170,26 +170,26 @@ def reopened(
     """The input at `position`, and the saved datasets, made again in one replay of the input."""
     slots: list[Inner | None] = [None] * len(saved)
     filled = {index: SavedInner(*slot) for index, slot in enumerate(saved) if slot}
-    origins = {index: Position(*inner.origin) for index, inner in filled.items()}
-    order = sorted(filled, key=lambda index: origins[index].used)
+    outer_positions = {index: Position(*inner.outer_at) for index, inner in filled.items()}
+    order = sorted(filled, key=lambda index: outer_positions[index].used)
     if position is None or not order:
         return context.open(position), slots
-    unwanted = Unwanted(Position(*position).used, np.array([origins[index].used for index in order]))
-    outer = context.open(origins[order[0]], unwanted=unwanted)
+    unwanted = Unwanted(Position(*position).used, np.array([outer_positions[index].used for index in order]))
+    outer = context.open(outer_positions[order[0]], unwanted=unwanted)
     for index in order:
-        origin, inner = origins[index], filled[index]
+        outer_at, inner = outer_positions[index], filled[index]
         made: Any = None
         made_of = None
-        for _ in context.replay(outer, origin):
+        for _ in context.replay(outer, outer_at):
             yield
-        for got in context.replay(outer, Position(origin.used + 1, None, 0, False)):
+        for got in context.replay(outer, Position(outer_at.used + 1, None, 0, False)):
             if got:
-                made_of = outer.origins(origin.used, 1)
+                made_of = outer.origins(outer_at.used, 1)
                 made = (
                     got if isinstance(got, Failure) else as_items(context.call_again(call, got).parts)[0][0]
                 )
             yield
-        if isinstance(opened := _opened(context, made, origin, inner.position, inner.facts), Failure):
+        if isinstance(opened := _opened(context, made, outer_at, inner.position, inner.facts), Failure):
             raise opened.error
         checksums = zip(inner.checksums, (opened.checksum, opened.files_checksum), strict=True)
         if context.strict_replay and any(before not in (None, now) for before, now in checksums):

@@ -108,19 +108,6 @@ class Origins:
             return [*zip(members), *[()] * (self.items - len(members))]
         return [members[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 
-    def by_reading(self) -> dict[Reading, np.ndarray]:
-        """The record numbers of all members, each reading's in the order of the items."""
-        codes = as_array(self.codes)
-        if len(self.readings) == 1:
-            return {self.readings[0]: codes}
-        codes = codes[(codes >> RECORD_BITS).argsort(kind="stable")]
-        bounds = (codes >> RECORD_BITS).searchsorted(np.arange(len(self.readings) + 1)).tolist()
-        return {
-            reading: codes[start:stop] & _RECORD_MASK
-            for reading, (start, stop) in zip(self.readings, pairwise(bounds), strict=True)
-            if start < stop
-        }
-
     def described(self) -> str:
         """The first few members, for a message."""
         first = self.members().slice(0, min(len(self.codes), _MOST_NAMED))

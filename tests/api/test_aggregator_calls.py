@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from reporters import Loop, actor_pid, eventually, output_of, points, read_events, start_script, telemetry
+from helpers import eventually
+from reporters import Loop, actor_pid, output_of, points, read_events, start_script, telemetry
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from raydata_stats.aggregation.state_folder import read_snapshot
@@ -112,7 +113,8 @@ def test_threads_record_and_read_at_once(stats):
 def test_processes_read_each_others_running_loops_and_an_exit_in_mid_run_loses_nothing(stats, same_ray):
     code = """
         import pickle
-        from reporters import Loop, eventually
+        from helpers import eventually
+        from reporters import Loop
         stats = pickle.loads(bytes.fromhex(sys.argv[1]))
         histograms = eventually(lambda: stats.snapshot().histograms)
         print(histograms["h"].count, stats == StatsAggregator(stats.name))

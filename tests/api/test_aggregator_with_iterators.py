@@ -18,7 +18,7 @@ def sizes(count):
 
 def test_a_second_process_and_tensorboard_read_a_run_that_is_going(create, same_ray, tmp_path, monkeypatch):
     code = """
-        from reporters import eventually
+        from helpers import eventually
         stats = StatsAggregator(sys.argv[1])
         print(eventually(lambda: [h.count for h in stats.snapshot(rank=2).histograms.values()] == [40]))
     """

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import textwrap
-import time
 import types
 
 from raydata_stats.driver import reporting
@@ -50,14 +49,6 @@ class Loop:
     def finish(self):
         reporting.unregister(self)
         self.reporter.finish()
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return result
 
 
 def actor_pid(stats):

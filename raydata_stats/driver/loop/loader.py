@@ -23,7 +23,7 @@ from raydata_stats.driver.loop.long_steps import STEP, LongSteps, Suspect
 from raydata_stats.driver.loop.points import Points
 from raydata_stats.driver.loop.span_keeper import SpanKeeper
 from raydata_stats.driver.machine import core_seconds
-from raydata_stats.driver.origin import origin
+from raydata_stats.driver.provenance import provenance
 from raydata_stats.engine.sampling.sampler import Profile
 from raydata_stats.stats.telemetry import (
     CUDA,
@@ -111,7 +111,7 @@ class Loader:
         self._idle = _IdleCores()
         self._points = Points()
         self._earlier: deque[RunStats] = deque()
-        self._origin: dict[str, str] = {}
+        self._provenance: dict[str, str] = {}
 
     @property
     def is_asynchronous(self) -> bool:
@@ -196,15 +196,19 @@ class Loader:
             )
 
     def report(self) -> RunStats:
-        """`read`, with the history and the origin that only an aggregator needs."""
+        """`read`, with the history and the provenance that only an aggregator needs."""
         run = self.read()
-        self._origin = self._origin or origin(datetime.fromtimestamp(run.began), run.machine_cores)
+        self._provenance = self._provenance or provenance(
+            datetime.fromtimestamp(run.began), run.machine_cores
+        )
         with process.lock:
             self._points.add(run.ended - run.began, run.consumer, self.open_wait, run.stages)
             described = self.identity.described() if self.identity else {}
             points, recent = self._points.points.copy(), self._recent(run)
             spans = self.spans.spans().to_text()
-            return replace(run, spans=spans, points=points, recent=recent, origin=self._origin, **described)
+            return replace(
+                run, spans=spans, points=points, recent=recent, origin=self._provenance, **described
+            )
 
     def _recent(self, run: RunStats) -> list[RunStats]:
         earlier = self._earlier

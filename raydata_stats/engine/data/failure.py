@@ -40,7 +40,8 @@ class Failure:
 
         A raised error refers to the consumer's frames, so keeping the error would keep the iterator alive.
         """
-        note = f"Raised in stage {self.stage}" + (f":\n{self.trace}" if self.trace else ".")
+        note = f"Raised in stage {self.stage}" if self.stage else "Raised by a call between processes"
+        note += f":\n{self.trace}" if self.trace else "."
         note = f"The sample: {self.sample}\n{note}" if self.sample else note
         error, self.error = self.error, Exception()
         if note not in getattr(error, "__notes__", ()):

@@ -7,7 +7,8 @@ import warnings
 
 import psutil
 import pytest
-from reporters import Loop, actor_pid, eventually, output_of, points, start_script
+from helpers import eventually
+from reporters import Loop, actor_pid, output_of, points, start_script
 
 from raydata_stats.actors.aggregator import client as aggregator_client
 from raydata_stats.aggregation.state_folder import read_snapshot

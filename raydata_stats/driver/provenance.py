@@ -1,4 +1,4 @@
-"""When, where and with what a run was made."""
+"""When, where and with what a run was made. Users read that under the key `origin`."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ _SECRET = re.compile(
 )
 
 
-def origin(began: datetime, cores: float) -> dict[str, str]:
+def provenance(began: datetime, cores: float) -> dict[str, str]:
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
     return {
         "date": began.astimezone().isoformat(timespec="seconds"),
