@@ -8,7 +8,7 @@ from raydata_stats.diagnosis.job import Job, Loop
 from raydata_stats.diagnosis.runs import label
 from raydata_stats.report.overview import loop_name
 from raydata_stats.stats.snapshot import Snapshot
-from raydata_stats.stats.spans import Spans, Task
+from raydata_stats.stats.spans import NO_WORKER, Spans, Task
 from raydata_stats.stats.telemetry import RunStats, StageStats
 
 WAIT, STEP, WORK, MARK = "wait", "step", "work", "mark"
@@ -84,7 +84,7 @@ def _by_worker(tasks: list[Task], name: str, count: int) -> list[list[Slice]]:
     """Each epoch may have new workers, which take the rows that have been free longest."""
     found: list[list[Slice]] = []
     row_of: dict[int, list[Slice]] = {}
-    for start, seconds, worker in tasks:
+    for start, seconds, worker in (task for task in tasks if task[2] != NO_WORKER):
         if worker not in row_of and len(found) < count:
             found.append(row_of.setdefault(worker, []))
         row = row_of.setdefault(worker, min(found, key=lambda row: row[-1].stop if row else 0))

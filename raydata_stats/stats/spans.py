@@ -8,6 +8,9 @@ from typing import NamedTuple, Self
 Task = tuple[float, float, int]
 """A piece of a stage's work: its start in seconds since 1970, its seconds, and a number for its worker."""
 
+NO_WORKER = 0
+"""In place of a worker's id, for the work of a stage's own thread."""
+
 
 class Wait(NamedTuple):
     number: int

@@ -17,7 +17,7 @@ def stats():
 
 
 def load(index):
-    time.sleep(0.3 if index == 41 else 0.002)  # see https://someone:hunter2@example.org
+    time.sleep(0.5 if index == 41 else 0.002)  # see https://someone:hunter2@example.org
     return index
 
 
@@ -57,15 +57,14 @@ def test_a_stall_and_the_task_behind_it_lie_on_one_clock(ray_running, stats, tmp
     for _ in batches:
         time.sleep(0.002)
     rows = rows_of(stats, tmp_path / "trace.json")
-    stall, task = (
-        longest(each for each in rows["Loop"] if each["name"] == "stall"),
-        longest(rows[f"{stage} worker 0"] + rows[f"{stage} worker 1"]),
+    (mark,) = (each for each in rows[stage] if each["ph"] == "i" and " 41" in each["name"])
+    during = mark["ts"] + 350_000
+    (task,), (stall,) = (
+        [each for each in events if each["ts"] < during < each["ts"] + each["dur"]]
+        for events in (rows[f"{stage} worker 0"] + rows.get(f"{stage} worker 1", []), rows["Loop"])
     )
-    assert task["dur"] > 290_000 and task["ts"] < stall["ts"] + stall["dur"] / 2 < task["ts"] + task["dur"]
+    assert task["dur"] >= 500_000 and task["ts"] - 1000 < mark["ts"] and stall["name"] == "stall"
     assert sum(each["name"] == "step" for each in rows["Loop"]) == 20
-    assert any(
-        each["ph"] == "i" and task["ts"] <= each["ts"] < stall["ts"] + stall["dur"] for each in rows[stage]
-    )
     if kind == "DataLoader":
         assert ": index 41\n" in str(stats.diagnose())
 
@@ -82,7 +81,7 @@ def test_the_page_has_the_stall_and_the_source_and_shows_in_a_notebook(stats):
     list(stats.watch(torch.utils.data.DataLoader(Rows(), 4)))
     page = stats.report()
     assert page.startswith("<!DOCTYPE html>") and "The worst stall" in page and __file__ in page
-    assert "time.sleep(0.3 if index == 41 else 0.002)" in page and "hunter2" not in page
+    assert "time.sleep(0.5 if index == 41 else 0.002)" in page and "hunter2" not in page
     assert page._repr_html_().startswith("<iframe srcdoc=")
 
 

@@ -71,9 +71,6 @@ class Mapper:
             if (unwanted := self._progress.replay_plan.unwanted) and first < unwanted.until:
                 times = times.where(unwanted.are_wanted(first, first + len(results)))
             results.ledger.add(self._timing, times)
-        if given is not None and self._state.meter.profile.is_on:
-            cost, in_bulk = results.ledger.cost, self._call.in_bulk
-            count_slow_calls(self._state.meter, cost, self._answered, self._source.origins, in_bulk)
         failures, position = {}, self._answered
         for part in results.parts:
             if given is not None and isinstance(part, Failure):
@@ -108,6 +105,9 @@ class Mapper:
                     got = Objects(self._call.arguments(got))
                 while got:
                     results = state.call(caller, self._task(got))
+                    if state.meter.profile.is_on:
+                        cost, in_bulk = results.ledger.cost, self._call.in_bulk
+                        count_slow_calls(state.meter, cost, self._answered, source.origins, in_bulk)
                     yield from self._paired(got, results)
                     got = (
                         Objects(got.slice(len(results), len(got)).rows())

@@ -21,8 +21,13 @@ def named(origins_at: OriginsAt, calls: range | None) -> str:
     return "one of " * (len(calls) > 1) + origins.described() if calls and origins else ""
 
 
-def count_slow_calls(meter: Meter, cost: Numbers, first: int, origins_at: OriginsAt, in_bulk: bool) -> None:
-    """Notes the slowest of the latest calls. Quick calls are timed in runs, so any in a run may be slow."""
+def count_slow_calls(
+    meter: Meter, cost: Numbers, first: int, origins_at: OriginsAt, in_bulk: bool, ended: float = 0.0
+) -> None:
+    """Notes the slowest of a task's calls. Quick calls are timed in runs, so any in a run may be slow.
+
+    `ended` is when the task ended, in seconds since 1970, if that was not just now.
+    """
     if isinstance(cost, RunLength):
         each, ends = np.array(cost.firsts), np.array(cost.ends)
     else:
@@ -37,6 +42,8 @@ def count_slow_calls(meter: Meter, cost: Numbers, first: int, origins_at: Origin
         if not seconds[run] or not meter.is_slow(seconds[run]):
             return
         calls = range(first + ends[run] - counts[run], first + ends[run])
-        is_warm_up = calls.start == 0 and not meter.stats.chunks and not meter.stats.slowest
+        stats = meter.stats
+        is_warm_up = calls.start == 0 and not stats.chunks and (stats.workers or not stats.slowest)
         if not is_warm_up and (what := named(origins_at, calls)):
-            meter.count_slow_call(SlowCall(float(seconds[run]), time.time() - float(taken[run:].sum()), what))
+            since = seconds[run] if stats.workers == "coroutines" else taken[run:].sum()
+            meter.count_slow_call(SlowCall(float(seconds[run]), (ended or time.time()) - float(since), what))

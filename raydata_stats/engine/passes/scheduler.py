@@ -19,7 +19,7 @@ from raydata_stats.engine.data.size_estimates import object_overhead
 from raydata_stats.engine.function import CallSpec
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.interrupts import Wakeup
-from raydata_stats.engine.passes.samples import named
+from raydata_stats.engine.passes.samples import count_slow_calls, named
 from raydata_stats.engine.passes.stage_state import StageState
 from raydata_stats.engine.streams.reorder_budget import ReorderBudget
 from raydata_stats.engine.streams.stream import POLL_SECONDS, StreamAborted
@@ -61,7 +61,7 @@ class Scheduler:
         task_for: Callable[[Block], Task],
         most: int | None,
     ) -> None:
-        self._state, self._source, self._label = state, source, call.label
+        self._state, self._source, self._call = state, source, call
         self._task_for, self._most = task_for, most
         self._wakeup = Wakeup()
         self._pool = state.executor.worker_pool(state.op, call, state.token, self._wakeup)
@@ -217,6 +217,9 @@ class Scheduler:
         meter.stats.process_cpu += outcome.process_cpu
         meter.stats.draws |= outcome.draws
         meter.profile.add(outcome.lines)
+        if meter.profile.is_on and meter.is_slow(outcome.usage.wall):
+            first, origins, ended = unfinished.task.first, self._source.origins, outcome.usage.ended
+            count_slow_calls(meter, results.ledger.cost, first, origins, self._call.in_bulk, ended)
         blocks = [part for part in results.parts if isinstance(part, Block)]
         if not self._collected % _MEASURE_EVERY and blocks and isinstance(blocks[0], Objects):
             self._overhead = object_overhead(blocks[0].items[0])
@@ -244,6 +247,6 @@ class Scheduler:
         if unfinished.deaths < MAX_TRIES:
             heapq.heappush(self._taken_back, first)
         else:
-            reason = f"{self._label} lost its worker {MAX_TRIES} times at position {first} of its input"
+            reason = f"{self._call.label} lost its worker {MAX_TRIES} times at position {first} of its input"
             failure = self._state.failure(StageDiedError(reason))
             self._finish(first, _Finished(Chunk([failure], Ledger.blank(1))))

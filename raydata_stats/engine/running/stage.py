@@ -23,6 +23,7 @@ from raydata_stats.engine.streams.stream import Cancelled, CancelToken, StreamAb
 from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.stats.ledger import FAILED, SCALAR, Key, Ledger, Series
 from raydata_stats.stats.run_length import added, concatenated, constant, total
+from raydata_stats.stats.spans import NO_WORKER
 
 
 class Stage:
@@ -143,6 +144,7 @@ class Stage:
         """Counts the work, and spreads what no call accounts for over the outputs."""
         state, meter = self._state, self._state.meter
         usage, warming = state.stopwatch.take_work(), not meter.stats.chunks
+        usage.thread = NO_WORKER
         meter.count_work(usage, warming)
         self._unspent += usage.wall
         if state.call_times:
