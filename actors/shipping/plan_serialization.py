@@ -282,3 +282,10 @@ def compile_inner(*arguments: Any) -> PlannedOp:
     from raydata_stats.plan import ops
 
     return ops.compile_inner(*arguments)
+
+
+def as_it_ran(*arguments: Any) -> PlannedOp:
+    """Imports late for the same reason: few stages go on from an earlier release's checkpoint."""
+    from raydata_stats.operators import old_checkpoints
+
+    return old_checkpoints.as_it_ran(*arguments)

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 from raydata_stats.driver.carry_over import carried_over
-from raydata_stats.driver.old_checkpoints import upgraded
 from raydata_stats.driver.other_ranks import is_regular, on_this_rank
 from raydata_stats.driver.run import Run
 from raydata_stats.driver.safe_pickles import vetted
@@ -21,6 +20,7 @@ from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.history import BY_RANK, History
 from raydata_stats.engine.node import PlannedOp, Shard
 from raydata_stats.errors import InvalidArgumentError
+from raydata_stats.operators.old_checkpoints import upgraded
 from raydata_stats.plan.ops import Plan, compile_plan
 from raydata_stats.plan.shards import ranks_of, shards_of, with_shards
 from raydata_stats.plan.sources import CannotCarryError

@@ -12,12 +12,12 @@ from raydata_stats.actors.cluster.start import ensure_ray, ray_session
 from raydata_stats.actors.pipeline.deployment import Deployment, SerializedPlan
 from raydata_stats.actors.pipeline.jobs import ActorTelemetry, connect
 from raydata_stats.actors.shipping.held_generators import HeldGenerators
-from raydata_stats.actors.shipping.plan_serialization import compile_inner
+from raydata_stats.actors.shipping.plan_serialization import as_it_ran, compile_inner
 from raydata_stats.actors.transport.leased_handle import SHUT_DOWN
 from raydata_stats.driver.machine import available_memory, usable_cores
 from raydata_stats.driver.monitor import show
 from raydata_stats.engine.data.chunk import Chunk, Position
-from raydata_stats.engine.epoch import HELD_GENERATORS_REPEAT, EpochContext
+from raydata_stats.engine.epoch import EpochContext
 from raydata_stats.engine.history import GeneratorChangedError
 from raydata_stats.engine.interrupts import LoopWait, Wakeup, raised_by_handler
 from raydata_stats.engine.node import PlannedOp
@@ -27,6 +27,7 @@ from raydata_stats.engine.streams.reorder_budget import reorder_bytes
 from raydata_stats.engine.streams.stream import POLL_SECONDS, CancelToken, Stream, StreamAborted
 from raydata_stats.errors import FailedPreconditionError, StageDiedError
 from raydata_stats.limits import MAX_TRIES
+from raydata_stats.operators.old_checkpoints import seeds_held_generators
 from raydata_stats.plan.ops import Plan
 from raydata_stats.plan.placement import place
 from raydata_stats.service.client import client_at
@@ -107,7 +108,7 @@ class Supervisor:
         self.token = CancelToken()
         self._plan, self._tuned, self._wake, self._warn = plan, tuned, wake, warn
         self._layout = place(plan.op, plan.options.placement)
-        seeds_held = HELD_GENERATORS_REPEAT not in epoch_context.quirks
+        seeds_held = seeds_held_generators(epoch_context.quirks)
         generators = HeldGenerators(plan.node, epoch_context.path[0]) if seeds_held else None
         self._serialized = SerializedPlan(self._layout, generators) if self._layout.actors else None
         self._attempt: _Attempt | None = None
@@ -161,6 +162,7 @@ class Supervisor:
             copy.deepcopy(earlier),
             dict(self._tuned),
             self._plan.options._chunk_elements,
+            as_it_ran=as_it_ran,
             strict_replay=strict_replay,
             sampled=self._sampled,
             reorder_bytes=reorder_bytes(self._plan.options.reorder_buffer_bytes, self.description.memory),

@@ -10,12 +10,6 @@ from raydata_stats.engine.history import History
 from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.unwanted import Unwanted
 
-# The quirks: how operators behaved in earlier releases.
-ERRORS_LOSE_BATCH = "errors lose their batch"
-SEEDS_IGNORE_SHARDS = "seeds ignore shards"
-SEEDS_IGNORE_INNER_SHARDS = "seeds ignore inner shards"
-HELD_GENERATORS_REPEAT = "held generators repeat"
-
 CARRIED = "carried"
 """The fact that counts how often this epoch has gone on from other ranks, or from another pipeline."""
 
@@ -39,7 +33,7 @@ class EpochContext(NamedTuple):
     script_seed: int | None = None
     """The seed for the global generators of actors. With None the generators are left as they are."""
     quirks: tuple[str, ...] = ()
-    """Set where the run began under an earlier release, whose elements the run must give to its end."""
+    """Set if the epoch began under an earlier release. Only `old_checkpoints` reads the names."""
     unwanted: Unwanted | None = None
     """The items of this one stream that its reader will drop unseen."""
     errors_ignored: bool = False

@@ -10,7 +10,6 @@ from raydata_stats.engine.data.blocks import EMPTY, Array, Block, Columns, Objec
 from raydata_stats.engine.data.chunk import End, Position
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.emitter import Results
-from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.operators.stacking import batched_spec, stack, stack_block
@@ -51,6 +50,8 @@ class Batch(Operator):
     batch_size: int
     drop_remainder: bool
     collate_fn: Callable[[list[Any]], Any] | None = None
+    error_costs_batch: bool = False
+    """Whether an error takes the elements of its batch with it."""
 
     @property
     def detail(self) -> str:
@@ -133,7 +134,7 @@ class Batch(Operator):
             got = source.read(size - count if used or (count and not joins) else size * context.room - count)
             if isinstance(got, Failure):
                 context.overtaking(source, count - used, got)
-                if ERRORS_LOSE_BATCH in context.epoch_context.quirks:
+                if self.error_costs_batch:
                     held, count = [], 0
                 used = count
             elif isinstance(got, End):

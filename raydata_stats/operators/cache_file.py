@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 from raydata_stats.engine.checksums.pipelines import differing, fingerprint, stages_differ
 from raydata_stats.engine.data import pickling
 from raydata_stats.engine.data.blocks import EMPTY, Block, Objects
-from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH, SEEDS_IGNORE_INNER_SHARDS
 from raydata_stats.engine.node import Node
 from raydata_stats.errors import DataLossError, FailedPreconditionError
 from raydata_stats.formats.file import File
 from raydata_stats.formats.tfrecord import TFRecordFormat, frame
 from raydata_stats.locations import appended, locate, shown, written_whole
 from raydata_stats.operators.cache_store import Filling, Writer
+from raydata_stats.operators.old_checkpoints import quirks_of_release
 
 FILE_VERSION = 2
 _MARK, _PENDING = "raydata_stats_cache", ".pending"
@@ -73,7 +73,7 @@ def _header(record: bytes) -> _Header:
     header = json.loads(record)
     if header[_MARK] == 1:
         seed, path = json.loads(header["fact"])
-        return _Header(Filling(seed, path, None, {}, [ERRORS_LOSE_BATCH, SEEDS_IGNORE_INNER_SHARDS]), None)
+        return _Header(Filling(seed, path, None, {}, quirks_of_release(began_in_format_1=False)), None)
     if header[_MARK] != FILE_VERSION:
         raise ValueError(header[_MARK])
     return _Header(Filling.of(header["fact"]), header["pipeline"])

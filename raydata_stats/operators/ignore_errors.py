@@ -7,7 +7,6 @@ from typing import Any, cast
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, Chunk, End, Position
 from raydata_stats.engine.data.failure import Failure
-from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import StageDiedError
@@ -31,7 +30,7 @@ class IgnoreErrors(Operator):
         epoch_context = context.epoch_context._replace(errors_ignored=True)
         source, is_first = context.open(position, 0, epoch_context, guess), True
         context.saves(lambda: (source.position(), in_a_row) if in_a_row else source.position())
-        limit = None if ERRORS_LOSE_BATCH in context.epoch_context.quirks else self.raise_after
+        limit = self.raise_after
         while not isinstance(got := source.read(CHUNK_ELEMENTS), End):
             if not isinstance(got, Failure) or isinstance(got.error, StageDiedError):
                 if isinstance(got, Failure):

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.entropy import CallEntropy
-from raydata_stats.engine.epoch import SEEDS_IGNORE_INNER_SHARDS, SEEDS_IGNORE_SHARDS
 from raydata_stats.engine.function import CallSpec, Mapped, function_name
 from raydata_stats.engine.history import INNER_SHARD, shard_in_mark
 from raydata_stats.engine.input import Input
@@ -104,13 +103,10 @@ class RandomMap(Map):
 
     def entropy(self, context: Context, source: Input) -> CallEntropy:
         """Each rank counts its positions from 0, so its shards are needed to tell ranks apart."""
-        quirks = context.epoch_context.quirks
-        shards = () if SEEDS_IGNORE_SHARDS in quirks else context.op.shards
-        entropy = CallEntropy((*context.entropy(self.seed), *shards))
+        entropy = CallEntropy((*context.entropy(self.seed), *context.op.shards))
 
         def note_shard(position: int, name: str, value: float) -> None:
             entropy.note_shard(position, name, shard_in_mark(value), source.count)
 
-        if SEEDS_IGNORE_INNER_SHARDS not in quirks:
-            source.watch_marks((INNER_SHARD,), note_shard)
+        source.watch_marks((INNER_SHARD,), note_shard)
         return entropy

@@ -8,7 +8,6 @@ from raydata_stats.engine.context import Context
 from raydata_stats.engine.data.blocks import EMPTY, Block, Objects, concatenate
 from raydata_stats.engine.data.chunk import CHUNK_ELEMENTS, Part, sliced
 from raydata_stats.engine.data.failure import Failure
-from raydata_stats.engine.epoch import ERRORS_LOSE_BATCH
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.operators.batch import batches_in, elements_batched, open_for_batches, wanted_runs
@@ -24,6 +23,8 @@ class MapAndBatch(Map):
 
     batch_size: int
     drop_remainder: bool
+    error_costs_batch: bool = False
+    """Whether an error takes the elements of its batch with it."""
 
     @property
     def kind(self) -> str:
@@ -55,10 +56,9 @@ class MapAndBatch(Map):
         source, size = open_for_batches(context, saved, self.batch_size), self.batch_size
         held, count, used = list[Part](), 0, 0
         context.saves(source.position, when=lambda: not used)
-        errors_join_batch = ERRORS_LOSE_BATCH in context.epoch_context.quirks
         with closing(self.results(context, source, CHUNK_ELEMENTS)) as results:
             for _, made in results:
-                if isinstance(made, Failure) and not errors_join_batch:
+                if isinstance(made, Failure) and not self.error_costs_batch:
                     if source.guess is not None:
                         source.guess.check_failure(source.count + count - used)
                     context.overtaking(source, count - used, made)

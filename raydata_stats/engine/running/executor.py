@@ -61,6 +61,8 @@ class Settings:
     """Whether an aggregator wants to know where the time goes."""
     reorder_bytes: int = 1 << 28
     """What each parallel stage may hold of the results that wait for an earlier result."""
+    as_it_ran: Callable[[PlannedOp, tuple[str, ...]], PlannedOp] = lambda op, _: op
+    """Gives an op the quirks of its epoch."""
 
     def parallelism(self, op: PlannedOp) -> int:
         workers = op.node.workers
@@ -109,6 +111,8 @@ class Executor:
     ) -> Stream:
         if isinstance(op, Remote):
             return self.edges[op.name].open(epoch_context, position, token)
+        if epoch_context.quirks:
+            op = self._settings.as_it_ran(op, epoch_context.quirks)
         return Stage(self, op, epoch_context, position, token)
 
     def worker_pool(self, op: PlannedOp, call: CallSpec, token: CancelToken, wakeup: Wakeup) -> WorkerPool:

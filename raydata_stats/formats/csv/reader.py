@@ -64,7 +64,7 @@ class CsvFormat(LineFormat):
     """Yields a dict for each row.
 
     The cursor is the place, the columns' names and their types, and then what was found in the first rows:
-    the delimiter, `padded`, `decimal_commas` and `is_quoted`. A stored cursor may lack any of those four.
+    the delimiter, `padded`, `decimal_commas` and `is_quoted`.
     """
 
     kind: ClassVar[str] = "Csv"
@@ -135,9 +135,8 @@ class CsvFormat(LineFormat):
     def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
         if cursor:
             place, names, types, *found = cursor
-            defaults: list[Any] = [self.delimiter or ",", False, [], False]
-            delimiter, padded, commas, is_quoted = found + defaults[len(found) :]
-            dialect, lines = Dialect(delimiter, self.quotechar, padded), self
+            delimiter, padded, commas, is_quoted = found
+            dialect, lines = Dialect(delimiter or self.delimiter or ",", self.quotechar, padded), self
         else:
             skip_rows, dialect, names, commas, is_quoted, cells = self._start(file)
             place, lines = None, replace(self, skip_rows=skip_rows)
