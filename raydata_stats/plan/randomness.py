@@ -8,16 +8,28 @@ from raydata_stats.operators.batch import Batch
 from raydata_stats.operators.ignore_errors import IgnoreErrors
 from raydata_stats.operators.interleave import Interleave
 from raydata_stats.operators.map import RandomMap
+from raydata_stats.operators.map_and_batch import MapAndBatch
 from raydata_stats.operators.repeat import Repeat
+from raydata_stats.operators.unbatch import Unbatch
 
 
 def _upstream(node: Node, stop: tuple[type, ...] = (), chosen: bool = False) -> Iterator[tuple[Node, bool]]:
     """Each node, and whether a later one chooses by the values, as a filter does."""
     if not isinstance(node, stop):
         yield node, chosen
-        chosen = chosen or (node.checks_replay and not isinstance(node, Batch | IgnoreErrors))
+        chosen = chosen or _chooses(node)
         for source in node.inputs:
             yield from _upstream(source, stop, chosen)
+
+
+def _chooses(node: Node) -> bool:
+    """Whether the values of the node's input may decide which elements it has, or their order."""
+    if not isinstance(node, Unbatch):
+        return node.checks_replay and not isinstance(node, Batch | IgnoreErrors)
+    (source,) = node.inputs
+    while len(source.inputs) == 1 and not isinstance(source, Batch | MapAndBatch | RandomMap):
+        (source,) = source.inputs
+    return not isinstance(source, Batch | MapAndBatch)  # undoing a batch gives the same elements back
 
 
 def draws_without_seed(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""One type for each CSV column, where a function makes a dataset of each file of a list."""
+"""One type for each CSV column, where a function makes a dataset of each file."""
 
 import os
 from dataclasses import dataclass, field
@@ -27,7 +27,10 @@ class CsvTypes:
     _typed: dict[tuple[str, str], CsvFormat] = field(default_factory=dict)
 
     def give_to(self, inner: Node) -> None:
-        """Has the CSV readers of an inner dataset use the types of those `paths` with their extension."""
+        """Has the CSV readers of an inner dataset use the types of those `paths` with their extension.
+
+        A column that those files do not show gets its type from the first file that is read.
+        """
         for node in inner.walk() if inner.inputs else (inner,):
             if isinstance(node, Files) and isinstance(format := node.format, CsvFormat) and node.paths:
                 extension = _extension(node.paths[0])

@@ -4,6 +4,8 @@ import errno
 import functools
 import pickle
 import shutil
+import time
+from datetime import datetime
 from types import SimpleNamespace
 
 import fsspec.implementations.local
@@ -254,3 +256,29 @@ def test_only_the_keys_that_a_function_reads_of_a_dict_count(tmp_path):
     assert run(1, 2) == run(5, 2)
     with pytest.raises(Refused, match=r"config\['data'\]\['size'\]"):
         run(1, 3)
+
+
+COUNTING = """
+def count(step, counter):
+    counter[0] += step
+def shift(row, table):
+    row[0] += table[0]
+def f(x):
+    count(1 + 0 * x, state.calls), shift(row := [x], TABLE), STARTED
+    return row[0]
+"""
+
+
+@pytest.mark.parametrize("clock", [time.time, time.perf_counter, datetime.now])
+def test_a_start_time_and_a_counter_that_a_helper_changes_do_not_count(tmp_path, clock):
+    state = SimpleNamespace(calls=[0])
+
+    def run(by, started):
+        function = script(COUNTING, state=state, TABLE=[by], STARTED=started)
+        return list(placed(numbers().map(function).cache(tmp_path / "cache")))
+
+    assert run(1, clock()) == run(1, clock()) and state.calls == [6]
+    with pytest.raises(Refused, match="TABLE"):
+        run(2, clock())
+    with pytest.raises(Refused, match="STARTED"):
+        run(1, 1_700_000_000.123456)

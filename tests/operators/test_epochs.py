@@ -5,6 +5,7 @@ import itertools
 import operator
 import os
 
+import numpy as np
 import pytest
 from helpers import note, notes, placed
 
@@ -176,3 +177,20 @@ def test_shards_that_one_line_derives_in_turn_share_each_epochs_order():
     epochs = [[x for rank in range(2) for x in placed(shuffled.shard(2, rank))] for _ in range(3)]
     assert [sorted(epoch) for epoch in epochs] == [list(range(20))] * 3
     assert len(set(map(tuple, epochs))) == 3
+
+
+@pytest.mark.parametrize("pick", [lambda key: lambda row: row[key], operator.itemgetter])
+def test_columns_that_one_helper_derives_stay_aligned(pick):
+    rows = shuffled().map(lambda x: {"x": x, "y": -x})
+
+    def column(key):
+        return np.array(list(rows.map(pick(key))))
+
+    epochs = [(column("x"), column("y")) for _ in range(20)]
+    assert all((x == -y).all() for x, y in epochs)
+    assert len({tuple(x) for x, _ in epochs}) == 20
+
+
+def test_a_function_that_changes_with_the_epoch_does_not_start_the_count_again():
+    rows = shuffled()
+    assert len({tuple(rows.map(lambda x, name=f"epoch {epoch}": x)) for epoch in range(3)}) == 3

@@ -111,3 +111,10 @@ def test_ranks_draw_apart_after_an_inner_shard_wherever_they_resume(build):
             first = items(iterator, count)
             resumed.load_state_dict(json.loads(json.dumps(iterator.state_dict())))
             assert first + list(resumed) == whole
+
+
+@pytest.mark.parametrize("between", [lambda batches: batches, lambda batches: batches.map(lambda x: x + 0)])
+def test_undoing_a_batch_of_random_values_decides_nothing(between):
+    rows = between(Dataset.range(40).random_map(lambda x, rng: x + rng.random()).batch(8)).unbatch()
+    for parts in [rows.shard(2, 0), rows.shard(2, 1)], [rows.take(10), rows.skip(10)]:
+        assert sorted(int(x) for part in parts for x in placed(part)) == list(range(40))

@@ -62,3 +62,12 @@ def test_a_subset_is_fetched_as_its_dataset_would_be():
     doubled = type("Doubled", (type(source(int)),), {"__getitem__": lambda _, index: 2 * index})()
     subset = torch.utils.data.Subset(doubled, range(50))
     assert list(placed(rs.Dataset.from_source(subset))) == list(range(0, 100, 2))
+
+
+def test_an_item_does_not_depend_on_its_group():
+    def padded(indices):
+        longest = max(index % 7 for index in indices)
+        return [[index] * (index % 7) + [0] * (longest - index % 7) for index in indices]
+
+    dataset = rs.Dataset.from_source(source(lambda index: padded([index])[0], padded))
+    assert list(placed(dataset)) == [[index] * (index % 7) for index in range(300)]

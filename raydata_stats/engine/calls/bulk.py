@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+from raydata_stats.engine.checksums.values import of_element
 from raydata_stats.engine.data.blocks import Block, concatenate
 from raydata_stats.engine.data.chunk import CHUNK_SECONDS, Chunk
-from raydata_stats.engine.global_rng import CallSeeder
+from raydata_stats.engine.global_rng import CallSeeder, DrawWatch
 from raydata_stats.engine.interrupts import pass_on_interrupt
 from raydata_stats.engine.recording import Recorder
 from raydata_stats.stats.ledger import Ledger
@@ -21,7 +22,7 @@ class BulkCalls:
 
     Errors, statistics and random numbers belong to single elements, and groups are cut by timing. So a group
     that fails is left to single calls. Once a group has recorded a statistic or drawn a number, so is every
-    later element.
+    later element. The same goes once an element has come out differently in a group than alone.
     """
 
     def __init__(self, function: Any, seeder: CallSeeder | None) -> None:
@@ -30,6 +31,7 @@ class BulkCalls:
         self._function = function
         self._seeder = seeder
         self._size = 1  # of the next group; 0 for no more groups
+        self._compared = 1  # the size of the largest group that was compared with single elements
         self._failed = 0  # the size of the group that has just failed
 
     def results(
@@ -66,7 +68,7 @@ class BulkCalls:
         self.in_hand = range(first, first + len(elements))
         try:
             with Recorder(()) as recorded:
-                group: Block | None = self._function.many(elements)
+                group = self._many(elements)
         except Exception as error:
             pass_on_interrupt(error)
             self._size, self._failed = max(len(elements) // _GROWTH, 1), len(elements)
@@ -77,3 +79,21 @@ class BulkCalls:
             self._size = 0
             return None
         return group
+
+    def _many(self, elements: list[Any]) -> Block | None:
+        """As groups grow, the two ends of a few are fetched again alone. None if they differ then."""
+        if len(elements) < 2 * self._compared:
+            return cast(Block | None, self._function.many(elements))
+        self._compared, draws = len(elements), DrawWatch()
+        before = draws.before()
+        group: Block | None = self._function.many(elements)
+        draws.after(before)
+        for at in (0, len(elements) - 1) if group and not draws.seen else ():
+            alone = self._function.many(elements[at : at + 1])
+            if not (group and alone) or _checksum(group, at) != _checksum(alone, 0):
+                return None
+        return group
+
+
+def _checksum(block: Block, at: int) -> int:
+    return of_element(block.slice(at, at + 1).rows()[0], 0)

@@ -2,15 +2,17 @@
 
 The user's own functions are followed wherever they are called from. A library's functions count by name. A
 variable that the functions themselves change, such as a counter or a model that is loaded on first use, is
-left out.
+left out, and so is the time at which the script started something.
 """
 
+import datetime
 import dis
 import functools
 import inspect
 import os
 import sys
 import sysconfig
+import time
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -34,6 +36,8 @@ class Use(NamedTuple):
     changes: bool
     keys: tuple[str, ...] = ()
     """The constant keys that follow those attributes, as in `config["data"]["size"]`."""
+    passed_to: tuple[str, int] | None = None
+    """If the whole is an argument, as in `count(calls)`: the function's name, and the argument's place."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -42,15 +46,15 @@ def uses(code: types.CodeType) -> list[Use]:
         each for each in dis.get_instructions(code) if each.opname not in ("COPY", "EXTENDED_ARG")
     ]
     # The target of an assignment begins where its variable does.
-    targets = {each.positions[::2] for each in instructions if each.opname in _STORES and each.positions}
-    found = []
+    targets = {_start(each) for each in instructions if each.opname in _STORES and each.positions}
+    found, arguments = [], _arguments(instructions)
     for index, instruction in enumerate(instructions):
         action, scope, *_ = (*instruction.opname.split("_"), "")
         if scope not in ("GLOBAL", "DEREF", "FAST") or (scope == "FAST" and action != "LOAD"):
             continue
         # Since Python 3.13 one instruction may load two variables.
         names = [instruction.argval if isinstance(instruction.argval, str) else instruction.argval[-1]]
-        changes = action != "LOAD" or (instruction.positions or ())[::2] in targets
+        changes = action != "LOAD" or _start(instruction) in targets
         for following in instructions[index + 1 : index + 9] if action == "LOAD" else ():
             if following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
                 break
@@ -62,9 +66,54 @@ def uses(code: types.CodeType) -> list[Use]:
                 changes = True
                 break
         after = index + len(names)
-        found.append(Use(scope, tuple(names), changes, _keys(instructions[after : after + 8])))
+        keys, passed_to = _keys(instructions[after : after + 8]), arguments.get(after - 1)
+        found.append(Use(scope, tuple(names), changes, keys, passed_to))
     nested = [use for each in code.co_consts if isinstance(each, types.CodeType) for use in uses(each)]
     return found + [use for use in nested if use.scope != "FAST"]
+
+
+def _arguments(instructions: list[dis.Instruction]) -> dict[int, tuple[str, int]]:
+    """For plain calls of plain names, by the index of each argument's last instruction: `Use.passed_to`."""
+    found = {}
+    for end, call in enumerate(instructions):
+        index, own = end - 1 - (instructions[end - 1].opname == "PRECALL"), []
+        if call.opname != "CALL" or instructions[index].opname == "KW_NAMES":
+            continue
+        for place in reversed(range(call.argval)):
+            own.append((index, place))
+            depth = 0
+            while depth < 1 and index > 0:  # back over the instructions that push one argument
+                depth += dis.stack_effect(instructions[index].opcode, instructions[index].arg)
+                index -= 1
+        callee = instructions[index - (instructions[index].opname == "PUSH_NULL")]
+        if callee.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and _start(callee) == _start(call):
+            found |= {last: (callee.argval, place) for last, place in own}
+    return found
+
+
+def _start(instruction: dis.Instruction) -> tuple[int | None, ...]:
+    return (instruction.positions or ())[::2]
+
+
+def _changes_argument(function: Any, place: int) -> bool:
+    if not isinstance(function, types.FunctionType) or place >= function.__code__.co_argcount:
+        return False
+    name = function.__code__.co_varnames[place]
+    return any(
+        use.changes and use.scope == "FAST" and use.names[0] == name for use in uses(function.__code__)
+    )
+
+
+def _is_start_time(value: Any) -> bool:
+    """Whether `value` was read from a clock while this process ran, and so differs in every run."""
+    if isinstance(value, datetime.datetime) and value.microsecond:
+        value = value.timestamp()
+    if type(value) is not float or value < 100 or value == round(value, 3):  # a setting is small, or round
+        return False
+    import psutil  # late, since every actor imports this module
+
+    age = time.time() - psutil.Process().create_time() + 1
+    return any(0 <= clock() - value <= age for clock in (time.time, time.monotonic, time.perf_counter))
 
 
 def _keys(instructions: list[dis.Instruction]) -> tuple[str, ...]:
@@ -143,12 +192,15 @@ class FunctionChecksummer(Checksummer):
     def _read(self, function: types.FunctionType, instance: Any) -> Iterator[tuple[str, Any]]:
         code, is_users = function.__code__, _is_users(function)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for scope, (name, *attributes), changes, keys in uses(code):
+        closure = {name: cell.cell_contents for name, cell in cells.items() if cell != types.CellType()}
+        for scope, (name, *attributes), changes, keys, passed_to in uses(code):
+            if passed_to is not None:
+                callee = closure.get(passed_to[0], function.__globals__.get(passed_to[0]))
+                changes = changes or _changes_argument(callee, passed_to[1])
             if scope == "GLOBAL" and is_users:
                 place, namespace = (id(function.__globals__), name), function.__globals__
             elif scope == "DEREF" and name in cells:
-                place = id(cells[name]), name
-                namespace = {name: cells[name].cell_contents} if cells[name] != types.CellType() else {}
+                place, namespace = (id(cells[name]), name), closure
             elif scope != "GLOBAL" and instance is not None and (name,) == code.co_varnames[:1]:
                 place, namespace = (id(instance), ""), {name: instance}
             else:
@@ -177,7 +229,7 @@ class FunctionChecksummer(Checksummer):
                     if type(value) is not dict or key not in value:
                         break
                     value, text = value[key], f"{text}[{key!r}]"
-                yield text, value
+                yield text, None if _is_start_time(value) else value
 
     def definition(self, value: Any) -> int:
         if isinstance(value, types.FunctionType | types.MethodType):
@@ -210,7 +262,7 @@ class FunctionChecksummer(Checksummer):
         return {
             name: value
             for name, value in state.items()
-            if name not in changed and (id(instance), name) not in self._changed
+            if name not in changed and (id(instance), name) not in self._changed and not _is_start_time(value)
         }
 
 

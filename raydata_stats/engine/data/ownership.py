@@ -221,6 +221,8 @@ def detached(value: Any, depth: int = 0) -> Any:
         return kind._make(_detached_parts(value, depth))
     if _has_own_copy(value):
         return _own_copy(value, depth)
+    if _is_sentinel(value):
+        return value
     try:
         return _Copier().copy(value)
     except Exception as error:  # the value's class cannot load its own pickle
@@ -233,6 +235,17 @@ def _detached_parts(parts: Collection[Any], depth: int) -> Collection[Any]:
         return parts
     depth = deeper(depth)
     return [detached(part, depth) for part in parts]
+
+
+def _is_sentinel(value: Any) -> bool:
+    """Whether `value` is known only by its identity, which a copy would lose, and has nothing to change."""
+    kind: Any = type(value)
+    if kind.__eq__ is not object.__eq__ or kind.__new__ is not object.__new__:
+        return False
+    try:
+        return object.__getstate__(value) is None
+    except TypeError:  # the object has a state that Python cannot see
+        return False
 
 
 def _is_flat(value: Any) -> bool:
@@ -300,7 +313,7 @@ class _Copier(pickle.Pickler):
         if id(value) not in self._beside:
             if kind is _Shared:
                 made = value.value
-            elif _is_never_copied(kind):
+            elif _is_never_copied(kind) or _is_sentinel(value):
                 made = value
             elif _is_flat(value) or _has_own_copy(value):
                 made = detached(value)

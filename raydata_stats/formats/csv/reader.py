@@ -130,7 +130,9 @@ class CsvFormat(LineFormat):
         return replace(self, _inferred={name: kind for name, kind in types.items() if kind})
 
     def take_types(self, other: "CsvFormat") -> None:
-        self._inferred.update(other._inferred)
+        """From now on the two formats have the same types. A type that only this one knows is kept."""
+        other._inferred.update(self._inferred | other._inferred)
+        object.__setattr__(self, "_inferred", other._inferred)
 
     def read(self, file: File, cursor: Any = None) -> Iterator[Piece]:
         if cursor:

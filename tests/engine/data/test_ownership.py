@@ -250,3 +250,21 @@ def test_a_future_an_event_and_a_queue_are_handles():
     handles = [Future(), threading.Event(), queue.Queue()]
     made = next(iter(placed(rs.Dataset.range(1).map(lambda _: handles))))
     assert all(map(operator.is_, made, handles))
+
+
+class Skip:
+    pass
+
+
+@dataclasses.dataclass
+class Holder:
+    value: object
+    kept: list
+
+
+def test_a_sentinel_stays_itself():
+    skip, shared = Skip(), []
+    rows = rs.Dataset.range(2).map(lambda _: (skip, [skip], Holder(skip, shared)))
+    assert [(a is b[0] is c.value is skip, c.kept is shared) for a, b, c in placed(rows)] == [
+        (True, False)
+    ] * 2
