@@ -5,12 +5,14 @@ in place of the pass that the ranks had got to. Later passes are ordinary passes
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from raydata_stats.driver.leftovers import Begun, Left, Leftovers
+from raydata_stats.driver.leftovers import Held, Left, Leftovers
 from raydata_stats.driver.saved_state import Checkpoint, SavedSource, SavedState, SavedTake
+from raydata_stats.engine.begun import WHOLE, Rest, begun_fact
 from raydata_stats.engine.checksums.pipelines import data_checksums, differing
 from raydata_stats.engine.data.chunk import START
 from raydata_stats.engine.epoch import CARRIED, EpochContext, carried_fact
@@ -42,11 +44,11 @@ def carried_over(
     lefts = _left_of(sources, states, is_same, allow_changes)
     facts, epoch, lengths = op.facts(), first.checkpoint.epoch, dict[str, int]()
     facts[CARRIED] = str(int(first.checkpoint.epoch_context.facts.get(CARRIED, 0)) + 1)
-    splits = dict[tuple[str, tuple[int, ...]], list[list[int]]]()
+    begun = dict[Record, Rest]()
     for source, left, repeated in lefts:
         repeat = source.repeat and _first_pass(source.repeat, lefts)
         path: tuple[int, ...] = (epoch,) if repeat is None else (epoch, cast(int, repeat))
-        begun, layers = _dealt(left, shard, getattr(source.op.node, "even", None))
+        rests, layers = _dealt(left, shard, getattr(source.op.node, "even", None))
         backlog = Backlog(layers, 0 if shard[1] else repeated)
         facts |= carried_fact(source.op.id, path, backlog.to_plain())
         if source.sharder:
@@ -54,15 +56,11 @@ def carried_over(
         if source.repeat:
             facts |= carried_fact(source.repeat.id, (epoch,), repeat)
         owner = int((source.reader or source.op).id)
-        for place, each in enumerate(begun):
-            is_repeated = source.repeat is not None and each.splitter < int(source.repeat.id)
-            records = splits.setdefault((str(each.splitter), path if is_repeated else (epoch,)), [])
-            records.append([owner, cast(int, repeat or 0), place, *each.part.listed, each.done])
+        begun |= {Record(owner, cast(int, repeat or 0), *place): rest for place, rest in rests.items()}
         is_known = not any(part.is_open for part in backlog.parts)
         size = sum(part.size for part in backlog.parts) if is_known else UNKNOWN_CARDINALITY
         lengths[(source.sharder or source.reader or source.op).id] = size
-    for (splitter, its_path), records in splits.items():
-        facts |= carried_fact(splitter, its_path, records)
+    facts |= begun_fact(epoch, begun)
     if take := SavedTake.of(sources[0]):
         facts |= carried_fact(str(take.op), (epoch,), _left_to_take(take, states))
     epoch_context = EpochContext(first.checkpoint.epoch_context.seed, (epoch,), facts)
@@ -122,30 +120,31 @@ def _left_of(
         index: Leftovers(source, [(state, state.layout.sources[index]) for state in states])
         for index, source in matches.items()
     }
-    owners = {each.op if each.reader is None else each.reader for each in saved}
-    for state in states:
-        opened = [reading for (op, *_), (reading, *_) in state.undelivered.inner.items() if op not in owners]
-        ops = {record.op for record in state.held} | {Record.decoded(each, 0).op for each in opened}
-        if ops - owners:
-            raise CannotCarryError(
-                "a stage holds elements of the datasets that an interleave or flat_map has made, and which "
-                "they are is not known. To read files, give their paths to a reader, with shard=, shuffle= "
-                "and num_parallel_reads="
-            )
+    if any({record.op for record in state.rests} - {each.owner for each in saved} for state in states):
+        raise CannotCarryError(
+            "a stage holds elements of which it is not known what records they are made of"
+        )
     lefts = []
     for index, source in matches.items():
         together = [each for at, each in leftovers.items() if saved[at].repeat == saved[index].repeat]
         left = leftovers[index].left(max(each.last_pass for each in together))
-        reason = saved[index].scatters
-        if left.begun and leftovers[index].draws_inside():
+        reason, opening = saved[index].scatters, saved[index].opening
+        if draws := leftovers[index].draws_inside():
             reason = reason or "the inner datasets draw random numbers, and would not give the same elements"
-        repeated = len(left.begun) if reason or not is_same else 0
-        if saved[index].scatters and "holds" in reason:
-            repeated += sum(part.size for part in left.layers[0])
+        before = left.held
+        if reason or not is_same:  # a file still goes on at its record, if the same functions read it
+            keeps = bool(opening) and opening == source.opening and not draws
+            left.held = [each._replace(rest=Rest(each.rest.pieces) if keeps else WHOLE) for each in before]
+        repeated = sum(
+            len(old.rest.inside) if new.rest != WHOLE else 1
+            for old, new in zip(before, left.held, strict=True)
+            if old != new
+        )
+        if "joined" in reason and len(saved[index].splitters) > 1:  # a piece may be taken for a whole record
+            repeated = max(repeated, len(before))
         if repeated and not allow_changes:
             raise CannotCarryError(f"{reason}. {_WHOLE_AGAIN}")
         if repeated:
-            left.layers[0], left.begun = [each.part for each in left.begun] + left.layers[0], []
             warnings.warn(
                 f"Up to {repeated:,} records of {source.label} had been delivered in part, and come again "
                 "whole.",
@@ -201,11 +200,17 @@ def _first_pass(repeat: PlannedOp, lefts: list[tuple[Source, Left, int]]) -> int
     return latest if count < 0 else max(min(latest, count - 1), 0)
 
 
-def _dealt(left: Left, shard: Shard, even: str | None) -> tuple[list[Begun], list[list[Part]]]:
-    """A shard's share. Its first parts are the records that were begun."""
+def _dealt(
+    left: Left, shard: Shard, even: str | None
+) -> tuple[dict[tuple[int, int], Rest], list[list[Part]]]:
+    """A shard's share, of which the first layer is held records. By part and number, the rests of those."""
     count, index = shard
-    begun, turn = left.begun[index::count], len(left.begun)
-    layers = [[each.part for each in begun]]
+    held = sorted(left.held, key=lambda each: each[:2])
+    rests, layers, turn = dict[tuple[int, int], Rest](), [list[Part]()], len(held)
+    for part in share_by_size([Part((), (range(turn),))], shard):
+        for place, (unit, records) in enumerate(_in_parts([held[at] for at in part.ranges[0]])):
+            layers[0].append(Part(unit, (), tuple(records)))
+            rests |= {(place, number): rest for number, rest in records.items() if rest != WHOLE}
     for layer in left.layers:
         known, unknown = ([part for part in layer if part.is_open == wanted] for wanted in (False, True))
         own, turn = share_by_size(known, shard, turn % count), turn + sum(part.size for part in known)
@@ -215,23 +220,29 @@ def _dealt(left: Left, shard: Shard, even: str | None) -> tuple[list[Begun], lis
             own += [interleaved(part, count, [(index - at) % count]) for at, part in enumerate(unknown, turn)]
         layers.append(own)
     if even and turn % count:
-        parts = [part for layer in layers[1:] for part in layer]
-        size, every = sum(part.size for part in parts), [part for layer in left.layers for part in layer]
-        if even == "drop" and index < turn % count and size:
-            layers[1:] = [_first(parts, size - 1)]
+        if even == "drop" and index < turn % count:
+            last = next(filter(None, reversed(layers)))
+            last[-1:] = _first(last[-1], last[-1].size - 1)
         elif even == "pad" and index >= turn % count:
-            layers[-1] += _first(every, 1)
-    return begun, layers
+            first = Part(held[0].unit, (), (held[0].number,)) if held else left.layers[0][0]
+            layers[-1] += _first(first, 1)
+    return rests, layers
 
 
-def _first(parts: list[Part], count: int) -> list[Part]:
-    kept = []
-    for part in parts:
-        (numbers,) = part.ranges or [part.listed]
-        if some := numbers[: max(count, 0)]:
-            kept.append(Part(part.unit, (some,)) if isinstance(some, range) else Part(part.unit, (), some))
-        count -= len(numbers)
-    return kept
+def _in_parts(held: list[Held]) -> list[tuple[Any, dict[int, Rest]]]:
+    """One part for each unit, so that a file is read once, and more for a record of several passes."""
+    parts, seen = dict[tuple[Any, int], dict[int, Rest]](), Counter[tuple[Any, int]]()
+    for unit, number, rest in held:
+        parts.setdefault((unit, seen[unit, number]), {})[number] = rest
+        seen[unit, number] += 1
+    return [(unit, records) for (unit, _), records in parts.items()]
+
+
+def _first(part: Part, count: int) -> list[Part]:
+    (numbers,) = part.ranges or [part.listed]
+    if not (some := numbers[:count]):
+        return []
+    return [Part(part.unit, (some,)) if isinstance(some, range) else Part(part.unit, (), some)]
 
 
 def _left_to_take(take: SavedTake, states: list[SavedState]) -> int:

@@ -7,35 +7,37 @@ from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 from raydata_stats.driver.saved_state import SavedSource, SavedState
-from raydata_stats.engine.history import DAMAGED, DRAWS, NEXT, PASS, POSITION, SPLIT
+from raydata_stats.engine.begun import WHOLE, Rest, begun_in
+from raydata_stats.engine.history import DAMAGED, DRAWS, NEXT, PASS, POSITION
+from raydata_stats.operators.shuffle import shuffled_numbers
 from raydata_stats.plan.sources import CannotCarryError, Source
 from raydata_stats.sources.backlog import Backlog
 from raydata_stats.sources.dealing import Dealing, row_groups_of
 from raydata_stats.sources.indexed import Indices
 from raydata_stats.sources.parts import OPEN, Part, merged
 from raydata_stats.stats.origins import RECORD_BITS
-from raydata_stats.stats.undelivered import Record, repeat_in
+from raydata_stats.stats.undelivered import ENDED, Record, repeat_in
 
 _Layered = list[tuple[int, Part]]
 """The parts of one pass, each with its layer."""
 
 
-class Begun(NamedTuple):
-    """A record that has been delivered in part."""
+class Held(NamedTuple):
+    """A record that has been read, and of which some or all is undelivered."""
 
-    part: Part
-    splitter: int
-    done: int
-    """How many of the record's tokens or elements have been delivered."""
+    unit: Any
+    """As in `Part`."""
+    number: int
+    rest: Rest
 
 
 @dataclass
 class Left:
     last_pass: int
     """The latest pass that any rank had begun. The other ranks' shares of that pass are left too."""
-    begun: list[Begun] = field(default_factory=list)
+    held: list[Held] = field(default_factory=list)
     layers: list[list[Part]] = field(default_factory=list)
-    """First the records that stages held, then the unread records of each pass."""
+    """The unread records of each pass."""
 
 
 class _Rank:
@@ -43,6 +45,7 @@ class _Rank:
 
     def __init__(self, state: SavedState, saved: SavedSource) -> None:
         self.state, self.saved = state, saved
+        self.owner = saved.owner
         self.marks = marks = state.checkpoint.position.marks
         self.first_pass = self.carried(saved.repeat, (state.checkpoint.epoch,)) or 0
         has_read = f"{saved.op} {NEXT}" in marks
@@ -61,28 +64,10 @@ class _Rank:
     def reads_backlog(self, repeat: int) -> bool:
         return self.backlog is not None and repeat == self.first_pass
 
-    def owns(self, record: Record) -> bool:
-        return record.op == (self.saved.op if self.saved.reader is None else self.saved.reader)
-
-    def splits(self) -> dict[Record, tuple[int, int]]:
-        """The records that this rank has delivered in part, each with the splitting op and how much."""
-        found = dict[Record, tuple[int, int]]()
-        for (op, _, _), (reading, code, count) in self.state.undelivered.inner.items():
-            if op in self.saved.splitters:
-                found[Record.decoded(reading, code)] = op, count
-        for op in self.saved.splitters:
-            if mark := self.marks.get(f"{op} {SPLIT}"):
-                *record, done = map(int, mark.split())
-                found[Record(*record)] = op, done
-        return {record: split for record, split in found.items() if self.owns(record)}
-
-    def inherited_splits(self) -> Iterator[tuple[Record, tuple[int, int]]]:
-        """The split records that this rank got from other ranks, and may have finished since."""
-        for op in self.saved.splitters:
-            for path in {self.path(self.first_pass), self.path(0)[:1]}:
-                for *numbers, done in self.carried(op, path) or ():
-                    if self.owns(record := Record(*numbers)):
-                        yield record, (op, done)
+    def used(self, repeat: int) -> dict[int, int]:
+        """For a reader of several files at once: how many records it has given of each open part."""
+        rows = self.state.undelivered.inner.get((self.owner, repeat))
+        return {} if rows is None else {number: used for number, used, *_ in rows.tolist() if used != ENDED}
 
 
 class Leftovers:
@@ -99,27 +84,30 @@ class Leftovers:
 
     def left(self, last_pass: int) -> Left:
         """`last_pass` may be later than this source's own, where other sources share its `repeat`."""
-        left, held, unread = Left(last_pass), list[Part](), defaultdict[tuple[int, int], list[Part]](list)
+        left, unread = Left(last_pass), defaultdict[tuple[int, int], list[Part]](list)
         for rank in self._ranks:
             self._check(rank)
-            records, splits = {each for each in rank.state.held if rank.owns(each)}, rank.splits()
-            rest = dict(self._unread(rank, last_pass))
-            for record, split in rank.inherited_splits():
-                if rest.pop((record.repeat, record.part), (0, None))[1] or record in records:
-                    splits[record] = max(splits.get(record, split), split)
-            for record, (op, done) in splits.items():
-                records.add(record)
-                if done:
-                    records.remove(record)
-                    left.begun.append(Begun(self._listed(rank, *record[1:3], [record.number]), op, done))
-            by_part = defaultdict[tuple[int, int], list[int]](list)
-            for record in sorted(records):
-                by_part[record.repeat, record.part].append(record.number)
-            held += [self._listed(rank, *place, numbers) for place, numbers in by_part.items()]
-            for (repeat, _), (layer, part) in rest.items():
-                unread[repeat, layer].append(part)
-        left.layers = [held, *filter(None, (self._bounded(merged(unread[key])) for key in sorted(unread)))]
+            rests = {each: rest for each, rest in rank.state.rests.items() if self._is_its_own(rank, each)}
+            for (repeat, index), (layer, part) in self._unread(rank, last_pass):
+                if rank.reads_backlog(repeat) and not layer:  # the records that earlier ranks had held
+                    rests |= {Record(rank.owner, repeat, index, number): WHOLE for number in part.listed}
+                else:
+                    unread[repeat, layer].append(part)
+            inherited = begun_in(rank.state.checkpoint.epoch_context)
+            for record, rest in rests.items():
+                rest = rest.within(inherited[record]) if record in inherited else rest
+                unit = self._parts(rank, record.repeat)[record.part][1].unit if self._files else ()
+                left.held += [Held(unit, record.number, rest)] * bool(rest.pieces)
+        left.layers = list(filter(None, (self._bounded(merged(unread[key])) for key in sorted(unread))))
         return left
+
+    def _is_its_own(self, rank: _Rank, record: Record) -> bool:
+        """A shuffle before the `shard` holds the records of all ranks."""
+        if record.op != rank.owner:
+            return False
+        if rank.saved.shuffler is None or rank.reads_backlog(record.repeat):
+            return True
+        return self._parts(rank, record.repeat)[0][1].first_from(record.number) == record.number
 
     def _check(self, rank: _Rank) -> None:
         saved = rank.saved
@@ -135,12 +123,9 @@ class Leftovers:
         """Whether the records are split into inner datasets that draw random numbers."""
         return any(f"{op} {DRAWS}" in rank.marks for rank in self._ranks for op in rank.saved.splitters)
 
-    def _listed(self, rank: _Rank, repeat: int, part: int, numbers: list[int]) -> Part:
-        return Part(self._parts(rank, repeat)[part][1].unit if self._files else (), (), tuple(numbers))
-
     def _unread(self, rank: _Rank, last_pass: int) -> Iterator[tuple[tuple[int, int], tuple[int, Part]]]:
         """Each unread part: its pass and its place in the pass, then its layer and the part."""
-        reader, inner = rank.saved.reader, rank.state.undelivered.inner
+        reader, used = rank.saved.reader, rank.used(rank.repeat)
         for repeat in range(rank.repeat, last_pass + 1):
             for index, (layer, part) in enumerate(self._parts(rank, repeat)):
                 if repeat > rank.repeat:
@@ -148,8 +133,7 @@ class Leftovers:
                 elif reader is None:
                     part = part.starting_at(OPEN if index < rank.part else rank.record * (index == rank.part))
                 elif index < rank.record:  # the file has been opened
-                    is_open = (reader, repeat, index) in inner
-                    part = part.after(inner[reader, repeat, index][2]) if is_open else part.starting_at(OPEN)
+                    part = part.after(used[index]) if index in used else part.starting_at(OPEN)
                 if part:
                     yield (repeat, index), (layer, part)
 
@@ -169,6 +153,13 @@ class Leftovers:
         if isinstance(node, Indices):
             first = int(epoch_context.facts.get(str(saved.op), 0))
             return [Part(entropy, (replace(node, shard=saved.shard, even=saved.even).places(first),))]
+        if saved.shuffler is not None:
+            op, size, seed, reshuffles = saved.shuffler
+            entropy = epoch_context.entropy(str(op), seed, reshuffles)
+            if reshuffles and "carried" in epoch_context.facts:
+                entropy += (int(epoch_context.facts["carried"]),)
+            order = shuffled_numbers(self._source.op.cardinality, size, entropy)
+            return [Part((), (), tuple(sorted(order[index::count].tolist())))]
         if self._files is None:
             return [Part((), (range(index, self._source.op.cardinality, count),))]
         if saved.shuffle:

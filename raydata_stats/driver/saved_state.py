@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from raydata_stats.driver.begun_records import rests_of
 from raydata_stats.driver.undelivered import Undelivered
+from raydata_stats.engine.begun import Rest
 from raydata_stats.engine.checksums.pipelines import Checksums
 from raydata_stats.engine.data.chunk import Position
 from raydata_stats.engine.epoch import CARRIED, EpochContext
 from raydata_stats.engine.node import PlannedOp, Shard
 from raydata_stats.formats.paths import checksum_of_names
+from raydata_stats.operators.shuffle import Shuffle
 from raydata_stats.operators.take import Take
 from raydata_stats.plan.sources import CannotCarryError, Source, sources_of
 from raydata_stats.sources.indexed import Indices
@@ -56,6 +59,14 @@ class SavedSource(NamedTuple):
     reader: int | None
     splitters: list[int]
     scatters: str
+    opening: str
+    shuffler: tuple[int, int, int | None, bool] | None
+    """The id, size, seed and `reshuffle` of a shuffle before the source's `shard`."""
+
+    @property
+    def owner(self) -> int:
+        """The op that the source's records are known by."""
+        return self.op if self.reader is None else self.reader
 
     @classmethod
     def of(cls, source: Source) -> "SavedSource":
@@ -79,7 +90,14 @@ class SavedSource(NamedTuple):
             int(source.reader.id) if source.reader else None,
             [int(each.id) for each in source.splitters],
             source.scatters,
+            source.opening,
+            source.shuffler and _described(source.shuffler),
         )
+
+
+def _described(shuffler: PlannedOp) -> tuple[int, int, int | None, bool]:
+    node = cast(Shuffle, shuffler.node)
+    return int(shuffler.id), node.buffer_size, node.seed, node.reshuffle
 
 
 class SavedTake(NamedTuple):
@@ -150,5 +168,7 @@ class SavedState:
         return self.checkpoint.undelivered
 
     @cached_property
-    def held(self) -> list[Record]:
-        return self.undelivered.held_records()
+    def rests(self) -> dict[Record, Rest]:
+        """What is left of each record that had been read and not delivered."""
+        readers = {source.reader for source in self.layout.sources if source.reader is not None}
+        return rests_of(self.undelivered, readers)

@@ -5,10 +5,11 @@ import math
 import time
 import traceback
 import weakref
-from collections.abc import AsyncIterable, Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from raydata_stats.engine.begun import WHOLE, Rest, address_of, begun_in, rest_of
 from raydata_stats.engine.calls.async_iterators import AsyncReader
 from raydata_stats.engine.calls.caller import Task
 from raydata_stats.engine.data.blocks import EMPTY, Block
@@ -22,7 +23,14 @@ from raydata_stats.engine.guess import Guess
 from raydata_stats.engine.history import DRAWS, PastFailure, Progress, ReplayPlan, failures_in
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import PlannedOp, Remote
-from raydata_stats.engine.passes.inner_entries import inner_entry, note_opened, note_taken, taken_key
+from raydata_stats.engine.passes.inner_entries import (
+    ItemOrigins,
+    inner_entry,
+    note_opened,
+    note_taken,
+    own_or_outer,
+    taken_key,
+)
 from raydata_stats.engine.passes.mapper import Mapper
 from raydata_stats.engine.passes.samples import OriginsAt, count_slow_calls, named
 from raydata_stats.engine.passes.small_datasets import SmallDatasets
@@ -35,10 +43,10 @@ from raydata_stats.engine.streams.replay import Replay
 from raydata_stats.engine.streams.stream import CancelToken, Stream
 from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.stats.ledger import HISTOGRAM, IGNORED, Key, Ledger
-from raydata_stats.stats.origins import Origins, Reading
+from raydata_stats.stats.origins import Origin, Origins, Reading
 from raydata_stats.stats.run_length import Numbers, total
 from raydata_stats.stats.telemetry import DroppedError
-from raydata_stats.stats.undelivered import ENDED, Record
+from raydata_stats.stats.undelivered import ENDED, repeat_in
 
 _Piece = TypeVar("_Piece")
 _LONGEST_ERROR = 200  # characters
@@ -53,6 +61,7 @@ class Context(Emitter):
         self.sparing = Sparing(state, epoch_context)
         self.failure = state.failure
         self._readers: InnerReaders | None = None
+        self._begun = {} if self.op.parent else begun_in(epoch_context)
 
     # Saving
 
@@ -93,14 +102,27 @@ class Context(Emitter):
         return self._open(self.op.inputs[0], epoch_context, position, buffer, state.facts.__setitem__)
 
     def open_inner(
-        self, dataset: Any, number: int, position: Position | None, facts: Mapping[str, str] | None
+        self,
+        dataset: Any,
+        number: int,
+        position: Position | None,
+        facts: Mapping[str, str] | None,
+        outer: Sequence[Origin],
+        numbered: bool,
     ) -> Input:
-        """Opens the dataset made from input item `number`; in a parallel stage, on its own thread."""
+        """Opens the dataset made from input item `number`; in a parallel stage, on its own thread.
+
+        `outer` has that item's origins. With `numbered`, the loop knows the dataset's items by their numbers.
+        """
         op = self._state.executor.compile_inner(dataset, self.op)
         for kind in op.marks:
             self.mark(kind)
         inner = self._open_inner(op, number, position, facts)
+        inner.inner_origins = functools.partial(own_or_outer, outer)
         if not self.op.parent:
+            if numbered:
+                begun = () if self.rest_of(outer) == WHOLE else address_of(outer[0])
+                inner.inner_origins = ItemOrigins(self.op, inner.epoch_context.path, outer, begun)
             if op.node.reshuffles or (op.inputs and any(hasattr(each.node, "seed") for each in op.walk())):
                 self.mark(DRAWS)
             key = taken_key(self.op, self.epoch_context.path)
@@ -135,7 +157,7 @@ class Context(Emitter):
         None if the inner datasets are to run on threads, if this is a replay with failures to repeat, or if
         other ranks have begun some.
         """
-        is_special = self.is_parallel or self.epoch_context.history.failures or self.carried()
+        is_special = self.is_parallel or self.epoch_context.history.failures or self._has_begun()
         return None if is_special else SmallDatasets(self._state)
 
     def _open(
@@ -362,9 +384,14 @@ class Context(Emitter):
         """What `driver/carry_over.py` has left for this pass of this op, or None."""
         return self.epoch_context.carried(self.op.id)
 
-    def begun_records(self) -> dict[Record, int]:
-        """For an op that splits records: how much of each begun record was delivered before this run."""
-        return {Record(*numbers): done for *numbers, done in self.carried() or ()}
+    def rest_of(self, members: Sequence[Origin]) -> Rest:
+        """For an op that splits elements: the pieces of an element that no other rank has delivered."""
+        return rest_of(members, self._begun)
+
+    def _has_begun(self) -> bool:
+        """Whether other ranks may have begun an element of this pass."""
+        path = self.epoch_context.path
+        return any(len(path) == 1 or record.repeat == repeat_in(path) for record in self._begun)
 
     def follow_outer(self, outer: Input) -> None:
         """Tells the loop which record each inner dataset is made of."""

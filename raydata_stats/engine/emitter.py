@@ -11,7 +11,7 @@ import numpy as np
 from raydata_stats.engine.data.blocks import EMPTY, Block, concatenate
 from raydata_stats.engine.data.chunk import Chunk, Part, sliced
 from raydata_stats.engine.data.failure import Failure
-from raydata_stats.engine.history import CONTENT, NEXT, OVERTAKEN, SPLIT, Progress, mark_key
+from raydata_stats.engine.history import CONTENT, NEXT, OVERTAKEN, Progress, mark_key
 from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import PlannedOp
 from raydata_stats.engine.passes.small_datasets import use_each
@@ -31,7 +31,6 @@ from raydata_stats.stats.ledger import (
 )
 from raydata_stats.stats.origins import Origin, Origins, concatenated
 from raydata_stats.stats.run_length import Numbers, constant, counting, running_total
-from raydata_stats.stats.undelivered import Record
 
 _MOST_SHARED = 1 << 16  # members in all, if each of several outputs gets one item's members
 
@@ -75,13 +74,6 @@ class Entries:
     def read_up_to(self, progress: Progress, following: Numbers) -> None:
         """For a source: each item's part of the pass, above `RECORD_BITS` for its record's number plus 1."""
         progress.mark(self._ledger, NEXT, following)
-
-    def splits(self, members: Sequence[Origin], done: int) -> None:
-        """The output ends after `done` tokens of the element with these members, if there are any."""
-        if self._op.tells_held:
-            mark = " ".join(map(str, (*Record.of(members[0]), done))) if members else ""
-            self._ledger.add(mark_key(self._op, SPLIT), Series(np.array([mark], object)))
-            self._ledger.add_held(Origins.of([members]), 1)
 
     def tokens(self, segments: Sequence[tuple[Sequence[Origin], int, bool]]) -> None:
         """For each segment of a row: its members, its length, and whether an earlier row had its start."""
@@ -219,11 +211,6 @@ class Emitter:
         if origins is not None and self._state.op.tells_held:
             (ledger := Ledger.blank(origins.items)).add_held(origins, -1)
             self._output.add_together([], ledger)
-
-    def none_is_split(self) -> None:
-        """The rest of an element that the last output split has been dropped."""
-        Entries(ledger := Ledger.blank(1), self._state.op).splits((), 0)
-        self._output.add_together([], ledger)
 
     def announce(self, fact: str) -> None:
         """`fact` becomes true of this op when its next output, which may be its end, is used."""

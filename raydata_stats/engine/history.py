@@ -24,9 +24,8 @@ BY_RANK, UNSEEDED, UNSEEDED_VALUES, RESHUFFLED = "by rank", "unseeded", "unseede
 anything without a seed, or whose order changes with each epoch."""
 INNER_SHARD = "inner shard"
 """A mark whose value is the shard that an op's latest inner dataset takes, from `shard_as_mark`."""
-NEXT, SPLIT = "next", "split"
-"""Marks for going on with other ranks: the part and record after a source's latest, and the record that
-`pack` is in the middle of, with how many of its tokens have gone out."""
+NEXT = "next"
+"""A mark for going on with other ranks: the part and record after a source's latest."""
 DAMAGED, OVERTAKEN, DRAWS = "damaged", "overtaken", "draws"
 """Marks of what may prevent going on with other ranks: a file's read failed, an error went out ahead of a
 batch that is begun, or an inner dataset draws random numbers."""

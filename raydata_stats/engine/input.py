@@ -74,8 +74,8 @@ class Input:
         self.ended = position.ended
         """Whether the end has been used."""
         self.on_use: list[Callable[[Ledger, int], None]] = [on_use]
-        self.made_of: Origins | None = None
-        """For an inner dataset, its outer element's origins. Items that have no origin get these."""
+        self.inner_origins: Callable[[Origins | None, int, int], Origins | None] | None = None
+        """For an inner dataset: gives the stage's origins, from the items' own, first number and count."""
         self._replayed: Origins | None = None  # the origins of the items that were discarded last
         self.guess: Guess | None = None
         self._watchers: list[tuple[tuple[str, ...], MarkWatcher]] = []
@@ -201,9 +201,12 @@ class Input:
     def use(self, count: int) -> Ledger:
         """Moves past the next items, of which the last may be the end, and returns their entries."""
         ledger = self.discard(count)
-        if self.made_of is not None and ledger.origins is None:
-            ledger.origins = self.made_of.repeated(count)
-        count -= self.ended
+        first, count = self.count - count, count - self.ended
+        if self.inner_origins is not None and count:
+            origins = self.inner_origins(ledger.origins, first, count)
+            if self.ended and origins is not ledger.origins:
+                origins = concatenated([(origins, count), (None, 1)])
+            ledger.origins = origins
         if self._call_entries.ledgers and count:
             calls = self._call_entries.take(count)
             ledger = ledger.joined(Ledger.concatenated([calls, Ledger.blank(1)]) if self.ended else calls)

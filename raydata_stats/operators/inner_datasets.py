@@ -5,10 +5,12 @@ from collections.abc import Generator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from raydata_stats.engine.begun import WHOLE
 from raydata_stats.engine.checksums.pipelines import inner_checksum, inner_files_checksum
 from raydata_stats.engine.checksums.values import of_scalars
 from raydata_stats.engine.context import Context
@@ -20,7 +22,8 @@ from raydata_stats.engine.input import Input
 from raydata_stats.engine.node import MOST_AT_ONCE, Node
 from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.operators.map import Calling
-from raydata_stats.stats.undelivered import Record
+from raydata_stats.operators.rest import ItemsLeft
+from raydata_stats.stats.origins import Origin
 
 
 class SavedInner(NamedTuple):
@@ -75,7 +78,6 @@ class InnerDatasets:
         # For each item that has been called on and not used:
         self._checksums: deque[int] = deque()
         self._shards: deque[int | None] = deque()
-        self._begun = context.begun_records()
         context.follow_outer(outer)
         context.mark_items(outer, CONTENT, lambda count: [self._checksum_after_next() for _ in range(count)])
         context.mark_items(outer, INNER_SHARD, lambda count: [self._shards.popleft() for _ in range(count)])
@@ -124,20 +126,13 @@ class InnerDatasets:
                 if index < len(small):
                     opened: Inner | Failure = Inner(outer_at, small[index], 0)
                 else:
-                    opened = _opened(self._context, made, outer_at, self._start(), None)
-                    if isinstance(opened, Inner):
-                        opened.source.made_of = self.outer.origins(self._number, 1)
+                    (members,) = self.outer.members(self._number, 1)
+                    opened = _opened(self._context, made, outer_at, members, None, None)
                 self._opened.append(opened)
                 self._checksums.append(opened.checksum if isinstance(opened, Inner) else 0)
                 self._shards.append(self._shard_of(made._node) if isinstance(opened, Inner) else None)
                 self._number += 1
         return True
-
-    def _start(self) -> Position | None:
-        """Of the next dataset, if another rank has delivered some of it."""
-        (members,) = self.outer.members(self._number, 1) if self._begun else [()]
-        done = self._begun.get(Record.of(members[0]), 0) if members else 0
-        return Position(done, None, done, False) if done else None
 
     def close(self) -> None:
         self._results.close()
@@ -152,14 +147,20 @@ def _adapted(context: Context, made: Any) -> Any:
     return made
 
 
-def _opened(context: Context, made: Any, outer_at: Position, position: Any, facts: Any) -> Inner | Failure:
+def _opened(
+    context: Context, made: Any, outer_at: Position, members: tuple[Origin, ...], position: Any, facts: Any
+) -> Inner | Failure:
     if isinstance(made, Failure):
         return made
     node: Any = getattr(_adapted(context, made), "_node", None)
     # Before it is opened, since a thread may then run its functions.
     checksum = inner_checksum(node, cast(Calling, context.op.node).function) if isinstance(node, Node) else 0
+    if isinstance(node, Node) and (items := context.rest_of(members).pieces) != WHOLE.pieces:
+        made = SimpleNamespace(_node=ItemsLeft(inputs=(node,), items=items))
+    numbered = not getattr(context.op.node, "is_reader", False)
     try:
-        return Inner(outer_at, context.open_inner(made, outer_at.used, position, facts), checksum, node)
+        source = context.open_inner(made, outer_at.used, position, facts, members, numbered)
+        return Inner(outer_at, source, checksum, node)
     except (TypeError, ValueError) as error:
         return context.failure(error)
 
@@ -179,22 +180,24 @@ def reopened(
     for index in order:
         outer_at, inner = outer_positions[index], filled[index]
         made: Any = None
-        made_of = None
+        members: tuple[Origin, ...] = ()
         for _ in context.replay(outer, outer_at):
             yield
         for got in context.replay(outer, Position(outer_at.used + 1, None, 0, False)):
             if got:
-                made_of = outer.origins(outer_at.used, 1)
+                (members,) = outer.members(outer_at.used, 1)
                 made = (
                     got if isinstance(got, Failure) else as_items(context.call_again(call, got).parts)[0][0]
                 )
             yield
-        if isinstance(opened := _opened(context, made, outer_at, inner.position, inner.facts), Failure):
+        if isinstance(
+            opened := _opened(context, made, outer_at, members, inner.position, inner.facts), Failure
+        ):
             raise opened.error
         checksums = zip(inner.checksums, (opened.checksum, opened.files_checksum), strict=True)
         if context.strict_replay and any(before not in (None, now) for before, now in checksums):
             raise GeneratorChangedError.of(context.op.label)
-        slots[index], opened.source.made_of = opened, made_of
+        slots[index] = opened
     if (until := Position(*position)).ended:
         outer.close()
         return context.open(until), slots

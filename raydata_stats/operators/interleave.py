@@ -32,6 +32,8 @@ class Interleave(Calling):
     output_signature: Any = None
     adapt_inner: Callable[[Node], None] | None = None
     """Is given each dataset that the function makes, before that dataset is read."""
+    is_reader: bool = False
+    """Whether this reads the parts that a `FilesToRead` gives, whose records keep their own numbers."""
 
     @property
     def kind(self) -> str:

@@ -2,15 +2,16 @@
 
 from bisect import bisect_left, insort
 from collections import deque
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raydata_stats.engine.data.chunk import Position
-from raydata_stats.stats.origins import Origin
+from raydata_stats.stats.origins import SPAN_BITS, Origin
 
 _LONGEST_WAIT = 8  # times `open_rows`: a row goes out once so many later rows have been begun
+_UNKNOWN = 1 << 30  # past the tokens of any sequence
 
 
 class TokenSequence(NamedTuple):
@@ -20,14 +21,36 @@ class TokenSequence(NamedTuple):
     parts: dict[Any, np.ndarray]
     length: int
     members: tuple[Origin, ...]
-    skipped: int
-    """The tokens before these, which another rank has delivered."""
+    gaps: tuple[int, ...]
+    """The places at which tokens are left out, since other ranks have delivered them."""
 
 
 class Segment(NamedTuple):
     sequence: TokenSequence
     start: int
     stop: int
+
+    def members(self) -> tuple[Origin, ...]:
+        """The sequence's members, with the span of these tokens."""
+        sequence, start, stop = self
+        if stop - start == sequence.length:
+            return sequence.members
+        stop %= sequence.length
+        return tuple([Origin(*each[:3], _span(each.span, start, stop)) for each in sequence.members])
+
+    def between_gaps(self) -> list[int]:
+        """The lengths of the runs of tokens that followed each other in the record."""
+        sequence, start, stop = self
+        bounds = [start, *(gap for gap in sequence.gaps if start < gap < stop), stop]
+        return [after - before for before, after in pairwise(bounds)]
+
+
+def _span(whole: int, start: int, stop: int) -> int:
+    """Which tokens a piece of a piece has is not known, but such spans still join up to the `whole`."""
+    if not whole:
+        return start << SPAN_BITS | stop
+    first, last = divmod(whole, 1 << SPAN_BITS)
+    return (_UNKNOWN + start if start else first) << SPAN_BITS | (_UNKNOWN + stop if stop else last)
 
 
 class InOrder:

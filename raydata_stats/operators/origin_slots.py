@@ -9,7 +9,7 @@ _FEW_READINGS = 64
 
 
 class OriginSlots:
-    """Arrays while every element has one origin. From the first that has not, an `Origins` for each."""
+    """Arrays while every element is one whole record. From the first that is not, an `Origins` for each."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -36,7 +36,7 @@ class OriginSlots:
             self.put(np.arange(run.items), run)
         if not len(places):
             return
-        if self._apart is None and (origins is None or not origins.is_one_each):
+        if self._apart is None and (origins is None or not origins.is_one_each or origins.spans is not None):
             held = self.take(np.arange(len(self._codes))) if self._readings else None
             self._apart = dict(enumerate(_one_by_one(held, len(self._codes))))
         if self._apart is not None:
@@ -81,7 +81,12 @@ class OriginSlots:
 
 def _is_one_run(origins: Origins) -> bool:
     codes = origins.codes
-    return isinstance(codes, RunLength) and len(codes.ends) == 1 and origins.is_one_each
+    return (
+        isinstance(codes, RunLength)
+        and len(codes.ends) == 1
+        and origins.is_one_each
+        and origins.spans is None
+    )
 
 
 def _one_by_one(origins: Origins | None, count: int) -> list[Origins | None]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from raydata_stats.engine.begun import WHOLE
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.data.blocks import Objects
 from raydata_stats.engine.data.chunk import START, Position
@@ -16,7 +18,6 @@ from raydata_stats.operators.open_rows import BestFit, InOrder, TokenSequence
 from raydata_stats.operators.padding import filled, part_of, record_padding
 from raydata_stats.operators.stacking import element_array
 from raydata_stats.stats.origins import Origins
-from raydata_stats.stats.undelivered import Record
 
 _TOKENS, _SEGMENT_IDS, _POSITIONS = "tokens", "segment_ids", "positions"
 _AT_ONCE = 256  # elements between two yields
@@ -50,8 +51,7 @@ class Pack(Operator):
     def run(self, context: Context, saved: Any) -> StageLoop:
         position, anchor, numbers, layout = saved or (None, None, [], None)
         source, found = yield from reread(context, anchor, position, numbers)
-        begun = context.begun_records()
-        held = [self._sequence(Position(*anchor or START), n, found.pop(n), None, begun) for n in numbers]
+        held = [self._sequence(context, Position(*anchor or START), n, found.pop(n), None) for n in numbers]
         waiting: _Waiting = (
             BestFit(self.length, self.open_rows, held, layout or (0, []))
             if self.open_rows > 1
@@ -64,7 +64,7 @@ class Pack(Operator):
             elements = map(Held, block.rows(), source.members(start.used, len(block)))
             for number, element in enumerate(elements, start.used):
                 try:
-                    if (sequence := self._sequence(start, number, element, waiting.first, begun)).length:
+                    if (sequence := self._sequence(context, start, number, element, waiting.first)).length:
                         waiting.add(sequence)
                     else:
                         context.dropped(Origins.of([element.members]))
@@ -79,16 +79,10 @@ class Pack(Operator):
             self._emit(context, waiting)
             yield
         if waiting.rows:
-            context.dropped(Origins.of([each.sequence.members for each in waiting.take()]))
-            context.none_is_split()
+            context.dropped(Origins.of([each.members() for each in waiting.take()]))
 
     def _sequence(
-        self,
-        anchor: Position,
-        number: int,
-        held: Held,
-        like: TokenSequence | None,
-        begun: Mapping[Record, int],
+        self, context: Context, anchor: Position, number: int, held: Held, like: TokenSequence | None
     ) -> TokenSequence:
         """`like` is another sequence, whose keys this one must have."""
         element, members = held
@@ -104,9 +98,12 @@ class Pack(Operator):
         length = max(lengths.values())
         if length > self.length and not self.split:
             raise DataLossError(f"a sequence of {length} tokens does not fit a row of {self.length} unsplit")
-        if skipped := min(begun.get(Record.of(members[0]), 0), length) if begun and members else 0:
-            parts = {key: array[skipped:] for key, array in parts.items()}
-        return TokenSequence(anchor, number, parts, length - skipped, members, skipped)
+        if (rest := context.rest_of(members)) is WHOLE:
+            return TokenSequence(anchor, number, parts, length, members, ())
+        kept = [slice(each.start, each.stop) for each in rest.pieces]
+        parts = {key: np.concatenate([array[each] for each in kept]) for key, array in parts.items()}
+        *gaps, length = accumulate(len(range(length)[each]) for each in kept)
+        return TokenSequence(anchor, number, parts, length, members, tuple(gaps))
 
     def _full_rows(self, context: Context, waiting: _Waiting) -> StageLoop:
         while waiting.has_row:
@@ -115,8 +112,10 @@ class Pack(Operator):
 
     def _emit(self, context: Context, waiting: _Waiting) -> None:
         segments = waiting.take()
-        origins = Origins.of([[origin for each in segments for origin in each.sequence.members]])
+        origins = Origins.of([[origin for each in segments for origin in each.members()]])
         lengths = np.array([each.stop - each.start for each in segments])
+        if any([each.sequence.gaps for each in segments]):
+            lengths = np.concatenate([each.between_gaps() for each in segments])
         try:
             row = {
                 key: self._joined(key, [each.parts[key][start:stop] for each, start, stop in segments])
@@ -131,9 +130,6 @@ class Pack(Operator):
             row[_POSITIONS][:tokens] = np.arange(tokens) - (lengths.cumsum() - lengths).repeat(lengths)
             record_padding(entries := context.emit(Objects([row]), origins), tokens, self.length - tokens)
             entries.tokens([(each.members, stop - start, start > 0) for each, start, stop in segments])
-        last, _, stop = segments[-1]
-        if self.split:
-            entries.splits(last.members if stop < last.length else (), last.skipped + stop)
 
     def _joined(self, key: Any, arrays: list[np.ndarray]) -> np.ndarray:
         value = part_of(self.padding_values, key, "padding_values")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_stats.engine.context import Context
-from raydata_stats.engine.data.blocks import EMPTY, Block, Slots, concatenate
+from raydata_stats.engine.data.blocks import EMPTY, Block, Slots, concatenate, integers
 from raydata_stats.engine.data.chunk import START, Position
 from raydata_stats.engine.guess import Guess
 from raydata_stats.engine.input import Input
@@ -92,6 +92,13 @@ class Shuffle(Operator):
             context.emit(buffer.slots.take(places), buffer.origins.take(places))
             drained += len(places)
             yield
+
+
+def shuffled_numbers(count: int, buffer_size: int, entropy: tuple[int, ...]) -> np.ndarray:
+    """The order in which a shuffle gives so many elements."""
+    buffer = _Buffer(buffer_size, count, SeekableRng(entropy))
+    released, _ = buffer.exchange(integers(range(count)), None)
+    return np.array([*released.rows(), *buffer.slots.take(buffer.rest(count)).rows()], np.int64)
 
 
 class _Anchor(NamedTuple):

@@ -16,6 +16,7 @@ from raydata_stats.operators.sample import SampleFromDatasets
 from raydata_stats.operators.take import Skip
 from raydata_stats.plan.randomness import unshardable_marks
 from raydata_stats.sources.csv_types import CsvTypes, listed_paths
+from raydata_stats.sources.parallel_reads import FilesToRead
 
 
 def prepared(node: Node, shards: tuple[int, ...], rank: Shard | None) -> Node:
@@ -25,6 +26,8 @@ def prepared(node: Node, shards: tuple[int, ...], rank: Shard | None) -> Node:
         return node.prepared(shards, f" on rank {rank}" if may_shard else "")
     if isinstance(node, shard.Shard) and not node.does_nothing:
         return replace(node, refused_marks=unshardable_marks(node.inputs[0]))
+    if isinstance(node, Interleave) and isinstance(node.inputs[0], FilesToRead):
+        return replace(node, is_reader=True)
     if isinstance(node, Interleave) and len(paths := listed_paths(node.inputs[0])) > 1:
         is_reader = hasattr(node.function, STANDS_FOR)  # a reader has found its own types
         return node if is_reader else replace(node, adapt_inner=CsvTypes(paths).give_to)

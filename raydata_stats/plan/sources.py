@@ -26,6 +26,7 @@ from raydata_stats.sources.indexed import Indices
 from raydata_stats.sources.memory import Range, TensorSlice
 from raydata_stats.sources.parallel_reads import FilesToRead
 from raydata_stats.sources.parts import OPEN
+from raydata_stats.stats.traits import Trait
 
 _FORGETFUL = (
     *(Map, Filter, IgnoreErrors, Prefetch, Batch, MapAndBatch, Shuffle, BucketBySequenceLength, Pack),
@@ -55,9 +56,20 @@ class Source(NamedTuple):
 
     @property
     def sharder(self) -> PlannedOp | None:
-        """The `shard` that comes right after it."""
-        is_sharded = self.later and isinstance(self.later[0].node, Shard) and self.op.node.shard[0] == 1
-        return self.later[0] if is_sharded else None
+        """The `shard` that comes right after the source, or after a shuffle of all of a source in memory."""
+        later, node = self.later, self.op.node
+        if later and isinstance(shuffle := later[0].node, Shuffle) and isinstance(node, Range | TensorSlice):
+            later = later[shuffle.buffer_size >= self.op.cardinality :]
+        return later[0] if later and isinstance(later[0].node, Shard) and node.shard[0] == 1 else None
+
+    @property
+    def shuffler(self) -> PlannedOp | None:
+        """The shuffle between the source and its `shard`, as `list_files` makes."""
+        return (
+            self.later[0]
+            if self.shard[0] > 1 and self.sharder and self.sharder is not self.later[0]
+            else None
+        )
 
     @property
     def shard(self) -> Share:
@@ -92,18 +104,26 @@ class Source(NamedTuple):
         """Why what is left of a record that was delivered in part cannot be made again, or ""."""
         if not (splitters := self.splitters):
             return ""
-        place = [each.id for each in self.later].index(splitters[0].id)
-        for each in self.later[place + 1 :]:
-            if each.node.holds_elements or isinstance(each.node, Interleave):
-                return f"{each.label} holds pieces of the records that {splitters[0].label} has split"
-        for each in self.later[:place]:
+        last = splitters[-1]
+        for each in self.later[: [each.id for each in self.later].index(last.id)]:
             if isinstance(each.node, RandomMap):
-                return (
-                    f"{each.label} would draw other numbers for a record that {splitters[0].label} has split"
-                )
+                return f"{each.label} would draw other numbers for a record that {last.label} has split"
             if isinstance(each.node, Batch | MapAndBatch | BucketBySequenceLength | Pack):
-                return f"{splitters[0].label} splits what {each.label} has joined"
+                return f"{last.label} splits what {each.label} has joined"
         return ""
+
+    @property
+    def opening(self) -> str:
+        """If the source's records are names of files: the functions that make a dataset of each. Else ""."""
+        node, first = self.op.node, next(iter(self.splitters), None)
+        if self.reader or not isinstance(node, TensorSlice) or not node.has_names or not first:
+            return ""
+        ops = self.later[: [each.id for each in self.later].index(first.id) + 1]
+        if not isinstance(first.node, Interleave) or any(
+            isinstance(op.node, RandomMap) or Trait.BATCHES in op.node.traits for op in ops
+        ):
+            return ""
+        return " ".join(op.node.detail for op in ops if isinstance(op.node, Map | Interleave))
 
 
 def sources_of(op: PlannedOp) -> list[Source]:

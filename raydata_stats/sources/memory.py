@@ -137,11 +137,15 @@ class TensorSlice(Operator):
     length: int
 
     @property
+    def has_names(self) -> bool:
+        """Whether the rows are text, as from `list_files`."""
+        rows = self.tensors
+        is_list = isinstance(rows, np.ndarray) and rows.dtype == object and rows.ndim == 1
+        return is_list and set(map(type, rows)) == {str}
+
+    @property
     def identity(self) -> str:
-        names = (
-            isinstance(self.tensors, np.ndarray) and self.tensors.dtype == object and self.tensors.ndim == 1
-        )
-        if names and set(map(type, self.tensors)) == {str}:  # as from `list_files`
+        if self.has_names:
             return f"TensorSlice({self.length} rows, checksum {checksum_of_names(self.tensors)})"
         return f"TensorSlice({self.length} rows)"
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -85,13 +86,14 @@ class Part:
         return replace(self, ranges=tuple(filter(None, ranges)))
 
     def to_plain(self) -> list[Any]:
-        return [self.unit, [(each.start, each.stop, each.step) for each in self.ranges], self.listed]
+        ranges = [(each.start, each.stop, each.step) for each in self.ranges]
+        return [self.unit, ranges, np.diff(self._listed, prepend=0).tolist()]
 
     @classmethod
     def from_plain(cls, plain: Sequence[Any]) -> "Part":
         unit, ranges, listed = plain
         unit = unit if isinstance(unit, int) else tuple(unit)
-        return cls(unit, tuple(range(*each) for each in ranges), tuple(listed))
+        return cls(unit, tuple(range(*each) for each in ranges), tuple(accumulate(listed)))
 
 
 def _from(numbers: range, first: int) -> range:

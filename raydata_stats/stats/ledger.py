@@ -10,7 +10,7 @@ from raydata_stats.stats.histogram import Histogram
 from raydata_stats.stats.origins import Origins, concatenated, side_by_side
 from raydata_stats.stats.run_length import Numbers, as_array, constant, running_total
 from raydata_stats.stats.totals import Totals, counter_name, tagged
-from raydata_stats.stats.undelivered import furthest, held_entry, still_held
+from raydata_stats.stats.undelivered import cut_entry, furthest, held_entry, still_held
 
 HISTOGRAM = "histogram"
 BINNED = "binned"
@@ -31,9 +31,9 @@ IGNORED = "ignored"
 """Not a statistic: each entry is an error that was dropped."""
 IGNORED_ERROR = "ignored error"
 """Not a statistic: the value is the first failure that a pass dropped, in case the epoch gives nothing."""
-HELD, OPENED, TAKEN = "held", "opened", "taken"
-"""Not statistics: records that a stage takes or lets go of, the record that an inner dataset is made of, and
-how much of that dataset is used. See `undelivered`."""
+HELD, CUT, OPENED, TAKEN = "held", "cut", "opened", "taken"
+"""Not statistics: records that a stage takes or lets go of, which tokens of those if not all, the record that
+an inner dataset is made of, and how much of that dataset is used. See `undelivered`."""
 TOKENS = "tokens"
 """Not a statistic: each packed segment's source, length, and records that an earlier row began."""
 
@@ -124,6 +124,8 @@ class Ledger:
         if origins is not None:
             label, values, offsets = held_entry(origins, sign)
             self.add(Key(HELD, "", label), Series(values, offsets))
+            if origins.spans is not None:
+                self.add(Key(CUT, ""), Series(*cut_entry(origins, origins.spans, sign)))
 
     def joined(self, later: "Ledger") -> "Ledger":
         """Both ledgers' entries, for the same items."""
@@ -228,7 +230,7 @@ class Ledger:
 
 
 def _condensed(key: Key, values: Numbers) -> tuple[Key, Numbers]:
-    if key.kind in (FAILED, HELD, OPENED, TOKENS):
+    if key.kind in (FAILED, HELD, CUT, OPENED, TOKENS):
         return key, values
     if key.kind == TAKEN:
         return key, furthest(values)

@@ -24,16 +24,15 @@ def from_bytes(data: bytes) -> Ledger:
     series = [Series(_restored(values), _restored(offsets)) for values, offsets in plain]
     ledger = Ledger(_restored(cost), dict(zip(_keys(keys), series, strict=True)))
     if origins:
-        readings, codes, names, offsets = origins
-        readings = list(map(Reading._make, readings))
-        ledger.origins = Origins(
-            readings, _restored(codes), _restored(names), _restored(offsets), len(ledger)
-        )
+        codes, names, offsets, spans = map(_restored, origins[1:])
+        readings = list(map(Reading._make, origins[0]))
+        ledger.origins = Origins(readings, codes, names, offsets, len(ledger), spans)
     return ledger
 
 
 def _plain_origins(origins: Origins) -> tuple[Any, ...]:
-    return list(map(tuple, origins.readings)), *map(_plain, (origins.codes, origins.names, origins.offsets))
+    columns = origins.codes, origins.names, origins.offsets, origins.spans
+    return list(map(tuple, origins.readings)), *map(_plain, columns)
 
 
 # Most chunks of a stream have the same keys.

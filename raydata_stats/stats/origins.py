@@ -14,6 +14,7 @@ from raydata_stats.stats import run_length
 from raydata_stats.stats.run_length import Numbers, RunLength, as_array, constant, counting, running_total
 
 RECORD_BITS = 40
+SPAN_BITS = 32
 _RECORD_MASK = (1 << RECORD_BITS) - 1
 _FEW_READINGS = 8
 _MOST_NAMED = 3
@@ -32,6 +33,10 @@ class Reading(NamedTuple):
     file_name: str = ""
     unit: str = "record"
     """What messages call one record. If empty, the records' numbers are not known."""
+    inner: tuple[int, ...] = ()
+    """Where items have their numbers in an inner dataset, not the source: its op, pass and number."""
+    begun: tuple[int, ...] = ()
+    """If other ranks had begun that inner dataset, its address among the begun records."""
 
 
 class Origin(NamedTuple):
@@ -39,15 +44,19 @@ class Origin(NamedTuple):
     record: int
     """From 0, in its file. For `from_source`, the index."""
     name: int | str = 0
-    """The record's line number or key, if its format has them."""
+    """The record's line or key, if its format has them. If negative, `~name` is its number in the source."""
+    span: int = 0
+    """If `pack` has split the element: the first token above `SPAN_BITS`, and the stop, or 0 for the last."""
 
     def __str__(self) -> str:
-        reading, name = self.reading, self.name
+        reading, record, name, _ = self
+        if isinstance(name, int) and name < 0:
+            record, name = ~name, 0
         if not reading.file_name:
-            return f"{reading.unit} {self.record} of {reading.label}"
+            return f"{reading.unit} {record} of {reading.label}"
         if name:
             return f"{reading.file_name}, {'key' if isinstance(name, str) else 'line'} {name!r}"
-        return f"{reading.file_name}, {reading.unit} {self.record}" if reading.unit else reading.file_name
+        return f"{reading.file_name}, {reading.unit} {record}" if reading.unit else reading.file_name
 
 
 class Origins:
@@ -57,7 +66,7 @@ class Origins:
     record's number, with its reading's index in `readings` in the bits above `RECORD_BITS`.
     """
 
-    __slots__ = ("codes", "items", "names", "offsets", "readings")
+    __slots__ = ("codes", "items", "names", "offsets", "readings", "spans")
 
     def __init__(
         self,
@@ -66,7 +75,9 @@ class Origins:
         names: Numbers | None = None,
         offsets: np.ndarray | None = None,
         items: int | None = None,
+        spans: np.ndarray | None = None,
     ) -> None:
+        self.spans = spans
         self.readings = readings
         self.codes = codes
         self.names = names
@@ -81,27 +92,30 @@ class Origins:
     def of(cls, items: Sequence[Iterable[Origin]]) -> "Origins | None":
         """The reverse of `each`."""
         indices: dict[Reading, int] = {}
-        codes, names, offsets = list[int](), list[Any](), [0]
+        codes, names, spans, offsets = list[int](), list[Any](), list[int](), [0]
         for members in items:
-            for reading, record, name in members:
+            for reading, record, name, span in members:
                 codes.append(indices.setdefault(reading, len(indices)) << RECORD_BITS | record)
                 names.append(name)
+                spans.append(span)
             offsets.append(len(codes))
         if not codes:
             return None
         kind = object if str in set(map(type, names)) else np.int64
         named = np.array(names, kind) if any(names) else None
-        return cls(list(indices), np.array(codes), named, np.array(offsets))
+        split = np.array(spans) if any(spans) else None
+        return cls(list(indices), np.array(codes), named, np.array(offsets), None, split)
 
     def each(self) -> list[tuple[Origin, ...]]:
         """The members of each item."""
         codes, readings = as_array(self.codes).tolist(), self.readings
         names = [0] * len(codes) if self.names is None else as_array(self.names).tolist()
+        spans = [0] * len(codes) if self.spans is None else self.spans.tolist()
         new = tuple.__new__  # twice as quick as the class itself
         members = tuple(
             [
-                new(Origin, (readings[code >> RECORD_BITS], code & _RECORD_MASK, name))
-                for code, name in zip(codes, names, strict=True)
+                new(Origin, (readings[code >> RECORD_BITS], code & _RECORD_MASK, name, span))
+                for code, name, span in zip(codes, names, spans, strict=True)
             ]
         )
         if self.offsets is None:
@@ -123,7 +137,7 @@ class Origins:
 
     def members(self) -> "Origins":
         """With an item for each member."""
-        return Origins(self.readings, self.codes, self.names)
+        return Origins(self.readings, self.codes, self.names, spans=self.spans)
 
     def bounds(self) -> np.ndarray:
         if self.offsets is not None:
@@ -142,7 +156,8 @@ class Origins:
         if first >= last:
             return None
         names = None if self.names is None else self.names[first:last]
-        return Origins(self.readings, self.codes[first:last], names, offsets, stop - start)
+        spans = None if self.spans is None else self.spans[first:last]
+        return Origins(self.readings, self.codes[first:last], names, offsets, stop - start, spans)
 
     def take(self, indices: np.ndarray) -> "Origins | None":
         offsets = None
@@ -158,7 +173,8 @@ class Origins:
         if not len(indices):
             return None
         names = None if self.names is None else _taken(self.names, indices)
-        return Origins(self.readings, _taken(self.codes, indices), names, offsets)
+        spans = None if self.spans is None else self.spans.take(indices)
+        return Origins(self.readings, _taken(self.codes, indices), names, offsets, None, spans)
 
     def regrouped(self, bounds: np.ndarray) -> "Origins":
         """New item j has the members of the old items from `bounds[j]` up to `bounds[j + 1]`.
@@ -169,11 +185,11 @@ class Origins:
             bounds = self.offsets.take(bounds)
         elif len(self.codes) < self.items:
             bounds = np.minimum(bounds, len(self.codes))
-        return Origins(self.readings, self.codes, self.names, bounds)
+        return Origins(self.readings, self.codes, self.names, bounds, None, self.spans)
 
     def repeated(self, count: int) -> "Origins | None":
         """So many items, each of which has all the members."""
-        if len(self.codes) == 1 and self.names is None:
+        if len(self.codes) == 1 and self.names is None and self.spans is None:
             return Origins(self.readings, constant(run_length.value_at(self.codes, 0), count))
         return self.regrouped(np.array([0, self.items])).take(np.zeros(count, np.int64))
 
@@ -189,7 +205,7 @@ class Origins:
         indices = np.zeros(len(self.readings), np.int64)
         indices[used] = np.arange(len(used))
         readings = [self.readings[index] for index in used.tolist()]
-        return Origins(readings, renumbered(codes, indices), self.names, self.offsets, self.items)
+        return Origins(readings, renumbered(codes, indices), self.names, self.offsets, self.items, self.spans)
 
 
 def _taken(numbers: Numbers, indices: np.ndarray) -> np.ndarray:
@@ -224,7 +240,7 @@ def concatenated(parts: Sequence[tuple[Origins | None, int]]) -> Origins | None:
     present = [origins for _, origins in placed]
     readings, codes = _in_one_table(present)
     offsets = run_length.joined_offsets([(at, len(each.codes), each.offsets) for at, each in placed], items)
-    return Origins(readings, run_length.concatenated(codes), _names(present), offsets, items)
+    return Origins(readings, run_length.concatenated(codes), _names(present), offsets, items, _spans(present))
 
 
 def _in_one_table(parts: list[Origins]) -> tuple[Sequence[Reading], list[Numbers]]:
@@ -244,6 +260,14 @@ def _names(parts: list[Origins]) -> Numbers | None:
         return None
     return joined_names(
         [constant(0, len(part.codes)) if part.names is None else part.names for part in parts]
+    )
+
+
+def _spans(parts: list[Origins]) -> np.ndarray | None:
+    if all([part.spans is None for part in parts]):
+        return None
+    return np.concatenate(
+        [np.zeros(len(part.codes), np.int64) if part.spans is None else part.spans for part in parts]
     )
 
 

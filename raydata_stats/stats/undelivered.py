@@ -4,6 +4,9 @@ A record is known by two numbers: its *reading*, which holds the source and the 
 holds the part of that pass and the record's number there. An entry of held records is those two numbers for
 each, with the first negative where a stage lets go of the record. Many records of one reading and
 part are just their numbers, as the origins have them, and the key's label says the rest.
+
+An inner dataset's items count as the records of its `interleave`, with the dataset's number as their part.
+Where a stage takes or lets go of only some tokens of a record, it adds an entry of *cuts* that says which.
 """
 
 from collections.abc import Iterable
@@ -11,13 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydata_stats.stats.origins import RECORD_BITS, Origin, Origins, Reading
-from raydata_stats.stats.run_length import Numbers, as_array
+from raydata_stats.stats.origins import RECORD_BITS, SPAN_BITS, Origin, Origins, Reading
+from raydata_stats.stats.run_length import Numbers, as_array, running_total
 
 _OP_BITS = 12
 _WORTH_A_KEY = 512  # records
 _RECORD_MASK = (1 << RECORD_BITS) - 1
-_PART_MASK = (1 << 62 - RECORD_BITS) - 1
+_PART_BITS = 62 - RECORD_BITS
+_PASS_BITS = 44  # of a reading. Above them are those of the part's bits for which the code has no room
+_PART_MASK, _PASS_MASK = (1 << _PART_BITS) - 1, (1 << _PASS_BITS) - 1
 COUNT_BITS = 35
 """An entry of an inner dataset is its number, above so many bits that count its items used."""
 ENDED = (1 << COUNT_BITS) - 1
@@ -39,8 +44,18 @@ class Record(NamedTuple):
 
     @classmethod
     def decoded(cls, reading: int, code: int) -> "Record":
-        repeat, op = divmod(reading - 1, 1 << _OP_BITS)
-        return cls(op, repeat, code >> RECORD_BITS, code & _RECORD_MASK)
+        repeat, op = divmod(reading - 1 & _PASS_MASK, 1 << _OP_BITS)
+        return cls(op, repeat, reading >> _PASS_BITS << _PART_BITS | code >> RECORD_BITS, code & _RECORD_MASK)
+
+
+def parts_by_pass(rows: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
+    """By op and pass, the parts of the records whose two numbers begin these rows."""
+    readings, found = np.abs(rows[:, 0]), {}
+    parts, passes = readings >> _PASS_BITS << _PART_BITS | rows[:, 1] >> RECORD_BITS, readings & _PASS_MASK
+    order = passes.argsort(kind="stable")
+    for some in np.split(order, np.diff(passes[order]).nonzero()[0] + 1) if len(order) else ():
+        found[Record.decoded(int(passes[some[0]]), 0)[:2]] = parts[some]
+    return found
 
 
 def repeat_in(path: tuple[int, ...]) -> int:
@@ -48,9 +63,15 @@ def repeat_in(path: tuple[int, ...]) -> int:
 
 
 def _numbers(reading: Reading) -> tuple[int, int]:
-    op, inner, _ = reading.source.partition("/")
-    path, part = (reading.path[:-1], reading.path[-1]) if inner else (reading.path, reading.file)
-    return (repeat_in(path) << _OP_BITS | int(op)) + 1, (part & _PART_MASK) << RECORD_BITS
+    if reading.inner:
+        op, repeat, part = reading.inner
+    else:
+        source, inner, _ = reading.source.partition("/")
+        path, part = (reading.path[:-1], reading.path[-1]) if inner else (reading.path, reading.file)
+        op, repeat = int(source), repeat_in(path)
+    return (part >> _PART_BITS << _PASS_BITS | repeat << _OP_BITS | op) + 1, (
+        part & _PART_MASK
+    ) << RECORD_BITS
 
 
 def entries_of(origins: Origins, sign: int = 1) -> np.ndarray:
@@ -73,6 +94,29 @@ def held_entry(origins: Origins, sign: int) -> tuple[str, Numbers, np.ndarray | 
         return f"{sign}", entries_of(origins, sign).ravel(), origins.bounds() * 2
     reading, part = _numbers(origins.readings[0])
     return f"{sign} {reading} {part}", origins.codes, origins.offsets
+
+
+def cut_entry(origins: Origins, spans: np.ndarray, sign: int) -> tuple[np.ndarray, np.ndarray]:
+    """Values and offsets: for each member that is split, its two numbers and its span."""
+    is_split = spans != 0
+    rows = np.column_stack([entries_of(origins, sign), spans])[is_split]
+    return rows.ravel(), running_total(is_split)[origins.bounds()] * 3
+
+
+def with_cuts(cuts: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Adds entries to `cuts`. Also returns the entries of held records that go with them.
+
+    A row of `cuts` is a record's two numbers, a token, and by how much the stages that hold the record
+    become more from that token on. So a record counts as held only where its first token is.
+    """
+    signed, codes, spans = entries.reshape(-1, 3).T
+    (starts, stops), signs = np.divmod(spans, 1 << SPAN_BITS), np.sign(signed)
+    sides = [np.stack([signed * signs, codes, *side], 1) for side in ((starts, signs), (stops, -signs))]
+    rows = np.concatenate([cuts, *sides])
+    rows = rows[rows[:, 2] > 0]
+    rows = rows[np.lexsort(rows[:, 2::-1].T)]
+    kept, nets = _nets(np.diff(rows[:, :3], axis=0).any(1), rows[:, 3])
+    return np.column_stack([rows[kept, :3], nets]), np.stack([-signed, codes], 1)[starts > 0].ravel()
 
 
 def still_held(entries: Iterable[tuple[str, Numbers]]) -> np.ndarray:

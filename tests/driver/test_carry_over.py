@@ -1,7 +1,9 @@
 """Going on from the states of all ranks, on other ranks and with other pipelines."""
 
+import functools
 import json
 import random
+import re
 import warnings
 from collections import Counter
 
@@ -145,9 +147,100 @@ def test_each_record_comes_once_whatever_the_ranks_and_recipes(folder, seed, cha
     assert found == expected
 
 
+READING = {
+    "lines": lambda path: rs.TextLineDataset(path).map(int),
+    "bare": rs.TextLineDataset,
+    "filtered": lambda path: rs.TextLineDataset(path).map(int).filter(lambda n: n % 4),
+    "batched": lambda path: rs.TextLineDataset(path).map(int).batch(3).unbatch().prefetch(1),
+    "nested": lambda path: rs.TextLineDataset(path).flat_map(lambda n: rs.Dataset.from_tensors(int(n))),
+    "parquet": lambda path: rs.ParquetDataset(path[:-3] + "parquet").map(lambda row: row["n"]),
+}
+
+
+def long_tokens(n):
+    return np.arange(n * 7 % 23) + 30 * n + 1
+
+
+def chunks(sequence):
+    return rs.Dataset.range(0, len(sequence), 5).map(lambda start: sequence[start : start + 5])
+
+
+def splitting_case(folder, seed, changes):
+    """Files are split into records, those into chunks and those into rows, with buffers in between."""
+    draw = random.Random(seed)
+    corpora = [draw.choice([*READING, "text", "parquet", "source"]) for _ in range(draw.randint(1, 2))]
+    passes, repeats_at = draw.randint(1, 2), draw.randrange(3)
+    chunked, end = draw.random() < 0.5, draw.choice(["", "pack", "pack", "pack", "best fit"])
+    flips = [draw.random() < 0.5 for _ in range(8)]
+
+    def build(shard, number):
+        recipe = random.Random(f"{seed} {number * changes}")
+
+        def held(dataset):
+            return dataset.shuffle(recipe.randint(2, 30)) if recipe.random() < 0.6 else dataset
+
+        def repeated(dataset, place):
+            return dataset.repeat(passes) if place == repeats_at else dataset
+
+        inputs = []
+        for corpus, kind in enumerate(corpora):
+            if kind in READING and (kind != "parquet" or flips[0]):
+                names = rs.Dataset.list_files(f"{folder}/{corpus}/*.txt", flips[1], 3).shard(*shard)
+                calls, cycle = recipe.choice([None, 2]), recipe.randint(2, 3)
+                dataset = repeated(held(names), 0).interleave(READING[kind], cycle, 2, calls).map(int)
+            else:
+                dataset = repeated(source(folder, corpus, kind, shard, flips[2], 2 if flips[3] else None), 0)
+            inputs.append(repeated(held(dataset), 1))
+        dataset = functools.reduce(rs.Dataset.concatenate, inputs)
+        dataset = (
+            (rs.Dataset.sample_from_datasets(inputs) if flips[7] else dataset)
+            .filter(lambda n: n % 5 < 2)
+            .map(long_tokens)
+        )
+        dataset = held(dataset.interleave(chunks, 1 + flips[4])) if chunked else dataset
+        if end:
+            length, split = recipe.randint(4, 9), end == "pack"
+            dataset = dataset.pack(length) if split else dataset.pack(length + 20, split=False, open_rows=3)
+            dataset = held(dataset.map(lambda row: row["tokens"]))
+        dataset = repeated(dataset, 2)
+        if flips[5]:
+            dataset = dataset.bucket_by_sequence_length(lambda row: int(row.sum()) % 7, [1], [3, 2])
+        return dataset.padded_batch(2) if not flips[5] and flips[6] else dataset
+
+    numbers = [
+        n
+        for corpus, kind in enumerate(corpora)
+        for n in range(1000 * corpus, 1000 * corpus + TOTAL)
+        if n % 5 < 2 and (n % 4 or kind != "filtered")
+    ]
+    stops = [(draw.randint(1, 4), draw.randint(0, 15)) for _ in range(draw.randint(1, 5))]
+    expected = Counter(flat(map(long_tokens, numbers)) * passes)
+    return build, [*stops, (draw.randint(1, 4), None)], draw.choice([0, 1, 3]), expected
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_each_token_comes_once_wherever_records_are_split_and_held(folder, seed):
+    build, stops, chunk, expected = splitting_case(folder, seed, False)
+    found = delivered(run(build, stops, chunk))
+    del found[0]
+    assert found == expected
+
+
+@pytest.mark.parametrize("seed", range(9, 12))
+def test_with_other_recipes_only_the_counted_records_come_again(folder, seed):
+    build, stops, chunk, expected = splitting_case(folder, seed, True)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        runs = run(build, stops, chunk, allow_changes=True)
+    found = delivered(runs)
+    del found[0]
+    counted = sum(int(match[1]) for each in caught if (match := re.match(r"Up to (\d+)", str(each.message))))
+    assert not expected - found and len({token // 30 for token in found - expected}) <= counted
+
+
 def test_it_works_on_actors(folder):
     def build(shard, _):
-        return source(folder, 0, "text", shard).shuffle(10).map(tokens).pack(8)
+        names = rs.Dataset.list_files(f"{folder}/0/*.txt", seed=1).shard(*shard)
+        return names.flat_map(READING["lines"]).shuffle(10).map(tokens).pack(8).shuffle(4)
 
     found = delivered(run(build, [(2, 5), (1, 4), (2, None)], placement="actors"))
     del found[0]
@@ -215,25 +308,31 @@ def test_a_record_that_was_begun_comes_again_whole_in_another_pipeline():
     ] == [1]
 
 
-def test_pieces_in_a_buffer_come_again_only_if_allowed(folder):
+def test_pieces_that_cannot_be_made_again_come_whole_only_if_allowed(folder):
     def build(shard, _):
-        return source(folder, 0, "text", shard).map(tokens).pack(8).shuffle(4)
+        return source(folder, 0, "text", shard).random_map(lambda n, _: tokens(n), 1).pack(8).shuffle(4)
 
-    with pytest.raises(Refused, match=r"Shuffle\(4\) holds pieces.*allow_changes=True"):
+    with pytest.raises(Refused, match=r"RandomMap.* would draw other numbers.*allow_changes=True"):
         run(build, [(2, 5), (3, None)])
-    with warnings.catch_warnings(action="ignore"):
-        found = delivered(run(build, [(2, 5), (3, None)], allow_changes=True))
-    assert found.keys() == {0, *flat(map(tokens, range(TOTAL)))}
 
 
-def test_the_files_of_an_interleave_go_on_where_they_were(folder):
+def test_a_gap_in_a_sequence_begins_a_new_segment():
     def build(shard, _):
-        names = rs.Dataset.list_files(f"{folder}/0/*.txt", shuffle=False).shard(*shard)
-        return names.interleave(rs.TextLineDataset, 2).map(int)
+        return rs.Dataset.range(1).shard(*shard).map(lambda _: np.arange(1, 200)).pack(4).shuffle(9, seed=1)
 
-    assert delivered(run(build, [(2, 7), (3, 5), (1, 3), (2, None)])) == Counter(range(TOTAL))
-    with pytest.raises(Refused, match="give their paths to a reader"):
-        run(lambda *given: build(*given).shuffle(5), [(2, 7), (3, None)], allow_changes=True)
+    rows = [row for got in run(build, [(1, 12), (2, None)])[1] for row in got]
+    found, ids = (np.array([row[key] for row in rows]) for key in ("tokens", "segment_ids"))
+    assert ((np.diff(found) == 1) == (np.diff(ids) == 0))[ids[:, 1:] > 0].all()
+
+
+def test_the_files_of_an_interleave_go_on_at_their_records_with_other_sizes(folder):
+    def build(shard, number):
+        names = rs.Dataset.list_files(f"{folder}/0/*.txt", seed=number).shard(*shard)
+        return names.interleave(rs.TextLineDataset, 2 + number).map(int).shuffle(5 + number).batch(1 + number)
+
+    assert delivered(run(build, [(2, 7), (3, 3), (1, 3), (2, None)], allow_changes=True)) == Counter(
+        range(TOTAL)
+    )
 
 
 @pytest.mark.parametrize(
