@@ -91,7 +91,7 @@ class SavedSource(NamedTuple):
             [int(each.id) for each in source.splitters],
             source.scatters,
             source.opening,
-            source.shuffler and _described(source.shuffler),
+            _described(source.shuffler) if source.shuffler else None,
         )
 
 

@@ -115,7 +115,7 @@ def with_cuts(cuts: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.nda
     rows = np.concatenate([cuts, *sides])
     rows = rows[rows[:, 2] > 0]
     rows = rows[np.lexsort(rows[:, 2::-1].T)]
-    kept, nets = _nets(np.diff(rows[:, :3], axis=0).any(1), rows[:, 3])
+    kept, nets = _nets(np.count_nonzero(np.diff(rows[:, :3], axis=0), 1) > 0, rows[:, 3])
     return np.column_stack([rows[kept, :3], nets]), np.stack([-signed, codes], 1)[starts > 0].ravel()
 
 
