@@ -155,9 +155,7 @@ class Leftovers:
             return [Part(entropy, (replace(node, shard=saved.shard, even=saved.even).places(first),))]
         if saved.shuffler is not None:
             op, size, seed, reshuffles = saved.shuffler
-            entropy = epoch_context.entropy(str(op), seed, reshuffles)
-            if reshuffles and "carried" in epoch_context.facts:
-                entropy += (int(epoch_context.facts["carried"]),)
+            entropy = epoch_context.entropy(str(op), seed, reshuffles, has_inputs=True)
             order = shuffled_numbers(self._source.op.cardinality, size, entropy)
             return [Part((), (), tuple(sorted(order[index::count].tolist())))]
         if self._files is None:

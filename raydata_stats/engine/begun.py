@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
-from raydata_stats.engine.epoch import CARRIED, EpochContext, carried_fact
+from raydata_stats.engine.epoch import EpochContext, carried_fact, carried_name, carried_plain
 from raydata_stats.stats.origins import RECORD_BITS, Origin
 from raydata_stats.stats.undelivered import Record
 
@@ -82,17 +82,15 @@ def begun_fact(epoch: int, rests: Mapping[Record, Rest]) -> dict[str, str]:
 
 def begun_in(epoch_context: EpochContext) -> Mapping[Record, Rest]:
     """The reverse of `begun_fact`."""
-    key = f"{_BEGUN} {CARRIED} {epoch_context.path[:1]}"
-    return _parsed(key, fact, epoch_context.path[0]) if (fact := epoch_context.facts.get(key)) else {}
+    fact = epoch_context.facts.get(carried_name(_BEGUN, epoch_context.path[:1]))
+    return _parsed(fact) if fact else {}
 
 
 @functools.lru_cache(1)  # each pass of a `repeat` asks again
-def _parsed(key: str, fact: str, epoch: int) -> Mapping[Record, Rest]:
+def _parsed(fact: str) -> Mapping[Record, Rest]:
     return {
         Record(op, repeat, part, number): Rest.from_plain(rest)
-        for (op, repeat, part), numbers, rests in EpochContext(0, (epoch,), {CARRIED: "", key: fact}).carried(
-            _BEGUN
-        )
+        for (op, repeat, part), numbers, rests in carried_plain(fact)
         for number, rest in zip(accumulate(numbers), rests, strict=True)
     }
 

@@ -369,10 +369,7 @@ class Context(Emitter):
 
     def entropy(self, seed: int | None, per_epoch: bool = True) -> tuple[int, ...]:
         """Numbers to seed a generator with: fixed by `seed`, or else by the run, and by the epoch path."""
-        entropy = self.epoch_context.entropy(self.op.id, seed, per_epoch)
-        # Stages that have started anew in the middle of an epoch must not draw the same numbers again.
-        is_anew = self.is_carried_over and self.op.inputs and per_epoch
-        return (*entropy, int(self.epoch_context.facts[CARRIED])) if is_anew else entropy
+        return self.epoch_context.entropy(self.op.id, seed, per_epoch, bool(self.op.inputs))
 
     # Going on from other ranks, or from another pipeline
 

@@ -14,10 +14,18 @@ CARRIED = "carried"
 """The fact that counts how often this epoch has gone on from other ranks, or from another pipeline."""
 
 
+def carried_name(op: str, path: tuple[int, ...]) -> str:
+    return f"{op} {CARRIED} {path}"
+
+
+def carried_plain(fact: str) -> Any:
+    return json.loads(zlib.decompress(base64.b64decode(fact)))
+
+
 def carried_fact(op: str, path: tuple[int, ...], plain: Any) -> dict[str, str]:
     """What one pass of one op is to know in such an epoch."""
     packed = zlib.compress(json.dumps(plain, separators=(",", ":")).encode())
-    return {f"{op} {CARRIED} {path}": base64.b64encode(packed).decode()}
+    return {carried_name(op, path): base64.b64encode(packed).decode()}
 
 
 class EpochContext(NamedTuple):
@@ -46,13 +54,17 @@ class EpochContext(NamedTuple):
 
     def carried(self, op: str) -> Any:
         """What `carried_fact` was given for this pass of the op with this id, or None."""
-        fact = self.facts.get(f"{op} {CARRIED} {self.path}") if CARRIED in self.facts else None
-        return fact and json.loads(zlib.decompress(base64.b64decode(fact)))
+        fact = self.facts.get(carried_name(op, self.path)) if CARRIED in self.facts else None
+        return fact and carried_plain(fact)
 
-    def entropy(self, op: str, seed: int | None, per_epoch: bool = True) -> tuple[int, ...]:
+    def entropy(
+        self, op: str, seed: int | None, per_epoch: bool = True, has_inputs: bool = False
+    ) -> tuple[int, ...]:
+        """A stage with inputs that starts anew in the middle of an epoch must not draw the same again."""
         base = (self.seed, zlib.crc32(op.encode())) if seed is None else (seed % 2**64,)
         path = self.path if per_epoch else ()
-        return (*base, len(path), *path)
+        is_anew = has_inputs and per_epoch and CARRIED in self.facts
+        return (*base, len(path), *path, *([int(self.facts[CARRIED])] if is_anew else ()))
 
     def global_key(self, op: PlannedOp) -> tuple[Any, ...] | None:
         """What the global generators are seeded with, where an actor does this pass of `op`."""
