@@ -13,11 +13,12 @@ from raydata_stats.diagnosis.advice import WORTHWHILE, Change, NextLimit, Remedy
 from raydata_stats.diagnosis.model import USABLE_CORES, free_cores
 from raydata_stats.diagnosis.runs import active, timed_elements
 from raydata_stats.diagnosis.sizing import NEAR_ENOUGH, memory_budget
-from raydata_stats.stats.telemetry import CUDA, SAMPLER, TRACKED, RunStats, StageStats
+from raydata_stats.stats.telemetry import CUDA, SAMPLER, TRACKED, LineTime, RunStats, StageStats
 
-_BATCH_SECONDS = 5e-4  # CPU time to pass a batch from a worker, on each side
+# CPU time to pass a batch from a worker, on each side. Each tensor's memory comes over a new connection.
+_BATCH_SECONDS, _TENSOR_SECONDS = 2e-4, 8e-4
 _BYTES_PER_SECOND = 1.5e9  # into shared memory
-_FORK_SECONDS, _SPAWN_SECONDS = 0.015, 2.0  # to start and end one worker
+_FORK_SECONDS, _SPAWN_SECONDS = 0.03, 2.0  # to start and end one worker
 _MOST_SIMULATED = 400  # batches of a pass
 _PREFETCH_FACTORS = (4, 8, 16, 32, 64)
 _FEWEST_FOR_SHARDS = 4  # batches of the busiest worker, after which one with far fewer has run out
@@ -35,7 +36,8 @@ def working_workers(run: RunStats) -> float:
 def batches_at_once(run: RunStats) -> int:
     """How many batches the loop takes before it does their work, told from how uneven its steps are."""
     steps = run.consumer.steps
-    uneven = steps.count * steps.sum_squares / steps.sum**2 if steps.sum > run.consumer.stepping / 2 else 1.0
+    count = min(steps.count, run.consumer.delivered)
+    uneven = count * steps.sum_squares / steps.sum**2 if steps.sum > run.consumer.stepping / 2 else 1.0
     return max(round(uneven), 1)
 
 
@@ -57,6 +59,8 @@ class _DataLoader:
     """Each batch's part of the mean time to fetch one, drawn from what was measured."""
     cpu: float
     passing: float
+    """The cost of sending a batch from a worker."""
+    receiving: float
     at_once: int
     """The batches that the loop takes before it does their work."""
     workers: int
@@ -76,7 +80,8 @@ class _DataLoader:
         count, workers = max(made[-1].elements_out, 1), settings.get("num_workers", 0)
         cpu = sum(min(stage.cpu, _own(stage)) for stage in made) / count
         overhead = max(made[-1].process_cpu / count - cpu, 0.0) if workers and loop.passes <= ranks else 0.0
-        least = _BATCH_SECONDS + made[-1].bytes_out / count / _BYTES_PER_SECOND
+        receiving = _BATCH_SECONDS + _TENSOR_SECONDS * made[-1].tensors
+        least = receiving + made[-1].bytes_out / count / _BYTES_PER_SECOND
         times, chance = made[0].own_time, random.Random(0)
         drawn = [times.quantile((at + 0.5) / 100) if times.count else 1.0 for at in range(100)]
         chance.shuffle(drawn)
@@ -88,7 +93,8 @@ class _DataLoader:
             fetch=sum(map(_own, made)) / count,
             spread=tuple(100 * each / sum(drawn) if sum(drawn) else 1.0 for each in drawn),
             cpu=cpu,
-            passing=min(max(overhead, least), 4 * least),
+            passing=min(max(overhead, least), 2 * least),
+            receiving=receiving,
             at_once=batches_at_once(run),
             workers=workers,
             working=working_workers(run),
@@ -100,26 +106,36 @@ class _DataLoader:
         )
 
     @property
+    def begins_job(self) -> bool:
+        """Whether its first batch is part of the start-up. That of a validation loader is not."""
+        return self.run.consumer.untimed > 0
+
+    @property
+    def starts(self) -> float:
+        """How often a worker is started after start-up."""
+        return ((1 if self.persistent else self.passes) - self.begins_job) * self.workers
+
+    @property
     def restarting(self) -> float:
-        return 0.0 if self.persistent else (self.passes - 1) * self.workers * self.restart
+        return self.starts * self.restart
 
     @property
     def in_loop(self) -> float:
         """The seconds for which it takes the loop's own thread, however fast its workers are."""
-        each = self.sampler + (_BATCH_SECONDS if self.workers else self.fetch)
-        return (self.batches - 1) * each + self.restarting
+        each = self.sampler + (self.receiving if self.workers else self.fetch)
+        return (self.batches - self.begins_job) * each + self.restarting
 
     def seconds(self, rest: float) -> float:
         """The loop's time from the end of its first step on, if all else in the loop takes `rest` seconds."""
         if not self.workers:
             return rest + self.in_loop
-        length, step = self.batches / self.passes, rest / max(self.batches - 1, 1)
+        length, step = self.batches / self.passes, rest / max(self.batches - self.begins_job, 1)
         simulated = max(min(round(length), _MOST_SIMULATED), 1)
         ends = self._ends_of_steps(simulated, step)
         half = simulated // 2
         pace = (ends[-1] - ends[half - 1]) / (simulated - half) if half else 0.0
         one_pass = ends[-1] + (length - simulated) * pace
-        return max(self.passes * one_pass - ends[0] + self.restarting, rest + self.in_loop)
+        return max(self.passes * one_pass - ends[0] * self.begins_job + self.restarting, rest + self.in_loop)
 
     def _ends_of_steps(self, count: int, step: float) -> list[float]:
         workers = max(round(self.working), 1)
@@ -136,7 +152,7 @@ class _DataLoader:
         for _ in range(self.workers * self.prefetch):
             send()
         for batch in range(count):
-            now = max(now, ready[batch]) + _BATCH_SECONDS
+            now = max(now, ready[batch]) + self.receiving
             send()
             if (batch + 1) % self.at_once == 0 or batch + 1 == count:
                 now += step * (batch % self.at_once + 1)
@@ -153,18 +169,25 @@ def _own(stage: StageStats) -> float:
     return max(stage.work - stage.runnable, 0.0)
 
 
+def _computing_share(lines: list[LineTime]) -> float:
+    seconds = sum(line.seconds for line in lines)
+    return 1 - sum(line.waiting for line in lines) / seconds if seconds else 1.0
+
+
 class _Loop:
     def __init__(self, runs: list[RunStats], ranks_on_machine: int, ranks: int) -> None:
         lead, loaders = runs[0], [_DataLoader.of(run, ranks) for run in runs]
         self._observed = max(map(active, runs)) / ranks
         self._step = max(self._observed - sum(run.consumer.waiting for run in runs) / ranks, 0.0)
         self._overlaps = lead.consumer.device in (CUDA, TRACKED)
-        inline = sum(each.batches * each.cpu for each in loaders if not each.workers)
+        inline = sum(each.batches * (each.receiving if each.workers else each.cpu) for each in loaders)
         # Threads that a step leaves spinning would give way to workers.
-        most = self._step * lead.machine_cores + sum(
-            each.in_loop - each.restarting for each in loaders if each.workers
-        )
-        self._loop_cpu = min(max(lead.consumer.cpu / ranks - inline, 0.0), most)
+        most = self._step * lead.machine_cores + sum(each.batches * each.sampler for each in loaders)
+        measured = lead.consumer.cpu / ranks - inline
+        # Starting workers takes some of that CPU time, but not the part in which steps were seen to compute.
+        starting = sum(run.consumer.restarting for run in runs if run.settings.get("num_workers")) / ranks
+        least = min(self._step * _computing_share(lead.step_lines), measured)
+        self._loop_cpu = min(max(measured - starting, least, 0.0), most)
         in_use = self._cpu(loaders) / self._observed
         allowed = min(lead.machine_cores / ranks_on_machine, free_cores(lead, in_use, ranks_on_machine))
         self._cores = max(allowed * USABLE_CORES, in_use)
@@ -178,13 +201,17 @@ class _Loop:
     def _with_measured_restart(self, loader: _DataLoader, ranks: int) -> _DataLoader:
         if not loader.workers or loader.persistent or loader.passes < 2:
             return loader
-        each_pass = loader.run.consumer.restarting / ranks / (loader.passes - 1)
+        each_pass = loader.run.consumer.restarting / ranks / (loader.passes - loader.begins_job)
         first_batch = loader.fetch + loader.sampler * min(loader.workers * loader.prefetch, loader.batches)
         return replace(loader, restart=max(each_pass - first_batch, 0.0) / loader.workers)
 
     def _cpu(self, loaders: list[_DataLoader]) -> float:
-        passed = (each.batches * (each.cpu + each.passing * bool(each.workers)) for each in loaders)
-        return self._loop_cpu + sum(passed)
+        passed = (
+            each.batches * (each.cpu + (each.passing + each.receiving) * bool(each.workers))
+            for each in loaders
+        )
+        started = (each.starts * min(each.restart, _FORK_SECONDS) for each in loaders)
+        return self._loop_cpu + sum(passed) + sum(started)
 
     def _seconds(self, loaders: list[_DataLoader]) -> float:
         rest = sum(each.in_loop for each in loaders) + (0.0 if self._overlaps else self._step)
@@ -234,7 +261,7 @@ def changes(runs: list[RunStats], ranks_on_machine: int, ranks: int) -> list[Cha
     if not runs:
         return []
     loop = _Loop(runs, ranks_on_machine, ranks)
-    for kinds in (_one_iterator,), (_more_workers, _more_shards, _more_prefetch, _lasting_workers), (_both,):
+    for kinds in (_one_iterator,), (_more_workers, _more_shards, _more_prefetch, _lasting_workers):
         if found := [each for kind in kinds for each in kind(loop) if each.predicted_speedup >= WORTHWHILE]:
             return sorted(found, key=_preference)
     return []
@@ -262,10 +289,26 @@ def _with_workers(loop: _Loop, loaders: list[_DataLoader], count: int) -> list[_
 
 
 def _more_workers(loop: _Loop) -> Iterator[Change]:
-    if count := loop.least(_worker_counts(loop), lambda count: _with_workers(loop, loop.loaders, count)):
-        iterable = any(each.run.settings.get("iterable") for each in loop.loaders)
-        remedy = Remedy.MORE_WORKERS_EACH_ITS_PART if iterable else Remedy.MORE_WORKERS
-        yield loop.change(remedy, "num_workers", count, _with_workers(loop, loop.loaders, count))
+    """Over short passes, workers pay only if they last."""
+
+    def fresh(count: int) -> list[_DataLoader]:
+        return _with_workers(loop, loop.loaders, count)
+
+    def lasting(count: int) -> list[_DataLoader]:
+        after = zip(loop.loaders, fresh(count), strict=True)
+        return [new if new is old else replace(new, persistent=True) for old, new in after]
+
+    iterable = any(each.run.settings.get("iterable") for each in loop.loaders)
+    remedy = Remedy.MORE_WORKERS_EACH_ITS_PART if iterable else Remedy.MORE_WORKERS
+    found = [
+        loop.change(remedy, "num_workers", count, changed(count), also=also)
+        for changed, also in ((fresh, {}), (lasting, {"persistent_workers": True}))
+        if (count := loop.least(_worker_counts(loop), changed))
+    ]
+    if found:
+        plain, both = found
+        is_enough = plain.predicted_speedup >= max(both.predicted_speedup / WORTHWHILE, WORTHWHILE)
+        yield plain if is_enough else both
 
 
 def _more_shards(loop: _Loop) -> Iterator[Change]:
@@ -295,21 +338,11 @@ def _more_prefetch(loop: _Loop) -> Iterator[Change]:
 
 
 def _lasting_workers(loop: _Loop) -> Iterator[Change]:
-    after = [replace(each, persistent=True) if each.restarting else each for each in loop.loaders]
+    after = [
+        replace(each, persistent=True) if each.workers and each.passes > 1 and not each.persistent else each
+        for each in loop.loaders
+    ]
     yield loop.change(Remedy.KEEP_WORKERS, "persistent_workers", True, after)
-
-
-def _both(loop: _Loop) -> Iterator[Change]:
-    """Over short passes, workers pay only if they last."""
-
-    def changed(count: int) -> list[_DataLoader]:
-        after = zip(loop.loaders, _with_workers(loop, loop.loaders, count), strict=True)
-        return [new if new is old else replace(new, persistent=True) for old, new in after]
-
-    if count := loop.least(_worker_counts(loop), changed):
-        yield loop.change(
-            Remedy.MORE_WORKERS, "num_workers", count, changed(count), also={"persistent_workers": True}
-        )
 
 
 def _one_iterator(loop: _Loop) -> Iterator[Change]:

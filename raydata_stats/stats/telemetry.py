@@ -206,6 +206,8 @@ class StageStats(_Plain):
     """The time for which its coroutines kept their event loop from waiting."""
     has_float_images: bool = False
     """Whether a DataLoader's batches hold colour images as float32."""
+    tensors: int = 0
+    """How many tensors a DataLoader's first batch holds."""
     pass_length: int = 0
     """The items of its longest whole pass, or 0 before one has ended."""
     fixed_shard: bool = False

@@ -25,6 +25,7 @@ from raydata_stats.stats.telemetry import COLLATE, FETCH, SAMPLER, TO_DATE, Slow
 MOST_BYTES = 1 << 16  # in a worker's message
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _MOST_NOTED = 256
+_MOST_PARTS = 64  # of one container in a batch
 _SMALLEST_IMAGE = 64  # pixels on a side
 
 
@@ -97,13 +98,17 @@ class _Stamping(list[Any]):
             yield index
 
 
-def _has_float_images(batch: Any, depth: int = 2) -> bool:
-    """Only plain containers, arrays and tensors are looked into."""
+def _arrays_in(batch: Any, depth: int = 3) -> list[Any]:
+    """A batch's arrays and tensors. Only plain containers are looked into."""
     if type(batch) in (list, tuple, dict):
-        parts = itertools.islice(batch.values() if type(batch) is dict else batch, 16)
-        return depth > 0 and any(_has_float_images(part, depth - 1) for part in parts)
-    if (type(batch).__module__, type(batch).__name__) not in (("torch", "Tensor"), ("numpy", "ndarray")):
-        return False
+        parts = itertools.islice(batch.values() if type(batch) is dict else batch, _MOST_PARTS * (depth > 0))
+        return [array for part in parts for array in _arrays_in(part, depth - 1)]
+    return [batch] * (
+        (type(batch).__module__, type(batch).__name__) in (("torch", "Tensor"), ("numpy", "ndarray"))
+    )
+
+
+def _is_float_images(batch: Any) -> bool:
     if not str(batch.dtype).endswith("float32") or getattr(batch, "is_nested", False) or batch.ndim != 4:
         return False
     channels, *sides = sorted(batch.shape[1:])
@@ -194,7 +199,9 @@ class FetchMeter:
                 collating.switch(BLOCKED)
                 collated.note([batch], count)
                 if is_first:
-                    is_first, collated.meter.stats.has_float_images = False, _has_float_images(batch)
+                    is_first, arrays, stats = False, _arrays_in(batch), collated.meter.stats
+                    stats.has_float_images = any(map(_is_float_images, arrays))
+                    stats.tensors = sum(type(array).__name__ == "Tensor" for array in arrays)
             except Exception as error:
                 self._fail(error)
             return batch

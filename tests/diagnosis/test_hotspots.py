@@ -113,7 +113,7 @@ def test_a_librarys_step_is_named_by_its_class(stats):
         Compose(torch.nn.ReLU(), torch.nn.MaxPool2d(9, 1), torch.nn.Flatten()),
         torch.ones(1, 120, 120),
     )
-    first = diagnosed(stats, placed(rs.Dataset.range(200).map(lambda _: steps(image)))).hotspots[0]
+    first = diagnosed(stats, placed(rs.Dataset.range(600).map(lambda _: steps(image)))).hotspots[0]
     assert (first.function, first.location) == ("MaxPool2d", line_of(Compose, "step(x)"))
 
 

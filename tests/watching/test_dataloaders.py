@@ -138,7 +138,29 @@ def through_a_thread_each(loader):
         thread.join()
 
 
-@pytest.mark.parametrize("fed", [through_a_queue, through_futures, through_a_thread_each])
+def through_a_polled_list(loader):
+    handed = []
+
+    def feed():
+        for batch in loader:
+            while len(handed) > 3:
+                time.sleep(0.001)
+            handed.append(batch)
+        handed.append(None)
+
+    threading.Thread(target=feed).start()
+    while True:
+        if not handed:
+            time.sleep(0.001)
+            continue
+        if (batch := handed.pop(0)) is None:
+            return
+        yield batch
+
+
+@pytest.mark.parametrize(
+    "fed", [through_a_queue, through_futures, through_a_thread_each, through_a_polled_list]
+)
 @pytest.mark.parametrize(("step", "share"), [(0.05, 0.0), (0.016, 0.6)])
 def test_a_thread_that_passes_batches_on_is_no_loop(stats, fed, step, share):
     train(fed(stats.watch(DataLoader(Rows(25, 0.04)))), step)
@@ -157,6 +179,12 @@ def test_a_feeding_threads_first_batch_is_start_up(stats):
     loader = (time.sleep(0.02 if batch else 1) or batch for batch in range(30))
     train(through_a_queue(stats.watch(loader)), 0.04)
     assert not stats.diagnose().input_bound
+
+
+def test_what_a_thread_loads_during_a_checkpoint_is_no_step(stats):
+    for number, _ in enumerate(through_a_queue(stats.watch(DataLoader(Rows(50, 0.03))))):
+        time.sleep(0.5 if number == 12 else 0.008)
+    assert stats.diagnose().waiting_share == pytest.approx(0.6, abs=0.14)  # 0.4 with the checkpoint
 
 
 def test_a_thread_that_loads_only_when_asked_hides_nothing(stats):
@@ -226,3 +254,5 @@ def test_a_failure_at_any_call_of_the_measuring_only_warns(workers):
     if workers:  # only the calls that differ, since each pass starts a process
         calls = [place for place in calls if "Workers" in place[0].co_qualname + place[1].co_qualname]
     assert sum(epochs(place)[1] for place in calls) > len(calls) / 2
+    train((stats := rs.StatsAggregator(in_process=True)).watch(range(10)), 0.01)
+    assert stats.diagnose().wall_time["stepping"] > 0.05  # later loaders are measured as usual

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_stats.driver.loop.lane import BEGIN, END, FAILED, FIRST_BATCH, OPEN, Lane, Waits
-from raydata_stats.driver.loop.loader import Loader, Loop
+from raydata_stats.driver.loop.loader import Loader, Loop, process
 from raydata_stats.engine.sampling.attribution import Line
 from raydata_stats.engine.sampling.sampler import Profile
 
@@ -82,6 +82,8 @@ class Stretch:
         self._count_gaps()
         steady = self._stops[self._is_timed & (self._kinds <= FIRST_BATCH)]
         self._carried.steady_at = float(steady.max(initial=self._carried.steady_at))
+        if any(lane.feeds for lane in self._lanes):
+            process.fed_at = max(process.fed_at, self._carried.steady_at)
         for loader, waited in self._waited.items():
             in_loop = self._loop_seconds.get(loader.loop, 0.0)
             loader.times.stepping += max(in_loop - waited, 0.0)
@@ -153,6 +155,9 @@ class Stretch:
             times.untimed += int((is_batch & ~timed).sum())
         self._waited[loader] = waited = float(seconds[timed].sum())
         times.waiting += waited
+        if loader.feeder:
+            feeds = np.array([lane.feeds for lane in self._lanes])[self._lane[own]]
+            loader.feeder.waited += float(seconds[timed & feeds].sum())
         times.restarting += float(seconds[timed & (self._opening[own] | (kinds == END))].sum())
         times.paused += float(paused[own].sum())
         times.delivered += int(is_batch.sum())
@@ -177,7 +182,9 @@ class Stretch:
     def _is_under_way(self, loader: Loader, first_wait: int) -> bool:
         """Whether a new loader's job is past its start-up. A loader built later begins a new job."""
         is_steady = (self._is_timed & (self._kinds <= FIRST_BATCH))[:first_wait]
-        steady_at = self._stops[:first_wait][is_steady].max(initial=self._carried.steady_at)
+        steady_at = self._stops[:first_wait][is_steady].max(
+            initial=max(self._carried.steady_at, process.fed_at)
+        )
         return bool(steady_at > (-math.inf if loader.joins_job else loader.known_at))
 
     def _add_to_loop(self, loader: Loader, seconds: float) -> None:

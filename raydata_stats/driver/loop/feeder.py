@@ -5,95 +5,107 @@ marks those waits, so they are sampled: the taker waits for data when it is bloc
 feeder is inside `next()`.
 """
 
-import inspect
 import random
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
+import numpy as np
+
+from raydata_stats.driver.loop.hand_overs import ENDING, LIST, HandOver, blocked_in
+from raydata_stats.driver.loop.long_steps import FAR_LONGER, STEP, LongSteps, Suspect
 from raydata_stats.engine.sampling import attribution, switch_interval
 from raydata_stats.engine.sampling.frames import Stack, stacks
 from raydata_stats.engine.sampling.sampler import Profile
 from raydata_stats.engine.sampling.users_code import PACKAGE, module_of
 
-_QUEUE = ("get",)
-_FUTURE = ("result", "wait", "as_completed", "select")
-_CONDITION = ("wait", "wait_for", "acquire", "select")
-_ENDING = ("join",)
-HandOver = tuple[str, ...]
-"""The names of the calls in which a taker waits."""
-
-_PUTS = frozenset({"put", "put_nowait", "_put"})
-_SIGNALS = frozenset({"notify", "notify_all", "release", "call_soon_threadsafe", "run_coroutine_threadsafe"})
-_ITERATING = ("__iter__", "__next__", "next")
 _SHORTEST_PERIOD, _LONGEST_PERIOD, _ENOUGH_SAMPLES = 0.004, 0.1, 1000
 _MOST_OWN_WORK = 0.35  # the share of its time for which a feeder may do something else with the batches
+_NO_OWN_WORK = 0.03  # a share too small for training
 _MOST_TAKERS = 16
 _SWITCH_INTERVAL = 1e-4
-
-
-def hand_over_of_caller(follows_ended_thread: bool) -> HandOver | None:
-    """How the two functions nearest to this `next()` seem to pass batches on, or None.
-
-    A thread that takes over a pass from an ended thread seems to be started for one batch, and then joined.
-    """
-    is_main, functions = threading.current_thread() is threading.main_thread(), 0
-    frame: Any = sys._getframe()
-    while (frame := frame.f_back) and functions < 2:
-        module, code = module_of(frame), frame.f_code
-        if module.startswith((PACKAGE, "threading")):
-            continue
-        if not _PUTS.isdisjoint(code.co_names) or "_put" in code.co_varnames:
-            return _QUEUE
-        if not is_main and (module == "concurrent.futures.thread" or "set_result" in code.co_names):
-            return _FUTURE
-        if not is_main and not _SIGNALS.isdisjoint(code.co_names):
-            return _CONDITION
-        functions += code.co_name not in _ITERATING and not code.co_flags & inspect.CO_GENERATOR
-    return _ENDING if follows_ended_thread and not is_main else None
+_MEASURED = (PACKAGE + "watching.timed_iterator", PACKAGE + "api.iterator")
 
 
 class Taker:
-    """What samples have shown of a thread that may take the batches. Times are in seconds."""
+    """What samples have shown of a thread that may take the batches. Times are in seconds.
+
+    A *spell* is the thread's work between two of its waits: one step, or several if batches were ready.
+    """
 
     def __init__(self) -> None:
         self.working = self.waiting = 0.0
         self.starved = 0.0
         """The part of `waiting` during which the feeder was inside `next()`."""
         self.lines = Profile()
+        self._spell = 0.0
+        self._batches_before_spell = 0
+        self._spells = LongSteps()
+        self._left_out = np.zeros(2)  # the seconds and batches of settled spells that held more than steps
 
-    def add(self, stack: Stack, seconds: float, hand_over: HandOver, is_loading: bool) -> None:
-        """A thread that runs none of the user's code, or only waits for the job to end, is not counted."""
+    def add(self, stack: Stack, seconds: float, hand_over: HandOver, is_loading: bool, batches: int) -> None:
+        """A thread that runs none of the user's code, or only waits for the job to end, is not counted.
+
+        Nor is a wait for a measured loader, which is on the thread's own timeline.
+        """
         if (line := attribution.loop_line(stack)) is None:
             return
-        calls = _blocked_in(stack) or [line.call.rpartition(".")[2]]
-        if "join" in calls and hand_over is not _ENDING:
+        calls = blocked_in(stack) or [line.call.rpartition(".")[2]]
+        is_measured = any(module_of(frame) in _MEASURED for frame in stack.live)
+        if is_measured or ("join" in calls and hand_over is not ENDING):
             return
         if any(call in hand_over for call in calls):
             self.waiting, self.starved = self.waiting + seconds, self.starved + seconds * is_loading
+            if self._spell:
+                self._end_spell(batches)
         else:
-            self.working += seconds
+            self.working, self._spell = self.working + seconds, self._spell + seconds
             self.lines.charge(line, seconds, 0.0, 0.0)
+
+    def step_seconds(self, batches: int, asynchronous: bool) -> float:
+        """The mean step over so many batches, leaving out the spells that held a checkpoint or compiling."""
+        spells = self._spells
+        judged = [(each, spells.judged(each, asynchronous)) for each in spells.suspects]
+        seconds, count = self._left_out + self._with_long_steps(judged, batches)
+        return float((self.working - seconds) / max(batches - count, 1))
+
+    def _end_spell(self, batches: int) -> None:
+        for suspect in self._spells.add(np.array([self._spell])).values():
+            suspect.batches = max(batches - self._batches_before_spell, 1)
+        self._spell, self._batches_before_spell = 0.0, batches
+        self._left_out += self._with_long_steps(self._spells.take_settled(False), batches)
+
+    def _with_long_steps(self, judged: list[tuple[Suspect, str]], batches: int) -> np.ndarray:
+        """The seconds and batches of the spells that are too long to be only the steps of their batches."""
+        long = np.array([(each.seconds, each.batches) for each, part in judged if part != STEP]).reshape(
+            -1, 2
+        )
+        seconds, count = self._left_out + long.sum(axis=0)
+        usual = (self.working - seconds) / max(batches - count, 1)
+        return long[long[:, 0] > FAR_LONGER / 2 * usual * long[:, 1]].sum(axis=0)
 
 
 class Feeder:
     """Samples the threads that seem to pass one loader's batches on, and their possible takers."""
 
-    def __init__(self, hand_over: HandOver, has_started: Callable[[], bool]) -> None:
-        """The wait for the first batch is start-up, so nothing is sampled until `has_started`."""
-        self._hand_over, self._has_started = hand_over, has_started
+    def __init__(self) -> None:
+        self.batches = 0
+        """The threads count each batch here. The wait for the first is start-up, and is not sampled."""
+        self.waited = 0.0
+        """The part of the loader's waiting that was on these threads."""
+        self._lock = threading.RLock()  # held while a taker changes
+        self._hand_over: HandOver = LIST
         self._lanes: dict[int, tuple[list[float], Callable[[], bool]]] = {}  # by thread id
-        self.elapsed = 0.0
-        """The seconds for which any of the threads has had a pass going on."""
         self._seconds = self._loading = self._working = 0.0
         self._takers: dict[int, Taker] = {}
         self._is_sampling = threading.Lock()
 
-    def follow(self, stamps: list[float], is_open: Callable[[], bool]) -> None:
+    def follow(self, hand_over: HandOver, stamps: list[float], is_open: Callable[[], bool]) -> None:
         """The calling thread is inside `next()` while it has an odd number of `stamps`."""
+        if self._hand_over is LIST:  # the least certain kind, which a later thread may correct
+            self._hand_over = hand_over
         self._lanes[threading.get_ident()] = stamps, is_open
         if self._is_sampling.acquire(blocking=False):
             threading.Thread(target=self._keep_sampling, name="raydata_stats-feeder", daemon=True).start()
@@ -103,18 +115,24 @@ class Feeder:
         if self._working >= _MOST_OWN_WORK * self._seconds:
             return None
         is_held_up = self._seconds - self._loading - self._working > self._seconds / 10
+        # Many a loop on a thread appends its losses to a list, whatever the main thread does meanwhile.
+        feeds_main = self._hand_over is not LIST or self._working < _NO_OWN_WORK * self._seconds
         takers = [
             each
             for thread, each in self._takers.copy().items()
-            if (each.waiting or is_held_up or thread == threading.main_thread().ident)
+            if (each.waiting or is_held_up or (feeds_main and thread == threading.main_thread().ident))
             and each.working + each.waiting > self._seconds / 2
             and each.working > self._working
         ]
         return max(takers, key=lambda each: each.working, default=None)
 
-    def hidden_share(self, taker: Taker) -> float:
-        """The share of the feeder's waiting during which the taker had something to do."""
-        return max(1 - taker.starved / self._loading, 0.0) if self._loading else 1.0
+    def hidden(self, taker: Taker) -> float:
+        """The seconds of the feeder's waiting during which the taker had something to do."""
+        return self.waited * (max(1 - taker.starved / self._loading, 0.0) if self._loading else 1.0)
+
+    def step_seconds(self, taker: Taker, asynchronous: bool) -> float:
+        with self._lock:
+            return taker.step_seconds(self.batches, asynchronous)
 
     def _keep_sampling(self) -> None:
         jitter, last = random.Random(), time.perf_counter()
@@ -124,12 +142,10 @@ class Feeder:
                 due = last + (0.5 + jitter.random()) * period
                 time.sleep(max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0))
                 if not self._open_lanes():
-                    self.elapsed += time.perf_counter() - last
                     self._is_sampling.release()
                     if not self._open_lanes() or not self._is_sampling.acquire(blocking=False):
                         return
-                now = self._sample(due, last) if self._has_started() else _slept_until(due)
-                self.elapsed, last = self.elapsed + now - last, now
+                last = self._sample(due, last) if self.batches else _slept_until(due)
 
     def _open_lanes(self) -> dict[int, list[float]]:
         """The stamps of each thread whose pass is going on."""
@@ -148,13 +164,16 @@ class Feeder:
             is_loading = any(len(stamps) % 2 for stamps in feeders.values())
         finally:
             switch_interval.restore(_SWITCH_INTERVAL)
-        is_working = any(stack.live and not _blocked_in(stack) for stack in seen[: len(feeders)])
+        is_working = not is_loading and any(
+            each.live and not blocked_in(each) for each in seen[: len(feeders)]
+        )
         self._seconds += (seconds := now - last)
         self._loading += seconds * is_loading
-        self._working += seconds * (is_working and not is_loading)
-        for thread, stack in zip(others, seen[len(feeders) :], strict=True):
-            taker = self._takers.get(thread) or self._takers.setdefault(thread, Taker())
-            taker.add(stack, seconds, self._hand_over, is_loading)
+        self._working += seconds * is_working
+        with self._lock:
+            for thread, stack in zip(others, seen[len(feeders) :], strict=True):
+                taker = self._takers.get(thread) or self._takers.setdefault(thread, Taker())
+                taker.add(stack, seconds, self._hand_over, is_loading, self.batches)
         for thread in self._takers.keys() - others if len(self._takers) > 4 * _MOST_TAKERS else ():
             del self._takers[thread]
         return now
@@ -163,13 +182,3 @@ class Feeder:
 def _slept_until(due: float) -> float:
     time.sleep(max(due - time.perf_counter(), 0))
     return time.perf_counter()
-
-
-def _blocked_in(stack: Stack) -> list[str]:
-    """The standard library's functions for waiting that the thread is in, the innermost first."""
-    calls = []
-    for frame in stack.live:
-        if not module_of(frame).startswith(attribution.BLOCKING):
-            break
-        calls.append(frame.f_code.co_name)
-    return calls

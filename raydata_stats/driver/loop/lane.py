@@ -50,15 +50,15 @@ class Lane:
         """The timeline's sum of steps when the first batch came."""
         self.first_batch_at = 0.0
         self._endings: deque[tuple[float, int]] = deque()
-        self._connected: object = None, None
+        self._connected: object = None, None, None
 
     def connect(self) -> None:
-        """Lets the loader's CUDA events and count see each wait too. Most loaders have neither."""
+        """Lets the loader's CUDA events, feeder and count see each wait too. Most loaders have none."""
         loader, stamp = self.state.loader, self.stamps.append
         if loader.is_broken or self._is_stopped:
             return self.stop()
-        cuda, count = None if self.feeds else loader.cuda, loader.count
-        if self._connected == (cuda, count):
+        cuda, feeder = (None, loader.feeder) if self.feeds else (loader.cuda, None)
+        if self._connected == (cuda, feeder, count := loader.count):
             return
 
         is_warm = bool(loader.last_batch_at)
@@ -76,10 +76,12 @@ class Lane:
             if cuda:
                 cuda.leave(now)
             stamp(now)
+            if feeder:
+                feeder.batches += 1
             if count:
                 count.add_one()
 
-        self.enter, self.leave, self._connected = enter, leave, (cuda, count)
+        self.enter, self.leave, self._connected = enter, leave, (cuda, feeder, count)
 
     def stop(self) -> None:
         self._is_stopped = True

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import os
 import threading
 import time
@@ -45,6 +46,8 @@ class _Process:
         self.id = os.urandom(8).hex()
         self.lock = threading.RLock()
         """Held while any timeline or loader changes. A signal handler may read the statistics."""
+        self.fed_at = -math.inf
+        """When a thread that passes batches on last got one that was past its loader's start-up."""
 
 
 process = _Process()
@@ -229,19 +232,20 @@ class Loader:
             for suspect in loader.long_steps.suspects:
                 part = loader.long_steps.judged(suspect, asynchronous)
                 _count(suspect, part, times, step_lines if loader is self else None)
-        hidden_share = 0.0
+        hidden_share, most_stepping = 0.0, math.inf
         if tracked := next((each.tracked for each in self.loop.loaders if each.tracked), None):
             times.device, hidden_share = TRACKED, tracked.hidden_share
             times.stepping += tracked.backlog(max(each.ended for each in self.loop.loaders))
         elif self.feeder and (taker := self.feeder.taker()):
-            times.device, hidden_share = UNSEEN * asynchronous, self.feeder.hidden_share(taker)
-            # Threads of a pool may take turns to feed, and each thread has seen all the time as its own.
-            times.stepping = min(times.stepping, max(self.feeder.elapsed - times.warmup - times.waiting, 0.0))
+            times.device = UNSEEN * asynchronous
+            hidden_share = self.feeder.hidden(taker) / max(times.waiting, 1e-9)
+            # A feeder loads on through a checkpoint, and each thread of a pool sees all the time as its own.
+            most_stepping = times.delivered * self.feeder.step_seconds(taker, asynchronous)
         elif self.cuda and (share := self.cuda.hidden_share) is not None:
             times.device, hidden_share = CUDA, share
         elif asynchronous:
             times.device = UNSEEN
-        times.stepping += hidden_share * times.waiting
+        times.stepping = min(times.stepping + hidden_share * times.waiting, most_stepping)
         times.waiting, times.restarting = (
             (1 - hidden_share) * each for each in (times.waiting, times.restarting)
         )

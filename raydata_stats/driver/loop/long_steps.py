@@ -9,7 +9,7 @@ STEP, STARTUP, OTHER = "stepping", "startup", "paused"
 """What the time between two batches was. The values are fields of `ConsumerStats`."""
 
 _SHORTEST = 0.1  # seconds; anything shorter is a step
-_FAR_LONGER = 4  # times the neighbours' 90th percentile
+FAR_LONGER = 4  # times the neighbours' 90th percentile
 _NEIGHBOURS = 512  # on each side, which spans several rounds of any gradient accumulation
 _FIRST_FEW = 5  # steps, which may each compile
 
@@ -23,6 +23,8 @@ class Suspect:
     earlier_seconds: float
     """The sum of all earlier steps."""
     samples: list[Any] = field(default_factory=list)
+    batches: int = 1
+    """The steps that the time holds, where only samples tell when a step ends."""
 
 
 class LongSteps:
@@ -61,13 +63,13 @@ class LongSteps:
         others = np.concatenate([before, after[:_NEIGHBOURS]])
         if not len(others) or not _is_far_longer(suspect.seconds, others):
             return STEP
-        alike = others[others > suspect.seconds / 3]
+        is_first = suspect.earlier_seconds < 0.02 * suspect.seconds
+        alike = others[others > suspect.seconds / (2 if is_first else 3)]
         if len(alike) >= 2 and (asynchronous or alike.sum() > 0.9 * others.sum()):
             return STEP  # the loop takes many batches, and then does the work of them all
-        is_early = suspect.index < _FIRST_FEW or suspect.earlier_seconds < 0.02 * suspect.seconds
-        return STARTUP if is_early else OTHER
+        return STARTUP if is_first or suspect.index < _FIRST_FEW else OTHER
 
 
 def _is_far_longer(seconds: float, neighbours: np.ndarray) -> bool:
     rank = int(0.9 * (len(neighbours) - 1))
-    return bool(seconds > _FAR_LONGER * np.partition(neighbours, rank)[rank])
+    return bool(seconds > FAR_LONGER * np.partition(neighbours, rank)[rank])

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from raydata_stats.driver.loop import feeder
 from raydata_stats.driver.loop.accounting import Carried, Sample, Stretch
 from raydata_stats.driver.loop.failure import give_up
+from raydata_stats.driver.loop.feeder import Feeder
+from raydata_stats.driver.loop.hand_overs import hand_over_of_caller
 from raydata_stats.driver.loop.lane import BEGIN, Lane, PassState
 from raydata_stats.driver.loop.loader import Loader, process
 from raydata_stats.engine.sampling import sampler
@@ -46,6 +47,9 @@ class _Timeline:
 
     def account(self) -> None:
         """Adds what has happened since the last call to the loaders."""
+        for lane in [each for each in self.lanes if each.state.loader.is_broken]:
+            lane.stop()
+            self.lanes.remove(lane)  # its last wait may never end, and would swallow all later waits
         now, cpu, lanes = time.perf_counter(), time.process_time(), self.lanes.copy()
         try:
             taken = [lane.take(now) for lane in lanes]
@@ -165,12 +169,10 @@ class Pass(PassState):
             lane = Lane(self, timeline.open_pause())
             if self.closed_at is None and self._pid == os.getpid():
                 earlier_thread, self._latest_thread = self._latest_thread, timeline.thread
-                if hand_over := feeder.hand_over_of_caller(not earlier_thread.is_alive()):
+                if hand_over := hand_over_of_caller(not earlier_thread.is_alive()):
                     lane.feeds = True
-                    loader.feeder = loader.feeder or feeder.Feeder(
-                        hand_over, lambda: bool(loader.last_batch_at)
-                    )
-                    loader.feeder.follow(lane.stamps, lambda: self.closed_at is None)
+                    loader.feeder = loader.feeder or Feeder()
+                    loader.feeder.follow(hand_over, lane.stamps, lambda: self.closed_at is None)
                 loader.on_main_thread |= timeline.thread is threading.main_thread()
                 loader.look_for_cuda()
                 lane.connect()

@@ -4,6 +4,7 @@ Python 3.11 may collect garbage in the middle of reading a frame. A finalizer ca
 go on and return from the frame, and the process crashes. So each reading here is made with the collector off.
 """
 
+import dis
 import gc
 import operator
 import sys
@@ -15,6 +16,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _OFFSET = operator.attrgetter("f_lasti")
+_RETURNS = frozenset(code for name, code in dis.opmap.items() if name in ("RETURN_VALUE", "RETURN_CONST"))
 
 
 class Frame(NamedTuple):
@@ -50,7 +52,22 @@ _class_names = weakref.WeakValueDictionary[int, _ClassName]()  # by the id of a 
 
 
 def stacks(threads: Iterable[int]) -> list[Stack]:
-    """Each thread's stack. The stack of a thread that has ended is empty."""
+    """Each thread's stack. The stack of a thread that has ended is empty.
+
+    A thread may get the GIL in the middle of a reading, and return from its frames. Those frames would then
+    show their last lines, so such a stack is read again.
+    """
+    seen = dict(zip(wanted := list(threads), _stacks(wanted), strict=True))
+    if moved := [thread for thread, stack in seen.items() if _has_returned(stack)]:
+        seen.update(zip(moved, _stacks(moved), strict=True))
+    return [seen[thread] for thread in wanted]
+
+
+def _has_returned(stack: Stack) -> bool:
+    return bool(stack.live) and stack.live[0].f_code.co_code[stack.offsets[0]] in _RETURNS
+
+
+def _stacks(threads: list[int]) -> list[Stack]:
     innermost = _uncollected(sys._current_frames)
     try:
         return list(map(frozen, map(innermost.get, threads)))
