@@ -26,14 +26,15 @@ class SeekableRng:
         Sorting is many times quicker than `argsort`, so each number's index replaces its lowest bits, and the
         few numbers that then tie are put in order afterwards.
         """
-        numbers, low = self.raw(start, count), np.uint64((1 << count.bit_length()) - 1)
-        keys = numbers & ~low
-        keys |= np.arange(count, dtype=np.uint64)
+        keys, low = self.raw(start, count), np.uint64((1 << count.bit_length()) - 1)
+        keys &= ~low
+        keys |= (scratch := np.arange(count, dtype=np.uint64))
         keys.sort()
-        (ties,) = ((keys[1:] ^ keys[:-1]) <= low).nonzero()
+        (ties,) = (np.bitwise_xor(keys[1:], keys[:-1], out=scratch[1:]) <= low).nonzero()
         keys &= low
         order = keys.view(np.int64)
         if len(ties):
             tied = np.union1d(ties, ties + 1)
-            order[tied] = order[tied][numbers[order[tied]].argsort(kind="stable")]
+            numbers = np.concatenate([self.raw(start + index, 1) for index in order[tied].tolist()])
+            order[tied] = order[tied][numbers.argsort(kind="stable")]
         return order

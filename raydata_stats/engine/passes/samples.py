@@ -29,6 +29,13 @@ def count_slow_calls(
     `ended` is when the task ended, in seconds since 1970, if that was not just now.
     """
     if isinstance(cost, RunLength):
+        slow = [
+            each * count
+            for each, count in zip(cost.firsts, cost.lengths(), strict=True)
+            if each >= QUICK_CALL
+        ]
+        if not slow or not meter.is_slow(max(slow)):  # as for most chunks, so this check does without NumPy
+            return
         each, ends = np.array(cost.firsts), np.array(cost.ends)
     else:
         ends = np.append((cost[1:] != cost[:-1]).nonzero()[0] + 1, len(cost))

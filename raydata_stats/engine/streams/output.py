@@ -11,6 +11,8 @@ from raydata_stats.stats.ledger import Ledger
 from raydata_stats.stats.origins import Origins, concatenated
 from raydata_stats.stats.run_length import Numbers, as_array, constant, counting
 
+_MANY_ITEMS = 1024  # joining ledgers takes an offset for each item and key
+
 
 class Output:
     def __init__(self) -> None:
@@ -18,6 +20,7 @@ class Output:
         """Items and bytes so far."""
         self._parts: list[Part] = []
         self._ledgers: list[Ledger] = []
+        self._together: list[int] = []  # the indices of the ledgers whose items count as one
         self._used = 0  # items in `_ledgers`
         self._ends: list[Numbers] = []  # for each output, how many items went into the outputs up to it
         self._one_each = True
@@ -39,10 +42,13 @@ class Output:
 
     def add_together(self, parts: Iterable[Part], ledger: Ledger, origins: Origins | None = None) -> None:
         """All items of `ledger` went into the first output, which comes later if `parts` is empty."""
-        count = self._append(parts, origins)
-        self._one_each &= count == ledger.items <= 1
+        count, items = self._append(parts, origins), ledger.items
+        if items > _MANY_ITEMS:
+            self._together.append(len(self._ledgers))
+            items = 1
+        self._one_each &= count == items <= 1
         self._ledgers.append(ledger)
-        self._used += ledger.items
+        self._used += items
         if count:
             self._ends.append(constant(self._used, count))
 
@@ -64,6 +70,9 @@ class Output:
 
     def take(self) -> Chunk:
         """The outputs so far. Entries that belong to the next output stay, condensed."""
+        for index in self._together:  # not before, since an operator may still add entries for each item
+            ledger = self._ledgers[index]
+            self._ledgers[index] = ledger.regrouped(np.array([0, ledger.items]))
         whole, left = Ledger.concatenated(self._ledgers, with_origins=False), []
         if not self._one_each:
             bounds = np.concatenate([[0], *map(as_array, self._ends)], dtype=np.int64, casting="unsafe")
@@ -75,7 +84,7 @@ class Output:
         ledger = Ledger(whole.cost, dict(whole.series), origins and origins.compacted())
         if origins:
             _name_failures(parts, origins)
-        self._parts, self._ledgers, self._ends, self._origins = [], left, [], []
+        self._parts, self._ledgers, self._ends, self._origins, self._together = [], left, [], [], []
         self.count, self.size, self._used, self._one_each = 0, 0, len(left), not left
         return Chunk(parts, ledger, ends=bool(parts) and parts[-1] is END)
 
