@@ -55,7 +55,7 @@ def appended(path: str, text: str) -> str:
 
 def escaped(text: str) -> str:
     """The text with each control character spelled as in a Python string."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text if text.isprintable() else _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def shown(path: str) -> str:

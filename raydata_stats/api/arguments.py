@@ -62,6 +62,22 @@ def parallel_calls(name: str, value: Any, most: int = MAX_PARALLEL_CALLS) -> int
     return count
 
 
+def amounts(
+    num_cpus: float | None, num_gpus: float | None, resources: Mapping[str, float] | None
+) -> dict[str, float]:
+    """The resources that are asked for, by Ray's names."""
+    if num_cpus is num_gpus is resources is None:
+        return {}
+    asked = {name: amount for name, amount in (("CPU", num_cpus), ("GPU", num_gpus)) if amount is not None}
+    asked = {**(resources or {}), **asked}
+    for name, amount in asked.items():
+        if not 0 <= amount < float("inf") or (amount > 1 and amount % 1):
+            raise InvalidArgumentError(
+                f"the amount of {name} must be a whole number or a fraction of 1, not {amount}"
+            )
+    return {name: float(amount) for name, amount in asked.items() if amount}
+
+
 def workers_of(
     num_parallel_calls: int | None,
     workers: str = "actors",
@@ -73,14 +89,7 @@ def workers_of(
     """The calls of an async `function` are coroutines in the stage's own process."""
     if workers not in ("actors", "threads", "consumer"):
         raise InvalidArgumentError(f'workers is "actors", "threads" or "consumer", not {workers!r}')
-    asked = {name: amount for name, amount in (("CPU", num_cpus), ("GPU", num_gpus)) if amount is not None}
-    asked = {**(resources or {}), **asked}
-    for name, amount in asked.items():
-        if not 0 <= amount < float("inf") or (amount > 1 and amount % 1):
-            raise InvalidArgumentError(
-                f"the amount of {name} must be a whole number or a fraction of 1, not {amount}"
-            )
-    asked = {name: float(amount) for name, amount in asked.items() if amount}
+    asked = amounts(num_cpus, num_gpus, resources)
     if asked and workers == "consumer":
         raise InvalidArgumentError('workers="consumer" runs in this process, and so cannot ask for resources')
     if num_parallel_calls is None:

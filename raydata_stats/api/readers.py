@@ -55,7 +55,7 @@ def _reading(
     resources: Resources,
 ) -> Node:
     sharding = arguments.sharding(shard)
-    asked = arguments.workers_of(None, num_cpus=num_cpus, resources=resources).resources
+    asked = arguments.amounts(num_cpus, None, resources)
     reads = 1 if reads is None else arguments.parallel_calls("num_parallel_reads", reads)
     options = arguments.storage_options(storage_options)
     fields = {"format": format, "storage_options": options, **arguments.common(name)}

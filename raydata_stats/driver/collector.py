@@ -170,7 +170,9 @@ class StatsCollector:
                 reporter.send()
 
     def finish(self) -> None:
-        loader = self.marks.loader
+        loader, reporters = self.marks.loader, self.collect(False)
+        for reporter in reporters:  # the totals travel while the telemetry is gathered
+            reporter.send_final()
         try:
             timeline.account()
             if self._tags:
@@ -182,7 +184,7 @@ class StatsCollector:
         for tag in self._tags:
             if not tag.is_automatic:
                 tag.pass_ended()
-        for reporter in self.collect(False):
+        for reporter in reporters:
             reporter.finish()
         reporting.unregister(self)
         with self._lock:

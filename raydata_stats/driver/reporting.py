@@ -51,6 +51,7 @@ class Reporter:
         self._sequence = self._delivered = self._began = 0
         self._finished = False
         self._call: PendingAnswer | None = None
+        self._final_call: PendingAnswer | None = None
         self._called_at = 0.0
 
     def add(self, delta: Totals, delivered: int) -> None:
@@ -79,15 +80,23 @@ class Reporter:
             self._call = self._client.submit("report", reports=[self._report(telemetry=True)])
             self._called_at = time.monotonic()
 
-    def finish(self) -> None:
-        """Sends the final report, and waits a little for its receipt. Never raises."""
+    def send_final(self) -> None:
+        """Sends the final report, once. Never waits or raises."""
         with _errors_as_warnings(self._client):
             with self._lock:
                 if self._finished:
                     return
                 self._finished = True
                 report = self._report(telemetry=True)
-            call = self._client.submit("report", reports=[report])
+            self._final_call = self._client.submit("report", reports=[report])
+
+    def finish(self) -> None:
+        """Sends the final report, and waits a little for its receipt. Never raises."""
+        self.send_final()
+        call, self._final_call = self._final_call, None
+        if call is None:
+            return
+        with _errors_as_warnings(self._client):
             (receipt,) = _wait_for_receipts(self._client, call, FINISH_WAIT)
             if receipt.refused:
                 self._warn_of_limit()

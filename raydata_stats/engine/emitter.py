@@ -190,14 +190,14 @@ class Emitter:
         counts, lengths = np.bincount(picks, minlength=len(sources)), np.array(list(map(len, blocks)))
         places = np.empty(len(picks), np.int64)  # of each pick, if the sources' items lay end to end
         places[picks.argsort(kind="stable")] = np.arange(len(picks))
-        ledgers = use_each(sources, counts.tolist())
         within = places - running_total(counts)[picks]
         (outputs,) = (within < lengths[picks]).nonzero()
         made = concatenate(blocks).take((running_total(lengths)[picks] + within)[outputs])
         ends = None if len(outputs) == len(picks) else outputs + 1
         if ends is not None:
             self._line_up(ends, len(picks))
-        whole = Ledger.concatenated(ledgers)
+        whole, firsts = use_each(sources, counts)
+        places = firsts[picks] + within
         origins = whole.origins and whole.origins.take(places[outputs])
         self._output.add([made], whole.reordered(places), origins, ends)
 

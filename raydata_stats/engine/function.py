@@ -55,8 +55,8 @@ class CallSpec:
     """Whether `function.many(elements)` gives a block of the results of many calls, or None if it cannot."""
     for_thread: Callable[[Any], Callable[..., Any]] | None = None
     """Makes a worker thread's own copy of `function`, if threads cannot share one."""
-    after_call: Callable[[Any], bool] | None = None
-    """Is given each result before the next call, and returns whether to go on. It is not timed."""
+    after_call: Callable[[list[Any]], bool] | None = None
+    """Is given the results after each call, may replace the last, and returns whether to go on. Not timed."""
 
     def arguments(self, block: Block) -> list[Any]:
         return block.unopened() if self.reads_records and isinstance(block, RecordBatches) else block.rows()

@@ -1,7 +1,8 @@
 """An operator's view of one upstream stream."""
 
+import functools
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,15 @@ def _marks_in(ledger: Ledger, kinds: tuple[str, ...]) -> list[tuple[int, str, An
             for item in np.diff(bounds).nonzero()[0].tolist():
                 found.append((item, key.name, value_at(series.values, int(bounds[item + 1]) - 1)))
     return sorted(found)
+
+
+def _position_in(position: Position, chunks: Iterable[Chunk], number: int) -> Position:
+    """The position of the item with this number, if `chunks` begin at `position`."""
+    for chunk in chunks:
+        if position.used == number:
+            break
+        position = chunk.position(position, min(number - position.used, len(chunk)))
+    return position
 
 
 class _LedgerQueue:
@@ -157,12 +167,11 @@ class Input:
 
     def position(self, ahead: int = 0) -> Position:
         """Where to open this stream again to get the first unused item, or the item `ahead` places later."""
-        position, wanted = self._before_chunks, self.count + ahead
-        for chunk in self._chunks:
-            if position.used == wanted:
-                break
-            position = chunk.position(position, min(wanted - position.used, len(chunk)))
-        return position
+        return _position_in(self._before_chunks, self._chunks, self.count + ahead)
+
+    def positions(self) -> Callable[[int], Position]:
+        """Gives the position of any item that is now read and unused, by its number, even once it is used."""
+        return functools.partial(_position_in, self._before_chunks, tuple(self._chunks))
 
     def origins(self, first: int, count: int) -> Origins | None:
         """The origins of items that are read and not used, or else of all that a replay has just given."""

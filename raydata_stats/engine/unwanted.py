@@ -34,6 +34,8 @@ class Unwanted(NamedTuple):
 
     def between(self, start: int, stop: int) -> "Unwanted | None":
         """A copy for the items from `start` up to `stop`, or None if all of those are wanted."""
+        if start >= self.until:
+            return None
         low, high = self.wanted.searchsorted([start, stop])
         return (
             self._replace(wanted=self.wanted[low:high])

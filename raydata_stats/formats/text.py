@@ -1,6 +1,7 @@
 """Text files, a line at a time."""
 
 import codecs
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,6 +15,8 @@ from raydata_stats.formats.file import File
 from raydata_stats.formats.format import Piece
 from raydata_stats.formats.lines import CR, LF, LineFormat
 from raydata_stats.tensors import TensorSpec
+
+_READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,11 @@ class TextLineFormat(LineFormat):
             return None
         if compression_of(file, self.compression_type):
             return None
-        with open(file.path, "rb", buffering=0) as stream:
-            content = stream.read(size + 1)
+        descriptor = os.open(file.path, _READ_BYTES)  # `open` would ask for the file's status once more
+        try:
+            content = os.read(descriptor, size + 1)
+        finally:
+            os.close(descriptor)
         if len(content) != size or content.startswith(codecs.BOM_UTF8):
             return None
         self._check_start(file, content)

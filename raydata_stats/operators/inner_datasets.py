@@ -1,7 +1,7 @@
 """Opening the datasets that the function of `interleave` or `flat_map` makes of its input's elements."""
 
 from collections import deque
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -35,22 +35,38 @@ class SavedInner(NamedTuple):
     """The checksums of the dataset and of its files. Either is None if it is not known."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Inner:
     outer_at: Position
     """The position of the input element that the dataset was made from."""
     source: Input
     checksum: int
-    node: Node | None = None
-    """None if the dataset has been read whole, after which its file may have been used again."""
+    node: Node
 
     @cached_property
     def files_checksum(self) -> int | None:
-        return None if self.node is None else inner_files_checksum(self.node)
+        return inner_files_checksum(self.node)
 
     def saved(self) -> SavedInner:
         position, checksums = tuple(self.source.position()), (self.checksum, self.files_checksum)
         return SavedInner(self.outer_at, position, self.source.facts, checksums)
+
+
+class _SmallInner(Inner):
+    """A dataset that has been read whole, after which its file may have been used again.
+
+    Most such datasets end before the next savepoint, so `outer_at` is found only when it is saved.
+    """
+
+    def __init__(self, outer_positions: Callable[[int], Position], number: int, source: Input) -> None:
+        self.source = source
+        self._outer_positions: Callable[[int], Position] | None = outer_positions
+        self._number = number
+
+    def saved(self) -> SavedInner:
+        if self._outer_positions is not None:
+            self.outer_at, self._outer_positions = self._outer_positions(self._number), None
+        return SavedInner(self.outer_at, tuple(self.source.position()), self.source.facts, (0, None))
 
 
 class InnerDatasets:
@@ -71,7 +87,8 @@ class InnerDatasets:
         self._context = context
         self._ahead = cycle_length if context.is_parallel else 0
         self._small = small = context.small_datasets()
-        call = replace(call, after_call=(lambda made: small.read(_adapted(context, made))) if small else None)
+        if small:
+            call = replace(call, after_call=_adapting(context, small.read))
         self._results = context.mapped(outer, call, most=MOST_AT_ONCE if small else 1)
         self._opened: deque[Inner | Failure | End] = deque()
         self._number = outer.count
@@ -121,13 +138,17 @@ class InnerDatasets:
             return False
         else:
             small = self._small.take(self._context.epoch_context.path, self._number) if self._small else []
-            for index, made in enumerate(as_items([result.made])[0]):
-                outer_at = self.outer.position(self._number - self.outer.count)
-                if index < len(small):
-                    opened: Inner | Failure = Inner(outer_at, small[index], 0)
-                else:
-                    (members,) = self.outer.members(self._number, 1)
-                    opened = _opened(self._context, made, outer_at, members, None, None)
+            outer_positions = self.outer.positions()
+            self._opened += [
+                _SmallInner(outer_positions, number, source)
+                for number, source in enumerate(small, self._number)
+            ]
+            self._checksums += [0] * len(small)
+            self._shards += [None] * len(small)
+            self._number += len(small)
+            for made in as_items([result.made])[0][len(small) :]:
+                (members,) = self.outer.members(self._number, 1)
+                opened = _opened(self._context, made, outer_positions(self._number), members, None, None)
                 self._opened.append(opened)
                 self._checksums.append(opened.checksum if isinstance(opened, Inner) else 0)
                 self._shards.append(self._shard_of(made._node) if isinstance(opened, Inner) else None)
@@ -138,6 +159,14 @@ class InnerDatasets:
         self._results.close()
         if self._small:
             self._small.close()
+
+
+def _adapting(context: Context, read: Callable[[list[Any]], bool]) -> Callable[[list[Any]], bool]:
+    def adapt_and_read(results: list[Any]) -> bool:
+        _adapted(context, results[-1])
+        return read(results)
+
+    return adapt_and_read if getattr(context.op.node, "adapt_inner", None) else read
 
 
 def _adapted(context: Context, made: Any) -> Any:

@@ -165,7 +165,9 @@ class _Buffer:
         """The slots that are filled at the input's end, shuffled."""
         released = self._released(taken)
         order = self._rng.permutation(released, min(taken, self._size - 1))
-        return order + (order >= self._rng.below(self._size, released - 1, 1)) if released else order
+        if released:
+            order += order >= self._rng.below(self._size, released - 1, 1)
+        return order
 
     def _released(self, taken: int) -> int:
         return max(taken - self._size + 1, 0)

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from stat import S_ISREG
 from typing import Any
@@ -39,6 +39,7 @@ from raydata_stats.stats.run_length import counting
 from raydata_stats.stats.traits import Trait
 
 _SMALL_FILE_BYTES = 64 << 10
+_line_numbers = lru_cache(maxsize=256)(partial(counting, 1))
 
 
 @dataclass(slots=True)
@@ -138,7 +139,7 @@ class Files(Operator):
             if isinstance(self.format, TextLineFormat) and (
                 lines := self.format.read_small(file, status.st_size)
             ):
-                return Contents(*lines, status.st_size, str(file), counting(1, len(lines[0])))
+                return Contents(*lines, status.st_size, str(file), _line_numbers(len(lines[0])))
             pieces = list(islice(self.format.read(file, None), 2))
         except Exception as error:  # its stage will come upon the same
             pass_on_interrupt(error)

@@ -88,6 +88,7 @@ class Ledger:
     """For each item, its entries, its `cost` (the seconds of own time that went into it), and its `origins`.
 
     Moving or regrouping entries leaves the origins out, since the `Emitter` says what becomes of those.
+    Many keys share one array of offsets. Each method works on that array once, and the results share again.
     """
 
     __slots__ = ("cost", "items", "origins", "series")
@@ -138,14 +139,16 @@ class Ledger:
     def slice(self, start: int, stop: int) -> "Ledger":
         if stop - start == self.items:
             return self
-        kept = {}
+        kept, sliced = {}, {}
         for key, (values, offsets) in self.series.items():
             if offsets is None:
                 if start < min(stop, len(values)):
                     kept[key] = Series(values[start:stop])
-            elif (first := int(offsets[start])) < (last := int(offsets[stop])):
-                own = offsets[start : stop + 1]
-                kept[key] = Series(values[first:last], own - first if first else own)
+            elif (first := offsets.item(start)) < (last := offsets.item(stop)):
+                if id(offsets) not in sliced:
+                    own = offsets[start : stop + 1]
+                    sliced[id(offsets)] = own - first if first else own
+                kept[key] = Series(values[first:last], sliced[id(offsets)])
         return Ledger(self.cost[start:stop], kept, self.origins and self.origins.slice(start, stop))
 
     @classmethod
@@ -159,34 +162,39 @@ class Ledger:
                 placed.setdefault(key, []).append((items, series))
             items += part.items
         whole = cls(run_length.concatenated([part.cost for part in parts]))
+        joined = {}
         for key, pieces in placed.items():
+            layout = tuple([(start, len(values), id(offsets)) for start, (values, offsets) in pieces])
+            if layout not in joined:
+                spans = [(start, len(values), offsets) for start, (values, offsets) in pieces]
+                joined[layout] = run_length.joined_offsets(spans, items)
             values = run_length.concatenated([series.values for _, series in pieces])
-            spans = [(start, len(series.values), series.offsets) for start, series in pieces]
-            whole.series[key] = Series(values, run_length.joined_offsets(spans, items))
+            whole.series[key] = Series(values, joined[layout])
         if with_origins:
             whole.origins = concatenated([(part.origins, part.items) for part in parts])
         return whole
 
     def reordered(self, order: np.ndarray) -> "Ledger":
-        moved = Ledger(as_array(self.cost)[order])
+        """The items with these indices, which need not be all."""
+        moved = Ledger(run_length.taken(self.cost, order))
+        moves: dict[tuple[int, int], tuple[np.ndarray, np.ndarray | None]] = {}
+        moves[self.items, id(None)] = order, None
         for key, series in self.series.items():
-            values = as_array(series.values)
-            if series.offsets is None and len(values) == self.items:
-                moved.series[key] = Series(values[order])
-                continue
-            offsets = series.bounds(self.items)
-            counts = np.diff(offsets)[order]
-            new = running_total(counts)
-            picks = np.repeat(offsets[order] - new[:-1], counts) + np.arange(new[-1])
-            moved.series[key] = Series(values[picks], new)
+            if (layout := (len(series.values), id(series.offsets))) not in moves:
+                moves[layout] = run_length.picked(series.bounds(self.items), order)
+            picks, offsets = moves[layout]
+            if len(picks):
+                moved.series[key] = Series(run_length.taken(series.values, picks), offsets)
         return moved
 
     def regrouped(self, bounds: np.ndarray) -> "Ledger":
         """New item j takes the entries of the old items from `bounds[j]` up to `bounds[j + 1]`."""
-        series = {}
+        series, grouped = {}, {}
         for key, (values, offsets) in self.series.items():
             if offsets is not None:
-                series[key] = Series(values, offsets.take(bounds))
+                if id(offsets) not in grouped:
+                    grouped[id(offsets)] = offsets.take(bounds)
+                series[key] = Series(values, grouped[id(offsets)])
             else:
                 full = len(values) == self.items
                 series[key] = Series(values, bounds if full else np.minimum(bounds, len(values)))

@@ -13,26 +13,29 @@ from raydata_stats.stats.run_length import RunLength
 _FEW = 512  # so few numbers go as their bytes
 
 
-def to_bytes(ledger: Ledger) -> bytes:
-    series = [(_plain(values), _plain(offsets)) for values, offsets in ledger.series.values()]
-    origins = ledger.origins and _plain_origins(ledger.origins)
-    return pickle.dumps((_plain(ledger.cost), _pickled_keys(tuple(ledger.series)), series, origins), 5)
-
-
-def from_bytes(data: bytes) -> Ledger:
-    cost, keys, plain, origins = pickle.loads(data)
-    series = [Series(_restored(values), _restored(offsets)) for values, offsets in plain]
-    ledger = Ledger(_restored(cost), dict(zip(_keys(keys), series, strict=True)))
+def pack(ledger: Ledger) -> tuple[bytes, list[np.ndarray]]:
+    """The bytes refer by index to the long arrays of numbers, which can then travel uncopied."""
+    plain = functools.partial(_plain, arrays := list[np.ndarray]())
+    series = [(plain(values), plain(offsets)) for values, offsets in ledger.series.values()]
+    origins: Any = ledger.origins
     if origins:
-        codes, names, offsets, spans = map(_restored, origins[1:])
+        columns = origins.codes, origins.names, origins.offsets, origins.spans
+        origins = list(map(tuple, origins.readings)), *map(plain, columns)
+    keys = _pickled_keys(tuple(ledger.series))
+    return pickle.dumps((plain(ledger.cost), keys, series, origins), 5), arrays
+
+
+def unpack(data: bytes, arrays: list[np.ndarray]) -> Ledger:
+    """A ledger is held for longer than its elements, so it must not keep alive the memory that it came in."""
+    restored = functools.partial(_restored, [array.copy() for array in arrays])
+    cost, keys, plain, origins = pickle.loads(data)
+    series = [Series(restored(values), restored(offsets)) for values, offsets in plain]
+    ledger = Ledger(restored(cost), dict(zip(_keys(keys), series, strict=True)))
+    if origins:
+        codes, names, offsets, spans = map(restored, origins[1:])
         readings = list(map(Reading._make, origins[0]))
         ledger.origins = Origins(readings, codes, names, offsets, len(ledger), spans)
     return ledger
-
-
-def _plain_origins(origins: Origins) -> tuple[Any, ...]:
-    columns = origins.codes, origins.names, origins.offsets, origins.spans
-    return list(map(tuple, origins.readings)), *map(_plain, columns)
 
 
 # Most chunks of a stream have the same keys.
@@ -44,15 +47,28 @@ def _pickled_keys(keys: tuple[Key, ...]) -> bytes:
 _keys = functools.lru_cache(maxsize=16)(pickle.loads)
 
 
-def _plain(numbers: Any) -> Any:
+def _plain(arrays: list[np.ndarray], numbers: Any) -> Any:
     if type(numbers) is RunLength:
         return numbers.firsts, numbers.ends, numbers.increment
-    if numbers is None or numbers.size > _FEW or numbers.dtype.kind not in "if":
+    if numbers is None or numbers.dtype.kind not in "if":
         return numbers
-    return [bytearray(numbers.tobytes()), numbers.dtype.char]
+    if numbers.size <= _FEW:
+        return [bytearray(numbers.tobytes()), numbers.dtype.char]
+    for index, earlier in enumerate(arrays):  # the records that a shuffle lets go of are also the origins
+        if earlier is numbers or _are_equal_integers(earlier, numbers):
+            return index
+    arrays.append(numbers)
+    return len(arrays) - 1
 
 
-def _restored(plain: Any) -> Any:
+def _are_equal_integers(one: np.ndarray, other: np.ndarray) -> bool:
+    alike = one.shape == other.shape and one.dtype == other.dtype == np.int64
+    return alike and one.item(-1) == other.item(-1) and bool((one == other).all())
+
+
+def _restored(arrays: list[np.ndarray], plain: Any) -> Any:
     if type(plain) is tuple:
         return RunLength(*plain)
+    if type(plain) is int:
+        return arrays[plain]
     return np.frombuffer(*plain) if type(plain) is list else plain

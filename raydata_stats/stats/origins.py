@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_stats.stats import run_length
-from raydata_stats.stats.run_length import Numbers, RunLength, as_array, constant, counting, running_total
+from raydata_stats.stats.run_length import Numbers, RunLength, as_array, constant, counting
 
 RECORD_BITS = 40
 SPAN_BITS = 32
@@ -162,19 +162,12 @@ class Origins:
     def take(self, indices: np.ndarray) -> "Origins | None":
         offsets = None
         if self.offsets is not None or len(self.codes) < self.items:
-            bounds = self.bounds()
-            firsts = bounds[indices]
-            counts = bounds[indices + 1] - firsts
-            if (counts == 1).all():
-                indices = firsts
-            else:
-                offsets = running_total(counts)
-                indices = np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
+            indices, offsets = run_length.picked(self.bounds(), indices)
         if not len(indices):
             return None
-        names = None if self.names is None else _taken(self.names, indices)
+        names = None if self.names is None else run_length.taken(self.names, indices)
         spans = None if self.spans is None else self.spans.take(indices)
-        return Origins(self.readings, _taken(self.codes, indices), names, offsets, None, spans)
+        return Origins(self.readings, run_length.taken(self.codes, indices), names, offsets, None, spans)
 
     def regrouped(self, bounds: np.ndarray) -> "Origins":
         """New item j has the members of the old items from `bounds[j]` up to `bounds[j + 1]`.
@@ -206,12 +199,6 @@ class Origins:
         indices[used] = np.arange(len(used))
         readings = [self.readings[index] for index in used.tolist()]
         return Origins(readings, renumbered(codes, indices), self.names, self.offsets, self.items, self.spans)
-
-
-def _taken(numbers: Numbers, indices: np.ndarray) -> np.ndarray:
-    if isinstance(numbers, RunLength) and numbers.increment and len(numbers.ends) == 1:
-        return indices + numbers.firsts[0]
-    return as_array(numbers).take(indices)
 
 
 def renumbered(codes: Numbers, indices: Sequence[int] | np.ndarray) -> Numbers:

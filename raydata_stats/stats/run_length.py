@@ -73,6 +73,13 @@ def as_array(numbers: Numbers) -> np.ndarray:
     return offsets.repeat(numbers.lengths()) + np.arange(len(numbers))
 
 
+def taken(numbers: Numbers, indices: np.ndarray) -> Numbers:
+    if isinstance(numbers, RunLength) and len(numbers.ends) == 1:
+        first = numbers.firsts[0]
+        return indices + first if numbers.increment else constant(first, len(indices))
+    return as_array(numbers).take(indices)
+
+
 def weighted(parts: Sequence[Numbers]) -> Iterator[tuple[np.ndarray, np.ndarray | int]]:
     """The values of `parts` in any order, and how often each occurs, as `Histogram.add` takes them."""
     small, firsts, lengths = list[np.ndarray](), list[float](), list[int]()
@@ -173,6 +180,19 @@ def running_total(counts: np.ndarray, dtype: type = np.int64) -> np.ndarray:
     sums[0] = 0
     counts.cumsum(out=sums[1:])
     return sums
+
+
+def ranges(firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`counts[i]` consecutive numbers from each `firsts[i]`, end to end, and where each range begins."""
+    offsets = running_total(counts)
+    return (firsts - offsets[:-1]).repeat(counts) + np.arange(offsets[-1]), offsets
+
+
+def picked(offsets: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """The indices of the values of these items, and their offsets, or None if each item has one value."""
+    firsts = offsets.take(items)
+    counts = offsets[1:].take(items) - firsts
+    return (firsts, None) if (counts == 1).all() else ranges(firsts, counts)
 
 
 def joined_offsets(pieces: Sequence[tuple[int, int, np.ndarray | None]], items: int) -> np.ndarray | None:

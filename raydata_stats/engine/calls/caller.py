@@ -166,7 +166,7 @@ class Caller:
                 was_quick = is_quick
                 if after_call is not None:
                     self._token.check()
-                    if not after_call(results[-1]):
+                    if not after_call(results):
                         break
                     then = time.perf_counter()
                 elif is_quick:  # so quick a call cannot have filled much memory

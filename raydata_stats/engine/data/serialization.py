@@ -26,8 +26,7 @@ class SerializedChunk(NamedTuple):
 def serialize(chunk: Chunk, stage: str) -> SerializedChunk:
     """An element that cannot be pickled becomes a failure in its place."""
     parts = [each for part in chunk.parts for each in sendable(part, stage)]
-    # The ledger is held for longer than the elements, and must not keep the memory that they came in alive.
-    sent = parts, ledger_bytes.to_bytes(chunk.ledger), chunk.before, chunk.skipped, chunk.after, chunk.ends
+    sent = parts, ledger_bytes.pack(chunk.ledger), chunk.before, chunk.skipped, chunk.after, chunk.ends
     buffers: list[memoryview] = []
 
     def stays_in(buffer: pickle.PickleBuffer) -> bool:
@@ -45,7 +44,7 @@ def serialize(chunk: Chunk, stage: str) -> SerializedChunk:
 def deserialize(serialized: SerializedChunk) -> Chunk:
     data, *buffers = serialized.buffers
     parts, ledger, *others = pickle.loads(data, buffers=buffers)
-    return Chunk(parts, ledger_bytes.from_bytes(ledger), *others)
+    return Chunk(parts, ledger_bytes.unpack(*ledger), *others)
 
 
 def sendable(part: Part, stage: str) -> list[Part]:

@@ -78,11 +78,11 @@ class Usage:
 
 
 def _thread_id() -> int:
-    if not hasattr(_thread, "id"):  # asking is a system call
-        _thread.id = (
-            threading.get_native_id() if hasattr(threading, "get_native_id") else threading.get_ident()
-        )
-    return int(_thread.id)
+    try:
+        return _thread.id
+    except AttributeError:  # asking is a system call
+        _thread.id = getattr(threading, "get_native_id", threading.get_ident)()
+        return _thread.id
 
 
 class Meter:

@@ -6,21 +6,20 @@ each, interleaving files of ten lines takes 5 times the CPU time.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raydata_stats.engine.data.blocks import Block
 from raydata_stats.engine.data.chunk import CHUNK_BYTES, END, End, Part, Position
 from raydata_stats.engine.input import Input
-from raydata_stats.engine.measuring.meter import BLOCKED, STARVED, Stopwatch
-from raydata_stats.engine.node import Contents, Node, PlannedOp
+from raydata_stats.engine.measuring.meter import BLOCKED, STARVED, Meter, Stopwatch
+from raydata_stats.engine.node import Node, PlannedOp
 from raydata_stats.engine.passes.inner_entries import inner_entry, taken_key
 from raydata_stats.engine.passes.stage_state import StageState
 from raydata_stats.stats.ledger import COUNTER, Key, Ledger, Series
 from raydata_stats.stats.origins import RECORD_BITS, Origins, Reading, joined_names
-from raydata_stats.stats.run_length import RunLength, as_array, constant, running_total
+from raydata_stats.stats.run_length import Numbers, as_array, constant, ranges, running_total
 from raydata_stats.stats.undelivered import ENDED
 
 
@@ -70,74 +69,108 @@ class SmallInput(Input):
         return start
 
 
-def use_each(sources: Sequence[Input], counts: Sequence[int]) -> list[Ledger]:
-    """What `use` gives for each source, but one ledger for small datasets whose items lie side by side."""
-    spans: list[list[Any]] = []
-    for source, count in zip(sources, counts, strict=True):
+def use_each(sources: Sequence[Input], counts: np.ndarray) -> tuple[Ledger, np.ndarray]:
+    """Uses so many items of each source. Gives all their entries, and where each source's items begin there.
+
+    The entries of small datasets that were read together are picked at once.
+    """
+    ledgers, order = list[Ledger](), list[int]()
+    groups: dict[_Group, tuple[list[int], list[int]]] = {}  # the sources' indices, and their items' starts
+    for index, (source, count) in enumerate(zip(sources, counts.tolist(), strict=True)):
         if not count:
             continue
-        if not isinstance(source, SmallInput):
-            spans.append([source.use(count), 0, count])
-            continue
-        ledger, start = source._group.ledger, source._advance(count)
-        if spans and spans[-1][0] is ledger and spans[-1][2] == start:
-            spans[-1][2] += count
+        if isinstance(source, SmallInput):
+            indices, starts = groups.get(source._group) or groups.setdefault(source._group, ([], []))
+            indices.append(index)
+            starts.append(source._advance(count))
         else:
-            spans.append([ledger, start, start + count])
-    return [ledger.slice(start, stop) for ledger, start, stop in spans]
+            ledgers.append(source.use(count))
+            order.append(index)
+    for group, (indices, starts) in groups.items():
+        items, _ = ranges(np.array(starts), counts[indices])
+        ledgers.append(ledger := group.ledger.reordered(items))
+        ledger.origins = group.ledger.origins and group.ledger.origins.take(items)
+        order += indices
+    firsts = np.zeros(len(sources), np.int64)
+    firsts[order] = running_total(counts[order])[:-1]
+    return Ledger.concatenated(ledgers), firsts
+
+
+class _Reader(NamedTuple):
+    """The op that datasets of one kind would run as, and what measures that op."""
+
+    op: PlannedOp
+    meter: Meter
+    stopwatch: Stopwatch
 
 
 class SmallDatasets:
-    """Reads small inner datasets for one pass of the stage whose function makes them."""
+    """Reads small inner datasets for one pass of the stage whose function makes them.
+
+    Few objects are kept for each dataset, since the garbage collector's work grows with their number.
+    """
 
     def __init__(self, state: StageState) -> None:
         self._state = state
-        self._op: PlannedOp | None = None
-        self._stopwatch: Stopwatch | None = None
-        self._contents: list[Contents] = []
+        self._reader: _Reader | None = None
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._blocks: list[Block] = []
+        self._file_names: list[str] = []
+        self._names: list[Numbers] = []
+        self._sizes: list[int] = []  # of each record
         self._bytes = 0
 
-    def read(self, dataset: Any) -> bool:
-        """Keeps the elements of a dataset that is small and like those kept. Returns whether to go on."""
-        node, state = getattr(dataset, "_node", None), self._state
+    def read(self, results: list[Any]) -> bool:
+        """If the last dataset is small and like those kept, keeps its elements and puts None in its place.
+
+        Returns whether to go on.
+        """
+        node, state, reader = getattr(results[-1], "_node", None), self._state, self._reader
         if not isinstance(node, Node) or node.sharding or not node.may_be_small:
             return False
-        if self._op is None or (node.name, node.kind) != (self._op.node.name, self._op.node.kind):
-            if self._contents:
+        if reader is None or node.name != reader.op.node.name or node.kind != reader.op.node.kind:
+            if self._blocks:
                 return False
             self.close()
-            self._op = state.executor.compile_inner(dataset, state.op)
-            self._stopwatch = Stopwatch(state.executor.meter(self._op))
-        assert self._stopwatch is not None
-        state.stopwatch.hand_over(STARVED, self._stopwatch)
-        began = self._stopwatch.since
+            meter = state.executor.meter(op := state.executor.compile_inner(results[-1], state.op))
+            self._reader = reader = _Reader(op, meter, Stopwatch(meter))
+        _, meter, stopwatch = reader
+        state.stopwatch.hand_over(STARVED, stopwatch)
+        began = stopwatch.since
         try:
             contents = node.read_if_small()
         finally:
-            self._stopwatch.hand_over(BLOCKED, state.stopwatch)
+            stopwatch.hand_over(BLOCKED, state.stopwatch)
         if contents is None:
             return False
-        if (meter := state.executor.meter(self._op)).profile.is_on:
-            meter.count_file(contents.file_name, state.stopwatch.since - began)
-        self._contents.append(contents)
-        self._bytes += contents.nbytes
+        block, sizes, nbytes, file_name, names = contents
+        if meter.profile.is_on:
+            meter.count_file(file_name, state.stopwatch.since - began)
+        self._blocks.append(block)
+        self._file_names.append(file_name)
+        self._names.append(constant(0, len(block)) if names is None else names)
+        self._sizes += sizes
+        self._bytes += nbytes
+        results[-1] = None
         warming = not meter.stats.chunks  # only the first dataset is warm-up
         return self._bytes < CHUNK_BYTES and not warming
 
     def take(self, path: tuple[int, ...], first: int) -> list[Input]:
         """An input for each dataset kept since the last call, made of the outer items from `first` on."""
-        contents, size, self._contents, self._bytes = self._contents, self._bytes, [], 0
-        if not contents:
+        if not self._blocks:
             return []
-        op, stopwatch = self._op, self._stopwatch
-        assert op is not None and stopwatch is not None
-        blocks = [each.block for each in contents]
-        sizes = np.fromiter(chain.from_iterable([each.sizes for each in contents]), np.int64)
-        bounds = running_total(np.array(list(map(len, blocks))) + 1)
+        assert self._reader is not None
+        op, meter, stopwatch = self._reader
+        blocks, file_names, names, size = self._blocks, self._file_names, self._names, self._bytes
+        sizes, lengths = np.array(self._sizes, np.int64), np.array(list(map(len, blocks)))
+        self._start_over()
+        bounds = running_total(lengths + 1)
         is_element = np.ones(bounds[-1], bool)
         is_element[bounds[1:] - 1] = False
 
-        meter, usage = self._state.executor.meter(op), stopwatch.take_work()
+        usage = stopwatch.take_work()
         share, warming = usage.wall / len(is_element), not meter.stats.chunks
         meter.count_work(usage, warming)
         if not warming:
@@ -150,17 +183,15 @@ class SmallDatasets:
         for label, amounts in ("records_read", constant(1, len(sizes))), ("bytes_read", sizes):
             ledger.add(Key(COUNTER, op.name, label, op.scope), Series(amounts, offsets))
         readings = [
-            Reading(op.id, op.label, (*path, number), 0, each.file_name)
-            for number, each in enumerate(contents, first)
+            Reading(op.id, op.label, (*path, number), 0, name)
+            for number, name in enumerate(file_names, first)
         ]
-        ends = (bounds[1:] - np.arange(1, len(bounds))).tolist()
-        codes = as_array(RunLength([index << RECORD_BITS for index in range(len(ends))], ends, 1))
-        names = [constant(0, len(each.block)) if each.names is None else each.names for each in contents]
+        codes, _ = ranges(np.arange(len(blocks)) << RECORD_BITS, lengths)
         ledger.origins = Origins(readings, codes, as_array(joined_names(names)), offsets)
         if not self._state.op.parent:
-            taken = np.arange(1, len(ledger) + 1) - bounds[:-1].repeat(np.diff(bounds))
+            taken = np.arange(1, len(ledger) + 1) - bounds[:-1].repeat(lengths + 1)
             taken[~is_element] = ENDED
-            numbers = np.arange(first, first + len(contents)).repeat(np.diff(bounds))
+            numbers = np.arange(first, first + len(blocks)).repeat(lengths + 1)
             ledger.add(taken_key(self._state.op, path), Series(inner_entry(numbers, taken)))
         group = _Group(ledger, op.qualified_name, self._state.meter.stats.used)
         group.used.setdefault(group.name, 0)
@@ -169,5 +200,5 @@ class SmallDatasets:
         ]
 
     def close(self) -> None:
-        if self._stopwatch is not None:
-            self._stopwatch.stop()
+        if self._reader is not None:
+            self._reader.stopwatch.stop()
