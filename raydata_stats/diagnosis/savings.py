@@ -33,7 +33,7 @@ def _decodes_and_shrinks(_: RunStats, spots: list[Hotspot]) -> bool:
 
 SAVINGS = {
     "open once": Saving(
-        lambda _, spots: _share(spots, _OPENS) >= 0.25,
+        lambda _, spots: _share(spots, _OPENS) >= 0.2,
         "A file is opened for each sample. If samples share it, open it on first use and keep it; "
         "if not, pack them into a few large files.",
     ),

@@ -60,20 +60,19 @@ def tokenise_batches(_):
     return each, {"load": lambda _: "a b", "collate_fn": lambda texts: tokenizer(texts)["input_ids"]}
 
 
-def measured(load, collate_fn=None):
+def measured(seconds, load, collate_fn=None):
     """The savings that are named, and the CPU time for a batch."""
     stats = rs.StatsAggregator(in_process=True)
     for step, _ in enumerate(
         stats.watch(torch.utils.data.DataLoader(Samples(load), 32, collate_fn=collate_fn))
     ):
-        if step % 8 == 7 and (run := stats.snapshot().runs[0]).consumer.waiting > 1.5:
+        if step % 8 == 7 and (run := stats.snapshot().runs[0]).consumer.waiting > seconds:
             return savings(run), sum(stage.cpu for stage in run.stages) / run.stages[-1].elements_out
 
 
 @pytest.mark.parametrize("name", SAVINGS)
 def test_following_a_saving_gains(tmp_path, name):
     torch.set_num_threads(1)
-    (named, cost), (_, later_cost) = (
-        measured(**each) for each in globals()[name.replace(" ", "_")](tmp_path)
-    )
+    before, after = globals()[name.replace(" ", "_")](tmp_path)
+    (named, cost), (_, later_cost) = measured(3.5, **before), measured(0.5, **after)
     assert named == [SAVINGS[name].text] and later_cost < cost / 2
