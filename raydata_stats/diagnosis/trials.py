@@ -53,14 +53,15 @@ def settings(
     yield from tried(Setting(0))
     stalled, reached = 0, trials[Setting(0)].rate if trials[Setting(0)] else 0.0  # type: ignore[union-attr]
     for workers in (count for count in _WORKERS if count <= most_workers):
-        if reached * _GAIN >= top_rate or stalled == 2 or not (plain := (yield from tried(Setting(workers)))):
+        if reached * _GAIN >= top_rate or stalled == 2:
             break
-        own = [plain, (yield from tried(Setting(workers, max(math.ceil(at_once / workers), 2))))]
-        if plain.start_share > 1 - NEAR_BEST:
-            own.append(
-                (yield from tried(chosen(list(filter(None, own))).setting._replace(persistent_workers=True)))
-            )
-        rate = max(trial.rate for trial in own if trial)
+        whole_step = Setting(workers, max(math.ceil(at_once / workers), 2))  # fetched ahead, if memory allows
+        if not (trial := (yield from tried(whole_step)) or (yield from tried(Setting(workers)))):
+            break
+        rate = trial.rate
+        if trial.start_share > 1 - NEAR_BEST:
+            lasting = yield from tried(trial.setting._replace(persistent_workers=True))
+            rate = max(rate, lasting.rate if lasting else 0.0)
         stalled, reached = stalled + 1 if rate < _GAIN * reached else 0, max(reached, rate)
     while (
         least := chosen(list(filter(None, trials.values()))).setting
