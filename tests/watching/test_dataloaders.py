@@ -138,6 +138,22 @@ def through_a_thread_each(loader):
         thread.join()
 
 
+def through_an_event(loader):
+    handed, has_come = {}, threading.Event()
+
+    def feed():
+        for number, batch in enumerate(loader):
+            handed[number] = batch
+            has_come.set()
+
+    threading.Thread(target=feed).start()
+    for number in range(len(loader)):
+        while number not in handed:
+            has_come.wait()
+            has_come.clear()
+        yield handed.pop(number)
+
+
 def through_a_polled_list(loader):
     handed = []
 
@@ -159,13 +175,22 @@ def through_a_polled_list(loader):
 
 
 @pytest.mark.parametrize(
-    "fed", [through_a_queue, through_futures, through_a_thread_each, through_a_polled_list]
+    "fed", [through_a_queue, through_futures, through_a_thread_each, through_an_event, through_a_polled_list]
 )
 @pytest.mark.parametrize(("step", "share"), [(0.05, 0.0), (0.016, 0.6)])
 def test_a_thread_that_passes_batches_on_is_no_loop(stats, fed, step, share):
     train(fed(stats.watch(DataLoader(Rows(25, 0.04)))), step)
     diagnosis = stats.diagnose()
     assert diagnosis.waiting_share == pytest.approx(share, abs=0.14) and diagnosis.input_bound == bool(share)
+
+
+def test_a_thread_may_pass_on_the_epochs_of_our_own_pipeline(stats):
+    options = rs.Options()
+    options.placement, options.experimental_stats.aggregator = "local", stats
+    dataset = rs.Dataset.range(12).map(lambda x: time.sleep(0.03) or x).with_options(options)
+    for _ in range(2):
+        train(through_a_queue(dataset), 0.05)
+    assert not stats.diagnose().input_bound
 
 
 def test_threads_that_take_turns_to_feed_count_the_time_once(stats):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raydata_stats.driver.loop.hand_overs import UNKNOWN
 from raydata_stats.driver.loop.lane import BEGIN, END, FAILED, FIRST_BATCH, OPEN, Lane, Waits
 from raydata_stats.driver.loop.loader import Loader, Loop, process
 from raydata_stats.engine.sampling.attribution import Line
@@ -82,7 +83,7 @@ class Stretch:
         self._count_gaps()
         steady = self._stops[self._is_timed & (self._kinds <= FIRST_BATCH)]
         self._carried.steady_at = float(steady.max(initial=self._carried.steady_at))
-        if any(lane.feeds for lane in self._lanes):
+        if any(lane.hand_over not in (None, UNKNOWN) for lane in self._lanes):
             process.fed_at = max(process.fed_at, self._carried.steady_at)
         for loader, waited in self._waited.items():
             in_loop = self._loop_seconds.get(loader.loop, 0.0)
@@ -156,7 +157,7 @@ class Stretch:
         self._waited[loader] = waited = float(seconds[timed].sum())
         times.waiting += waited
         if loader.feeder:
-            feeds = np.array([lane.feeds for lane in self._lanes])[self._lane[own]]
+            feeds = np.array([bool(lane.hand_over) for lane in self._lanes])[self._lane[own]]
             loader.feeder.waited += float(seconds[timed & feeds].sum())
         times.restarting += float(seconds[timed & (self._opening[own] | (kinds == END))].sum())
         times.paused += float(paused[own].sum())

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from raydata_stats.driver.loop.hand_overs import ENDING, LIST, HandOver, blocked_in
+from raydata_stats.driver.loop.hand_overs import ENDING, UNKNOWN, HandOver, blocked_in
 from raydata_stats.driver.loop.long_steps import FAR_LONGER, STEP, LongSteps, Suspect
 from raydata_stats.engine.sampling import attribution, switch_interval
 from raydata_stats.engine.sampling.frames import Stack, stacks
@@ -96,17 +96,19 @@ class Feeder:
         self.waited = 0.0
         """The part of the loader's waiting that was on these threads."""
         self._lock = threading.RLock()  # held while a taker changes
-        self._hand_over: HandOver = LIST
+        self._hand_over: HandOver = UNKNOWN
         self._lanes: dict[int, tuple[list[float], Callable[[], bool]]] = {}  # by thread id
         self._seconds = self._loading = self._working = 0.0
         self._takers: dict[int, Taker] = {}
         self._is_sampling = threading.Lock()
 
-    def follow(self, hand_over: HandOver, stamps: list[float], is_open: Callable[[], bool]) -> None:
-        """The calling thread is inside `next()` while it has an odd number of `stamps`."""
-        if self._hand_over is LIST:  # the least certain kind, which a later thread may correct
+    def follow(
+        self, thread: int, hand_over: HandOver, stamps: list[float], is_open: Callable[[], bool]
+    ) -> None:
+        """The thread is inside `next()` while it has an odd number of `stamps`."""
+        if self._hand_over is UNKNOWN:
             self._hand_over = hand_over
-        self._lanes[threading.get_ident()] = stamps, is_open
+        self._lanes[thread] = stamps, is_open
         if self._is_sampling.acquire(blocking=False):
             threading.Thread(target=self._keep_sampling, name="raydata_stats-feeder", daemon=True).start()
 
@@ -115,8 +117,8 @@ class Feeder:
         if self._working >= _MOST_OWN_WORK * self._seconds:
             return None
         is_held_up = self._seconds - self._loading - self._working > self._seconds / 10
-        # Many a loop on a thread appends its losses to a list, whatever the main thread does meanwhile.
-        feeds_main = self._hand_over is not LIST or self._working < _NO_OWN_WORK * self._seconds
+        # A true loop may run on a thread, whatever the main thread does meanwhile.
+        feeds_main = self._hand_over is not UNKNOWN or self._working < _NO_OWN_WORK * self._seconds
         takers = [
             each
             for thread, each in self._takers.copy().items()
@@ -139,6 +141,8 @@ class Feeder:
         with suppress(Exception):  # the loader is then judged like any other loader
             while True:
                 period = min(max(self._seconds / _ENOUGH_SAMPLES, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+                if self._seconds > 1 and self._working >= _MOST_OWN_WORK * self._seconds:
+                    period = _LONGEST_PERIOD  # a true loop
                 due = last + (0.5 + jitter.random()) * period
                 time.sleep(max(due - time.perf_counter() - 1.1 * sys.getswitchinterval(), 0))
                 if not self._open_lanes():

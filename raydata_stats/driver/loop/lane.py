@@ -1,5 +1,6 @@
 """Where the waits of one pass begin and end, on one thread."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -7,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raydata_stats.driver.loop.feeder import Feeder
+from raydata_stats.driver.loop.hand_overs import UNKNOWN, HandOver
 from raydata_stats.driver.loop.loader import Loader
 
 BATCH, FIRST_BATCH, BEGIN, END, FAILED, OPEN = range(6)
@@ -45,7 +48,10 @@ class Lane:
         """The times of entering and leaving `next()`. Their number is odd while the thread waits."""
         self.enter: Callable[[float], None] = self.stamps.append
         self.leave: Callable[[float], None] = self.stamps.append
-        self.is_in_iter = self.is_done = self.feeds = self._has_batch = self._is_stopped = False
+        self.hand_over: HandOver | None = None
+        """How the thread seems to pass its batches on, if it may."""
+        self._thread = threading.get_ident()
+        self.is_in_iter = self.is_done = self._has_batch = self._is_stopped = False
         self.stepped_before: float | None = None
         """The timeline's sum of steps when the first batch came."""
         self.first_batch_at = 0.0
@@ -57,10 +63,15 @@ class Lane:
         loader, stamp = self.state.loader, self.stamps.append
         if loader.is_broken or self._is_stopped:
             return self.stop()
-        cuda, feeder = (None, loader.feeder) if self.feeds else (loader.cuda, None)
+        if self.hand_over and loader.identity:  # else nobody reads the loader's times
+            loader.feeder = loader.feeder or Feeder()
+        feeder = loader.feeder if self.hand_over else None
+        cuda = loader.cuda if self.hand_over in (None, UNKNOWN) else None
         if self._connected == (cuda, feeder, count := loader.count):
             return
-
+        if feeder and self.hand_over:
+            state = self.state
+            feeder.follow(self._thread, self.hand_over, self.stamps, lambda: state.closed_at is None)
         is_warm = bool(loader.last_batch_at)
 
         def enter(now: float) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 
 from raydata_stats.driver.loop.accounting import Carried, Sample, Stretch
 from raydata_stats.driver.loop.failure import give_up
-from raydata_stats.driver.loop.feeder import Feeder
 from raydata_stats.driver.loop.hand_overs import hand_over_of_caller
 from raydata_stats.driver.loop.lane import BEGIN, Lane, PassState
 from raydata_stats.driver.loop.loader import Loader, process
@@ -169,10 +168,7 @@ class Pass(PassState):
             lane = Lane(self, timeline.open_pause())
             if self.closed_at is None and self._pid == os.getpid():
                 earlier_thread, self._latest_thread = self._latest_thread, timeline.thread
-                if hand_over := hand_over_of_caller(not earlier_thread.is_alive()):
-                    lane.feeds = True
-                    loader.feeder = loader.feeder or Feeder()
-                    loader.feeder.follow(hand_over, lane.stamps, lambda: self.closed_at is None)
+                lane.hand_over = hand_over_of_caller(not earlier_thread.is_alive())
                 loader.on_main_thread |= timeline.thread is threading.main_thread()
                 loader.look_for_cuda()
                 lane.connect()
