@@ -23,6 +23,7 @@ class Event:
 
     def record(self, stream):
         assert self.device in (None, stream.device)
+        self.cuda = stream.cuda  # the collector may free an earlier test's events for reuse at any time
         self.device, self.at = stream.device, max(stream.free_at, self.cuda.now())
         self.cuda.contexts.add(stream.device)
 
