@@ -1,5 +1,6 @@
 """The failures that the loop has got past, for as long as a replay could come by them again."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -50,6 +51,8 @@ def _starts(op: PlannedOp, position: Position, path: Path) -> Iterator[tuple[str
     inputs = list(_positions_in(savepoint.state))
     if len(inputs) < len(op.inputs):  # an input that is not open will be read from its start
         yield from ((each.id, savepoint.path) for each in op.walk())
+    elif any(each.ended for each in inputs):  # a `repeat` may read that input again in its next pass
+        yield from ((each.id, (*savepoint.path, sys.maxsize)) for each in op.walk())
     yield op.id, (*savepoint.path, min((each.used for each in inputs), default=0))
     for each in inputs:
         yield from _starts(op, each, savepoint.path)
