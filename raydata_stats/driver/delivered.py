@@ -12,8 +12,8 @@ from raydata_stats.engine.node import PlannedOp
 from raydata_stats.operators.pack import Pack
 from raydata_stats.operators.sample import SampleFromDatasets
 from raydata_stats.plan.sources import Source, all_sources
-from raydata_stats.stats.ledger import COUNTER, MARK, SCALAR, TOKENS, Key, Ledger, Series
-from raydata_stats.stats.origins import RECORD_BITS, Origins
+from raydata_stats.stats.ledger import COUNTER, MARK, SCALAR, Key, Ledger, Series
+from raydata_stats.stats.origins import RECORD_BITS, SPAN_BITS, Origins
 from raydata_stats.stats.run_length import as_array, constant
 from raydata_stats.stats.telemetry import StageStats
 from raydata_stats.stats.undelivered import repeat_in
@@ -79,29 +79,31 @@ class Deliveries:
         if (origins := ledger.origins) is not None:
             if failures:
                 origins = origins.take(np.delete(np.arange(len(ledger)), failures))
-            for index, count, passes in self._by_reading(origins):
+            for index, count, tokens, passes in self._by_reading(origins):
                 sums.elements[index] += count
+                sums.tokens[index] += tokens
                 sums.passes[index] = max(sums.passes[index], passes)
         for key, series in ledger.series.items():
-            if key.kind == TOKENS:
-                ops, lengths, counted = as_array(series.values).reshape(-1, 3).T
-                for op in np.unique(ops).tolist():
-                    if (source := self._source_of.get(str(op))) is not None:
-                        sums.tokens[source] += int(lengths[ops == op].sum())
-                        sums.elements[source] -= int(counted[ops == op].sum())
-            elif key.kind == MARK and key.name in self._ended_by:
+            if key.kind == MARK and key.name in self._ended_by:
                 item = first + int(series.bounds(len(ledger)).searchsorted(1))
                 sums.ran_out.update(dict.fromkeys(self._ended_by[key.name], item))
         return sums
 
-    def _by_reading(self, origins: Origins | None) -> Iterable[tuple[int, int, int]]:
-        """A source, some of its elements, and the pass that those are of, from 1."""
+    def _by_reading(self, origins: Origins | None) -> Iterable[tuple[int, int, int, int]]:
+        """A source, some of its elements and their tokens, and the pass that those are of, from 1."""
         if origins is None:
             return
-        counts = np.bincount(as_array(origins.codes) >> RECORD_BITS, minlength=len(origins.readings))
-        for reading, count in zip(origins.readings, counts.tolist(), strict=True):
-            if count and (index := self._source_of.get(reading.source.partition("/")[0])) is not None:
-                yield index, count, 1 + (repeat_in(reading.path) if self._sources[index].repeat else 0)
+        readings, size = as_array(origins.codes) >> RECORD_BITS, len(origins.readings)
+        counts = np.bincount(readings, minlength=size)
+        elements, tokens = counts, np.zeros_like(counts)
+        if origins.spans is not None:  # an element that is split counts with its first token
+            elements = np.bincount(readings[origins.spans[:, 0] >> SPAN_BITS == 0], minlength=size)
+            tokens = np.bincount(readings, origins.spans[:, 1], size)
+        for at in counts.nonzero()[0].tolist():
+            reading = origins.readings[at]
+            if (index := self._source_of.get(reading.source.partition("/")[0])) is not None:
+                passes = 1 + (repeat_in(reading.path) if self._sources[index].repeat else 0)
+                yield index, int(elements[at]), int(tokens[at]), passes
 
     def telling(
         self, stages: Callable[[bool], list[StageStats]], settle: Callable[[], None]

@@ -23,13 +23,12 @@ from raydata_stats.stats.ledger import (
     IGNORED,
     IGNORED_ERROR,
     TALLY,
-    TOKENS,
     WARNING,
     Key,
     Ledger,
     Series,
 )
-from raydata_stats.stats.origins import Origin, Origins, concatenated
+from raydata_stats.stats.origins import Origins, concatenated
 from raydata_stats.stats.run_length import Numbers, constant, counting, running_total
 
 _MOST_SHARED = 1 << 16  # members in all, if each of several outputs gets one item's members
@@ -74,16 +73,6 @@ class Entries:
     def read_up_to(self, progress: Progress, following: Numbers) -> None:
         """For a source: each item's part of the pass, above `RECORD_BITS` for its record's number plus 1."""
         progress.mark(self._ledger, NEXT, following)
-
-    def tokens(self, segments: Sequence[tuple[Sequence[Origin], int, bool]]) -> None:
-        """For each segment of a row: its members, its length, and whether an earlier row had its start."""
-        values = [
-            number
-            for members, length, goes_on in segments
-            if members
-            for number in (int(members[0].reading.source.partition("/")[0]), length, goes_on * len(members))
-        ]
-        self._ledger.add(Key(TOKENS, ""), Series(np.array(values, np.int64), np.array([0, len(values)])))
 
     def _add(self, kind: str, label: str, series: Series) -> None:
         self._ledger.add(Key(kind, self._op.name, label, self._op.scope), series)

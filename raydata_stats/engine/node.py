@@ -71,6 +71,8 @@ class Node:
     """Whether the node can do without the elements that go only into unwanted outputs: see `unwanted`."""
     one_for_one: ClassVar[bool] = False
     """Whether, beyond that, each input item gives the next output. The engine then tells the input itself."""
+    measures_elements: ClassVar[bool] = False
+    """Whether the elements' sizes decide the node's outputs, so that a replay needs every element."""
     internal: ClassVar[bool] = False
     """Whether this node only implements a part of the next node, and so gets no probe or number."""
 
@@ -259,6 +261,8 @@ class PlannedOp:
     feeds_loop: bool = False
     spares_calls: bool = False
     """Whether unwanted outputs of this op spare calls of a map: this op's, or an earlier op's."""
+    replays_calls: bool = False
+    """Whether this op is or follows one that `measures_elements`, and so has maps called for a replay."""
     shards: tuple[int, ...] = ()
     """The count and the index of each shard that the op's elements come from, to tell ranks apart."""
     rank: Shard | None = (1, 0)

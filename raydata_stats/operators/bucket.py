@@ -32,7 +32,7 @@ class BucketBySequenceLength(Calling):
     traits = frozenset({Trait.BATCHES})
 
     checks_replay = True
-    holds_elements = True
+    holds_elements = measures_elements = True
 
     boundaries: tuple[int, ...]
     batch_sizes: tuple[int, ...]

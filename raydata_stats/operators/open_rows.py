@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_stats.engine.data.chunk import Position
-from raydata_stats.stats.origins import SPAN_BITS, Origin
+from raydata_stats.stats.origins import SPAN_BITS, Origin, Origins
 
 _LONGEST_WAIT = 8  # times `open_rows`: a row goes out once so many later rows have been begun
 _UNKNOWN = 1 << 30  # past the tokens of any sequence
@@ -30,19 +30,23 @@ class Segment(NamedTuple):
     start: int
     stop: int
 
-    def members(self) -> tuple[Origin, ...]:
-        """The sequence's members, with the span of these tokens."""
-        sequence, start, stop = self
-        if stop - start == sequence.length:
-            return sequence.members
-        stop %= sequence.length
-        return tuple([Origin(*each[:3], _span(each.span, start, stop)) for each in sequence.members])
-
     def between_gaps(self) -> list[int]:
         """The lengths of the runs of tokens that followed each other in the record."""
         sequence, start, stop = self
         bounds = [start, *(gap for gap in sequence.gaps if start < gap < stop), stop]
         return [after - before for before, after in pairwise(bounds)]
+
+
+def origins_of(row: list[Segment]) -> Origins | None:
+    """The members of a row, each with its span and its tokens there."""
+    if (origins := Origins.of([[each for sequence, _, _ in row for each in sequence.members]])) is not None:
+        spans = [
+            (_span(each.span, start, stop % sequence.length), 0 if place else stop - start)
+            for sequence, start, stop in row
+            for place, each in enumerate(sequence.members)
+        ]
+        origins.spans = np.array(spans)
+    return origins
 
 
 def _span(whole: int, start: int, stop: int) -> int:

@@ -14,7 +14,7 @@ from raydata_stats.engine.data.chunk import START, Position
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.operators.held import Held, reread
-from raydata_stats.operators.open_rows import BestFit, InOrder, TokenSequence
+from raydata_stats.operators.open_rows import BestFit, InOrder, TokenSequence, origins_of
 from raydata_stats.operators.padding import filled, part_of, record_padding
 from raydata_stats.operators.stacking import element_array
 from raydata_stats.stats.origins import Origins
@@ -28,7 +28,7 @@ _Waiting = InOrder | BestFit
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Pack(Operator):
     checks_replay = True
-    holds_elements = True
+    holds_elements = measures_elements = True
 
     length: int
     padding_values: Any
@@ -79,7 +79,7 @@ class Pack(Operator):
             self._emit(context, waiting)
             yield
         if waiting.rows:
-            context.dropped(Origins.of([each.members() for each in waiting.take()]))
+            context.dropped(origins_of(waiting.take()))
 
     def _sequence(
         self, context: Context, anchor: Position, number: int, held: Held, like: TokenSequence | None
@@ -112,7 +112,7 @@ class Pack(Operator):
 
     def _emit(self, context: Context, waiting: _Waiting) -> None:
         segments = waiting.take()
-        origins = Origins.of([[origin for each in segments for origin in each.members()]])
+        origins = origins_of(segments)
         lengths = np.array([each.stop - each.start for each in segments])
         if any([each.sequence.gaps for each in segments]):
             lengths = np.concatenate([each.between_gaps() for each in segments])
@@ -122,14 +122,13 @@ class Pack(Operator):
                 for key in segments[0].sequence.parts
             }
         except (InvalidArgumentError, TypeError, ValueError) as error:
-            entries = context.emit(context.failure(error), origins)
+            context.emit(context.failure(error), origins)
         else:
             tokens = int(lengths.sum())
             row[_SEGMENT_IDS], row[_POSITIONS] = (np.zeros(self.length, np.int64) for _ in range(2))
             row[_SEGMENT_IDS][:tokens] = np.arange(1, len(lengths) + 1).repeat(lengths)
             row[_POSITIONS][:tokens] = np.arange(tokens) - (lengths.cumsum() - lengths).repeat(lengths)
-            record_padding(entries := context.emit(Objects([row]), origins), tokens, self.length - tokens)
-            entries.tokens([(each.members, stop - start, start > 0) for each, start, stop in segments])
+            record_padding(context.emit(Objects([row]), origins), tokens, self.length - tokens)
 
     def _joined(self, key: Any, arrays: list[np.ndarray]) -> np.ndarray:
         value = part_of(self.padding_values, key, "padding_values")

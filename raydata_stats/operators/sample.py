@@ -141,7 +141,7 @@ class SampleFromDatasets(Operator):
 class SampleBySize(SampleFromDatasets):
     """Takes each element from the input that is furthest behind its weight, so nothing is left to chance."""
 
-    checks_replay = True
+    checks_replay = measures_elements = True
     passes_unwanted = False
 
     function: Callable[..., Any]

@@ -34,8 +34,6 @@ IGNORED_ERROR = "ignored error"
 HELD, CUT, OPENED, TAKEN = "held", "cut", "opened", "taken"
 """Not statistics: records that a stage takes or lets go of, which tokens of those if not all, the record that
 an inner dataset is made of, and how much of that dataset is used. See `undelivered`."""
-TOKENS = "tokens"
-"""Not a statistic: each packed segment's source, length, and records that an earlier row began."""
 
 STATISTICS = (HISTOGRAM, BINNED, SCALAR, COUNTER, TALLY)
 
@@ -126,7 +124,7 @@ class Ledger:
             label, values, offsets = held_entry(origins, sign)
             self.add(Key(HELD, "", label), Series(values, offsets))
             if origins.spans is not None:
-                self.add(Key(CUT, ""), Series(*cut_entry(origins, origins.spans, sign)))
+                self.add(Key(CUT, ""), Series(*cut_entry(origins, origins.spans[:, 0], sign)))
 
     def joined(self, later: "Ledger") -> "Ledger":
         """Both ledgers' entries, for the same items."""
@@ -238,7 +236,7 @@ class Ledger:
 
 
 def _condensed(key: Key, values: Numbers) -> tuple[Key, Numbers]:
-    if key.kind in (FAILED, HELD, CUT, OPENED, TOKENS):
+    if key.kind in (FAILED, HELD, CUT, OPENED):
         return key, values
     if key.kind == TAKEN:
         return key, furthest(values)

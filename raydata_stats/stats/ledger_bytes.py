@@ -19,7 +19,12 @@ def pack(ledger: Ledger) -> tuple[bytes, list[np.ndarray]]:
     series = [(plain(values), plain(offsets)) for values, offsets in ledger.series.values()]
     origins: Any = ledger.origins
     if origins:
-        columns = origins.codes, origins.names, origins.offsets, origins.spans
+        columns = (
+            origins.codes,
+            origins.names,
+            origins.offsets,
+            None if origins.spans is None else origins.spans.ravel(),
+        )
         origins = list(map(tuple, origins.readings)), *map(plain, columns)
     keys = _pickled_keys(tuple(ledger.series))
     return pickle.dumps((plain(ledger.cost), keys, series, origins), 5), arrays
@@ -34,7 +39,9 @@ def unpack(data: bytes, arrays: list[np.ndarray]) -> Ledger:
     if origins:
         codes, names, offsets, spans = map(restored, origins[1:])
         readings = list(map(Reading._make, origins[0]))
-        ledger.origins = Origins(readings, codes, names, offsets, len(ledger), spans)
+        ledger.origins = Origins(
+            readings, codes, names, offsets, len(ledger), None if spans is None else spans.reshape(-1, 2)
+        )
     return ledger
 
 

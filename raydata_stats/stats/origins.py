@@ -47,9 +47,11 @@ class Origin(NamedTuple):
     """The record's line or key, if its format has them. If negative, `~name` is its number in the source."""
     span: int = 0
     """If `pack` has split the element: the first token above `SPAN_BITS`, and the stop, or 0 for the last."""
+    tokens: int = 0
+    """The element's tokens in a packed row. Of an element's members, only the first has them."""
 
     def __str__(self) -> str:
-        reading, record, name, _ = self
+        reading, record, name, *_ = self
         if isinstance(name, int) and name < 0:
             record, name = ~name, 0
         if not reading.file_name:
@@ -63,7 +65,8 @@ class Origins:
     """Item i has the members from `offsets[i]` up to `offsets[i + 1]`.
 
     Without offsets it has member i, and any items past the last member have none. A member's code is its
-    record's number, with its reading's index in `readings` in the bits above `RECORD_BITS`.
+    record's number, with its reading's index in `readings` in the bits above `RECORD_BITS`. After a `pack`,
+    `spans` has a row for each member, with its span and its tokens.
     """
 
     __slots__ = ("codes", "items", "names", "offsets", "readings", "spans")
@@ -92,30 +95,30 @@ class Origins:
     def of(cls, items: Sequence[Iterable[Origin]]) -> "Origins | None":
         """The reverse of `each`."""
         indices: dict[Reading, int] = {}
-        codes, names, spans, offsets = list[int](), list[Any](), list[int](), [0]
+        codes, names, spans, offsets = list[int](), list[Any](), list[Any](), [0]
         for members in items:
-            for reading, record, name, span in members:
+            for reading, record, name, span, tokens in members:
                 codes.append(indices.setdefault(reading, len(indices)) << RECORD_BITS | record)
                 names.append(name)
-                spans.append(span)
+                spans += span, tokens
             offsets.append(len(codes))
         if not codes:
             return None
         kind = object if str in set(map(type, names)) else np.int64
         named = np.array(names, kind) if any(names) else None
-        split = np.array(spans) if any(spans) else None
+        split = np.reshape(spans, (-1, 2)) if any(spans) else None
         return cls(list(indices), np.array(codes), named, np.array(offsets), None, split)
 
     def each(self) -> list[tuple[Origin, ...]]:
         """The members of each item."""
         codes, readings = as_array(self.codes).tolist(), self.readings
         names = [0] * len(codes) if self.names is None else as_array(self.names).tolist()
-        spans = [0] * len(codes) if self.spans is None else self.spans.tolist()
+        spans = [(0, 0)] * len(codes) if self.spans is None else self.spans.tolist()
         new = tuple.__new__  # twice as quick as the class itself
         members = tuple(
             [
-                new(Origin, (readings[code >> RECORD_BITS], code & _RECORD_MASK, name, span))
-                for code, name, span in zip(codes, names, spans, strict=True)
+                new(Origin, (readings[code >> RECORD_BITS], code & _RECORD_MASK, name, span, tokens))
+                for code, name, (span, tokens) in zip(codes, names, spans, strict=True)
             ]
         )
         if self.offsets is None:
@@ -166,7 +169,7 @@ class Origins:
         if not len(indices):
             return None
         names = None if self.names is None else run_length.taken(self.names, indices)
-        spans = None if self.spans is None else self.spans.take(indices)
+        spans = None if self.spans is None else self.spans.take(indices, 0)
         return Origins(self.readings, run_length.taken(self.codes, indices), names, offsets, None, spans)
 
     def regrouped(self, bounds: np.ndarray) -> "Origins":
@@ -184,7 +187,10 @@ class Origins:
         """So many items, each of which has all the members."""
         if len(self.codes) == 1 and self.names is None and self.spans is None:
             return Origins(self.readings, constant(run_length.value_at(self.codes, 0), count))
-        return self.regrouped(np.array([0, self.items])).take(np.zeros(count, np.int64))
+        each = self.regrouped(np.array([0, self.items])).take(np.zeros(count, np.int64))
+        if each is not None and each.spans is not None:
+            each.spans[len(self.codes) :, 1] = 0  # the tokens count once
+        return each
 
     def compacted(self) -> "Origins":
         """Without the readings that no member refers to, if there may be many of those."""
@@ -254,7 +260,7 @@ def _spans(parts: list[Origins]) -> np.ndarray | None:
     if all([part.spans is None for part in parts]):
         return None
     return np.concatenate(
-        [np.zeros(len(part.codes), np.int64) if part.spans is None else part.spans for part in parts]
+        [np.zeros((len(part.codes), 2), np.int64) if part.spans is None else part.spans for part in parts]
     )
 
 

@@ -93,3 +93,16 @@ def test_a_refusal_counts_the_ranks_of_a_mixture_once():
     next(iterator := iter(mixed(2)))
     with pytest.raises(rs.errors.InvalidArgumentError, match="saved on 2 ranks, and now there are 4"):
         mixed(4).make_initializable_iterator().load_state_dict(iterator.state_dict())
+
+
+def test_tokens_count_when_their_row_is_delivered():
+    documents = rs.Dataset.range(200).map(lambda n: np.full(1 + n % 30, n))
+    stats = rs.StatsAggregator(in_process=True)
+    with iter(
+        placed(documents.pack(16).shuffle(50, seed=1).filter(lambda row: row["tokens"][0] % 3))
+    ) as rows:
+        stats.subscribe(rows)
+        taken = [next(rows) for _ in range(20)]
+        (source,) = stats.diagnose().sources
+    assert source.tokens == 20 * 16
+    assert 0 <= sum(len(set(row["tokens"])) for row in taken) - source.elements <= 20

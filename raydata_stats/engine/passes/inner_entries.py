@@ -56,7 +56,7 @@ def note_taken(key: Key, number: int, inner: Callable[[], Any], ledger: Ledger, 
 
 def own_or_outer(outer: Sequence[Origin], own: Origins | None, first: int, count: int) -> Origins | None:
     """The origins of an inner dataset's items, where the loop need not know their numbers."""
-    return own or Origins.of([outer] * count)
+    return own or ((one := Origins.of([outer])) and one.repeated(count))
 
 
 class ItemOrigins:
@@ -70,8 +70,8 @@ class ItemOrigins:
         self._path, self._outer, self._begun = path, outer, begun
 
     def __call__(self, own: Origins | None, first: int, count: int) -> Origins | None:
-        if own is None and len(self._outer) == 1:
-            reading, _, name, _ = self._numbered(self._outer[0], first)
+        if own is None and len(self._outer) == 1 and not self._outer[0].tokens:
+            reading, _, name, *_ = self._numbered(self._outer[0], first)
             names = np.full(count, name, object) if isinstance(name, str) else constant(name, count)
             return Origins.consecutive(reading, first, count, names)
         if own is not None and self._is_the_file(own, first, count):
@@ -88,7 +88,14 @@ class ItemOrigins:
             if own.names is None
             else np.where(as_array(own.names) == 0, ~records, as_array(own.names))
         )
-        return Origins(list(map(self._reading, own.readings)), codes - records + numbers, names, own.offsets)
+        return Origins(
+            list(map(self._reading, own.readings)),
+            codes - records + numbers,
+            names,
+            own.offsets,
+            None,
+            None if own.spans is None else own.spans * (0, 1),
+        )
 
     def _is_the_file(self, own: Origins, first: int, count: int) -> bool:
         """Whether the items are the records of one file, which have the right numbers as they are."""
@@ -105,4 +112,5 @@ class ItemOrigins:
         return Reading(*reading[:-2], self._inner, self._begun)
 
     def _numbered(self, origin: Origin, number: int) -> Origin:
-        return Origin(self._reading(origin.reading), number, origin.name or ~origin.record)
+        tokens = 0 if number and origin in self._outer else origin.tokens  # the outer element's count once
+        return Origin(self._reading(origin.reading), number, origin.name or ~origin.record, 0, tokens)
