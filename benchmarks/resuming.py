@@ -1,4 +1,4 @@
-"""Resumes a mixture of two corpora early and late in its run, and measures checkpoints, also on other ranks."""
+"""Resumes a mixture of two corpora early and late in its run, and measures checkpoints of many kinds."""
 
 import itertools
 import json

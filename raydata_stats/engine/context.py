@@ -41,7 +41,7 @@ from raydata_stats.engine.streams.read_ahead import PrefetchBuffer, ReadAhead
 from raydata_stats.engine.streams.reorder_budget import ReorderBudget
 from raydata_stats.engine.streams.replay import Replay
 from raydata_stats.engine.streams.stream import CancelToken, Stream
-from raydata_stats.engine.unwanted import Unwanted
+from raydata_stats.engine.unwanted import ALL, Unwanted
 from raydata_stats.stats.ledger import HISTOGRAM, IGNORED, Key, Ledger
 from raydata_stats.stats.origins import Origin, Origins, Reading
 from raydata_stats.stats.run_length import Numbers, total
@@ -61,6 +61,7 @@ class Context(Emitter):
         self.sparing = Sparing(state, epoch_context)
         self.failure = state.failure
         self._readers: InnerReaders | None = None
+        self._spared: list[tuple[Input, Callable[[Position], Stream]]] = []  # with how to open each again
         self._begun = {} if self.op.parent else begun_in(epoch_context)
 
     # Saving
@@ -138,13 +139,32 @@ class Context(Emitter):
         epoch_context = self.epoch_context._replace(
             path=path, facts=op.facts() if facts is None else facts, history=history
         )
-        if not self.is_parallel:
-            return self._open(op, epoch_context, position, None, op.record_fact)
-        stats, passes = state.meter.stats, state.meter.stopwatches
-        self._readers = self._readers or InnerReaders(stats, ReorderBudget(stats, passes))
-        state.active_calls = max(self._readers.active, 1)
-        ahead = functools.partial(InnerReader, token=state.token, readers=self._readers)
-        return self._open(op, epoch_context, position, ahead, op.record_fact)
+        ahead = None
+        if self.is_parallel:
+            stats, passes = state.meter.stats, state.meter.stopwatches
+            self._readers = self._readers or InnerReaders(stats, ReorderBudget(stats, passes))
+            state.active_calls = max(self._readers.active, 1)
+            ahead = functools.partial(InnerReader, token=state.token, readers=self._readers)
+        if not (op.spares_calls and op.node.one_for_one and self.sparing.ahead):
+            return self._open(op, epoch_context, position, ahead, op.record_fact)
+        inner = self._open(op, epoch_context._replace(unwanted=ALL), position, ahead, op.record_fact)
+        self._spared = [each for each in self._spared if not each[0].closed]
+        self._spared.append((inner, functools.partial(self._stream, op, epoch_context, ahead)))
+        return inner
+
+    def room_for_inner(self) -> int:
+        """Like `room`, for an op that outputs its inner datasets' items. Call this with no item in hand.
+
+        Which of those items a replay will drop is not known ahead. So their maps make no calls at all until
+        the first wanted output, and then the datasets are opened again.
+        """
+        if ahead := self.sparing.ahead:
+            return min(self.room, ahead)
+        while self._spared:
+            inner, open_at = self._spared.pop(0)
+            if not inner.closed:
+                inner.reopen(open_at)
+        return self.room
 
     @property
     def wants_inner(self) -> bool:
@@ -169,16 +189,22 @@ class Context(Emitter):
         record_fact: Callable[[str, str], None],
     ) -> Input:
         state, position = self._state, Position(*saved) if saved else START  # a checkpoint holds a plain list
-        stream: Stream | None = None
-        if not position.ended:
-            opener = functools.partial(state.executor.open, op, epoch_context, position)
-            if read_ahead is None:
-                stream = opener(state.token)
-            else:
-                stream = ahead = read_ahead(opener)
-                state.executor.start(ahead.fill)
+        stream = None if position.ended else self._stream(op, epoch_context, read_ahead, position)
         name = op.qualified_name if isinstance(op, PlannedOp) else op.name
         return state.add_input(name, stream, epoch_context, position, record_fact)
+
+    def _stream(
+        self,
+        op: PlannedOp | Remote,
+        epoch_context: EpochContext,
+        read_ahead: Callable[[_Opener], ReadAhead] | None,
+        position: Position,
+    ) -> Stream:
+        opener = functools.partial(self._state.executor.open, op, epoch_context, position)
+        if read_ahead is None:
+            return opener(self._state.token)
+        self._state.executor.start((ahead := read_ahead(opener)).fill)
+        return ahead
 
     # Reading
 

@@ -203,6 +203,16 @@ class Input:
 
     # For the engine
 
+    def reopen(self, open_at: Callable[[Position], Stream]) -> None:
+        """Forgets the items that are not used, and gets them from a new stream."""
+        position = self.position()
+        self.close()
+        self._unread.clear()
+        self._chunks.clear()
+        self._entries, self._before_chunks = _LedgerQueue(), position
+        self.available, self.read_count = 0, self.count
+        self._stream = open_at(position)
+
     def annotate(self, entries: Ledger) -> None:
         """Adds what a function recorded for the next items on which the function has been called."""
         self._call_entries.ledgers.append(entries)

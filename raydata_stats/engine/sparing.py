@@ -33,6 +33,13 @@ class Sparing:
         """The stage's unwanted outputs. None if the stage is to make them all, or must not guess."""
         return self._state.unwanted if self._state.learned.may_guess else None
 
+    @property
+    def ahead(self) -> int:
+        """How many of the next outputs, in a row, a replay will drop."""
+        if (unwanted := self.unwanted) is None or unwanted.by_skip:
+            return 0
+        return max(int(unwanted.wanted[0] if len(unwanted.wanted) else unwanted.until) - self.number, 0)
+
     def one_for_one(self, position: Position | None) -> Unwanted | None:
         """The unwanted items of an input whose items from `position` on each give the next output."""
         return self._state.unwanted and self._state.unwanted.moved(self.number, used_at(position))

@@ -69,3 +69,6 @@ class Unwanted(NamedTuple):
             (self.wanted[:, np.newaxis] * size + np.arange(size)).ravel() if len(self.wanted) else NO_NUMBERS
         )
         return self._replace(until=self.until * size, wanted=wanted)
+
+
+ALL = Unwanted(1 << 60)

@@ -108,7 +108,7 @@ class _Cycle:
         )
 
     def advance(self) -> None:
-        room = self._context.room
+        room = self._context.room_for_inner()
         while self.turns and len(self._picks) < room and self._plan_further(room - len(self._picks)):
             pass
         self._output()

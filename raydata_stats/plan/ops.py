@@ -5,6 +5,7 @@ from typing import Any
 
 from raydata_stats.engine.history import BY_RANK
 from raydata_stats.engine.node import Node, PlannedOp, Probe, Shard
+from raydata_stats.operators.interleave import Interleave
 from raydata_stats.operators.map import Map
 from raydata_stats.operators.watchers import BytesProducedStats, LatencyStats, SetStatsAggregator, Watcher
 from raydata_stats.options import Options
@@ -73,6 +74,7 @@ class _Compiler:
         shards = tuple(part for op in earlier for part in op.shards)
         own = prepared(node, shards, self._rank) if inputs else node
         passes = node.passes_unwanted or node.one_for_one
+        may_map = isinstance(own, Map) or (isinstance(own, Interleave) and not own.is_reader)
         return PlannedOp(
             node=replace(own, inputs=(), sharding=None) if inputs or node.sharding else node,
             inputs=inputs,
@@ -85,7 +87,10 @@ class _Compiler:
             taken_names=self._names,
             shards=shards + node.shard if node.shard[0] > 1 else shards,
             rank=self._rank,
-            spares_calls=isinstance(node, Map) or (passes and any(op.spares_calls for op in inputs)),
+            spares_calls=may_map or (passes and any(op.spares_calls for op in inputs)),
+            replays_calls=any(
+                op.replays_calls or (node.measures_elements and op.spares_calls) for op in inputs
+            ),
         )
 
     def _unique(self, wanted: str) -> str:

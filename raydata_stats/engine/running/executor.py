@@ -140,7 +140,7 @@ class Executor:
         """Like a meter, a `ChunkSize` lasts for all of the op's passes."""
         if (name := op.qualified_name) not in self._chunk_sizes:
             ceiling = functools.partial(self._chunk_ceiling, name)
-            self._chunk_sizes.setdefault(name, ChunkSize(ceiling))
+            self._chunk_sizes.setdefault(name, ChunkSize(ceiling, op.replays_calls))
         return self._chunk_sizes[name]
 
     def sample(self, wanted: bool) -> None:

@@ -44,7 +44,7 @@ class Stage:
         self._position, state.sent = position, position.used - position.skip
         given = epoch_context.unwanted
         self._wanted_from = max(position.used, given.until if given else 0)
-        if op.spares_calls and not op.parent and epoch_context.may_spare_calls:
+        if op.spares_calls and (not op.parent or op.node.one_for_one) and epoch_context.may_spare_calls:
             is_of_use = given and given.until > position.used and (given.may_guess or op.node.one_for_one)
             state.unwanted = (
                 given.moved(*[position.used] * 2) if given and is_of_use else Unwanted(position.used)

@@ -11,6 +11,7 @@ from raydata_stats.engine.data.chunk import CHUNK_BYTES, CHUNK_SECONDS
 from raydata_stats.stats.telemetry import StageStats
 
 GROWTH = 16
+_GRADUAL_SHARE = 12
 _TASK_GROWTH = 4  # slower, since what a worker gives back has to be sent again
 _TASKS_A_SECOND, _LONGEST_TASK = 1500, 3 * CHUNK_SECONDS
 _LARGE_ELEMENTS = 4
@@ -20,8 +21,12 @@ _MOST_BYTES = 20 << 20
 
 
 class ChunkSize:
-    def __init__(self, ceiling: Callable[[int, bool], int]) -> None:
-        """`ceiling(chunks so far, boxed)` bounds the elements."""
+    def __init__(self, ceiling: Callable[[int, bool], int], is_gradual: bool = False) -> None:
+        """`ceiling(chunks so far, boxed)` bounds the elements.
+
+        A replay begins where a chunk does. With `is_gradual`, a chunk is only a small share of the run.
+        """
+        self._is_gradual, self._so_far = is_gradual, 0
         self.elements, self.nbytes = 1, CHUNK_BYTES
         """The chunk is due once it has reached either size, or has taken `CHUNK_SECONDS`."""
         self._usual_bytes = CHUNK_BYTES
@@ -33,6 +38,9 @@ class ChunkSize:
         self._chunks += 1
         self.nbytes = self._bytes_for(nbytes / elements)
         self.elements = self._grown(self.elements, nbytes / elements, boxed, self.nbytes)
+        if self._is_gradual:
+            self._so_far += elements
+            self.elements = min(self.elements, 1 + self._so_far // _GRADUAL_SHARE)
 
     def next_task(self, stage: StageStats, elements: int, given: float, made: float, seconds: float) -> int:
         """The next task's size, after `elements`. `given`, `made` (bytes) and `seconds` are per element.

@@ -82,8 +82,8 @@ class InnerReader(ReadAhead):
     ) -> None:
         super().__init__(open_stream, token)
         self._readers = readers
-        self._sizes: deque[int] = deque()  # the bytes of each chunk
-        self._has_begun = False
+        self._sizes: deque[tuple[int, int]] = deque()  # the bytes and the items of each chunk
+        self._has_begun = self._is_closed = False
         readers.unfinished.add(self)
 
     @property
@@ -112,10 +112,16 @@ class InnerReader(ReadAhead):
         for part in chunk.parts:
             size += part.nbytes if isinstance(part, Block) else 0
             size += len(part) * object_overhead(part.items[0]) if isinstance(part, Objects) else 0
-        self._sizes.append(size)
         with self._readers.lock:
-            self._readers.budget.held += size
-            self._readers.elements += len(chunk)
+            if not self._is_closed:
+                self._sizes.append((size, len(chunk)))
+                self._readers.budget.held += size
+                self._readers.elements += len(chunk)
+
+    def _release(self) -> None:
+        size, elements = self._sizes.popleft()
+        self._readers.budget.release(size)
+        self._readers.elements -= elements
 
     def _wait(self) -> bool:
         """Also returns False when the stage should open another dataset."""
@@ -137,10 +143,12 @@ class InnerReader(ReadAhead):
             readers, self._has_begun = self._readers, True
             with readers.lock:
                 readers.awaited = None
-                readers.budget.release(self._sizes.popleft())
-                readers.elements -= len(chunk)
+                self._release()
         return chunk
 
     def close(self) -> None:
         super().close()
-        self._readers.awaited = None
+        with self._readers.lock:
+            self._readers.awaited, self._is_closed = None, True
+            while self._sizes:
+                self._release()
