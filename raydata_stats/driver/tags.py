@@ -112,9 +112,9 @@ class _Sender:
     def start(self) -> None:
         reporting.register(self)
         timeline.sample_loops(self, True)
-        self._monitor.start()
         if self._tag.is_automatic and not any(loader.times.delivered for loader in self._tag.loaders):
-            self._monitor.wake()
+            self._guarded(self._tick)  # a script that is killed at once must have saved its loader
+        self._monitor.start()
 
     def stop(self) -> None:
         self._monitor.stop()

@@ -7,8 +7,9 @@ import os
 import sys
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -29,9 +30,19 @@ _STEPS_VARIABLE = "RAYDATA_STATS_STEPS"
 _TAGS_FILE = "raydata_stats-loaders.jsonl"
 _MOST_TAGS = 100  # for one name
 
+
+class _Built(NamedTuple):
+    site: Site
+    earlier: int
+    """How many DataLoaders were built at that site before, as by `{part: DataLoader(...) for part in ...}`."""
+    dataset: Any
+    """A weak reference."""
+
+
 _tagged: list[tuple[str, Loader, Tag]] = []
-_sites: dict[int, tuple[Site, Any]] = {}
-"""By the id of each live DataLoader, where it was built and a weak reference to its dataset."""
+_sites: dict[int, _Built] = {}
+"""By the id of each live DataLoader."""
+_built_at = Counter[Site]()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_tagged.clear)
@@ -45,19 +56,21 @@ def note_site(dataloader: Any, dataset: Any) -> None:
     """A trainer that builds a DataLoader anew, to shard it, passes on the site of the script's own."""
     users_code.adopt(type(dataset).__module__)
     site, caller = users_stack(), sys._getframe(2).f_code.co_filename
+    built = _Built(site, _built_at[site], reference(dataset))
+    _built_at[site] += 1
     if not site or site[0][0] != caller:
         others = (each for key, each in _sites.copy().items() if key != id(dataloader))
-        site = next((known for known, data in others if data() is dataset is not None), site)
+        built = next((each for each in others if each.dataset() is dataset is not None), built)
     if id(dataloader) not in _sites:
         weakref.finalize(dataloader, _sites.pop, id(dataloader), None).atexit = False
-    _sites[id(dataloader)] = site, reference(dataset)
+    _sites[id(dataloader)] = built
 
 
 def site_of(dataloader: Any) -> Site:
     """A DataLoader that was unpickled or copied is known by where it is first used."""
     if id(dataloader) not in _sites:
         note_site(dataloader, None)
-    return _sites[id(dataloader)][0]
+    return _sites[id(dataloader)].site
 
 
 def find(name: str, identity: Identity) -> Loader | None:
@@ -86,7 +99,11 @@ def tag_of(name: str, loader: Loader) -> Tag:
         if known := next((tag for _, each, tag in _tagged if each is loader), None):
             return known
         folder = os.environ[FOLDER_VARIABLE]
-        site = locations(loader.identity.site) if loader.identity else []
+        built = _sites.get(id(loader.identity.holder())) if loader.identity else None
+        site = [
+            str(built.earlier if built else 0),
+            *locations(loader.identity.site if loader.identity else ()),
+        ]
         number = _number(folder, name, site, {tag.name for _, _, tag in _tagged})
         tag = Tag.at(_aggregator().address, _numbered(name, number), _rank())
         tag.is_automatic = loader.joins_job = True

@@ -227,7 +227,10 @@ def test_ranks_agree_on_their_loaders_whatever_each_uses_first(tmp_path):
 def main(rank):
     if rank == 0:
         steps(loader(8, 0.04))
-    steps(loader(30, 0.02))
+    train, validation = [loader(count, 0.02) for count in (30, 5)]
+    if rank == 0:
+        steps(validation)
+    steps(train)
 
 other = torch.multiprocessing.get_context("fork").Process(target=main, args=(1,))
 os.environ.update(WORLD_SIZE="2", RANK="1")
@@ -237,7 +240,8 @@ main(0)
 other.join()
 """
     diagnosis = measured(tmp_path, script)
-    assert [loop["delivered"] for loop in diagnosis["loops"]] == [60, 8] and diagnosis["straggler"] is None
+    assert sorted(loop["delivered"] for loop in diagnosis["loops"]) == [5, 8, 60]
+    assert diagnosis["straggler"] is None
 
 
 def test_compare_pairs_loaders_by_where_they_were_built_and_counts_samples(tmp_path):

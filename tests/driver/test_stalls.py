@@ -66,7 +66,7 @@ def test_a_filter_that_drops_everything_is_named():
 def test_a_replay_is_said_to_be_one(tmp_path, stage):
     fetch = waits_for(gate := tmp_path / "gate", 5)
     if stage == "Shuffle":
-        dataset = rs.Dataset.range(99).map(fetch).shuffle(50)
+        dataset = rs.Dataset.range(99).map(fetch).shuffle(50, seed=1)  # 5 is not among the first ten
     else:
         dataset = rs.Dataset.from_generator(lambda: map(fetch, range(99)))
     gate.touch()

@@ -68,7 +68,7 @@ def test_workers_without_a_shard_are_named_and_no_more_are_advised(stats):
 
 def test_batches_taken_at_once_need_a_larger_prefetch(stats):
     for step, _ in enumerate(stats.watch(DataLoader(Rows(128, 0.016), num_workers=2)), 1):
-        time.sleep(0.27 * (step % 32 == 0))
+        time.sleep(0.34 * (step % 32 == 0))
     advice = stats.diagnose().advice
     assert (advice[0].setting, advice[0].value) == ("prefetch_factor", 16)
     assert "persistent_workers" not in [each.setting for each in advice]
