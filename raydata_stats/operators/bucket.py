@@ -19,6 +19,8 @@ from raydata_stats.operators.stacking import batched_spec, stack
 from raydata_stats.stats.origins import Origins
 from raydata_stats.stats.traits import Trait
 
+_AT_ONCE = 1024  # elements measured in one run, however few batches the chunk has room for
+
 
 class _Bucket(NamedTuple):
     anchor: Position
@@ -71,7 +73,7 @@ class BucketBySequenceLength(Calling):
         context.saves(
             lambda: (source.position(), [(i, each.anchor, [*each.elements]) for i, each in buckets.items()])
         )
-        with closing(context.mapped(source, self.call(context.op))) as results:
+        with closing(context.mapped(source, self.call(context.op), most=_AT_ONCE)) as results:
             for given, lengths in results:
                 if isinstance(lengths, Failure):
                     context.one_each(source, lengths)
