@@ -34,7 +34,7 @@ _MOST_TAGS = 100  # for one name
 class _Built(NamedTuple):
     site: Site
     earlier: int
-    """How many DataLoaders were built at that site before, as by `{part: DataLoader(...) for part in ...}`."""
+    """How many DataLoaders were built at that site before, as a comprehension builds several."""
     dataset: Any
     """A weak reference."""
 
