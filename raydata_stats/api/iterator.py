@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, Self
 
 from raydata_stats.api.epochs import Epochs, Pass
+from raydata_stats.api.unseeded_draws import check_draws
 from raydata_stats.driver import checkpoint
 from raydata_stats.driver.checkpoint import Bookmark
 from raydata_stats.driver.loop import timeline
@@ -67,6 +68,7 @@ class Iterator:
 
     def _start(self, plan: Plan, start: Checkpoint) -> None:
         self.close()
+        check_draws(plan.node, plan.options.placement != "local")
         self._plan, (epoch_context, position, _, undelivered) = plan, start
         if self._plan.options.placement != "local":
             epoch_context = epoch_context._replace(

@@ -84,8 +84,9 @@ def checked_cut(cut: Cut) -> Node:
         others = [other for other in _sides if side.splits_with(other) and not side.reads_other_data(other)]
         partners = [other for other in others if other.drawn_seeds == side.drawn_seeds]
         if others and changing:
+            kind = "shuffle" if changing[0].internal else changing[0].kind
             raise InvalidArgumentError(
-                f"take and skip split data to which the {changing[0].kind} at {changing[0].location} gives "
+                f"take and skip split data to which the {kind} at {changing[0].location} gives "
                 "a new order in each epoch, so the same elements would turn up on both sides. " + SPLIT_REMEDY
             )
         if not partners and not all(other.has_partner for other in others):

@@ -42,6 +42,17 @@ def next_script_seed(dataset: Node, epoch: int) -> int:
     return int.from_bytes(hashlib.sha256(state).digest()[:8]) + count
 
 
+def seeded_libraries() -> set[str]:
+    """Of NumPy and PyTorch, those whose global generator the script has seeded."""
+    torch, bits = imported_torch(), np.random.get_bit_generator()  # type: ignore[attr-defined]
+    found = {"torch": torch and _is_seeded(torch), "numpy": _is_numpy_seeded(bits)}
+    return {name for name, is_seeded in found.items() if is_seeded}
+
+
+def _is_numpy_seeded(bits: Any) -> bool:
+    return type(bits) is np.random.MT19937 and bits.seed_seq in (None, _SEEN)
+
+
 def _numpy_state() -> tuple[bytes, bool]:
     """NumPy's state, empty if unseeded, and whether the script has seeded NumPy since the last call.
 
@@ -49,7 +60,7 @@ def _numpy_state() -> tuple[bytes, bool]:
     back.
     """
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(bits) is not np.random.MT19937 or bits.seed_seq not in (None, _SEEN):
+    if not _is_numpy_seeded(bits):
         return b"", False
     with bits.lock:  # every draw holds this lock
         state, seeded_again = bits.state, bits.seed_seq is None

@@ -11,7 +11,7 @@ import numpy as np
 
 from raydata_stats.engine.data.chunk import Chunk
 from raydata_stats.engine.data.failure import Failure
-from raydata_stats.engine.history import History, PastFailure, Path
+from raydata_stats.engine.history import LASTING, History, PastFailure, Path
 from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.stats.ledger import FAILED, Key, Ledger, Series
 
@@ -34,7 +34,7 @@ def known_failures(history: History, name: str, path: Path, first: int) -> np.nd
 
 def add_failures(ledger: Ledger, name: str, path: Path, items: list[int], first: int) -> None:
     """Puts these items, of which item 0 is at position `first`, in the history under this name."""
-    entries = np.fromiter([(PastFailure(name, path, first + item, False), None) for item in items], object)
+    entries = np.fromiter([(PastFailure(name, path, first + item, LASTING), None) for item in items], object)
     ledger.add(Key(FAILED, ""), Series.counted(entries, np.bincount(items, minlength=len(ledger))))
 
 

@@ -31,6 +31,10 @@ DAMAGED, OVERTAKEN, DRAWS = "damaged", "overtaken", "draws"
 batch that is begun, or an inner dataset draws random numbers."""
 RAN_OUT = "ran out"
 """The mark of a mixture whose input has ended. The mark's name begins with the input's index."""
+PASSING_ERROR = "passing error"
+"""A mark for each of an op's failures that other ranks may not meet."""
+LASTING, DIED, PASSING = range(3)
+"""The kinds of failure. `ignore_errors` lets a death through, and a shard gives a passing error a turn."""
 _MOST_SHARDS = 1 << 24
 _RETRY_SECONDS = (0.0, 0.25, 1.0)
 _QUICK_RETRIES = (0.0, 0.0)
@@ -42,15 +46,15 @@ class PastFailure(NamedTuple):
     op: str
     path: Path
     position: int
-    died: bool
-    """Whether the error was a `StageDiedError`, which `ignore_errors` lets through."""
+    kind: int
+    """`LASTING`, `DIED` or `PASSING`."""
 
 
 class ReplayPlan(NamedTuple):
     """What one pass of one op is to do again."""
 
-    failures: Mapping[int, bool] = {}
-    """The positions that failed, and whether by a death."""
+    failures: Mapping[int, int] = {}
+    """The positions that failed, with the kind of each failure."""
     until: float = 0
     """Every position below `until` that is not in `failures` worked."""
     delays: tuple[float, ...] = ()
@@ -71,11 +75,11 @@ class ReplayPlan(NamedTuple):
 
     def error(self, position: int) -> Exception:
         """The loop has had the real error, so this stand-in is dropped with the rest of the replay."""
-        return (StageDiedError if self.failures[position] else RuntimeError)(FAILED_BEFORE)
+        return (RuntimeError, StageDiedError, ConnectionError)[self.failures[position]](FAILED_BEFORE)
 
 
 class History(NamedTuple):
-    failures: Mapping[tuple[str, Path], Mapping[int, bool]] = {}
+    failures: Mapping[tuple[str, Path], Mapping[int, int]] = {}
     """`ReplayPlan.failures`, by op id and by the pass's path."""
     marks: Mapping[str, Any] = {}
     """The last value of each mark that the loop has seen."""
@@ -84,9 +88,9 @@ class History(NamedTuple):
 
     @classmethod
     def of(cls, failures: list[PastFailure], marks: Mapping[str, Any]) -> "History":
-        by_pass: dict[tuple[str, Path], dict[int, bool]] = {}
-        for op, path, position, died in failures:
-            by_pass.setdefault((op, tuple(path)), {})[position] = died
+        by_pass: dict[tuple[str, Path], dict[int, int]] = {}
+        for op, path, position, kind in failures:
+            by_pass.setdefault((op, tuple(path)), {})[position] = kind
         return cls(by_pass, marks)
 
     def listed(self) -> list[PastFailure]:
@@ -143,6 +147,9 @@ class Progress:
     def record(self, ledger: Ledger, first: int, failures: Mapping[int, Failure]) -> None:
         """The items of `ledger` are at the positions from `first` on. `failures` are by position too."""
         self.mark(ledger, POSITION, counting(first + 1, len(ledger)))
+        if passing := [at - first for at, failure in failures.items() if failure.may_pass]:
+            counts = np.bincount(passing, minlength=len(ledger))
+            ledger.add(mark_key(self._op, PASSING_ERROR), Series.counted(np.ones(len(passing), int), counts))
         if new := [at for at in failures if at not in self.replay_plan.failures]:
             entries = (self._entry(at, failures[at]) for at in new)
             counts = np.bincount(np.subtract(new, first), minlength=len(ledger))
@@ -158,7 +165,8 @@ class Progress:
 
     def _entry(self, position: int, failure: Failure) -> tuple[PastFailure, Failure | None]:
         """Includes the failure itself if this call may have worked before, for the replay to raise."""
-        past = PastFailure(self._op.id, self._path, position, isinstance(failure.error, StageDiedError))
+        kind = DIED if isinstance(failure.error, StageDiedError) else PASSING if failure.may_pass else LASTING
+        past = PastFailure(self._op.id, self._path, position, kind)
         return past, failure if position < self.replay_plan.until else None
 
 

@@ -88,7 +88,8 @@ class Input:
         """For an inner dataset: gives the stage's origins, from the items' own, first number and count."""
         self._replayed: Origins | None = None  # the origins of the items that were discarded last
         self.guess: Guess | None = None
-        self._watchers: list[tuple[tuple[str, ...], MarkWatcher]] = []
+        self.on_arrival: list[Callable[[Chunk, int], None]] = []
+        """Each is given every chunk, with the number of its first item, before any of it is read."""
         self._stream = stream
         self._pull = pull
         self._unread: deque[Part] = deque()
@@ -123,9 +124,8 @@ class Input:
                 return 0
             if self.guess is not None:
                 self.guess.check(chunk, self.read_count)
-            for kinds, seen in self._watchers:
-                for item, name, value in _marks_in(chunk.ledger, kinds):
-                    seen(self.read_count + item, name, value)
+            for notify in self.on_arrival:
+                notify(chunk, self.read_count)
             self._unread.extend(chunk.parts)
             chunk.parts = []  # only its length and savepoints are still needed
             self._chunks.append(chunk)
@@ -143,8 +143,13 @@ class Input:
         for name, value in sorted(self._before_chunks.marks.items()):
             if name.endswith(kinds):
                 seen(self.count, name, value)
+
+        def look(chunk: Chunk, first: int) -> None:
+            for item, name, value in _marks_in(chunk.ledger, kinds):
+                seen(first + item, name, value)
+
         if kinds:
-            self._watchers.append((kinds, seen))
+            self.on_arrival.append(look)
 
     def _turn_to_part(self) -> None:
         self.available = len(self._unread[0]) if self._unread and isinstance(self._unread[0], Block) else 0

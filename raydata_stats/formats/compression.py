@@ -15,7 +15,8 @@ _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _CODEC_MODULES = {"ZSTD": _ZSTD, "BZ2": "bz2", "XZ": "lzma"}
 _EXTENSIONS = {"gz": "GZIP", "tgz": "GZIP", "zst": "ZSTD", "zstd": "ZSTD", "bz2": "BZ2", "xz": "XZ"}
 _MAGIC = re.compile(
-    rb"(?P<GZIP>\x1f\x8b\x08)|(?P<ZSTD>\x28\xb5\x2f\xfd)|(?P<BZ2>BZh[1-9]1AY&SY)|(?P<XZ>\xfd7zXZ\x00)"
+    rb"(?P<GZIP>\x1f\x8b\x08)|(?P<ZSTD>\x28\xb5\x2f\xfd|P\*M\x18\x04\0\0\0)"  # pzstd begins with a size
+    rb"|(?P<BZ2>BZh[1-9]1AY&SY)|(?P<XZ>\xfd7zXZ\x00)"
 )
 
 

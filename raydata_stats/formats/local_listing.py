@@ -65,7 +65,12 @@ class LocalListing:
         return [name for name, is_link in files.items() if not is_link or self._real(name) not in plain]
 
     def refuse_tables(self, paths: list[str]) -> None:
-        for folder, marker in table_folders.suspects(paths):
+        one_of_each = {os.path.dirname(path): path for path in paths if path.endswith(".parquet")}
+        behind_links = [
+            os.path.join(os.path.realpath(folder), os.path.basename(path))
+            for folder, path in one_of_each.items()
+        ]
+        for folder, marker in table_folders.suspects([*paths, *behind_links]):
             if glob.glob(marker, root_dir=folder):
                 raise table_folders.refusal(folder, marker)
 

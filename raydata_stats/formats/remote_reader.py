@@ -11,6 +11,7 @@ from raydata_stats.formats.store import Store
 from raydata_stats.locations import is_http, is_hub, shown
 
 _FIRST_REQUEST_BYTES, _MOST_REQUEST_BYTES = 2 << 20, 32 << 20
+_COMPARED_BYTES = 4096
 # The keys of fsspec's `info` that change with a file's content, the surest first.
 _VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "last_modified", "mtime", "modify")
 
@@ -26,6 +27,7 @@ class RemoteReader(io.RawIOBase):
         self._is_chained = "::" in store.url  # such as a cache on disk, or an archive
         self._is_http = is_http(store.url) and not self._is_chained
         self._fetches = 0
+        self._last_bytes = 0, b""  # with their offset
         self._by_ranges = True
         self._position = 0
         self._ahead = _FIRST_REQUEST_BYTES
@@ -66,7 +68,7 @@ class RemoteReader(io.RawIOBase):
         self._ahead = 0
         self._held = {start: data for start, data in self._held.items() if start >= keep_from}
         if fetched := {start: self._fetch(start, stop - start) for start, stop in ranges if start < stop}:
-            self._check_unchanged()
+            self._check_unchanged(*max(fetched.items()))
             self._held |= fetched
 
     def close(self) -> None:
@@ -84,7 +86,7 @@ class RemoteReader(io.RawIOBase):
         else:
             data = self._fetch(position, min([size, *(at - position for at in self._held if at > position)]))
         if data:
-            self._check_unchanged()
+            self._check_unchanged(position, data)
         if self._ahead:
             self._held, self._ahead = {position: data}, min(4 * self._ahead, _MOST_REQUEST_BYTES)
         return data[:size]
@@ -152,8 +154,17 @@ class RemoteReader(io.RawIOBase):
             size = int(size) if size.isdecimal() else None
             self._note({"size": size, "ETag": etag, "Last-Modified": headers.get("Last-Modified")})
 
-    def _check_unchanged(self) -> None:
-        """Asks about the file again, before bytes from a later request are joined to the earlier ones."""
+    def _check_unchanged(self, start: int, data: bytes) -> None:
+        """Asks about the file again, before bytes from a later request are joined to the earlier ones.
+
+        `data` has just been fetched from `start`. Where a server tells no version, the end of the request
+        before it is fetched again.
+        """
+        if self._is_http and self._version is None and self._by_ranges:
+            (at, earlier), last = self._last_bytes, data[-_COMPARED_BYTES:]
+            if earlier and self._fetch(at, len(earlier)) != earlier:
+                raise self._changed()
+            self._last_bytes = start + len(data) - len(last), last
         self._fetches += 1
         is_checked = self._is_http or hasattr(self._stream, "req_kw")  # s3fs sends If-Match itself
         if self._fetches > 1 and not is_checked and not self._is_chained:
@@ -162,8 +173,11 @@ class RemoteReader(io.RawIOBase):
     def _note(self, info: Mapping[str, Any]) -> None:
         size, version = info.get("size"), next(filter(None, map(info.get, _VERSION_KEYS)), None)
         if _differ(size, self._size) or _differ(version, self._version):
-            raise FailedPreconditionError(f"{shown(self._store.url)} changed while it was being read")
+            raise self._changed()
         self._size, self._version = self._size if size is None else size, version or self._version
+
+    def _changed(self) -> Exception:
+        return FailedPreconditionError(f"{shown(self._store.url)} changed while it was being read")
 
     def _drop_stream(self) -> None:
         stream, self._stream = self._stream, None

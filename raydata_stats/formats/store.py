@@ -10,6 +10,7 @@ from tarfile import TarError
 from typing import Any, TypeVar
 from zipfile import BadZipFile
 
+from raydata_stats.engine.data.failure import error_status
 from raydata_stats.errors import Error, NotFoundError
 from raydata_stats.locations import is_http, is_hub, locate, scrubbed, shown
 
@@ -48,7 +49,7 @@ class Store:
             if self._located and is_hub(self.url):
                 self._located[0].invalidate_cache()
             # Over HTTP any failure comes as a missing file, and from the Hub a refusal does.
-            is_masked = is_http(self.url) or _status(error.__cause__) in (401, 403)
+            is_masked = is_http(self.url) or error_status(error.__cause__) in (401, 403)
             if is_masked and isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
                 error = error.__cause__
             if lasting := self._lasting(error):
@@ -65,7 +66,7 @@ class Store:
 
     def _lasting(self, error: Exception) -> Exception | None:
         """What to raise for an error that would only come again."""
-        status, url = _status(error), shown(self.url)
+        status, url = error_status(error), shown(self.url)
         if isinstance(error, FileNotFoundError) or status in (404, 410):
             return NotFoundError(f"{url} does not exist")
         if (
@@ -83,14 +84,3 @@ class Store:
 
     def _told(self, error: Exception) -> str:
         return f"{type(error).__name__}: {scrubbed(str(error), self.url)}"
-
-
-def _status(error: BaseException | None) -> int:
-    """The HTTP status behind an error of aiohttp, the Hub, Azure or gcsfs, or 0."""
-    if type(error) is OSError and str(error).startswith("Forbidden: "):  # gcsfs
-        return 403
-    for holder in error, getattr(error, "response", None):
-        for name in "status", "status_code", "code":
-            if isinstance(status := getattr(holder, name, None), int):
-                return status
-    return 0

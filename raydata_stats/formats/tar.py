@@ -97,20 +97,22 @@ def _samples(buffers: Iterator[bytes], offset: int, file: File) -> Iterator[_Sam
             extensions = set(map(hash, sample.keys() - {_KEY}))
             if extensions and seen.setdefault(hash(sample[_KEY]), extensions).isdisjoint(extensions):
                 fault = "has files that do not lie together; write the shards with tar --sort=name"
-            error = fault and DataLossError(f"{file}, offset {stop}: the sample {sample[_KEY]!r} {fault}")
+            error = fault and DataLossError(
+                f"{file}, offset {stop}: the sample {sample[_KEY]!r:.200} {fault}"
+            )
             yield _Sample(error or sample, stop, size)
             sample, fault, size = {}, "", 0
         if member is None:
             return
         if size + member.header.size > limits.MAX_RECORD_BYTES:
             raise DataLossError(
-                f"{file}, offset {member.header.offset}: with {member.header.name!r}, a sample is past the "
-                f"limit of {limits.MAX_RECORD_BYTES:,} bytes"
+                f"{file}, offset {member.header.offset}: with {member.header.name!r:.200}, a sample is past "
+                f"the limit of {limits.MAX_RECORD_BYTES:,} bytes"
             )
         if not member.header.isreg():
-            fault = f"has a link in place of {member.header.name!r}; use tar -h --hard-dereference"
+            fault = f"has a link in place of {member.header.name!r:.200}; use tar -h --hard-dereference"
         elif extension in sample:
-            fault = f"has {extension!r} twice"
+            fault = f"has {extension!r:.200} twice"
         sample |= {_KEY: key, extension: member.read()}
         stop, size = member.stop, size + member.header.size + len(extension)
 
@@ -141,7 +143,7 @@ def _members(buffers: Iterator[bytes], offset: int, file: File) -> Iterator[_Mem
             part = archive.extractfile(header) if header.issparse() else stream
             if part and len(data := part.read(header.size)) == header.size:
                 return data
-        raise DataLossError(f"{file}, offset {stream.tell()}: the file ends inside {header.name!r}")
+        raise DataLossError(f"{file}, offset {stream.tell()}: the file ends inside {header.name!r:.200}")
 
     try:
         with tarfile.TarFile(fileobj=stream, tarinfo=_strict_headers(), ignore_zeros=True) as archive:

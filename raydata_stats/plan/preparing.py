@@ -11,9 +11,11 @@ from raydata_stats.engine.checksums.pipelines import STANDS_FOR
 from raydata_stats.engine.node import Node, Shard
 from raydata_stats.operators import shard
 from raydata_stats.operators.cache import Cache
+from raydata_stats.operators.ignore_errors import IgnoreErrors
 from raydata_stats.operators.interleave import Interleave
 from raydata_stats.operators.sample import SampleFromDatasets
 from raydata_stats.operators.take import Skip
+from raydata_stats.operators.watchers import Watcher
 from raydata_stats.plan.randomness import unshardable_marks
 from raydata_stats.sources.csv_types import CsvTypes, listed_paths
 from raydata_stats.sources.parallel_reads import FilesToRead
@@ -25,17 +27,24 @@ def prepared(node: Node, shards: tuple[int, ...], rank: Shard | None) -> Node:
         may_shard = rank != (1, 0) and any(isinstance(each, Interleave) for each in node.walk())
         return node.prepared(shards, f" on rank {rank}" if may_shard else "")
     if isinstance(node, shard.Shard) and not node.does_nothing:
-        return replace(node, refused_marks=unshardable_marks(node.inputs[0]))
+        return replace(node, refused_marks=unshardable_marks(node.inputs[0]), in_step=_ops_in_step(node))
     if isinstance(node, Interleave) and isinstance(node.inputs[0], FilesToRead):
         return replace(node, is_reader=True)
-    if isinstance(node, Interleave) and len(paths := listed_paths(node.inputs[0])) > 1:
-        is_reader = hasattr(node.function, STANDS_FOR)  # a reader has found its own types
-        return node if is_reader else replace(node, adapt_inner=CsvTypes(paths).give_to)
+    if isinstance(node, Interleave) and not hasattr(node.function, STANDS_FOR):  # a reader has its own types
+        return replace(node, adapt_inner=CsvTypes(listed_paths(node.inputs[0])).give_to)
     if isinstance(node, Skip):
         return replace(node, input_repeats=not any(map(_may_differ, node.inputs[0].walk())))
     if isinstance(node, SampleFromDatasets):
         return replace(node, corpus_shards=tuple(map(_corpus_shard, node.inputs)))
     return node
+
+
+def _ops_in_step(node: Node) -> int:
+    """How many of the ops just before `node` keep each element in its place, or only drop errors."""
+    count = 0
+    while (node := node.inputs[0]).one_for_one or isinstance(node, IgnoreErrors | Watcher):
+        count += not isinstance(node, Watcher)
+    return count
 
 
 def _may_differ(node: Node) -> bool:

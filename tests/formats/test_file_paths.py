@@ -216,3 +216,10 @@ def test_windows_paths(windows, write):
     for pattern in r"Q:\data\*.csv", r"\\server\share\data":
         with pytest.raises(NotFoundError, match="does not exist"):
             expand(pattern)
+
+
+def test_a_link_into_a_table_is_refused_too(write, tmp_path):
+    write("", "t/_delta_log/0.json"), write("", "t/day=1/a.parquet")
+    (tmp_path / "today").symlink_to(tmp_path / "t/day=1")
+    with pytest.raises(InvalidArgumentError, match="is a Delta table"):
+        expand(str(tmp_path / "today"))

@@ -1,11 +1,15 @@
 """Ranks together get every element once, and draw different numbers."""
 
 import json
+import random
 
+import numpy as np
 import pytest
+import torch
 from helpers import items, placed
 
 import raydata_stats as rs
+from raydata_stats.api import unseeded_draws
 
 Dataset, Refused = rs.Dataset, rs.errors.InvalidArgumentError
 
@@ -118,3 +122,124 @@ def test_undoing_a_batch_of_random_values_decides_nothing(between):
     rows = between(Dataset.range(40).random_map(lambda x, rng: x + rng.random()).batch(8)).unbatch()
     for parts in [rows.shard(2, 0), rows.shard(2, 1)], [rows.take(10), rows.skip(10)]:
         assert sorted(int(x) for part in parts for x in placed(part)) == list(range(40))
+
+
+class Rows:
+    def __init__(self, shuffle):
+        self.shuffle = shuffle
+
+    def __iter__(self):
+        rows = list(range(40))
+        if self.shuffle:
+            random.shuffle(rows)
+        yield from rows
+
+
+def augmented():
+    for x in range(40):
+        np.random.shuffle(tokens := [x, x])
+        yield tokens[0] + random.random() / 2
+
+
+def in_order_unless(shuffle):
+    if not shuffle:
+        return range(40)
+    return np.random.permutation(40)
+
+
+def shuffled_run(x):
+    return Dataset.from_tensor_slices(10 * x + np.random.permutation(10))
+
+
+@pytest.fixture
+def fresh_script(monkeypatch):
+    monkeypatch.setattr(unseeded_draws, "seeded_libraries", set)
+    monkeypatch.setattr(unseeded_draws, "_mentions_seed", bool)
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        Dataset.from_generator(Rows(True).__iter__),
+        Dataset.from_generator(in_order_unless, args=[True]).batch(2),
+        Dataset.from_generator(lambda: np.random.default_rng().permutation(40)),
+        Dataset.from_generator(lambda: torch.randperm(40)),
+        Dataset.range(40).filter(lambda x: x < 5 or random.random() < 0.5),
+        Dataset.range(4).interleave(lambda x: shuffled_run(x)),
+    ],
+)
+def test_a_shard_after_a_function_that_shuffles_or_chooses_is_refused(dataset, fresh_script):
+    with pytest.raises(Refused, match="has no seed"):
+        iter(placed(dataset.shard(2, 0)))
+    assert list(placed(dataset.shard(1, 0)))
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        Dataset.from_generator(Rows(False).__iter__),
+        Dataset.from_generator(in_order_unless, args=[False]),
+        Dataset.from_generator(augmented),
+        Dataset.from_generator(lambda: np.random.default_rng(0).permutation(40)),
+        Dataset.from_generator(lambda: torch.randperm(40, generator=torch.Generator().manual_seed(0))),
+    ],
+)
+def test_other_functions_may_be_sharded(dataset, fresh_script):
+    assert sorted(int(x) for rank in range(2) for x in placed(dataset.shard(2, rank))) == list(range(40))
+
+
+@pytest.mark.parametrize(
+    ("library", "build"),
+    [
+        (random, lambda: Dataset.from_generator(Rows(True).__iter__)),
+        (np.random, lambda: Dataset.range(4).flat_map(shuffled_run)),
+    ],
+)
+def test_so_may_those_of_a_script_that_every_rank_seeds_alike(library, build):
+    found = []
+    for rank in range(2):
+        library.seed(1)
+        found += placed(build().shard(2, rank))
+    assert sorted(found) == list(range(40))
+
+
+def fetched(timeouts):
+    def fetch(x):
+        if x in timeouts:
+            raise TimeoutError(x)
+        return x + 0 // (x - 11)  # a record that is bad on every rank
+
+    return Dataset.range(60).map(fetch)
+
+
+@pytest.mark.parametrize(
+    "sharded",
+    [
+        lambda rows, rank: rows.shard(3, rank).ignore_errors(),
+        lambda rows, rank: rows.ignore_errors().prefetch(2).map(int).shard(3, rank),
+        lambda rows, rank: Dataset.range(1).flat_map(lambda _: rows.ignore_errors().shard(3, rank)),
+    ],
+)
+def test_an_error_that_one_rank_meets_costs_at_most_its_element(sharded):
+    timeouts = {0, 4, 5, 6, 30, 59}
+    for rank in range(3):
+        expected = [x for x in placed(sharded(fetched(()), rank)) if x not in timeouts]
+        for chunk, taken in (1, 1), (2, 2), (5, 9), (0, 1), (0, 2), (0, 10):
+            iterator = iter(placed(sharded(fetched(timeouts), rank), chunk=chunk))
+            first = items(iterator, taken)
+            # The calls that are not replayed fail as before, and the others no longer would.
+            later = {x for x in timeouts if x > first[-1]}
+            resumed = placed(sharded(fetched(later), rank)).make_initializable_iterator()
+            resumed.load_state_dict(json.loads(json.dumps(iterator.state_dict())))
+            assert first + list(resumed) == first + list(iterator) == expected
+
+
+def test_so_it_does_on_actors(ray_running):
+    assert list(fetched({2}).ignore_errors().shard(2, 1).take(3)) == [1, 3, 5]
+
+
+@pytest.mark.parametrize("between", [Dataset.ignore_errors, lambda rows: rows])
+def test_the_run_ends_where_such_an_errors_turn_cannot_be_told(between):
+    with pytest.raises((TimeoutError, ConnectionError)) as raised:
+        list(placed(between(fetched({4})).shuffle(5, 1).shard(2, 0).ignore_errors()))
+    assert "shard before Map(fetch)" in "".join(raised.value.__notes__)

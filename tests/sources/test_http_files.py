@@ -155,7 +155,7 @@ def test_storage_options_go_with_every_request(server):
     assert {headers["Authorization"] for headers in server.headers} == {"dummy"}
 
 
-@pytest.mark.parametrize("sign", ["ETag", "Last-Modified", "longer", "shorter"])
+@pytest.mark.parametrize("sign", ["ETag", "Last-Modified", "longer", "shorter", "none"])
 def test_a_file_that_is_replaced_between_two_requests_is_refused(server, sign):
     server.sent = {sign: "old"}
     reader = remote_reader.RemoteReader(store.Store(f"{server.url}/a", None))

@@ -220,3 +220,11 @@ def test_a_csv_file_that_was_not_sampled_keeps_the_datasets_types(write):
     for filenames in paths, rs.Dataset.from_tensor_slices(paths).map(str):
         with pytest.raises(rs.errors.DataLossError, match=r"'BR7'.*column_types=\{'code': str\}"):
             list(placed(rs.CsvDataset(filenames)))
+
+
+def test_csv_files_whose_paths_a_function_makes_share_their_types(write):
+    paths = [write("code\nBR7\n", "a.csv"), write("code\n1000\n", "b.csv")]
+    rows = rs.Dataset.range(2).map(paths.__getitem__).interleave(rs.CsvDataset)
+    assert [row["code"] for row in placed(rows)] == ["BR7", "1000"]
+    with pytest.raises(rs.errors.DataLossError, match="column_types"):
+        list(placed(rs.Dataset.range(2).flat_map(lambda n: rs.CsvDataset(paths[1 - n]))))

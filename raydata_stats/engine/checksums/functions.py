@@ -74,7 +74,7 @@ def uses(code: types.CodeType) -> list[Use]:
 
 def _arguments(instructions: list[dis.Instruction]) -> dict[int, tuple[str, int]]:
     """For plain calls of plain names, by the index of each argument's last instruction: `Use.passed_to`."""
-    found = {}
+    found: dict[int, tuple[str, int]] = {}
     for end, call in enumerate(instructions):
         index, own = end - 1 - (instructions[end - 1].opname == "PRECALL"), []
         if call.opname != "CALL" or instructions[index].opname == "KW_NAMES":
@@ -138,7 +138,7 @@ def changed_attributes(kind: type) -> set[str]:
     }
 
 
-def _is_users(definition: Any) -> bool:
+def is_users(definition: Any) -> bool:
     if isinstance(definition, types.FunctionType):
         module, file = definition.__globals__.get("__name__", ""), definition.__code__.co_filename
     else:
@@ -153,7 +153,7 @@ def _is_users(definition: Any) -> bool:
 def _member(instance: Any, name: str) -> Any:
     """The method, property or constant of this name in the instance's class, if it is the user's."""
     owner = next((base for base in type(instance).__mro__ if name in vars(base)), None)
-    if owner is None or not _is_users(owner):
+    if owner is None or not is_users(owner):
         return None
     found = vars(owner)[name]
     function = getattr(found, "fget", None) or getattr(found, "func", found)
@@ -181,23 +181,23 @@ class FunctionChecksummer(Checksummer):
         self._open.add(key)
         read = dict(self._read(function, instance))
         own: list[Any] = [function.__qualname__]
-        if _is_users(function):
+        if is_users(function):
             own = [_code(function.__code__, function.__doc__), function.__defaults__, function.__kwdefaults__]
-        if instance is not None and (not _is_users(function) or "super" in function.__code__.co_names):
+        if instance is not None and (not is_users(function) or "super" in function.__code__.co_names):
             read["self"] = instance
         parts = {"": self.of(own), **{name: self.of(read[name]) for name in sorted(read)}}
         self._open.remove(key)
         return parts
 
     def _read(self, function: types.FunctionType, instance: Any) -> Iterator[tuple[str, Any]]:
-        code, is_users = function.__code__, _is_users(function)
+        code, reads_globals = function.__code__, is_users(function)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         closure = {name: cell.cell_contents for name, cell in cells.items() if cell != types.CellType()}
         for scope, (name, *attributes), changes, keys, passed_to in uses(code):
             if passed_to is not None:
                 callee = closure.get(passed_to[0], function.__globals__.get(passed_to[0]))
                 changes = changes or _changes_argument(callee, passed_to[1])
-            if scope == "GLOBAL" and is_users:
+            if scope == "GLOBAL" and reads_globals:
                 place, namespace = (id(function.__globals__), name), function.__globals__
             elif scope == "DEREF" and name in cells:
                 place, namespace = (id(cells[name]), name), closure
@@ -207,7 +207,7 @@ class FunctionChecksummer(Checksummer):
                 continue
             value, path = namespace.get(name), [name]
             for attribute in attributes:
-                if place in self._changed or (inspect.ismodule(value) and not _is_users(value)):
+                if place in self._changed or (inspect.ismodule(value) and not is_users(value)):
                     break
                 held = getattr(value, "__dict__", {})
                 inner = id(held if inspect.ismodule(value) else value), attribute
@@ -237,7 +237,7 @@ class FunctionChecksummer(Checksummer):
         if isinstance(value, types.BuiltinFunctionType):
             reads_owner = value.__name__ not in _CHANGING_METHODS
             return self.of([value.__name__, value.__self__ if reads_owner else None])
-        if isinstance(value, type) and _is_users(value):
+        if isinstance(value, type) and is_users(value):
             members = {
                 name: getattr(member, "__func__", None) or getattr(member, "fget", member)
                 for name, member in vars(value).items()
@@ -258,7 +258,7 @@ class FunctionChecksummer(Checksummer):
         if not isinstance(state, dict):
             return state
         kind = instance if isinstance(instance, type) else type(instance)
-        changed = changed_attributes(kind) if _is_users(kind) else set()
+        changed = changed_attributes(kind) if is_users(kind) else set()
         return {
             name: value
             for name, value in state.items()

@@ -1,7 +1,9 @@
 """An error as an item of a stream, which can cross between processes whatever its class."""
 
+import errno
 import io
 import pickle
+import re
 import traceback
 from contextlib import suppress
 from typing import Any
@@ -11,6 +13,9 @@ from raydata_stats.engine.interrupts import pass_on_interrupt
 from raydata_stats.errors import OutOfRangeError
 
 FAILED_BEFORE = "it failed here before"
+# Each client library has classes of its own.
+_PASSING_CLASS = re.compile(r"Timeout|TimedOut|Connect|URLError|IncompleteRead|Memory|Throttl|Unavailable")
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Failure:
@@ -34,6 +39,15 @@ class Failure:
     def is_repeated(self) -> bool:
         """Whether a replay has repeated an earlier failure here, without making the call."""
         return any(type(each) is str and each == FAILED_BEFORE for each in self.error.args)
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the error comes from a network or a machine, so that another rank may not meet it."""
+        if (status := error_status(self.error)) in range(400, 600):
+            return status in _PASSING_STATUSES
+        if isinstance(self.error, OSError) and self.error.errno in (errno.ESTALE, errno.EMFILE):
+            return True
+        return any(_PASSING_CLASS.search(kind.__name__) for kind in type(self.error).__mro__)
 
     def exception(self) -> Exception:
         """Gives up the error, with a note that names its stage and where in another process it was raised.
@@ -64,6 +78,18 @@ class Failure:
             self.error = pickle.loads(pickled)
         except Exception:  # the error's class may not exist in this process
             self.error = RuntimeError(text)
+
+
+def error_status(error: BaseException | None) -> int:
+    """The HTTP status behind an error of requests, urllib, aiohttp, the Hub, Azure or gcsfs, or 0."""
+    if type(error) is OSError and str(error).startswith("Forbidden: "):  # gcsfs
+        return 403
+    with suppress(Exception):  # an attribute may be a user's property
+        for holder in error, getattr(error, "response", None):
+            for name in "status", "status_code", "code":
+                if isinstance(status := getattr(holder, name, None), int):
+                    return status
+    return 0
 
 
 class _ErrorPickler(Pickler):
