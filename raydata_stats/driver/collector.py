@@ -52,6 +52,7 @@ class StatsCollector:
         self._scopes, self._delimiter = list(scopes), delimiter
         self._default: Scope | None = None
         self._tags: list[Tag] = []
+        self._outer: Loader | None = None
         self._reporters: dict[tuple[str, str], reporting.Reporter] = {}
         self.items = self.delivered = 0
         """How many items' entries have been added, and how many of those items were elements."""
@@ -64,7 +65,7 @@ class StatsCollector:
 
     @property
     def watched(self) -> bool:
-        return bool(self._default or self._scopes or self._tags)
+        return bool(self._default or self._scopes or self._tags or self._outer)
 
     def attach(self, scope: Scope, rank: int | None) -> None:
         """From the next element on, `scope` takes the entries that have no scope."""
@@ -89,6 +90,11 @@ class StatsCollector:
             self._tags.append(tag)
             tag.pass_began(loader)
             self.marks.lane().connect()
+
+    def show_as(self, outer: Loader) -> None:
+        """`outer` is the pipeline as `watch` times it from outside, and gets the stages of this pass."""
+        self._outer, outer.description = outer, self._description
+        outer.sources = [*outer.sources, self._source]
 
     def add(self, ledger: Ledger, delivered: int, first: int = 0) -> None:
         """Adds the entries of the items from number `first` on, unless they have been added."""
@@ -177,8 +183,10 @@ class StatsCollector:
             timeline.account()
             if self._tags:
                 loader.retire(self._source)
+            if self._outer:
+                self._outer.retire(self._source)
         except Exception as error:
-            give_up(error, [loader])
+            give_up(error, [loader, self._outer])
         loader.open_passes.discard(self.marks)
         loader.sources = [each for each in loader.sources if each is not self._source]
         for tag in self._tags:

@@ -8,13 +8,18 @@ from raydata_stats.driver.loop.identity import Identity, locations
 from raydata_stats.engine.sampling.attribution import users_stack
 from raydata_stats.plan.ops import Plan
 from raydata_stats.watching import whole_script
+from raydata_stats.watching.timed_iterator import thread
 
 
 def report(dataset: Any, plan: Plan, collector: StatsCollector, to_script: bool) -> None:
-    """To the outermost aggregator that the pass has, and with `to_script` to `raydata-stats run`."""
+    """To the outermost aggregator that the pass has, or else to a `watch`. With `to_script`, to `run` too."""
     try:
         to_script, tag = to_script and whole_script.is_measured(), collector.outermost_tag()
-        if not to_script and tag is None:
+        outer = next((each for each in thread.inside[-1:] if each.is_pipeline and tag is None), None)
+        if outer:
+            outer.is_pipeline = False  # any further pipeline is run by one of this pipeline's functions
+            collector.show_as(outer.marks.loader)
+        if not to_script and tag is None and not outer:
             return
         ops, stack = [op for op in plan.op.walk() if not op.node.internal], users_stack()
         built = tuple(dict.fromkeys(_place(op.node.location) for op in ops[::-1]))

@@ -82,7 +82,9 @@ class Watch:
             return None
         if any(each.marks.loader is found[0] for each in thread.inside):
             return None
-        return WatchedPass(self, *found, self._may_wrap_dataloader or is_dataloader(iterable), entered)
+        measured = WatchedPass(self, *found, self._may_wrap_dataloader or is_dataloader(iterable), entered)
+        measured.is_pipeline = _is_pipeline(iterable)
+        return measured
 
     def loader_of(self, iterable: Any) -> tuple[Loader, list[Tag]] | None:
         """What is known of `iterable`, and where that is reported. None once measuring has failed."""
@@ -109,7 +111,7 @@ class Watch:
                 loader.known_at = loader.known_at if self._latest else self._built_at
                 tags[0].loaders.append(loader)
         self._latest = loader
-        is_pipeline = self._aggregator is not None and type(data).__module__.startswith("raydata_stats.")
+        is_pipeline = self._aggregator is not None and _is_pipeline(data)
         if whole_script.is_measured() and not is_pipeline:  # a pipeline reports to `run` itself
             tags.append(whole_script.tag_of(name, loader))
         return loader, tags
@@ -122,6 +124,10 @@ class Watch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, (self._aggregator, self._tag)
+
+
+def _is_pipeline(data: Any) -> bool:
+    return type(data).__module__.startswith("raydata_stats.")
 
 
 def _part_read(iterable: Any, data: Any) -> Any:
@@ -146,6 +152,8 @@ class WatchedPass:
     ) -> None:
         self.watch, self._tags = watch, tags
         self.taken = 0
+        self.is_pipeline = False
+        """Whether the loader is one of this package's datasets, whose stages are yet to start."""
         self.wants_dataloader = wants_dataloader
         """Whether a DataLoader that starts inside this pass is the loader's own, as with Accelerate's."""
         for _, function, _ in (site := users_stack()[:1]):

@@ -1,6 +1,7 @@
 import pickle
 import time
 
+import pytest
 import torch
 from helpers import items, placed
 
@@ -107,3 +108,14 @@ def test_measuring_asks_nothing_that_a_dataloader_would_not(stats):
         [endless] * 2, batch_sampler=type("Buckets", (), members)(), collate_fn=len
     )
     assert [count for count in stats.watch(loader)] == [1, 1] and not asked
+
+
+@pytest.mark.parametrize("through", [lambda dataset: dataset, rs.Dataset.to_torch])
+def test_a_watched_pipeline_shows_its_stages_over_all_epochs(through):
+    stats = rs.StatsAggregator(in_process=True)
+    loader = stats.watch(through(placed(rs.Dataset.range(20).map(slow).batch(2).prefetch(2))), "train")
+    assert sum(len(list(loader)) for _ in range(2)) == 20
+    diagnosis = stats.diagnose()
+    assert (diagnosis.bottleneck, diagnosis.hotspots[0].function) == ("Map(slow)", "slow")
+    assert diagnosis.advice[0].setting == "num_parallel_calls"
+    assert [stage.elements_out for stage in stats.snapshot().stages] == [40, 40, 20, 20]
