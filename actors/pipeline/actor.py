@@ -19,6 +19,7 @@ from raydata_stats.actors.transport.leased_handle import LeasedHandle
 from raydata_stats.actors.transport.memory_maps import keep_freed_memory
 from raydata_stats.actors.transport.references import Reference
 from raydata_stats.actors.transport.routes import Transport, socket_scope
+from raydata_stats.actors.transport.slabs import wait_for_forwarded
 from raydata_stats.actors.transport.unix_rpc import Endpoint, Server
 from raydata_stats.engine.data.chunk import Position
 from raydata_stats.engine.data.dataset_storage import DatasetStorage
@@ -239,6 +240,8 @@ class PipelineActor:
         with self._busy:
             self._stream.close()
             self._stream = _Stream(0, CancelToken())
+        wait_for_forwarded()
+        with self._busy:
             job, self._job = self._job, None
             sys.stdout.flush()
             fit = job is None or bool(job.close())

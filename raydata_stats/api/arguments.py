@@ -16,6 +16,7 @@ from raydata_stats.options import AUTOTUNE
 from raydata_stats.tensors import TensorSpec
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_CALLS = os.path.join(_PACKAGE, "engine", "calls")
 
 
 def common(name: str | None, function: Any = None) -> dict[str, Any]:
@@ -28,9 +29,11 @@ def common(name: str | None, function: Any = None) -> dict[str, Any]:
             break
     else:
         frame = sys._getframe(1)
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        while (file := frame.f_code.co_filename).startswith(_PACKAGE) and frame.f_back is not None:
+            if file.startswith(_CALLS):  # a stage has called a reader itself, so no line is the user's
+                return {"name": name and checked_name("name", name), "location": ""}
             frame = frame.f_back
-        file, line = frame.f_code.co_filename, frame.f_lineno
+        line = frame.f_lineno
     return {"name": name and checked_name("name", name), "location": f"{file.rpartition(os.sep)[2]}:{line}"}
 
 

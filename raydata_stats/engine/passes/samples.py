@@ -38,11 +38,12 @@ def count_slow_calls(
             return
         each, ends = np.array(cost.firsts), np.array(cost.ends)
     else:
-        ends = np.append((cost[1:] != cost[:-1]).nonzero()[0] + 1, len(cost))
+        ends = np.concatenate([(cost[1:] != cost[:-1]).nonzero()[0] + 1, [len(cost)]])
         each = cost[ends - 1] if len(cost) else cost
     if not len(cost) or each.max() < QUICK_CALL:
         return
-    counts = np.diff(ends, prepend=0)
+    counts = ends.copy()
+    counts[1:] -= ends[:-1]
     taken = each * counts
     seconds = np.where(each < QUICK_CALL, 0.0, each if in_bulk else taken)
     for run in seconds.argsort()[: -MOST_SLOW_CALLS - 1 : -1].tolist():

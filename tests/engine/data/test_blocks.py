@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -136,3 +137,32 @@ def test_a_permutation_is_the_stable_order_of_its_draws_even_where_they_nearly_t
 
     for rng in SeekableRng((1,)), Close((1,)):
         assert rng.permutation(3, 5000).tolist() == rng.raw(3, 5000).argsort(kind="stable").tolist()
+
+
+@pytest.mark.parametrize("size", [1, 2, 300, 1000, 5000])
+def test_a_shuffle_of_borrowed_rows_gives_the_order_of_any_other_and_leaves_the_source_alone(size):
+    values, numbers = np.arange(3000).reshape(1000, 3), np.arange(1000)
+    expected = [3 * number for number in placed(rs.Dataset.range(1000).shuffle(size, seed=1))]
+    halves = rs.Dataset.from_tensor_slices(values[:400]), rs.Dataset.from_tensor_slices(values[400:].copy())
+    for rows in (
+        rs.Dataset.from_tensor_slices(values),
+        rs.Dataset.from_tensor_slices(np.asfortranarray(values)),
+        halves[0].concatenate(halves[1]),
+    ):
+        got = list(placed(rows.shuffle(size, seed=1)))
+        assert [row[0] for row in got] == expected
+        got[0][:] = -1
+    columns = rs.Dataset.from_tensor_slices({"values": values, "empty": values[:, :0], "number": numbers})
+    got = list(placed(columns.shuffle(size, seed=1)))
+    assert [row["values"][0] for row in got] == [3 * row["number"] for row in got] == expected
+    assert values.ravel().tolist() == list(range(3000))
+
+
+def test_a_full_shuffle_does_not_copy_an_array_in_memory():
+    values = np.zeros((20_000, 2000), np.uint8)
+    tracemalloc.start()
+    try:
+        next(iter(placed(rs.Dataset.from_tensor_slices(values).shuffle(len(values)))))
+        assert tracemalloc.get_traced_memory()[1] < values.nbytes / 4
+    finally:
+        tracemalloc.stop()
