@@ -232,6 +232,13 @@ def test_a_loop_on_a_thread_that_reports_through_a_queue_is_a_loop(stats):
     assert stats.diagnose().waiting_share == pytest.approx(0.75, abs=0.14)
 
 
+def test_a_thread_that_drains_a_loader_feeds_nobody(stats):
+    (thread := threading.Thread(target=lambda: list(stats.watch(DataLoader(Rows(20, 0.02)))))).start()
+    time.sleep(0.5)
+    thread.join()
+    assert stats.diagnose().waiting_share > 0.9
+
+
 def test_the_iterator_is_the_loaders_own_to_the_script(stats):
     iterator = iter(stats.watch(DataLoader(Rows(6))))
     assert isinstance(iterator, torch.utils.data.dataloader._BaseDataLoaderIter) and len(iterator) == 6

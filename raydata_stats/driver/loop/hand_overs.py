@@ -1,6 +1,7 @@
 """Telling from a thread's stack that it passes batches to another thread, or waits to be given one."""
 
 import ast
+import dis
 import functools
 import inspect
 import linecache
@@ -21,10 +22,12 @@ _FUTURE = ("result", "wait", "as_completed", "select", _POLL)
 _CONDITION = ("wait", "wait_for", "acquire", "select", _POLL)
 ENDING = ("join",)
 UNKNOWN = (*_QUEUE, *_FUTURE, *_CONDITION)
-"""Any thread but the main one may leave its batches in a list or a variable, for another to find."""
+"""A thread that stores anything may be leaving its batches in a list or a variable, for another to find."""
 
 _PUTS = frozenset({"put", "put_nowait", "_put"})
 _SIGNALS = frozenset({"notify", "notify_all", "release", "call_soon_threadsafe", "run_coroutine_threadsafe"})
+_APPENDS = frozenset({"append", "appendleft"})
+_STORES = frozenset(dis.opmap[f"STORE_{place}"] for place in ("SUBSCR", "ATTR", "DEREF", "GLOBAL"))
 _ITERATING = ("__iter__", "__next__", "next")
 _CHECKS = frozenset({"len", "empty", "full", "qsize", "done", "is_set", "is_alive"})
 
@@ -34,7 +37,7 @@ def hand_over_of_caller(follows_ended_thread: bool) -> HandOver | None:
 
     A thread that takes over a pass from an ended thread seems to be started for one batch, and then joined.
     """
-    is_main, functions = threading.current_thread() is threading.main_thread(), 0
+    is_main, functions, stores = threading.current_thread() is threading.main_thread(), 0, False
     frame: Any = sys._getframe()
     while (frame := frame.f_back) and functions < 2:
         module, code = module_of(frame), frame.f_code
@@ -46,8 +49,10 @@ def hand_over_of_caller(follows_ended_thread: bool) -> HandOver | None:
             return _FUTURE
         if not is_main and not _SIGNALS.isdisjoint(code.co_names):
             return _CONDITION
+        if not is_main:
+            stores |= not (_APPENDS.isdisjoint(code.co_names) and _STORES.isdisjoint(code.co_code[::2]))
         functions += code.co_name not in _ITERATING and not code.co_flags & inspect.CO_GENERATOR
-    return None if is_main else ENDING if follows_ended_thread else UNKNOWN
+    return None if is_main else ENDING if follows_ended_thread else UNKNOWN if stores else None
 
 
 def blocked_in(stack: Stack) -> list[str]:
