@@ -195,6 +195,8 @@ class Survey:
         uses = _uses(code)
         self.words |= uses.words
         self._wanted += [(module, name) for name in uses.read | uses.assigned]
+        if uses.read & {"globals", "eval"}:
+            self._note_module(module)
         self._assigned.setdefault(str(module), set()).update(uses.assigned)
         self._settings.append(Setting(path, self._dump(code), str(module)))
         for name in ("__defaults__", "__kwdefaults__"):

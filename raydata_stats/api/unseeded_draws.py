@@ -13,7 +13,7 @@ import sys
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,9 +30,17 @@ from raydata_stats.sources.generator import FromGenerator
 
 _SHUFFLES = frozenset({"permutation", "randperm", "sample", "shuffle"})
 _TORCH_DRAWS = ("rand", "randint", "randn", "randperm")
-_NEW = "new"  # in place of a library's name: a generator that the function makes without a seed
+_MAKERS = (random.Random, np.random.default_rng, np.random.RandomState)
+_FLAGS = (bool, int, float, type(None))
+_NEW = "new"  # in place of a library's name, for a `_NewGenerator`
 _UNKNOWN = object()
 _DEEPEST = 2  # calls
+
+
+class _NewGenerator(NamedTuple):
+    """A generator that the function makes without a seed, or one of its methods."""
+
+    method: str = ""
 
 
 def check_draws(node: Node, on_actors: bool) -> None:
@@ -91,9 +99,9 @@ def _draws(function: Any, arguments: Sequence[Any], chooses: bool, depth: int = 
     defaults = (function.__defaults__ or ()) if not depth else ()  # a call may pass others
     variables |= dict(zip(names[::-1], defaults[::-1], strict=False))
     variables |= dict(zip(names, arguments, strict=False)) | keywords
-    for value, is_called_bare in _loaded(code, variables, chooses):
-        if any(value is each for each in (random.Random, np.random.default_rng, np.random.RandomState)):
-            if is_called_bare and (chooses or _SHUFFLES.intersection(code.co_names)):
+    for value in _loaded(code, variables, chooses):
+        if type(value) is _NewGenerator:
+            if value.method in _SHUFFLES or (chooses and value.method):
                 yield _NEW
         elif isinstance(value, types.FunctionType | types.MethodType | types.BuiltinFunctionType):
             library = libraries.get(id(getattr(value, "__self__", None)))
@@ -105,12 +113,12 @@ def _draws(function: Any, arguments: Sequence[Any], chooses: bool, depth: int = 
                 yield from _draws(value, (), chooses, depth + 1)
 
 
-def _loaded(code: types.CodeType, variables: dict[str, Any], branches: bool) -> Iterator[tuple[Any, bool]]:
-    """Each value that the code loads by name, and whether it is then called without arguments.
+def _loaded(code: types.CodeType, variables: dict[str, Any], branches: bool) -> Iterator[Any]:
+    """Each value that the code loads by name.
 
     A test of a known flag is followed. Other branches and loops are passed over, unless `branches` is true.
     """
-    ignored = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "TO_BOOL")
+    ignored = ("COPY", "EXTENDED_ARG", "PRECALL", "PUSH_NULL", "TO_BOOL")
     instructions = [each for each in dis.get_instructions(code) if each.opname not in ignored]
     value: Any = _UNKNOWN
     resume_at, is_known = 0, True
@@ -122,16 +130,25 @@ def _loaded(code: types.CodeType, variables: dict[str, Any], branches: bool) -> 
         if each.offset < resume_at:
             continue
         if name in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
-            value = inspect.getattr_static(before, each.argval, _UNKNOWN)
+            is_new = type(before) is _NewGenerator
+            value = (
+                _NewGenerator(each.argval)
+                if is_new
+                else inspect.getattr_static(before, each.argval, _UNKNOWN)
+            )
             continue
-        yield before, name == "CALL" and not each.arg
-        if name.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")):
-            value = variables.get(each.argval, _UNKNOWN)
+        yield before
+        # Since Python 3.13 one instruction may store or load two variables.
+        named = each.argval if type(each.argval) is tuple and "FAST" in name else (each.argval,)
+        if name.startswith(("STORE_FAST", "STORE_DEREF")):
+            variables[named[0]] = before
+        if name == "CALL" and not each.arg and any(before is maker for maker in _MAKERS):
+            value = _NewGenerator()
+        elif name in ("LOAD_GLOBAL", "LOAD_DEREF") or "LOAD_FAST" in name:
+            value = variables.get(named[-1], _UNKNOWN)
         elif name == "IMPORT_NAME":
             value = sys.modules.get(each.argval, _UNKNOWN)
-        elif name in ("STORE_FAST", "STORE_DEREF"):
-            variables[each.argval] = before
         elif each.opcode in dis.hasjrel and each.argval > each.offset:
-            is_known = type(before) is bool and ("IF_TRUE" in name or "IF_FALSE" in name)
-            if ("IF_TRUE" in name) == before if is_known else not branches:
+            is_known = type(before) in _FLAGS and ("IF_TRUE" in name or "IF_FALSE" in name)
+            if ("IF_TRUE" in name) == bool(before) if is_known else not branches:
                 resume_at = each.argval

@@ -136,9 +136,10 @@ class Rows:
 
 
 def augmented():
+    rng = np.random.default_rng()
     for x in range(40):
         np.random.shuffle(tokens := [x, x])
-        yield tokens[0] + random.random() / 2
+        yield rng.permutation(tokens)[0] + random.random() / 2
 
 
 def in_order_unless(shuffle):
@@ -180,6 +181,7 @@ def test_a_shard_after_a_function_that_shuffles_or_chooses_is_refused(dataset, f
         Dataset.from_generator(Rows(False).__iter__),
         Dataset.from_generator(in_order_unless, args=[False]),
         Dataset.from_generator(augmented),
+        Dataset.range(40).filter(lambda _, dropped=0: not (dropped and random.random() < dropped)),
         Dataset.from_generator(lambda: np.random.default_rng(0).permutation(40)),
         Dataset.from_generator(lambda: torch.randperm(40, generator=torch.Generator().manual_seed(0))),
     ],

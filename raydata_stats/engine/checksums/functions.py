@@ -24,6 +24,7 @@ _CHANGING_METHODS = {
     *("add", "append", "appendleft", "clear", "discard", "extend", "insert"),
     *("pop", "popleft", "put", "remove", "setdefault", "update", "write"),
 }
+_CLOCK_SLACK = 5.0  # seconds
 _OWN_PACKAGE = __name__.partition(".")[0]
 
 
@@ -106,14 +107,16 @@ def _changes_argument(function: Any, place: int) -> bool:
 
 def _is_start_time(value: Any) -> bool:
     """Whether `value` was read from a clock while this process ran, and so differs in every run."""
-    if isinstance(value, datetime.datetime) and value.microsecond:
-        value = value.timestamp()
-    if type(value) is not float or value < 100 or value == round(value, 3):  # a setting is small, or round
+    if isinstance(value, datetime.datetime):
+        value = (value - datetime.datetime.now(value.tzinfo)).total_seconds() + time.time()
+    if type(value) is not float or value < 100:
         return False
     import psutil  # late, since every actor imports this module
 
-    age = time.time() - psutil.Process().create_time() + 1
-    return any(0 <= clock() - value <= age for clock in (time.time, time.monotonic, time.perf_counter))
+    age = time.time() - psutil.Process().create_time() + _CLOCK_SLACK
+    # These two clocks may be near a setting such as 1000.0, but have more digits.
+    clocks = [time.time, *((time.monotonic, time.perf_counter) if value != round(value, 2) else ())]
+    return any(-_CLOCK_SLACK <= clock() - value <= age for clock in clocks)
 
 
 def _keys(instructions: list[dis.Instruction]) -> tuple[str, ...]:

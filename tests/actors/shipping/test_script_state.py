@@ -89,6 +89,12 @@ def test_a_module_that_is_imported_inside_the_function_or_read_by_name(module):
     assert on_actors(user.read) == on_actors(lambda _: [settings.SIZE, 2]) == [64, 2]
 
 
+def test_a_global_that_is_read_through_globals(module):
+    settings = module("SIZE = 32\ndef read(_): return globals()['size'.upper()]")
+    settings.SIZE = 64
+    assert on_actors(settings.read) == 64
+
+
 def test_an_object_that_two_modules_name_stays_one(module):
     settings = module("OPTIONS = {}")
     user = module("import {name} as s\nSAME = s.OPTIONS\ndef read(_): return s.OPTIONS is SAME and SAME")
