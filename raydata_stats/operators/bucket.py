@@ -1,10 +1,12 @@
 """`bucket_by_sequence_length`."""
 
 import operator
+import sys
 from bisect import bisect_right
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.data.blocks import Objects
@@ -12,7 +14,7 @@ from raydata_stats.engine.data.chunk import Position
 from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.errors import InvalidArgumentError
-from raydata_stats.operators.held import Held, reread
+from raydata_stats.operators.held import Anchors, Held, reread
 from raydata_stats.operators.map import Calling
 from raydata_stats.operators.padding import Padder, padded_spec, record_padding
 from raydata_stats.operators.stacking import batched_spec, stack
@@ -22,11 +24,8 @@ from raydata_stats.stats.traits import Trait
 _AT_ONCE = 1024  # elements measured in one run, however few batches the chunk has room for
 
 
-class _Bucket(NamedTuple):
-    anchor: Position
-    """A position of the input at or before its first element."""
-    elements: dict[int, Held]
-    """The elements, by their numbers in the input."""
+_Bucket = dict[int, Held]
+"""The elements, by their numbers in the input."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -44,6 +43,8 @@ class BucketBySequenceLength(Calling):
     no_padding: bool
     drop_remainder: bool
     input_spec: Any
+    least_gap: int = sys.maxsize
+    """From how many elements on it is quicker to open the input again than to read past them."""
 
     @property
     def identity(self) -> str:
@@ -58,21 +59,20 @@ class BucketBySequenceLength(Calling):
         return batched_spec(padded_spec(self.input_spec, self.padded_shapes), None)
 
     def run(self, context: Context, saved: Any) -> StageLoop:
-        position, held = saved or (None, [])
-        anchors = [Position(*anchor) for _, anchor, _ in held]
-        source, found = yield from reread(
-            context,
-            min(anchors, key=lambda anchor: anchor.used, default=None),
-            position,
-            (number for _, _, numbers in held for number in numbers),
-        )
-        buckets = {
-            index: _Bucket(anchor, {number: found.pop(number) for number in numbers})
-            for (index, _, numbers), anchor in zip(held, anchors, strict=True)
-        }
-        context.saves(
-            lambda: (source.position(), [(i, each.anchor, [*each.elements]) for i, each in buckets.items()])
-        )
+        position, held, *gaps = saved or (None, [])
+        given_anchors = (Position(*anchor) for _, anchor, _ in held if anchor)
+        oldest = min(given_anchors, key=lambda anchor: anchor.used, default=None)
+        numbers = [number for _, _, some in held for number in some]
+        source, found = yield from reread(context, oldest, position, numbers, gaps)
+        buckets = {index: {number: found.pop(number) for number in some} for index, _, some in held}
+        anchors = Anchors(self.least_gap, oldest or position, gaps)
+
+        def state() -> tuple[Any, ...]:
+            anchor, skipped = anchors.saved(chain(*buckets.values()), now := source.position())
+            listed = [(i, None if at else anchor, [*buckets[i]]) for at, i in enumerate(buckets)]
+            return now, listed, *skipped
+
+        context.saves(state)
         with closing(context.mapped(source, self.call(context.op), most=_AT_ONCE)) as results:
             for given, lengths in results:
                 if isinstance(lengths, Failure):
@@ -80,13 +80,14 @@ class BucketBySequenceLength(Calling):
                 elif given:
                     elements = map(Held, given.rows(), source.members(source.count, len(given)))
                     anchor, pairs = source.position(), zip(elements, lengths.rows(), strict=True)
+                    anchors.add(anchor)
                     for number, (element, length) in enumerate(pairs, anchor.used):
                         if isinstance(index := self._index(context, length), Failure):
                             context.replaced(source, number + 1 - source.count, index)
                             continue
-                        bucket = buckets.setdefault(index, _Bucket(anchor, {}))
-                        bucket.elements[number] = element
-                        if len(bucket.elements) == self.batch_sizes[index]:
+                        bucket = buckets.setdefault(index, {})
+                        bucket[number] = element
+                        if len(bucket) == self.batch_sizes[index]:
                             context.replaced(source, number + 1 - source.count)
                             self._emit(context, index, buckets.pop(index))
                             yield
@@ -95,7 +96,7 @@ class BucketBySequenceLength(Calling):
         context.finish(source)
         for index in sorted(buckets):
             if self.drop_remainder:
-                context.dropped(Origins.of([held.members for held in buckets.pop(index).elements.values()]))
+                context.dropped(Origins.of([held.members for held in buckets.pop(index).values()]))
             else:
                 self._emit(context, index, buckets.pop(index))
             yield
@@ -112,8 +113,8 @@ class BucketBySequenceLength(Calling):
         return index
 
     def _emit(self, context: Context, index: int, bucket: _Bucket) -> None:
-        elements, padder = [held.element for held in bucket.elements.values()], Padder()
-        origins = Origins.of([[origin for held in bucket.elements.values() for origin in held.members]])
+        elements, padder = [held.element for held in bucket.values()], Padder()
+        origins = Origins.of([[origin for held in bucket.values() for origin in held.members]])
         try:
             if self.no_padding:
                 batch = stack(elements)

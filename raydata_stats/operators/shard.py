@@ -68,7 +68,7 @@ class Shard(Operator):
         def needed(outputs: Unwanted, _: int | None) -> Unwanted | None:
             if any(PASSING in each.values() for each in context.epoch_context.history.failures.values()):
                 return None
-            until = outputs.until and outputs.until * count + first
+            until = outputs.until and (outputs.until - 1) * count + first + 1
             return outputs._replace(until=until, wanted=outputs.wanted * count + first)
 
         guess = context.sparing.guess(position, needed, lambda elements: -((first - elements) // count))

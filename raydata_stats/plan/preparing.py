@@ -10,15 +10,22 @@ from raydata_stats.engine.checksums.files import FileList
 from raydata_stats.engine.checksums.pipelines import STANDS_FOR
 from raydata_stats.engine.node import Node, Shard
 from raydata_stats.operators import shard
+from raydata_stats.operators.bucket import BucketBySequenceLength
 from raydata_stats.operators.cache import Cache
 from raydata_stats.operators.ignore_errors import IgnoreErrors
 from raydata_stats.operators.interleave import Interleave
 from raydata_stats.operators.sample import SampleFromDatasets
+from raydata_stats.operators.shuffle import Shuffle
 from raydata_stats.operators.take import Skip
 from raydata_stats.operators.watchers import Watcher
 from raydata_stats.plan.randomness import unshardable_marks
 from raydata_stats.sources.csv_types import CsvTypes, listed_paths
 from raydata_stats.sources.parallel_reads import FilesToRead
+
+_LEAST_GAP, _BUFFERS_REPLAYED = (
+    16_384,
+    20,
+)  # more than opening an input replays: of a chunk, and of each shuffle
 
 
 def prepared(node: Node, shards: tuple[int, ...], rank: Shard | None) -> Node:
@@ -32,6 +39,9 @@ def prepared(node: Node, shards: tuple[int, ...], rank: Shard | None) -> Node:
         return replace(node, is_reader=True)
     if isinstance(node, Interleave) and not hasattr(node.function, STANDS_FOR):  # a reader has its own types
         return replace(node, adapt_inner=CsvTypes(listed_paths(node.inputs[0])).give_to)
+    if isinstance(node, BucketBySequenceLength) and not any(map(_replays_from_start, node.walk())):
+        buffers = sum(each.buffer_size for each in node.walk() if isinstance(each, Shuffle))
+        return replace(node, least_gap=_LEAST_GAP + _BUFFERS_REPLAYED * buffers)
     if isinstance(node, Skip):
         return replace(node, input_repeats=not any(map(_may_differ, node.inputs[0].walk())))
     if isinstance(node, SampleFromDatasets):
@@ -45,6 +55,10 @@ def _ops_in_step(node: Node) -> int:
     while (node := node.inputs[0]).one_for_one or isinstance(node, IgnoreErrors | Watcher):
         count += not isinstance(node, Watcher)
     return count
+
+
+def _replays_from_start(node: Node) -> bool:
+    return isinstance(node, Cache) or (node.calls_function and not node.inputs)
 
 
 def _may_differ(node: Node) -> bool:

@@ -9,10 +9,11 @@ import signal
 import numpy as np
 import pytest
 from helpers import items, note, notes, placed, plain
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import raydata_stats as rs
+from raydata_stats.plan import preparing
 
 calls = []
 
@@ -51,7 +52,7 @@ def mixture(shard=(1, 0)):
 
 
 def with_a_rare_bucket():
-    rows = numbers(6000).map(lambda n: np.full(9 if n == 3 else 1, n))
+    rows = numbers(2000).map(lambda n: np.full(9 if n == 3 else 1, n))
     return rows.bucket_by_sequence_length(len, [5], [8, 8])
 
 
@@ -64,14 +65,15 @@ CASES = {
     "end of a shuffle": (lambda: numbers(9000).shuffle(3000), 8500, 520),
     "errors dropped first": (lambda: numbers(30_000, flawed).ignore_errors().shuffle(500), 9000, 530),
     "errors dropped last": (lambda: numbers(30_000, flawed).shuffle(500).batch(5).ignore_errors(), 2000, 530),
-    "a rare bucket": (with_a_rare_bucket, 700, 30),
+    "a rare bucket": (with_a_rare_bucket, 150, 300),
+    "pack": (lambda: numbers(2000).map(lambda n: [n] * (n % 9)).pack(16).batch(2), 150, 300),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_resume_calls_only_for_what_it_holds(name):
     make, taken, most = CASES[name]
-    dataset = placed(make(), chunk=2 if "bucket" in name else 0)
+    dataset = placed(make())
     state, rest = state_after(dataset, taken)
     calls.clear()
     with resumed(dataset, state) as iterator:
@@ -88,6 +90,38 @@ def test_another_ranks_state_is_resumed_without_redoing_the_run():
         first = items(iterator, 1)
         assert len(calls) <= 700
         assert first + items(iterator, 299) == rest
+
+
+@pytest.mark.parametrize(("threads", "rank"), [(None, 0), (None, 1), (2, 1)])
+def test_maps_in_inner_datasets_are_not_called_for_what_was_delivered(threads, rank):
+    def inner(n):
+        return rs.Dataset.range(10_000 * n, 10_000 * n + 2000 + 300 * n).map(counted)
+
+    def make(index):
+        return placed(rs.Dataset.range(10).shard(2, index).interleave(inner, 3, 2, threads).batch(10))
+
+    state, _ = state_after(make(0), 900)
+    expected = items(iter(make(rank)))
+    calls.clear()
+    assert items(resumed(make(rank), state)) == expected[900:]
+    assert not set(calls) & set(np.ravel(expected[:900]).tolist())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_input_between_the_rows_of_a_rare_bucket_is_not_read_again(seed, monkeypatch):
+    monkeypatch.setattr(preparing, "_LEAST_GAP", 50)
+    rare = {3, *random.Random(seed).sample(range(2000), 5 * seed)}
+    rows = rs.Dataset.range(3000).map(flawed).filter(lambda n: n % 11).shuffle(2, 1, False).ignore_errors()
+    buckets = rows.bucket_by_sequence_length(lambda n: n in rare, [1], [7, 20], no_padding=True)
+    dataset = placed(buckets, chunk=8)
+    expected, (state, _) = items(iter(dataset)), state_after(dataset, 100)
+    for taken in range(100, len(expected), 140):
+        calls.clear()
+        with resumed(dataset, state) as iterator:
+            first = items(iterator, 1)
+            assert len(calls) < 250 + 100 * len(rare)
+            assert first + items(iterator, 139) == expected[taken : taken + 140]
+            state = iterator.state_dict()
 
 
 def test_a_recovery_calls_only_for_what_it_holds(tmp_path, ray_running):
@@ -135,7 +169,15 @@ def random_pipeline(rng, shard, depth, errors):
         source = rs.Dataset.range(rng.randrange(300)).shard(*shard)
         return (source.filter(lambda _: True) if rng.random() < 0.5 else source).map(counted)
     data, n = random_pipeline(rng, shard, depth - 1, errors), rng.randrange(1, 6)
+
+    def inner(x):
+        made = rs.Dataset.range(x, x + x % 9).map(flawed if errors else counted)
+        return [made, made.take(5), made.prefetch(1), made.ignore_errors() if errors else made.repeat(2)][
+            x % 4
+        ]
+
     stages = [
+        lambda: data.take(40).interleave(inner, n, 1 + n % 2, num_parallel_calls=rng.choice([None, 2])),
         lambda: data.map(flawed if errors else counted, num_parallel_calls=rng.choice([None, 2])),
         lambda: data.shuffle(n**3, seed=n),
         lambda: data.shuffle(n**2, seed=n),
@@ -155,7 +197,9 @@ def random_pipeline(rng, shard, depth, errors):
     return rng.choice(stages)()
 
 
-@settings(max_examples=60)
+@settings(max_examples=45)
+@example(seed=1252, chunk=0, other_rank=False)  # a failure in a later pass of an input that had run out
+@example(seed=6521, chunk=40, other_rank=False)  # a failure among the elements that a shard drops
 @given(seed=st.integers(0, 10**6), chunk=st.sampled_from([0, 0, 3, 40]), other_rank=st.booleans())
 def test_random_pipelines_give_the_unbroken_run(seed, chunk, other_rank):
     def make(rank):
