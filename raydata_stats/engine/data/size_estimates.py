@@ -42,7 +42,11 @@ def estimated_size(value: Any, depth: int = 0) -> int:
         if kind is list and (count := len(value)) > 3:
             return sum([estimated_size(value[i], depth) for i in (0, count // 2, -1)]) * count // 3
         if kind is list or kind is tuple or kind is dict:
-            return sum([estimated_size(part, depth) for part in (value.values() if kind is dict else value)])
+            total = 0
+            for part in value.values() if kind is dict else value:  # a batch may have hundreds of arrays
+                is_plain = type(part) is np.ndarray and not part.dtype.hasobject
+                total += part.nbytes if is_plain else estimated_size(part, depth)
+            return total
     return _walked(value, _QUICKLY) if (size := _known_size(value)) is None else size
 
 
