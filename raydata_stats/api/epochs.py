@@ -63,7 +63,7 @@ class Epochs:
         self._next = self._looks = 0
         self._latest: Pass | None = None
         self._calls = _calls_under_way() if node.inputs else []
-        if _iterated and node.inputs and any(each in _iterated for each in node.walk()):
+        if node.inputs and _iterated and any(each in _iterated for each in node.walk()):
             tables, shapes = (
                 [_iterated.get(each, {}) for each in _random_nodes(node)],
                 _shapes(node, self._calls),

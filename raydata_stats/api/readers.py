@@ -40,6 +40,8 @@ Shard = tuple[int, int] | str | None
 StorageOptions = Mapping[str, Any] | None
 Resources = Mapping[str, float] | None
 
+_TABLES = CsvFormat, JsonLinesFormat, ParquetFormat
+
 
 def _reading(
     filenames: Any,
@@ -150,7 +152,7 @@ def _about_files(
 ) -> dict[str, Any]:
     """The fields that depend on which files there are. `known` may hold other shards' too."""
     fields: dict[str, Any] = {"pattern": _shown(filenames, paths)}
-    if isinstance(format, CsvFormat | JsonLinesFormat | ParquetFormat):
+    if isinstance(format, _TABLES):
         fields["partitions"] = partitions_of(known)
     if isinstance(format, CsvFormat):  # Every shard looks at the same files, to find the same types.
         given = map(absolute, filenames) if isinstance(filenames, list | tuple | np.ndarray) else ()
@@ -197,9 +199,8 @@ def _shown(filenames: Any, files: Sequence[str]) -> str:
     if not isinstance(filenames, str | bytes | os.PathLike):
         return os.path.basename(shown(files[0])) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
     pattern = os.fsdecode(filenames)
-    return "/".join(
-        shown(pattern).replace(os.sep, "/").rstrip("/").split("/")[-1 if is_url(pattern) else -2 :]
-    )
+    last = shown(pattern).replace(os.sep, "/").rstrip("/").rsplit("/", 2)
+    return "/".join(last[-1 if is_url(pattern) else -2 :])
 
 
 class TFRecordDataset(Dataset):

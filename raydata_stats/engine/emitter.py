@@ -54,9 +54,8 @@ class Entries:
         """Adds one value for each item to the stage's histogram of this name."""
         self._ledger.add(Key(HISTOGRAM, f"{self._op.name}::{name}", "", self._op.scope), Series(values))
 
-    def tally(self, label: str, mask: np.ndarray, before: int) -> int:
-        """Continues a running count of the items in `mask` from `before`. Returns the new count."""
-        offsets = running_total(mask)
+    def tally(self, label: str, offsets: np.ndarray, before: int) -> int:
+        """Continues a running count from `before`, by `offsets[i]` before item i. Returns the new count."""
         self._add(TALLY, label, Series(counting(before + 1, int(offsets[-1])), offsets))
         return before + int(offsets[-1])
 

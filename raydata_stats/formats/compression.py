@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from raydata_stats.errors import DataLossError, InvalidArgumentError
 from raydata_stats.formats.file import File
+from raydata_stats.locations import split_url
 
 WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
@@ -30,8 +31,8 @@ def compression_of(file: File, compression_type: str | None) -> str:
     """The compression in force: `None` leaves it to the file's name."""
     if compression_type is not None:
         return compression_type
-    extensions = file.extensions
-    return _EXTENSIONS.get(extensions[-1], "") if extensions else ""
+    _, dot, extension = split_url(file.path)[1].rpartition(".")
+    return _EXTENSIONS.get(extension.lower(), "") if dot else ""
 
 
 def compression_shown_by(start: bytes) -> str | None:

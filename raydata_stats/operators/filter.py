@@ -13,6 +13,7 @@ from raydata_stats.engine.data.failure import Failure
 from raydata_stats.engine.operator import StageLoop
 from raydata_stats.errors import InvalidArgumentError
 from raydata_stats.operators.map import Calling
+from raydata_stats.stats.run_length import running_total
 from raydata_stats.stats.traits import Trait
 
 
@@ -36,8 +37,9 @@ class Filter(Calling):
                         context.one_each(source, mask)
                     elif block:
                         entries = context.selected(source, block, mask)
-                        kept = entries.tally("filtered_elements", mask, kept)
-                        dropped = entries.tally("dropped_elements", ~mask, dropped)
+                        passed = running_total(mask)
+                        kept = entries.tally("filtered_elements", passed, kept)
+                        dropped = entries.tally("dropped_elements", np.arange(len(passed)) - passed, dropped)
                 yield
         context.finish(source)
 

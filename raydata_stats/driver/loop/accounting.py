@@ -46,6 +46,13 @@ class Carried:
     samples: list[Sample] = field(default_factory=list)
 
 
+def _shifted(first: float, values: np.ndarray) -> np.ndarray:
+    """`first`, and then all values but the last."""
+    shifted = np.empty_like(values)
+    shifted[0], shifted[1:] = first, values[:-1]
+    return shifted
+
+
 class Stretch:
     """The waits of all lanes since the last stretch, in order, and the gaps between outermost waits."""
 
@@ -142,13 +149,14 @@ class Stretch:
         return np.interp(stops, edges, total) - np.interp(starts, edges, total)
 
     def _count_waits(self, loader: Loader, own: np.ndarray, seconds: np.ndarray, paused: np.ndarray) -> None:
-        times, kinds, stops, seconds = loader.times, self._kinds[own], self._stops[own], seconds[own]
+        times, at = loader.times, self._picking(own)
+        kinds, entered, stops, seconds = self._kinds[at], self._entered[at], self._stops[at], seconds[at]
         is_batch = kinds <= FIRST_BATCH
         if loader.warm_at is None:
             loader.warm_at = -math.inf if self._is_under_way(loader, own[0]) else math.inf
         if loader.warm_at == math.inf and is_batch.any():
             loader.warm_at = stops.item(is_batch.argmax())
-        self._is_timed[own] = timed = stops > loader.warm_at
+        self._is_timed[at] = timed = stops > loader.warm_at
         if not timed[0]:
             is_warmup = ~timed & (kinds != BEGIN) & (kinds != END) & ~self._is_in_iter(own)
             times.warmup += float(seconds[is_warmup].sum())
@@ -159,22 +167,24 @@ class Stretch:
         if loader.feeder:
             feeds = np.array([bool(lane.hand_over) for lane in self._lanes])[self._lane[own]]
             loader.feeder.waited += float(seconds[timed & feeds].sum())
-        times.restarting += float(seconds[timed & (self._opening[own] | (kinds == END))].sum())
-        times.paused += float(paused[own].sum())
+        times.restarting += float(seconds[timed & (self._opening[at] | (kinds == END))].sum())
+        times.paused += float(paused[at].sum())
         times.delivered += int(is_batch.sum())
         loader.last_batch_at = float(stops[is_batch].max(initial=loader.last_batch_at))
         times.passes += int((kinds == FIRST_BATCH).sum())
-        times.waits.add((stops - self._entered[own])[timed & is_batch])
+        times.waits.add((stops - entered)[timed & is_batch])
         if len(ended := kinds[is_batch | (kinds == FAILED)]):
             times.failed = bool(ended[-1] == FAILED)
         over = slice(len(own) - int(kinds[-1] == OPEN))
-        loader.spans.add_waits(
-            self._entered[own][over], stops[over], np.minimum(kinds[over], FAILED), timed[over]
-        )
+        loader.spans.add_waits(entered[over], stops[over], np.minimum(kinds[over], FAILED), timed[over])
         is_open = kinds[-1] == OPEN and timed[-1]
-        loader.open_wait = float(stops[-1] - self._entered[own[-1]]) if is_open else 0.0
+        loader.open_wait = float(stops[-1] - entered[-1]) if is_open else 0.0
         loader.ended = max(loader.ended, float(stops.max()))
-        self._add_to_loop(loader, float(seconds[timed & self._is_outermost[own]].sum()))
+        self._add_to_loop(loader, float(seconds[timed & self._is_outermost[at]].sum()))
+
+    def _picking(self, waits: np.ndarray) -> np.ndarray | slice:
+        """An index for these waits. They are usually all, and a slice copies nothing."""
+        return slice(None) if len(waits) == len(self._kinds) else waits
 
     def _is_in_iter(self, waits: np.ndarray) -> np.ndarray:
         in_iter = np.array([lane.is_in_iter for lane in self._lanes])
@@ -195,14 +205,16 @@ class Stretch:
         """Gap i lies before outermost wait i. It is a step if it follows a batch, or lies inside a pass."""
         carried, after = self._carried, self._outermost
         _, last_stop, last_kind = carried.last_wait or (None, self._starts[0], OPEN)
-        kinds, lanes = np.append(last_kind, self._kinds[after[:-1]]), np.append(-1, self._lane[after[:-1]])
-        starts = np.append(last_stop, self._stops[after[:-1]])
-        stops = np.maximum(self._starts[after], starts)
+        at = self._picking(after)
+        kinds, lanes = _shifted(last_kind, self._kinds[at]), _shifted(-1, self._lane[at])
+        starts = _shifted(last_stop, self._stops[at])
+        stops = np.maximum(self._starts[at], starts)
         is_step = (kinds <= FIRST_BATCH) | (kinds == FAILED)
-        resumes = ((kinds == END) | (kinds == BEGIN)) & ~self._opening[after] & (self._kinds[after] != END)
-        lanes = np.where(resumes, self._lane[after], lanes)
+        resumes = ((kinds == END) | (kinds == BEGIN)) & ~self._opening[at] & (self._kinds[at] != END)
+        np.copyto(lanes, self._lane[at], where=resumes)
         paused = self._paused(starts, stops, lanes)
-        seconds = stops - starts - paused
+        seconds = stops - starts
+        seconds -= paused
         stepped = carried.stepped + (seconds * is_step).cumsum()
         carried.stepped, is_step, owners = stepped.item(-1), is_step | resumes, self._loader_of_lane[lanes]
         is_startup, is_certain = np.zeros_like(is_step), np.zeros_like(is_step)
@@ -241,11 +253,11 @@ class Stretch:
         is_certain: np.ndarray,
         samples: dict[int, list[Sample]],
     ) -> None:
-        judged = gaps[~is_certain[gaps]]
+        judged = gaps[~is_certain[gaps]] if is_certain.any() else gaps
         suspects = {judged.item(at): each for at, each in loader.long_steps.add(seconds[judged]).items()}
         ordinary = gaps[~np.isin(gaps, list(suspects))] if suspects else gaps
-        loader.times.steps.add(seconds[ordinary])
-        self._add_to_loop(loader, float(seconds[ordinary].sum()))
+        loader.times.steps.add(steps := seconds[ordinary])
+        self._add_to_loop(loader, float(steps.sum()))
         for gap, found in samples.items():
             if gap in suspects:
                 suspects[gap].samples = found

@@ -111,7 +111,7 @@ class Lane:
     def take(self, now: float) -> Waits:
         """The waits up to `now`. A wait that is still open is given again by the next call."""
         state = self.state
-        closed_at, stamps = state.closed_at, np.array(self.stamps[:])
+        closed_at, stamps = state.closed_at, np.fromiter(self.stamps, np.float64, len(self.stamps))
         count = int(stamps.searchsorted(now, side="right"))
         whole = count - count % 2
         del self.stamps[:whole]

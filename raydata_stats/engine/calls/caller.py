@@ -32,7 +32,7 @@ from raydata_stats.stats.telemetry import LineTime
 
 QUICK_CALL = 5e-6
 """Calls quicker than this are timed in runs. Timing each would make the `tiny` workload 3 times as slow."""
-LONGEST_RUN = 64
+LONGEST_RUN = 128
 
 
 class Task(NamedTuple):
