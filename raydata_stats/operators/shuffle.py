@@ -121,7 +121,7 @@ class _Buffer:
         self.origins = OriginSlots(size)
         self._size = size
         self._rng = rng
-        self._born = np.zeros(0, np.int64)  # for each slot, the number of its element
+        self._born = np.zeros(0, np.int64)  # each slot's element's number, once any slot is overwritten
         self._anchors: deque[_Anchor] = deque()
 
     @property
@@ -141,11 +141,8 @@ class _Buffer:
             block, first = block.slice(filling, len(block)), first + filling
         if self.taken < size:
             return EMPTY, None
-        if len(self._born) < size:
-            self._born = np.arange(size)
         # Element i of the block lands in slot `holes[i]`, and releases what slot `holes[i + 1]` then holds.
         holes = self._rng.below(size, first - size, len(block) + 1)
-        self._born[holes[:-1]] = np.arange(first, self.taken)
         skipped = 0 if filling else 1  # what the first hole held was released before
         slots.pad(size, block)
         released, their_origins = slots.take(holes[skipped:]), self.origins.take(holes[skipped:])
@@ -157,6 +154,8 @@ class _Buffer:
             their_origins = both and both.take(places)
             released = concatenate([released, block]).take(places)
         if block:
+            self._born = self._born if len(self._born) else np.arange(size)
+            self._born[holes[:-1]] = np.arange(first, self.taken)
             slots.put(holes[:-1], block)
             self.origins.put(holes[:-1], origins)
         return released, their_origins
