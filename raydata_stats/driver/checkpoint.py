@@ -126,18 +126,21 @@ def loaded(plan: Plan, state: Any, trusted: bool = False, allow_changes: bool = 
             is_all_ranks = len(states) >= ranks[0]
             if not is_all_ranks or (ranks[0] == ranks[1] and not allow_changes):
                 raise
-    if (
-        ranks_of(as_saved.node) != ranks_of(plan.node) and chosen.layout.take
-    ):  # its count may follow the ranks
-        if (place := chosen.layout.take.op) < len(ours) and ours[place].startswith("Take("):
-            ours[place] = chosen.pipeline[place]
-        lines = stages_differ(chosen.pipeline, ours)
+    if lines and max((count for count, _ in chosen.shards), default=1) != ranks_of(plan.node):
+        theirs, here = _but_for_ranks(chosen.pipeline, chosen.layout), Layout.of(plan.op)
+        lines = "" if theirs == _but_for_ranks(ours, here) else lines
     if lines and not allow_changes:
         raise InvalidArgumentError(
             f"this state is from a different pipeline (- saved, + here):\n{lines}\nTo let each source go on "
             "from where it was all the same, pass allow_changes=True"
         )
     return _carried_over(plan, states, not lines, allow_changes)
+
+
+def _but_for_ranks(identities: list[str], layout: Layout) -> list[str]:
+    """Without what may follow the number of ranks: each `shard`, and the `take` that ends an epoch."""
+    take = layout.take and layout.take.op
+    return [each for op, each in enumerate(identities) if op != take and not each.startswith("Shard(")]
 
 
 def parsed(state: Any) -> list[SavedState]:

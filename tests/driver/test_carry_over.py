@@ -325,6 +325,14 @@ def test_a_gap_in_a_sequence_begins_a_new_segment():
     assert ((np.diff(found) == 1) == (np.diff(ids) == 0))[ids[:, 1:] > 0].all()
 
 
+def test_a_pipeline_that_has_no_shard_on_one_rank_is_the_same_pipeline(folder):
+    def build(shard, _):
+        names = rs.Dataset.list_files(f"{folder}/0/*.txt", seed=1)
+        return rs.TextLineDataset(names, shard=shard).shuffle(9).map(int)
+
+    assert delivered(run(build, [(2, 7), (1, 9), (3, None)])) == Counter(range(TOTAL))
+
+
 def test_the_files_of_an_interleave_go_on_at_their_records_with_other_sizes(folder):
     def build(shard, number):
         names = rs.Dataset.list_files(f"{folder}/0/*.txt", seed=number).shard(*shard)
