@@ -50,6 +50,7 @@ class _Finished:
     """A lone failure is a failure of the input, for which there was no call."""
     nbytes: float = _TASK_BYTES
     warming: bool = False
+    seconds: float = 0.0
 
 
 class Scheduler:
@@ -111,14 +112,23 @@ class Scheduler:
             self._budget.count_idle(time.perf_counter() - began, active)
 
     def _take(self) -> Chunk | Failure:
-        """The next results, of as many tasks as the stage's chunk has room for."""
+        """The next results, of as many tasks as the stage's chunk has room for.
+
+        Workers get tasks only while a chunk is being made. So the results that waited behind a slow call go
+        out in chunks that the workers take `CHUNK_SECONDS` to make, or the workers would run dry meanwhile.
+        """
         state, chunks = self._state, list[Chunk]()
+        seconds = CHUNK_SECONDS * state.meter.stats.parallelism
         items, nbytes = self._most or state.room, float(state.chunk_size.nbytes - state.output.size)
         while (finished := self._finished.get(self._next)) is not None:
             results = finished.results
             items, nbytes = items - len(results), nbytes - finished.nbytes
             if chunks and (items < 0 or nbytes < 0 or isinstance(results, Failure)):
                 break
+            if seconds < 0:
+                state.chunk_is_cut = True
+                break
+            seconds -= finished.seconds
             del self._finished[self._next]
             self._next += len(results)
             self._budget.release(finished.nbytes)
@@ -166,7 +176,7 @@ class Scheduler:
             return True
         if len(self._finished) < TASKS_IN_FLIGHT * workers:
             return not self._budget.is_spent
-        return self._budget.allows_more(self._state.may_wait and self._next not in self._finished)
+        return self._budget.allows_more(self._next not in self._finished)
 
     def _hold(self, unfinished: _Unfinished) -> _Unfinished:
         unfinished.nbytes = _TASK_BYTES + len(unfinished.task.block) * self._item_bytes
@@ -228,9 +238,8 @@ class Scheduler:
         held = made + self._overhead + _ITEM_BYTES
         self._item_bytes = given + held
         pieces = len(results.parts) + len(results.ledger.series)  # each piece takes about `_TASK_BYTES`
-        self._finish(
-            unfinished.task.first, _Finished(results, pieces * _TASK_BYTES + count * held, outcome.warming)
-        )
+        nbytes = pieces * _TASK_BYTES + count * held
+        self._finish(unfinished.task.first, _Finished(results, nbytes, outcome.warming, outcome.usage.wall))
         seconds = (outcome.usage.wall - outcome.usage.runnable) / count
         fitting = self._state.chunk_size.next_task(
             meter.stats, count if stopped_early else self._task_size, given, made, seconds

@@ -14,14 +14,15 @@ numbers = rs.Dataset.range
 
 
 class Gate:
-    """Element 20 waits until so many calls have been made, or until calls have stopped coming."""
+    """Element 20 waits for so many calls. With a `size`, it then waits until calls have stopped coming."""
 
     def __init__(self, enough, size=0):
         self.enough, self.size, self.calls, self.seen = enough, size, [], []
 
     def _is_open(self):
         before, self.seen[:] = self.seen[-5:], [*self.seen, len(self.calls)]
-        return len(self.calls) >= self.enough or before == [len(self.calls)] * 5
+        has_settled = not self.size or before == [len(self.calls)] * 5
+        return (len(self.calls) >= self.enough and has_settled) or len(self.seen) > 300
 
     def __len__(self):
         return 10**9
@@ -64,7 +65,7 @@ def test_the_other_workers_go_on(way):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_results_wait_only_up_to_the_budget(way):
-    gate, stats = Gate(10**9, 100_000), rs.StatsAggregator(in_process=True)
+    gate, stats = Gate(90, 100_000), rs.StatsAggregator(in_process=True)
     with iter(placed(WAYS[way](gate), chunk=2, reorder_buffer_bytes=10_000_000)) as iterator:
         stats.subscribe(iterator)
         assert [next(iterator)[0] for _ in range(21)] == list(range(21))
@@ -83,6 +84,37 @@ def test_a_slow_loop_is_no_reason_to_work_ahead(way):
             next(iterator)
             time.sleep(0.001)
         assert len(gate.calls) - 330 < ahead + 200
+
+
+def test_the_workers_go_on_while_a_later_map_has_a_slow_call_too():
+    gate = Gate(300)
+
+    def later(x):
+        if x == 19:
+            eventually(lambda: len(gate.calls) >= 300)
+        return x
+
+    with iter(placed(WAYS["threads"](gate).map(later, 4, workers="threads"), chunk=2)) as iterator:
+        assert items(iterator, 30) == [[x] for x in range(30)]
+
+
+def test_the_workers_get_tasks_while_the_results_that_waited_go_out():
+    calls = []
+
+    def fetch(x):
+        calls.append(x)
+        time.sleep(0.02)
+        if x == 300:
+            eventually(lambda: len(calls) > 700)
+        return x
+
+    with iter(placed(numbers(10**9).map(fetch, 16, workers="threads"))) as iterator:
+        items(iterator, 301)
+        before = len(calls)
+        for _ in range(300):
+            next(iterator)
+            time.sleep(0.002)
+        eventually(lambda: len(calls) > before + 80)
 
 
 def test_the_other_actors_go_on(tmp_path):
