@@ -51,7 +51,10 @@ class ModuleSettings(NamedTuple):
 
 def attributes(module: Any) -> dict[str, Any]:
     """`vars`, except that it does not make a lazy module load."""
-    return object.__getattribute__(module, "__dict__")
+    try:
+        return object.__getattribute__(module, "__dict__")
+    except AttributeError:  # the object only passes for a module, as a library of cffi does
+        return {}
 
 
 def _find(path: Path) -> Any:

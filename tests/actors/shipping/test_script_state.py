@@ -95,6 +95,12 @@ def test_a_global_that_is_read_through_globals(module):
     assert on_actors(settings.read) == 64
 
 
+def test_an_object_that_only_passes_for_a_module_is_left_alone(ray_running, monkeypatch):
+    library = type("Lib", (), {"__slots__": (), "__class__": type(sys)})()
+    monkeypatch.setitem(sys.modules, "like_cffi.lib", library)
+    assert on_actors(lambda x: x.real + 1) == 1
+
+
 def test_an_object_that_two_modules_name_stays_one(module):
     settings = module("OPTIONS = {}")
     user = module("import {name} as s\nSAME = s.OPTIONS\ndef read(_): return s.OPTIONS is SAME and SAME")
