@@ -10,6 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from raydata_stats.actors.cluster.placement_group import CallersGroup, Occupant, callers_group
+from raydata_stats.actors.cluster.ray_internals import free_resources
 from raydata_stats.actors.cluster.start import ray_session
 
 # Without JAX_PLATFORMS, JAX takes a TPU, or raises because its CUDA plugin finds no device.
@@ -78,6 +79,7 @@ class Cluster:
     def refresh(self) -> None:
         self._nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self.cores = float(sum(resources.get("CPU", 0) for resources in self._nodes.values()))
+        self._free: list[dict[str, float]] | None = None
         self._stale_at = time.monotonic() + max(
             _REFRESH_SECONDS, _REFRESH_SECONDS_PER_NODE * len(self._nodes)
         )
@@ -89,6 +91,11 @@ class Cluster:
     def room_for(self, resources: Mapping[str, float]) -> int:
         """How many actors with these resources would fit if nothing else ran."""
         return sum(_room(has, resources) for has in self._nodes.values())
+
+    def has_free(self, resources: Mapping[str, float]) -> bool:
+        """Whether one more actor with these resources would fit beside those that run."""
+        free = self._free = free_resources() if self._free is None else self._free
+        return any(_room(has, resources) for has in free)
 
     def memory_for(self, asked: list[Mapping[str, float]], available_here: float) -> float:
         """The bytes on the nodes that can take a worker with any of these resources."""

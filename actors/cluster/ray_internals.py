@@ -58,6 +58,13 @@ def recorded_address() -> str | None:
     return ray._private.utils.read_ray_address()
 
 
+def free_resources() -> list[dict[str, float]]:
+    """The resources that nothing has reserved, for each node."""
+    with suppress(AttributeError):
+        return list(ray._private.state.available_resources_per_node().values())
+    return []
+
+
 def actor_id(handle: Any) -> str:
     return str(handle._actor_id.hex())
 

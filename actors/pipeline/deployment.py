@@ -295,7 +295,7 @@ class Deployment:
 
     def _update_groups(self) -> dict[str, list[LeasedHandle]]:
         """The serving workers, for each stage where they have changed."""
-        return {name: group.handles for name, group in self._workers.items() if group.update()}
+        return {name: group.handles for name, group in self._workers.items() if group.update(self._cluster)}
 
     def _tell(
         self, values: dict[str, int], workers: dict[str, list[LeasedHandle]]

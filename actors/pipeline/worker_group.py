@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from raydata_stats.actors.cluster.machines import shortage
+from raydata_stats.actors.cluster.machines import Cluster, shortage
 from raydata_stats.actors.pipeline.jobs import ActorTelemetry
 from raydata_stats.actors.pipeline.pool import PooledActor
 from raydata_stats.actors.transport.leased_handle import LeasedHandle
@@ -15,7 +15,7 @@ from raydata_stats.engine.node import PlannedOp
 from raydata_stats.limits import MAX_TRIES
 
 _LONGEST_PAUSE = 30.0
-_PROCESS_SECONDS = 8.0  # Ray takes less time to start the process of an actor that has its resources
+_PROCESS_SECONDS = 8.0  # on a quiet machine, Ray starts the process of an actor with its resources sooner
 
 
 @dataclass(eq=False)
@@ -51,6 +51,8 @@ class WorkerGroup:
         self._startup_timeout, self._warn = startup_timeout, warn
         self._failures = 0  # how many new workers in a row have failed to load
         self._paused_until = 0.0
+        self._unplaced = 0  # how many starting workers have no process yet
+        self._placed_at = 0.0  # when that number last changed
         self._warned = False
 
     @property
@@ -78,16 +80,25 @@ class WorkerGroup:
         """How many workers are serving on each machine."""
         return dict(Counter(filter(None, [worker.actor.machine() for worker in self.serving.copy()])))
 
-    def _count_waiting(self) -> int:
-        """Ray does not tell an actor that lacks resources from an actor whose process is starting."""
+    def _count_waiting(self, cluster: Cluster) -> int:
+        """Ray does not tell an actor that lacks resources from an actor whose process is starting.
+
+        On a busy machine processes start slowly, and Ray starts only a few at a time. So a worker counts as
+        waiting only once the other workers have stopped arriving, and if no node has its resources free.
+        """
+        now = time.monotonic()
         unplaced = [each for each in self.starting if each.actor.spec.resources and not each.actor.machine()]
-        late = sum(time.monotonic() - worker.began > _PROCESS_SECONDS for worker in unplaced)
-        return max(late, min(len(unplaced), len(self.serving) + len(self.starting) - self.room))
+        if len(unplaced) != self._unplaced:
+            self._unplaced, self._placed_at = len(unplaced), now
+        late = unplaced if now - self._placed_at > _PROCESS_SECONDS else []
+        if late and not late[0].actor.spec.group and cluster.has_free(self.op.node.workers.resources):
+            late = []
+        return max(len(late), min(len(unplaced), len(self.serving) + len(self.starting) - self.room))
 
     def _is_overdue(self, worker: Assignment) -> bool:
         return time.monotonic() - worker.began > self._startup_timeout
 
-    def update(self) -> bool:
+    def update(self, cluster: Cluster) -> bool:
         """Moves workers on. Returns whether the set of serving workers has changed."""
         before = self.serving.copy()
         for workers in self.serving, self._leaving:
@@ -104,7 +115,7 @@ class WorkerGroup:
                 self._loaded(worker)
             elif self._is_overdue(worker) and not self._warned:
                 self._warn_once(f"has not started yet: {shortage(worker.actor.spec)}")
-        self.waiting = self._count_waiting()
+        self.waiting = self._count_waiting(cluster)
         return self.serving != before
 
     def _loaded(self, worker: Assignment) -> None:

@@ -307,6 +307,8 @@ def lose_a_node():
     iterator = subscribed(dataset, stats)
     eventually(lambda: any(len(stage.worker_nodes) == 2 for stage in stats.snapshot().stages))
     before = [next(iterator) for _ in range(100)]
+    while len({worker for _, _, worker, _ in before}) < 2:  # the first worker has had a head start
+        before.append(next(iterator))
     assert {worker for _, _, worker, _ in before} == {node("a"), node("b")}
     assert {stage for *_, stage in before} == {node("b")}
     ray.kill(occupant)

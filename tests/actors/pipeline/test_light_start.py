@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from helpers import note, notes, placed
+from helpers import eventually, note, notes, placed
 
 import raydata_stats as rs
 
@@ -84,6 +84,8 @@ def test_a_function_is_unpickled_only_where_it_is_called(ray_running, tmp_path, 
             return x
 
     dataset = rs.Dataset.range(5).map(Noting("parallel"), num_parallel_calls=2).map(Noting("plain"))
-    assert list(placed(dataset, placement)) == list(range(5))
+    with iter(placed(dataset, placement)) as iterator:
+        eventually(lambda: len(notes(tmp_path / "parallel")) >= 2)  # a run starts with its first worker
+        assert list(iterator) == list(range(5))
     parallel, plain = notes(tmp_path / "parallel"), notes(tmp_path / "plain")
     assert (len(parallel), len(plain), len({*parallel, *plain})) == (2, 1, 3)

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import time
+import types
 
 import psutil
 import pytest
@@ -21,6 +22,10 @@ def worker_pid(_):
 
 def recent_pids(iterator):
     return {next(iterator) for _ in range(40)}
+
+
+def workers_of(iterator):
+    return iterator._run._supervisor._attempt.deployment._workers["ParallelMap"]
 
 
 def is_alive(pid):
@@ -92,7 +97,8 @@ def test_a_new_worker_that_cannot_be_loaded_is_warned_of_and_tried_again(
     )
     dataset = rs.Dataset.range(10**9).map(Loads(loading, worker_pid), rs.AUTOTUNE)
     with iter(placed(dataset, "fused")) as iterator:
-        count = len(iterator._run._supervisor._attempt.deployment._workers["ParallelMap"].serving)
+        count = (group := workers_of(iterator)).size
+        eventually(lambda: [worker.loading.done() for worker in group.assignments] == [True] * count)
         (tmp_path / "broken").touch()
         wanted.append({"ParallelMap": count + 1})
         eventually(lambda: next(iterator) and any("no such model" in str(each.message) for each in recwarn))
@@ -102,23 +108,32 @@ def test_a_new_worker_that_cannot_be_loaded_is_warned_of_and_tried_again(
         eventually(lambda: len(recent_pids(iterator)) == count + 1)
 
 
-def test_a_start_that_makes_progress_may_outlast_the_timeout(ray_running, tmp_path):
+def test_a_start_that_makes_progress_may_outlast_the_timeout(ray_running, tmp_path, monkeypatch):
+    """By the clock of the start, each load takes 100 s."""
+    clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 100 * len(notes(tmp_path / "loads")))
+    monkeypatch.setattr("raydata_stats.actors.pipeline.deployment.time", clock)
+
     def loading():
         note(tmp_path / "loads")
-        time.sleep(1)
         if len(notes(tmp_path / "loads")) < 3:
             os._exit(1)
 
-    assert list(placed(rs.Dataset.range(3).map(Loads(loading, abs)), "fused", startup_timeout=8)) == [0, 1, 2]
+    dataset = rs.Dataset.range(3).map(Loads(loading, abs))
+    assert list(placed(dataset, "fused", startup_timeout=190)) == [0, 1, 2]
 
 
-def test_a_pipeline_starts_with_its_first_worker_and_takes_the_others_as_they_come(ray_running, tmp_path):
+def all_but_the_first_wait(tmp_path):
     def loading():
         try:
             (tmp_path / "first").touch(exist_ok=False)
         except FileExistsError:
             eventually((tmp_path / "go on").exists, 100)
 
+    return loading
+
+
+def test_a_pipeline_starts_with_its_first_worker_and_takes_the_others_as_they_come(ray_running, tmp_path):
+    loading = all_but_the_first_wait(tmp_path)
     dataset = rs.Dataset.range(10**9).map(Loads(loading, lambda x: (x, worker_pid(x))), 2, num_cpus=0.03)
     with iter(placed(dataset, "fused")) as iterator:
         seen = [next(iterator) for _ in range(40)]
@@ -126,6 +141,20 @@ def test_a_pipeline_starts_with_its_first_worker_and_takes_the_others_as_they_co
         (tmp_path / "go on").touch()
         eventually(lambda: seen.append(next(iterator)) or seen[-1][1] != seen[0][1])
     assert [x for x, _ in seen] == list(range(len(seen)))
+
+
+def test_a_slow_start_is_no_wait_for_resources_while_some_are_free(ray_running, tmp_path, monkeypatch):
+    loading = all_but_the_first_wait(tmp_path)
+    monkeypatch.setattr("raydata_stats.actors.pipeline.worker_group._PROCESS_SECONDS", -1)
+    monkeypatch.setattr("raydata_stats.actors.pipeline.pool.PooledActor.machine", lambda _: "")
+    dataset = rs.Dataset.range(10**9).map(Loads(loading, abs), 2, num_cpus=0.04)
+    with iter(placed(dataset, "fused")) as iterator:
+        next(iterator)
+        group = workers_of(iterator)
+        eventually(lambda: len(group.starting) == 1 and group.waiting == 0)
+        monkeypatch.setattr("raydata_stats.actors.cluster.machines.free_resources", lambda: [{"CPU": 0.01}])
+        eventually(lambda: group.waiting == 1)
+        (tmp_path / "go on").touch()
 
 
 def test_every_stage_gets_an_actor_where_the_workers_asked_for_do_not_all_fit(ray_running, tmp_path):
@@ -146,7 +175,7 @@ def test_a_garbage_iterator_gives_its_resources_to_the_next_start(ray_running, m
     collect, locked = gc.collect, []
     monkeypatch.setattr(gc, "collect", lambda: (locked.append(POOL._lock.locked()), collect()))
     cores = ray.cluster_resources()["CPU"]
-    dataset = placed(rs.Dataset.range(99).map(abs, num_cpus=cores), "fused", startup_timeout=20)
+    dataset = placed(rs.Dataset.range(99).map(abs, num_cpus=cores), "fused")
     gc.disable()
     try:
         cycle = [iter(dataset)]
