@@ -13,6 +13,7 @@ _HEADROOM = 1.15  # ordered calls never keep every worker busy
 _ACTORS_PER_CORE = 8
 _THREADS_PER_CORE = 32
 _MOST_COROUTINES = 512  # each may hold a socket, and a process is often allowed 1,024
+_RESULTS_PER_CALL = 2  # a map holds so many, however small its reorder buffer
 
 
 def tune(before: RunStats, now: RunStats) -> dict[str, int]:
@@ -38,10 +39,11 @@ def _more_calls(window: RunStats, model: Model, pools: list[Load]) -> dict[str, 
         if load.workers == "actors":
             most = min(_ACTORS_PER_CORE * window.cores, load.parallelism + spare)
             most = min(most, load.stage.most_workers or most)
-        elif load.workers == "coroutines":
-            most = _MOST_COROUTINES
         else:
-            most = _THREADS_PER_CORE * window.machine_cores
+            is_async = load.workers == "coroutines"
+            most = _MOST_COROUTINES if is_async else _THREADS_PER_CORE * window.machine_cores
+            results = sizing.affordable_buffer(load, sizing.memory_budget(window) / len(pools))
+            most = min(most, results // _RESULTS_PER_CALL)
         ceilings[load.stage.name] = max(min(int(most), _GROWTH * load.parallelism), load.parallelism)
     needed = sizing.fewest_calls(model, ceilings, _HEADROOM)
     return {name: calls for name, calls in needed.items() if calls > model.loads[name].parallelism}

@@ -36,6 +36,12 @@ def test_actors_stay_within_the_memory_budget():
     assert settled(cost=40, step=1, workers="actors", memory=2 * 10**9) == 6
 
 
+def test_the_results_of_threads_and_coroutines_stay_within_the_memory_budget():
+    for workers in "threads", "coroutines":
+        now = run(pool(16, workers, sleep=400, size=20_000_000), wait=25, memory=4 * 10**9)
+        assert 16 < tune(START, now)["ParallelMap"] <= 25
+
+
 def test_two_pools_share_the_budget():
     pools = pool(2, "actors", sleep=40), pool(2, "actors", name="ParallelMap_2", sleep=40)
     changes = tune(START, run(*pools, wait=20, memory=2 * 10**9))
