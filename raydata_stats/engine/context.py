@@ -329,6 +329,10 @@ class Context(Emitter):
 
         return call
 
+    def keep_call_times(self, count: int) -> None:
+        """Of the latest calls only the first `count` did any work. The rest stay out of the own times."""
+        self._state.call_times[-1] = self._state.call_times[-1][:count]
+
     def awaited(self, source: AsyncIterable[Any]) -> Iterator[Any]:
         """The elements of an async generator, which runs on the process's event loop."""
         return AsyncReader(source, self._state.token, self._state.meter).elements()

@@ -194,6 +194,8 @@ def _slowest(slowest: SlowestStage, run: RunStats, is_recent: bool) -> Iterator[
     if load.workers:
         busy += f" on {counted(load.parallelism, load.workers.removesuffix('s'))}"
     word, lately = unit(run, load.stage), " in the last minute" * is_recent
+    if {Trait.BATCHES, Trait.PARALLEL_CALLS} <= set(load.stage.traits):
+        word = "sample"  # the stage makes batches, but times its calls
     yield f"Slowest stage{lately}: {_located(load.stage)}, {duration(slowest.seconds)} {one(word)}, {busy}."
     if held := slowest.held_up:
         idle = min(held.held_up / max(active(run), 1e-9), 1)

@@ -111,6 +111,7 @@ class FromGenerator(Operator):
                 if not replaying:
                     context.emit_results(results, checksums, context.numbered(counting(made - count, count)))
                 if ended:
+                    context.keep_call_times(count + 1)
                     return
                 if made >= wanted:
                     context.saves(lambda state=(made, checksum): state)  # type: ignore[misc]
