@@ -1,6 +1,5 @@
 """What `tune` found, in words and as plain data."""
 
-import linecache
 import os
 from typing import Any
 
@@ -66,13 +65,13 @@ class Tuning:
             lines = [f"Set {spelled(best.setting, present.setting)}: {gain}."]
             if self._path:
                 lines.append(f"Change the DataLoader at {os.path.basename(self._path)}:{self._line}:")
-                lines.append(f"    {linecache.getline(self._path, self._line).strip()}")
+                lines += [f"    {line}" for line in self._result["source"]]
         lines.append(
             f"With no input cost, steps of {duration(1 / top)} would give {figure(top)} batches a second."
         )
         if self._result["workers_repeat"]:
             lines.append(
-                "Each worker would give the same data, so only one was tried: shard by get_worker_info()."
+                "Each worker would repeat all the data, so no more were tried: shard by get_worker_info()."
             )
         if left_out := self._result["left_out"]:
             lines.append(f"Larger settings were left out, for lack of {left_out}.")

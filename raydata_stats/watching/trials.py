@@ -1,8 +1,10 @@
 """Timing one setting on a copy of a DataLoader, against a stand-in for the script's step."""
 
+import functools
 import hashlib
 import itertools
 import math
+import multiprocessing
 import shutil
 import threading
 import time
@@ -15,6 +17,7 @@ import psutil
 from raydata_stats.diagnosis.trials import Setting, Trial
 from raydata_stats.driver.machine import available_memory
 from raydata_stats.watching.marked import unmarked
+from raydata_stats.watching.script_source import runs_again_when_imported
 
 _SECONDS = 0.8  # for which a trial runs at least, unless its pass ends
 _WORK = bytes(1 << 16)  # hashing so much lets go of the GIL, as a model's own computing does
@@ -58,17 +61,45 @@ def room() -> float:
     return min(available_memory(), shared) / 2
 
 
+class _WorkerInfo:
+    """Stands in for what `get_worker_info()` gives, and notes whether it is used to take a shard."""
+
+    has_taken_shard = False
+
+    def __init__(self, own: Any) -> None:
+        self._own = own
+
+    def __getattr__(self, name: str) -> Any:
+        _WorkerInfo.has_taken_shard |= name in ("id", "dataset")
+        return getattr(self._own, name)
+
+
+def _note_sharding(own_init: Any, worker_id: int) -> None:
+    """A `worker_init_fn`."""
+    from torch.utils.data._utils import worker
+
+    worker._worker_info = _WorkerInfo(worker._worker_info)  # type: ignore[assignment]
+    if own_init:
+        own_init(worker_id)
+
+
+def _has_taken_shard(_: object) -> bool:
+    """A `collate_fn`."""
+    return _WorkerInfo.has_taken_shard
+
+
 class Copies:
     """Plain DataLoaders over the parts of the script's. Their batches are dropped."""
 
     def __init__(self, dataloader: Any, step: StandIn) -> None:
         self._own, self._step = vars(dataloader), step
         self._collate_fn = unmarked(self._own["collate_fn"])[0]
+        self._context = self._own.get("_DataLoader__multiprocessing_context")
         self.length: int | None = None
         with suppress(Exception):
             self.length = len(dataloader)
 
-    def _copy(self, setting: Setting) -> Any:
+    def _copy(self, setting: Setting, **changed: Any) -> Any:
         from torch.utils.data import DataLoader
 
         own = self._own
@@ -80,16 +111,22 @@ class Copies:
         else:
             arguments["batch_sampler"] = own["batch_sampler"]
         if setting.num_workers:
-            context = own.get("_DataLoader__multiprocessing_context")
-            arguments |= setting._asdict() | {"multiprocessing_context": context}
-        return DataLoader(own["dataset"], collate_fn=self._collate_fn, **arguments)
+            arguments |= setting._asdict() | {"multiprocessing_context": self._context}
+        return DataLoader(own["dataset"], **({"collate_fn": self._collate_fn} | arguments | changed))
+
+    def workers_rerun_script(self) -> bool:
+        """A worker that is not forked imports the script, which must not then train and save."""
+        method = (self._context or multiprocessing).get_start_method()
+        return method != "fork" and runs_again_when_imported()
 
     def workers_repeat_each_other(self) -> bool:
-        """An iterable dataset that takes no shard gives every worker the same data."""
+        """An iterable dataset that takes no shard gives every worker all its data, perhaps shuffled."""
         if self._own["_dataset_kind"] != 1:
             return False
-        first = list(map(repr, itertools.islice(self._copy(Setting(2, 1, False)), 4)))
-        return len(first) == 4 and first[0] == first[1] and first[2] == first[3] != first[0]
+        init = functools.partial(_note_sharding, self._own["worker_init_fn"])
+        return not next(
+            iter(self._copy(Setting(2, 1), worker_init_fn=init, collate_fn=_has_taken_shard)), False
+        )
 
     def trial(self, setting: Setting) -> Trial:
         with warnings.catch_warnings():
@@ -129,7 +166,7 @@ class Copies:
             if now - checked > _SECONDS / 2:
                 checked, memory = now, max(memory, _memory(iterator, is_rough=True))
                 if available_memory() < least_free:
-                    raise OutOfMemory
+                    raise OutOfMemory("too little memory is free")
             if count % at_once == 0:
                 self._step.run(at_once)
         self._step.run(count % at_once)

@@ -1,19 +1,24 @@
 """`raydata-stats tune`, inside the script: once its step time is known, the loop is held for the trials."""
 
+import copy
 import json
 import math
 import os
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from raydata_stats.diagnosis import dataloader, trials
-from raydata_stats.diagnosis.runs import active, batch_size, timed_elements
+from raydata_stats.diagnosis.runs import active, batch_size, since, timed_elements
 from raydata_stats.driver.loop import timeline
 from raydata_stats.driver.loop.loader import Loader
+from raydata_stats.engine.sampling.attribution import users_stack
+from raydata_stats.errors import Error
 from raydata_stats.ranks import default_rank
 from raydata_stats.stats.telemetry import DATALOADER, RunStats
+from raydata_stats.watching import script_source
 from raydata_stats.watching.dataloader_probe import Probe
 from raydata_stats.watching.ending import end_script
 from raydata_stats.watching.trials import Copies, OutOfMemory, StandIn, room
@@ -22,6 +27,7 @@ _CHECK_SECONDS = 0.1
 _ENOUGH_BATCHES, _ENOUGH_SECONDS = 16, 1.0
 _FEWEST_BATCHES, _LONGEST_SECONDS = 4, 15.0
 _TRIAL_SECONDS = 40.0  # after which no further trial begins
+_UNGUARDED = 'each worker would run the script again: put its training under `if __name__ == "__main__":`'
 
 
 class Tuner:
@@ -29,6 +35,18 @@ class Tuner:
         self._folder, self._folder_variable = folder, folder_variable
         self._checked_at = 0.0
         self._lengths: dict[str, int | None] = {}
+        self._before_training: dict[str, RunStats] = {}
+        """What each loader did in a pass that trained nothing, such as one that finds the data's mean."""
+        self._awaits_backward = False
+        if "torch" in sys.modules and script_source.calls_backward(path for path, _, _ in users_stack()):
+            self._await_backward(sys.modules["torch"].autograd)
+
+    def _await_backward(self, autograd: Any) -> None:
+        def backward(*arguments: Any, **named: Any) -> Any:
+            self._awaits_backward, autograd.backward = False, own
+            return own(*arguments, **named)
+
+        own, autograd.backward, self._awaits_backward = autograd.backward, backward, True
 
     def before_wait(self, loader: Loader, batches: int) -> None:
         """`batches` is how many the loader has given so far."""
@@ -38,13 +56,29 @@ class Tuner:
         self._checked_at = time.perf_counter()
         timeline.account()
         run, torch = loader.read(fresh=False), sys.modules.get("torch")
-        is_training = torch is None or torch.is_grad_enabled() or active(run) > _LONGEST_SECONDS
-        if is_training and (is_last or _is_step_known(run)):
+        is_training = not self._awaits_backward and (torch is None or torch.is_grad_enabled())
+        if self._awaits_backward and active(run) < _LONGEST_SECONDS:
+            self._before_training[loader.id] = run
+        elif (is_training or active(run) > _LONGEST_SECONDS) and (
+            is_last or _is_step_known(self._in_training(run))
+        ):
             try:
                 result = self._tune(list(loader.loop.loaders))
             except Exception as error:
-                result = {"error": f"a trial failed: {error!r}"}
+                result = {
+                    "error": str(error) if isinstance(error, Error) else f"a trial failed: {_cause(error)}"
+                }
+            except BaseException:  # such as Ctrl-C, after which the script would save its model
+                result = {"error": "the trials were interrupted"}
             end_script(self._folder, json.dumps(result), tells_command=not default_rank())
+
+    def _in_training(self, run: RunStats) -> RunStats:
+        if self._awaits_backward or not (before := self._before_training.get(run.run)):
+            return run
+        run, steps = since(before, run), copy.copy(run.consumer.steps)
+        for name in "count", "sum", "sum_squares":
+            setattr(steps, name, getattr(steps, name) - getattr(before.consumer.steps, name))
+        return replace(run, consumer=replace(run.consumer, steps=steps))
 
     def _length(self, loader: Loader) -> int | None:
         if loader.id not in self._lengths:
@@ -54,7 +88,11 @@ class Tuner:
         return self._lengths[loader.id]
 
     def _tune(self, loop: list[Loader]) -> dict[str, Any]:
-        read = [(loader.read(), loader) for loader in loop if loader.description.placement == DATALOADER]
+        read = [
+            (self._in_training(each.read()), each)
+            for each in loop
+            if each.description.placement == DATALOADER
+        ]
         if not read:
             return {"error": "the script's loop takes its batches from no DataLoader"}
         run, loader = max(read, key=lambda each: each[0].consumer.waiting)
@@ -64,8 +102,10 @@ class Tuner:
         )
         del os.environ[self._folder_variable]  # the copies are not measured
         copies = Copies(_dataloader(loader), step)
-        repeats = copies.workers_repeat_each_other()
-        most = 1 if repeats else max(4 * int(run.machine_cores), 16)
+        if copies.workers_rerun_script():
+            return {"error": _UNGUARDED}
+        repeats, site = copies.workers_repeat_each_other(), loader.identity.site if loader.identity else ()
+        most = max(present.num_workers, 1) if repeats else max(4 * int(run.machine_cores), 16)
         batch_bytes = run.stages[-1].bytes_out / max(run.stages[-1].elements_out, 1) if run.stages else 0.0
         done, left_out = _run_trials(
             copies, trials.settings(present, most, 1 / step.seconds, step.at_once), batch_bytes
@@ -75,13 +115,19 @@ class Tuner:
             "left_out": left_out,
             "step": step.seconds,
             "batch_size": batch_size(run),
-            "site": loader.identity.site[:1] if loader.identity else [],
+            "site": site[:1],
+            "source": script_source.call_at(site[0][0], site[0][2]) if site else [],
             "run": loader.id,
             "workers_repeat": repeats,
         }
 
 
 _DEFAULTS = (("num_workers", 0), ("prefetch_factor", 2), ("persistent_workers", False))
+
+
+def _cause(error: Exception) -> str:
+    """A worker's error holds its traceback, which ends with the cause."""
+    return f"{type(error).__name__}: {error}".strip().splitlines()[-1]
 
 
 def _dataloader(loader: Loader) -> Any:
@@ -118,9 +164,14 @@ def _run_trials(copies: Copies, settings: Any, batch_bytes: float) -> tuple[list
                 (one.memory / one.setting.num_workers for one in done if one.setting.num_workers), default=0
             )
             needed, trial = setting.num_workers * (each + setting.prefetch_factor * batch_bytes), None
-            with suppress(OutOfMemory):
+            try:
                 if needed < (room() if done else math.inf):
                     done.append(trial := copies.trial(setting))
+            except OutOfMemory:
+                if not done:
+                    raise
+            except Exception as error:
+                raise Error(f"the loader fails with {trials.spelled(setting)}: {_cause(error)}") from error
             left_out = left_out if trial else "memory"
             if not default_rank():
                 outcome = f"{trial.rate:.3g} batches a second" if trial else "too little memory"

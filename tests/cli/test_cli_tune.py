@@ -1,6 +1,7 @@
 """`raydata-stats run --steps` and `raydata-stats tune`, which end the script from inside its loop."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -19,25 +20,38 @@ class Rows(torch.utils.data.Dataset):
 
 class Unsharded(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return map(Rows().__getitem__, range(2000))
+        return map(Rows().__getitem__, torch.randperm(2000))
 
+class Interrupted(Rows):
+    def __getitem__(self, index):
+        if not torch.utils.data.get_worker_info():  # as in the trial with no workers
+            raise KeyboardInterrupt
+        return super().__getitem__(index)
+
+torch.multiprocessing.set_start_method("fork")
 print(os.getpid(), file=open("pid", "w"), flush=True)
 atexit.register(lambda: open("model", "w").close())
 loader = torch.utils.data.DataLoader(globals()[sys.argv[1]](), num_workers=1)
+if "mean" in sys.argv:
+    mean = sum(torch.utils.data.DataLoader(range(400))) / 400
+if "spawn" in sys.argv:
+    loader = torch.utils.data.DataLoader(Rows())
+    torch.multiprocessing.set_start_method("spawn", force=True)
 try:
-    for batch in loader:
-        print("step", int(batch))
+    for step, batch in enumerate(loader):
+        print("step", step if sys.argv[1] == "Unsharded" else int(batch))
+        torch.ones(1, requires_grad=True).backward()
         time.sleep(0.022)
 finally:
     open("model", "w").close()
 """
 
 
-def ended(folder, *words):
+def ended(folder, *words, code=0):
     (folder / "train.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "raydata_stats.cli", *words]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == code, done.stderr
     assert not (folder / "model").exists() and not psutil.pid_exists(int((folder / "pid").read_text()))
     steps = [line for line in done.stdout.splitlines() if line.startswith("step")]
     assert steps == [f"step {number}" for number in range(len(steps))]  # and so of no trial's batch
@@ -56,18 +70,27 @@ def test_steps_ends_the_script_and_nothing_after_its_loop_runs(tmp_path):
 
 
 def test_tune_finds_the_least_setting_that_keeps_up(tmp_path):
-    _, printed, progress = ended(tmp_path, "tune", "--json", "train.py", "Rows")
+    _, printed, progress = ended(tmp_path, "tune", "--json", "train.py", "Rows", "mean")
     found = json.loads(printed)
-    assert found["setting"]["num_workers"] in (3, 4, 6) and found["location"].endswith("train.py:17")
-    assert found["rate"] > 2 * found["present_rate"] and found["rate_without_input"] == pytest.approx(
-        44, rel=0.3
-    )
+    best = max(trial["rate"] for trial in found["trials"])
+    least = min(trial["num_workers"] for trial in found["trials"] if trial["rate"] >= 0.95 * best)
+    assert found["setting"]["num_workers"] == least > 1 and found["location"].endswith("train.py:24")
+    assert found["present_rate"] < 1 / 0.06 and found["rate_without_input"] < 1 / 0.02
     assert progress.count("Trial ") == len(found["trials"])
 
 
 def test_tune_adds_no_workers_that_would_repeat_the_data(tmp_path):
-    _, printed, _ = ended(tmp_path, "tune", "train.py", "Unsharded")
-    assert "Keep num_workers=1" in printed and "Each worker would give the same data" in printed
+    _, printed, progress = ended(tmp_path, "tune", "train.py", "Unsharded")
+    assert set(re.findall(r"num_workers=(\d+)", progress)) == {"0", "1"}
+    assert "Each worker would repeat all the data" in printed
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["Rows", "spawn"], "would run the script again"), (["Interrupted"], "interrupted")],
+)
+def test_trials_that_cannot_go_on_save_no_model(tmp_path, words, message):
+    assert message in ended(tmp_path, "tune", "train.py", *words, code=1)[2]
 
 
 def test_tune_says_when_it_found_no_loop(tmp_path):
