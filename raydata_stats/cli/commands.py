@@ -137,6 +137,8 @@ def run(
             snapshot = read_snapshot(folder)
             click.echo(err=True)
             output.print_diagnosis(snapshot, as_json, to_stderr=True)
+            if not as_json:
+                output.explain_graphs(snapshot)
             if path:
                 output.write_report(snapshot, os.path.basename(script[0]), path)
             if trace:

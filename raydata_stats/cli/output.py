@@ -96,6 +96,16 @@ def nothing_measured(folder: str, loaders: tuple[str, ...]) -> str:
     )
 
 
+def explain_graphs(snapshot: Snapshot) -> None:
+    """Says why loaders on TensorFlow seem to have given nothing."""
+    if all(run.tag.startswith(("Keras", "tf.data")) and not run.consumer.delivered for run in snapshot.runs):
+        click.echo(
+            "\nWhat a tf.function takes from an iterator is not seen. "
+            "For Keras with steps_per_execution above 1, use: raydata-stats run --steps N SCRIPT",
+            err=True,
+        )
+
+
 def write(content: bytes, path: str) -> None:
     with click.open_file(path, "wb") as file:
         file.write(content)

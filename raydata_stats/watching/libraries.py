@@ -1,5 +1,7 @@
 """Under `raydata-stats run`: measuring the loaders of other libraries, once the script has imported them."""
 
+import itertools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -62,7 +64,9 @@ def _for_keras(own: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
         if not type(epochs).__module__.startswith("keras.src.backend.tensorflow."):
             return _Started(_keras.timed(epochs, start))
-        return _Started(tf_data.timed_in_place(_keras, epochs, start))
+        iterator = tf_data.timed_in_place(_keras, epochs, start)
+        is_unseen = epochs.steps_per_execution > 1 and "RAYDATA_STATS_STEPS" in os.environ
+        return _Started(_OneAtATime(iterator) if is_unseen else iterator)
 
     return get_iterator
 
@@ -73,3 +77,17 @@ class _Started:
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterator
+
+
+class _OneAtATime(_Started):
+    """Keras hands TensorFlow's own iterator to a graph, but takes another iterator's batches in Python.
+
+    That is slower, so it is only for `--steps`, which must count the batches to end the script.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        """Keras calls this for each execution, and needs `StopIteration` if no batch is left for it."""
+        return itertools.chain([next(self)], self._iterator)
+
+    def __next__(self) -> Any:
+        return next(self._iterator)

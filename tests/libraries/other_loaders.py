@@ -62,13 +62,11 @@ def ray_data():
     train(lambda: dataset.iter_batches(batch_size=1))
 
 
-def fit(watch=lambda dataset: dataset):
+def fit(watch=lambda dataset: dataset, steps_per_execution=1):
     import keras
     import tensorflow as tf
 
     class Clock(keras.callbacks.Callback):
-        """The model takes next to no time, so the rest of the loop is waiting."""
-
         def on_train_batch_end(self, batch, logs=None):
             ends.append(time.perf_counter())
             time.sleep(4 * STEP)
@@ -77,14 +75,22 @@ def fit(watch=lambda dataset: dataset):
     def pairs():
         for row in rows():
             time.sleep(4 * LOAD)
+            made.append(time.perf_counter())
             yield row[None], row[None]
 
-    ends, slept = [], []
+    made, ends, slept = [], [], []
     model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
+    model.compile("sgd", "mse", steps_per_execution=steps_per_execution)
     dataset = tf.data.Dataset.from_generator(pairs, output_signature=(tf.TensorSpec([1, 1]),) * 2).take(20)
     model.fit(watch(dataset), callbacks=[Clock()], verbose=0, shuffle=False)
-    shares.append(1 - sum(slept[1:]) / (ends[-1] - ends[0]))
+    # The wait for a batch ends between its making and the callback, so the share lies between these two.
+    woke = np.add(ends, slept)
+    until_made = np.array(made)[np.searchsorted(made, ends[1:]) - 1] - woke[:-1]
+    shares.append([sum(each.clip(0)) / (woke[-1] - woke[0]) for each in (until_made, ends[1:] - woke[:-1])])
+
+
+def fit_in_graph():
+    fit(steps_per_execution=4)
 
 
 def fit_watched():
