@@ -108,7 +108,7 @@ def test_a_script_without_loaders_keeps_its_own_sitecustomize(tmp_path):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compared")
-    for name, seconds, count in ("quick", 0.01, 60), ("slow", 0.03, 30), ("short", 0, 2):
+    for name, seconds, count in ("quick", 0.01, 60), ("slow", 0.05, 24), ("short", 0, 2):
 
         def load(x, seconds=seconds):
             time.sleep(seconds)
@@ -246,11 +246,11 @@ other.join()
 
 def test_compare_pairs_loaders_by_where_they_were_built_and_counts_samples(tmp_path):
     script = """
-train = loader(240, 0.002, int(sys.argv[1]))
+train = loader(144, 0.001, int(sys.argv[1]))
 validation = loader(10, 0.02)
 if sys.argv[1] == "12":
     steps(validation)
-steps(train, 0.02)
+steps(train, 0.04)
 steps(validation)
 """
     measured(tmp_path, script, "4", "--api-key", "abc", save="before")
