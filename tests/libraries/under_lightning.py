@@ -49,7 +49,7 @@ class Busy(Model):
 
 class Validating(Model):
     def validation_step(self, batch):
-        time.sleep(0.05)
+        time.sleep(0.15)
 
     def val_dataloader(self):
         return stats.watch(torch.utils.data.DataLoader(Rows(), 2 * BATCH), "validation")
