@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raydata_stats.errors import NotFoundError
+from raydata_stats.formats.local_reader import LocalReader
 from raydata_stats.formats.remote_reader import RemoteReader
 from raydata_stats.formats.store import Store
 from raydata_stats.locations import escaped, is_url, shown, split_url
@@ -38,7 +39,7 @@ class File:
         path = self.path if self.is_local else split_url(self.path)[1]
         return os.path.basename(path).lower().split(".")[1:]
 
-    def open(self, open_local: Callable[[str, str], Any] = open) -> Any:
+    def open(self, open_local: Callable[[str, str], Any] = LocalReader) -> Any:
         if not self.is_local:
             return RemoteReader(Store(self.path, self.storage_options, self._count_retry))
         try:

@@ -5,6 +5,7 @@ import pickle
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from helpers import placed
 
 import raydata_stats as rs
 from raydata_stats.formats import byte_stream
@@ -75,3 +76,18 @@ def test_reading_moves_on_within_a_file_and_to_the_next(reader, damaged, write):
     with pytest.raises(rs.errors.DataLossError, match=r"damaged, .*offset \d+"):
         list(local(dataset))
     assert numbers(local(dataset.ignore_errors())) == [0, 2, 4]
+
+
+@pytest.mark.parametrize("mode", ["w", "a"])
+def test_a_file_that_is_overwritten_while_it_is_read_is_refused_unless_it_only_grows(write, mode):
+    path = write(f"{'old':99}\n" * 20_000)
+    with iter(placed(rs.TextLineDataset(path).batch(1000), chunk=1)) as iterator:
+        next(iterator)
+        with open(path, mode) as file:
+            file.write(f"{'new':99}\n" * 20_000)
+        if mode == "a":
+            assert sum(map(len, iterator)) == 39_000
+        else:
+            with pytest.raises(rs.errors.FailedPreconditionError, match="changed while it was being read"):
+                for batch in iterator:
+                    assert all(line.startswith("old") for line in batch)
