@@ -90,4 +90,4 @@ def test_a_file_that_is_overwritten_while_it_is_read_is_refused_unless_it_only_g
         else:
             with pytest.raises(rs.errors.FailedPreconditionError, match="changed while it was being read"):
                 for batch in iterator:
-                    assert all(line.startswith("old") for line in batch)
+                    assert all(line.startswith(b"old") for line in batch)
