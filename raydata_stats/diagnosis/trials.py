@@ -7,6 +7,7 @@ from typing import NamedTuple
 NEAR_BEST = 0.95
 _WORKERS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 _GAIN = 1.03  # that is more than noise
+_CLEAR_GAIN = 1.25
 
 
 class Setting(NamedTuple):
@@ -52,16 +53,19 @@ def settings(
     yield from tried(present)
     yield from tried(Setting(0))
     stalled, reached = 0, trials[Setting(0)].rate if trials[Setting(0)] else 0.0  # type: ignore[union-attr]
+    must_last = False  # more workers take still longer to start, and so do their trials
     for workers in (count for count in _WORKERS if count <= most_workers):
         if reached * _GAIN >= top_rate or stalled == 2:
             break
-        whole_step = Setting(workers, max(math.ceil(at_once / workers), 2))  # fetched ahead, if memory allows
-        if not (trial := (yield from tried(whole_step)) or (yield from tried(Setting(workers)))):
+        usual = Setting(workers, persistent_workers=must_last)
+        whole_step = usual._replace(prefetch_factor=max(math.ceil(at_once / workers), 2))  # if memory allows
+        if not (trial := (yield from tried(whole_step)) or (yield from tried(usual))):
             break
         rate = trial.rate
         if trial.start_share > 1 - NEAR_BEST:
             lasting = yield from tried(trial.setting._replace(persistent_workers=True))
             rate = max(rate, lasting.rate if lasting else 0.0)
+            must_last |= rate > _CLEAR_GAIN * trial.rate
         stalled, reached = stalled + 1 if rate < _GAIN * reached else 0, max(reached, rate)
     while (
         least := chosen(list(filter(None, trials.values()))).setting

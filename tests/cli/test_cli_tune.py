@@ -1,5 +1,6 @@
 """`raydata-stats run --steps` and `raydata-stats tune`, which end the script from inside its loop."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -7,6 +8,8 @@ import sys
 
 import psutil
 import pytest
+
+from raydata_stats.diagnosis.trials import Setting, Trial, chosen, settings
 
 SCRIPT = """
 import atexit, os, sys, time, torch
@@ -91,6 +94,16 @@ def test_tune_adds_no_workers_that_would_repeat_the_data(tmp_path):
 )
 def test_trials_that_cannot_go_on_save_no_model(tmp_path, words, message):
     assert message in ended(tmp_path, "tune", "train.py", *words, code=1)[2]
+
+
+def test_workers_that_are_slow_to_start_are_tried_once_without_lasting():
+    asked, done = settings(Setting(0), 16, 40.0, 1), []
+    with contextlib.suppress(StopIteration):
+        while setting := asked.send(done[-1] if done else None):
+            restarts = setting.num_workers and not setting.persistent_workers
+            done.append(Trial(setting, 5 if restarts else min(10 + 10 * setting[0], 40), 0, 0.5 * restarts))
+    assert chosen(done).setting == (3, 2, True)
+    assert [each.setting.num_workers for each in done if not each.setting.persistent_workers] == [0, 1]
 
 
 def test_tune_says_when_it_found_no_loop(tmp_path):
