@@ -219,9 +219,7 @@ class Adviser:
         cached = any(Trait.CACHES in other.stage.traits for other in self.model.loads.values())
         if cached or any(Trait.UNCACHEABLE in other.traits or other.draws for other in before):
             return
-        elements = float(stage.cardinality)
-        if stage.cardinality == UNKNOWN_CARDINALITY and (stage.passes > 1 or self.run.finished):
-            elements = stage.elements_out / max(stage.passes - (not self.run.finished), 1)
+        elements = stage.pass_length if stage.cardinality == UNKNOWN_CARDINALITY else stage.cardinality
         memory = elements * load.element_bytes
         if elements > 0 and memory <= 2 * sizing.memory_budget(self.run):
             yield self._change(Remedy.CACHE, load, "cache", True, self.model.cached(stage.name), memory)

@@ -195,6 +195,13 @@ def test_the_size_of_a_cache_is_right_for_any_object(stats, make):
     assert diagnosis.advice[-1].setting == "cache"
 
 
+@pytest.mark.parametrize("count", [30, 10**6])
+def test_a_cache_of_unknown_size_is_advised_only_after_a_whole_pass(stats, count):
+    dataset = rs.Dataset.range(count).filter(bool).map(lambda x: time.sleep(0.005) or x)
+    advice = diagnosed(stats, placed(dataset.take(40))).advice
+    assert ("cache" in [each.setting for each in advice]) == (count == 30)
+
+
 @pytest.mark.parametrize(
     "draw",
     [random.random, np.random.random, functools.partial(torch.rand, 1)],
