@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import mmap
 import subprocess
 import sys
 import tracemalloc
@@ -141,7 +142,7 @@ def test_a_permutation_is_the_stable_order_of_its_draws_even_where_they_nearly_t
 
 @pytest.mark.parametrize("size", [1, 2, 300, 1000, 5000])
 def test_a_shuffle_of_borrowed_rows_gives_the_order_of_any_other_and_leaves_the_source_alone(size):
-    values, numbers = np.arange(3000).reshape(1000, 3), np.arange(1000)
+    values, numbers = mapped(np.arange(3000).reshape(1000, 3)), mapped(np.arange(1000))
     expected = [3 * number for number in placed(rs.Dataset.range(1000).shuffle(size, seed=1))]
     halves = rs.Dataset.from_tensor_slices(values[:400]), rs.Dataset.from_tensor_slices(values[400:].copy())
     for rows in (
@@ -158,8 +159,20 @@ def test_a_shuffle_of_borrowed_rows_gives_the_order_of_any_other_and_leaves_the_
     assert values.ravel().tolist() == list(range(3000))
 
 
-def test_a_full_shuffle_does_not_copy_an_array_in_memory():
-    values = np.zeros((20_000, 2000), np.uint8)
+def mapped(values):
+    """As an actor has the arrays of its pipeline."""
+    (memory := mmap.mmap(-1, values.nbytes)).write(values.tobytes())
+    return np.frombuffer(memory, values.dtype).reshape(values.shape)
+
+
+def test_the_loops_writes_to_an_array_do_not_reach_the_rows_in_a_shuffle():
+    next(iterator := iter(placed(rs.Dataset.from_tensor_slices(values := np.ones((1000, 3))).shuffle(1000))))
+    values[:] = 0
+    assert np.all(list(iterator))
+
+
+def test_a_full_shuffle_does_not_copy_a_shipped_array():
+    values = mapped(np.zeros((20_000, 2000), np.uint8))
     tracemalloc.start()
     try:
         next(iter(placed(rs.Dataset.from_tensor_slices(values).shuffle(len(values)))))

@@ -1,5 +1,6 @@
 """Numbered places for elements, which unlike a block can be overwritten."""
 
+import mmap
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ _FIRST_BYTES = 64 << 20  # the most that is allocated ahead, going by the size o
 class Slots:
     """Holds copies, so that one element does not keep alive the buffer that it came in.
 
-    Consecutive rows of a borrowed array are copied only once a place is overwritten. Without that, a full
-    shuffle of arrays in memory holds them twice, and takes 1.15 times as long.
+    Consecutive rows of an array that was shipped to this actor are copied only once a place is overwritten.
+    Without that, a full shuffle of arrays in memory holds them twice, and takes 1.15 times as long.
     """
 
     def __init__(self, most: int, expected: int) -> None:
@@ -93,7 +94,7 @@ def _one_view(first: Any, second: Any) -> Block | None:
     if type(second) is not Array or (later := second.values).flags.writeable or not later.flags.c_contiguous:
         return None
     if first is None:
-        return second
+        return second if _is_shipped(later) else None
     start, whole = first.values.ctypes.data, later.base
     if whole is not first.values.base or start + first.values.nbytes != later.ctypes.data:
         return None
@@ -101,6 +102,13 @@ def _one_view(first: Any, second: Any) -> Block | None:
         return None
     shape = len(first) + len(second), *later.shape[1:]
     return Array(read_only(np.ndarray(shape, later.dtype, whole, start - whole.ctypes.data)), second.row_type)
+
+
+def _is_shipped(array: Any) -> bool:
+    """Whether the array lies in an actor's private mapping. The loop may write to any other array."""
+    while type(array) is np.ndarray:
+        array = array.base
+    return isinstance(array.obj if isinstance(array, memoryview) else array, mmap.mmap)
 
 
 def _storable(block: Block) -> Block:
