@@ -5,7 +5,7 @@ Stages that call a function or read a file record two things in the ledger: how 
 when a stream is opened to resume or to recover.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -185,3 +185,11 @@ class GeneratorChangedError(StageDiedError):
             "lost or repeated. Seed what it draws, or draw the numbers in a random_map before it. Its files "
             "must not have changed"
         )
+
+
+def passing_errors(ledger: Ledger) -> Iterator[tuple[str, str, np.ndarray]]:
+    """The id and label of each op that met errors which may pass, with how many are on each item."""
+    for key, series in ledger.series.items():
+        is_wanted = key.kind == MARK and key.name.endswith(PASSING_ERROR)
+        if is_wanted and (counts := np.diff(series.bounds(ledger.items))).any():
+            yield key.name.split()[0], key.label, counts

@@ -10,11 +10,10 @@ import numpy as np
 from raydata_stats.engine.context import Context
 from raydata_stats.engine.data.chunk import Chunk
 from raydata_stats.engine.data.failure import Failure
-from raydata_stats.engine.history import PASSING, PASSING_ERROR
+from raydata_stats.engine.history import PASSING, passing_errors
 from raydata_stats.engine.operator import Operator, StageLoop
 from raydata_stats.engine.unwanted import Unwanted
 from raydata_stats.errors import InvalidArgumentError
-from raydata_stats.stats.ledger import MARK
 
 UNSEEDED_SHARD = (
     "has no seed, so each rank would shard a different order and elements would be repeated and lost. Give "
@@ -90,15 +89,11 @@ class Shard(Operator):
     def _note_errors(self, op_id: str, missed: Counter[int], chunk: Chunk, first: int) -> None:
         """Raises if the turn of an error that may pass cannot be told, as behind a filter or a shuffle."""
         found = Counter[int]()
-        for key, series in chunk.ledger.series.items():
-            if key.kind != MARK or not key.name.endswith(PASSING_ERROR):
-                continue
-            if not (turns := np.diff(series.bounds(len(chunk)))).any():
-                continue
+        for failed_op, label, turns in passing_errors(chunk.ledger):
             parent, slash, number = op_id.rpartition("/")
             in_step = [f"{parent}{slash}{int(number) - 1 - back}" for back in range(self.in_step)]
-            if key.name.split()[0] not in in_step:
-                raise self._out_of_step(key.label, chunk)
+            if failed_op not in in_step:
+                raise self._out_of_step(label, chunk)
             found.update({first + item: int(turns[item]) for item in turns.nonzero()[0].tolist()})
         missed |= found
 
