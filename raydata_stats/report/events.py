@@ -61,19 +61,24 @@ class EventWriter:
         totals = encode_summary(snapshot) + counters.SerializeToString()  # which parses as one message
         if step is not None:
             self.user_steps = True
-        elif (delivered, totals) == self._written:
-            return
-        else:
+        elif (delivered, totals) != self._written:
             step = self._automatic_step(delivered)
+        else:
+            if self._step >= 0 and any(self._since_last_write(run).elements > 0 for run in snapshot.runs):
+                self._append(self._step, Summary(), snapshot)  # the telemetry has come after its totals
+            return
         summary = Summary.FromString(totals)
         for value in summary.value:
             if value.HasField("histo"):
                 _trim(value.histo)
         for name, histogram in sorted(snapshot.histograms.items()):
             summary.value.extend(_percentiles(name, histogram))
+        self._append(step, summary, snapshot)
+        self._step, self._written = step, (delivered, totals)
+
+    def _append(self, step: int, summary: Summary, snapshot: Snapshot) -> None:
         summary.value.extend(self._telemetry(snapshot))
         self._files.append(step, summary)
-        self._step, self._written = step, (delivered, totals)
         self._progress = {run.run: _progress(run) for run in snapshot.runs}
 
     def _automatic_step(self, delivered: int) -> int:

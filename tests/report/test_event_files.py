@@ -50,6 +50,16 @@ def test_rates_cover_the_time_since_the_last_step_and_end_with_their_run(tmp_pat
     assert scalars(events, "input/Map/own_seconds/p50") == pytest.approx({410: 0.2})
 
 
+def test_telemetry_that_comes_after_its_totals_is_written_at_their_step(tmp_path):
+    writer = EventWriter(str(tmp_path), 0)
+    for runs in [], [telemetry(100, 3, 1)], [telemetry(100, 3, 1)]:
+        writer.write(counted(1, *runs), 100)
+    events = read_events(tmp_path)
+    assert [[each.step for each in events.Scalars(name)] for name in ("s", "input/waiting_share")] == [
+        [100]
+    ] * 2
+
+
 def test_the_verdict_is_text_and_users_names_stay_text(tmp_path):
     label = "Map(<img src=x> **b** [a](http://a) ```\n\n# title)"
     EventWriter(str(tmp_path), 0).write(counted(1, telemetry(100, 3, 1, label=label)), 100)

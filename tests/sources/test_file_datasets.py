@@ -81,7 +81,7 @@ def test_reading_moves_on_within_a_file_and_to_the_next(reader, damaged, write):
 @pytest.mark.parametrize("mode", ["w", "a"])
 def test_a_file_that_is_overwritten_while_it_is_read_is_refused_unless_it_only_grows(write, mode):
     path = write(f"{'old':99}\n" * 20_000)
-    with iter(placed(rs.TextLineDataset(path).batch(1000), chunk=1)) as iterator:
+    with iter(placed(rs.TextLineDataset(path).batch(1000))) as iterator:
         next(iterator)
         with open(path, mode) as file:
             file.write(f"{'new':99}\n" * 20_000)
