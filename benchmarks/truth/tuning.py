@@ -12,10 +12,12 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median
 
 from benchmarks.figures import target
 
 _AT_ONCE = 4  # scripts
+_PAIRS = 3
 _SCRIPT = """
 import json, random, sys, time, warnings, torch
 warnings.simplefilter("ignore")
@@ -72,10 +74,17 @@ def _trial(seed: int) -> tuple[float, float]:
             "setting"
         ]
         seconds = time.monotonic() - began
-        settings = [found if found["num_workers"] else {}, *_sweep(shape["epochs"] > 1)]
-        rate, *swept = json.loads(subprocess.check_output([sys.executable, script, json.dumps(settings)]))
-    print(f"{seed:3}  {seconds:4.0f} s  {rate / max(swept):4.0%}  {found}", flush=True)
-    return seconds, rate / max(swept)
+        sweep = _sweep(shape["epochs"] > 1)
+        _, best = max(zip(_rates(script, sweep), sweep, strict=True), key=lambda each: each[0])
+        # The highest of many noisy rates is too high, so the best setting is run again beside the chosen one.
+        rates = _rates(script, [found if found["num_workers"] else {}, best] * _PAIRS)
+    share = median(rates[::2]) / median(rates[1::2])
+    print(f"{seed:3}  {seconds:4.0f} s  {share:4.0%}  {found}, against {best}", flush=True)
+    return seconds, share
+
+
+def _rates(script: Path, settings: list[dict[str, int]]) -> list[float]:
+    return list(json.loads(subprocess.check_output([sys.executable, script, json.dumps(settings)])))
 
 
 def run(count: int = 20) -> None:
