@@ -7,7 +7,9 @@ unexport PYTHONDONTWRITEBYTECODE
 # These start clusters or whole scripts, kill processes, or wait for samples.
 SLOW_TESTS := tests/cluster tests/driver/test_recovery.py tests/driver/test_interrupts.py \
 	tests/api/test_manual.py tests/cli/test_cli_run.py tests/cli/test_cli_tune.py tests/diagnosis/test_hotspots.py \
-	tests/diagnosis/test_which_sample.py tests/actors/pipeline/test_light_start.py
+	tests/diagnosis/test_which_sample.py tests/actors/pipeline/test_light_start.py \
+	tests/actors/pipeline/test_workers.py tests/actors/aggregator/test_aggregator_failures.py \
+	tests/engine/streams/test_spared_calls.py tests/watching/test_dataloaders.py
 
 # The tests that depend on the version of Ray, TensorBoard or protobuf, less those that need PyTorch or pyarrow.
 OLDEST_TESTS := tests/actors tests/cli/test_cli_reading.py tests/driver/test_lifecycle.py tests/driver/test_recovery.py \

@@ -23,7 +23,6 @@ class Event:
 
     def record(self, stream):
         assert self.device in (None, stream.device)
-        self.cuda = stream.cuda  # the collector may free an earlier test's events for reuse at any time
         self.device, self.at = stream.device, max(stream.free_at, self.cuda.now())
         self.cuda.contexts.add(stream.device)
 
@@ -42,6 +41,16 @@ class Event:
             end(134)
 
 
+class Spares(list):
+    """The collector may free an earlier test's events at any time, and those must not be reused."""
+
+    def __init__(self, cuda):
+        self.cuda = cuda
+
+    def extend(self, events):
+        super().extend(event for event in events if event.cuda is self.cuda)
+
+
 class SimulatedCuda:
     """It has two devices. The script uses the second, and has not made it the current one."""
 
@@ -53,7 +62,7 @@ class SimulatedCuda:
         self.launch = self.streams[1].launch
         monkeypatch.setitem(sys.modules, "torch.cuda", self)
         monkeypatch.setattr(measuring, "_capture_mode_exchange", lambda: self.exchange_mode)
-        monkeypatch.setattr(measuring, "_spare", defaultdict(list))
+        monkeypatch.setattr(measuring, "_spare", defaultdict(lambda: Spares(self)))
 
     def exchange_mode(self, reference):
         self.thread.mode, reference._obj.value = reference._obj.value, getattr(self.thread, "mode", 0)
