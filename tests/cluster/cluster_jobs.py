@@ -119,8 +119,11 @@ def large_arrays_once_for_each_node():
         return values[-1 - x], here(), file, os.getpid()
 
     iterator = iter(patient(rs.Dataset.range(10**6).map(look_up, num_parallel_calls=4), placement="fused"))
-    results = [next(iterator)]
-    os.kill(results[0][-1], signal.SIGKILL)
+    results = []
+    while len({pid for *_, pid in results}) < 4:  # a node's only worker would take the copy with it
+        results.append(next(iterator))
+    on_its_node = [{pid for _, where, _, pid in results if where == each[1]} for each in results]
+    os.kill(min(max(on_its_node, key=len)), signal.SIGKILL)
     while len({pid for *_, pid in results}) < 5:
         results.append(next(iterator))
     assert [value for value, *_ in results] == list(values[::-1][: len(results)])
