@@ -16,7 +16,7 @@ from raydata_stats.watching import whole_script
 from raydata_stats.watching.dataloader_probe import Probe, innermost_dataset, settings_of
 from raydata_stats.watching.marked import unmarked
 from raydata_stats.watching.subclasses import Wrapper, wrap_methods
-from raydata_stats.watching.timed_iterator import Watch, in_dataloader_worker, thread
+from raydata_stats.watching.timed_iterator import Watch, in_dataloader_worker, is_pipeline, thread
 
 _METER = "_raydata_stats_meter"
 
@@ -88,8 +88,8 @@ def _watches(dataloader: Any) -> list[Watch]:
         return []
     if marked := unmarked(dataloader.collate_fn)[1]:
         return marked
-    is_pipeline = type(dataloader.dataset).__module__.startswith("raydata_stats.")  # which measures itself
-    return [_script] if whole_script.is_measured() and not is_pipeline else []
+    measures_itself = is_pipeline(dataloader.dataset)
+    return [_script] if whole_script.is_measured() and not measures_itself else []
 
 
 def _probing(own: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -83,7 +83,7 @@ class Watch:
         if any(each.marks.loader is found[0] for each in thread.inside):
             return None
         measured = WatchedPass(self, *found, self._may_wrap_dataloader or is_dataloader(iterable), entered)
-        measured.is_pipeline = _is_pipeline(iterable)
+        measured.is_pipeline = is_pipeline(iterable)
         return measured
 
     def loader_of(self, iterable: Any) -> tuple[Loader, list[Tag]] | None:
@@ -111,8 +111,8 @@ class Watch:
                 loader.known_at = loader.known_at if self._latest else self._built_at
                 tags[0].loaders.append(loader)
         self._latest = loader
-        is_pipeline = self._aggregator is not None and _is_pipeline(data)
-        if whole_script.is_measured() and not is_pipeline:  # a pipeline reports to `run` itself
+        reports_itself = self._aggregator is not None and is_pipeline(data)
+        if whole_script.is_measured() and not reports_itself:  # a pipeline reports to `run` itself
             tags.append(whole_script.tag_of(name, loader))
         return loader, tags
 
@@ -126,7 +126,7 @@ class Watch:
         return Watch, (self._aggregator, self._tag)
 
 
-def _is_pipeline(data: Any) -> bool:
+def is_pipeline(data: Any) -> bool:
     return type(data).__module__.startswith("raydata_stats.")
 
 
